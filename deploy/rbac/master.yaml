@@ -33,15 +33,15 @@ rules:
   - apiGroups: [fpga.intel.com]
     resources: [acceleratorfunctions, fpgaregions]
     verbs: [list, watch]
-  # Rules that go because their CRD does are unknown, not deleted.
+  # Rules and NodeFeatures that go because their CRD does are unknown, not deleted.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [nodefeaturerules.nfd.k8s-sigs.io]
+    resourceNames: [nodefeaturerules.nfd.k8s-sigs.io, nodefeatures.nfd.k8s-sigs.io]
     verbs: [list]
-  # `plan` names those that select on a label that would go.
+  # The brake and `plan` read which labels they select on.
   - apiGroups: [apps]
     resources: [daemonsets]
-    verbs: [list]
+    verbs: [list, watch]
   # About Nodes and rules in `default`, and about NodeFeatures and groups wherever they are.
   - apiGroups: [""]
     resources: [events]
@@ -105,6 +105,11 @@ rules:
     resources: [configmaps]
     resourceNames: [nodemark-ca, nodemark-state]
     verbs: [get, create, patch]
+  # The leader puts this object back when someone else changes or deletes it.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemark-state]
+    verbs: [list, watch]
   # Leader election. The Lease's name ends in any --instance, so it is not limited by name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::brake::MaxRemovals;
 use crate::{
     features::Attributes,
-    files::config::Ignored,
+    files::config::{ConfigFile, Ignored},
     rules::{
         filter::{Kind, Policy},
         names,
@@ -116,6 +116,8 @@ pub struct MasterConfig {
     leader_election: Ignored,
     klog: Ignored,
 }
+
+impl ConfigFile for MasterConfig {}
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]

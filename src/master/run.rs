@@ -169,7 +169,7 @@ struct Started {
 
 async fn start(options: Options, tasks: &mut JoinSet<()>) -> Result<Started, StartError> {
     let source = Source::new(options.config, DEFAULT_CONFIG);
-    let loaded = config::load::<MasterConfig>(&source)?;
+    let loaded = config::load_or_last_good::<MasterConfig>(&source, None)?;
     let settings = Settings::new(&loaded.value, &options.overrides);
     let namespace = options.namespace.resolve();
     let (client, access) = cluster::connect_and_locate(&options.cluster).await?;

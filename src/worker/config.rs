@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::discovery::{CpuConfig, DevicesConfig, FakeConfig, KernelConfig, Pci, Usb};
 use crate::{
-    files::config::{GoDuration, Ignored},
+    files::config::{ConfigFile, GoDuration, Ignored},
     rules::{custom::CustomRules, pattern::Pattern},
 };
 
@@ -20,6 +20,8 @@ pub struct WorkerConfig {
     pub core: Core,
     pub sources: Sources,
 }
+
+impl ConfigFile for WorkerConfig {}
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]

@@ -148,7 +148,7 @@ impl Options {
 /// Runs until `stop`, or with `--oneshot` until the report is accepted.
 pub async fn run(options: Options, stop: CancellationToken) -> Result<(), WorkerError> {
     let source = options.host.config();
-    let loaded = config_file::load::<WorkerConfig>(&source)?;
+    let loaded = config_file::load_or_last_good::<WorkerConfig>(&source, None)?;
     let host = options.host.host(options.node_name.clone())?;
     let listen = options.http_listen.filter(|_| !options.oneshot);
     let listener = listen

@@ -111,6 +111,11 @@ async fn a_bad_edit_keeps_the_last_good_config_and_says_so_in_three_places() {
             "restrictions: {disableLabels: maybe}",
             "restrictions.disableLabels",
         ),
+        (
+            "denyLableNs: [denied.io]",
+            "denyLableNs: unknown key; the nearest real one is denyLabelNs",
+        ),
+        ("# denyLabelNs: [denied.io]", "the file is empty"),
     ]
     .into_iter()
     .enumerate()
@@ -132,16 +137,12 @@ async fn a_bad_edit_keeps_the_last_good_config_and_says_so_in_three_places() {
         cluster.until_carries("n0", "labels", &labels).await;
     }
 
-    cluster.file("master.yaml", "nfdApiParallelism: 3\ndenyLableNs: []");
+    cluster.file("master.yaml", "nfdApiParallelism: 3");
     cluster.until_label("n0", "denied.io/x", Some("true")).await;
     assert_eq!(master.metric("config_error").await, 0);
     let status = master.status().await;
     assert_eq!(status["parallelism"], 3);
-    let [warning] = &status["warnings"].as_array().unwrap()[..] else {
-        panic!("{status}")
-    };
-    let warning = warning.as_str().unwrap();
-    assert!(warning.contains("denyLableNs") && warning.contains("denyLabelNs"));
+    assert_eq!(status["warnings"], json!([]));
 }
 
 #[tokio::test]

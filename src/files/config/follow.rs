@@ -1,14 +1,17 @@
 //! Reloads a config when its file changes. Config decides labels, so no passing state of the file
 //! is believed, and nothing that goes wrong replaces the last good value.
 
-use std::{path::Path, sync::Arc};
+use std::{io, path::Path, sync::Arc};
 
-use schemars::JsonSchema;
-use serde::de::DeserializeOwned;
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
-use super::{Loaded, SETTLE, SETTLE_EMPTY, Source, read};
-use crate::{files::watch::Watch, text::escape};
+use super::{
+    ConfigFile, Error, LastGood, Loaded, MAX_BYTES, SETTLE, SETTLE_EMPTY, Source, edit, is_special,
+};
+use crate::{
+    files::{watch::Watch, yaml},
+    text::escape,
+};
 
 /// The config in force.
 #[derive(Debug, PartialEq, Eq)]
@@ -19,6 +22,9 @@ pub struct Live<T> {
     pub warnings: Vec<String>,
     /// Why the file as it is now is not in force.
     pub error: Option<String>,
+    /// The text that `value` came from, to store for [`super::load_or_last_good`]. `None` if it came
+    /// from no regular file.
+    pub last_good: Option<LastGood>,
 }
 
 impl<T> Clone for Live<T> {
@@ -27,133 +33,117 @@ impl<T> Clone for Live<T> {
             value: Arc::clone(&self.value),
             warnings: self.warnings.clone(),
             error: self.error.clone(),
+            last_good: self.last_good.clone(),
         }
     }
 }
 
-/// Keeps `first`, which [`super::load`] gave for `source`, current until all receivers are dropped.
-/// They wake only when something differs. Each warning, `first`'s included, each reload and each
-/// error is logged once.
-pub fn follow<T>(source: Source, first: Loaded<T>) -> watch::Receiver<Live<T>>
-where
-    T: DeserializeOwned + Default + JsonSchema + PartialEq + Send + Sync + 'static,
-{
-    log_warnings(&first.warnings, &[]);
-    let expected = source.required || source.path.exists() || first != Loaded::default();
-    let (sender, receiver) = watch::channel(Live {
-        value: Arc::new(first.value),
-        warnings: first.warnings,
-        error: None,
-    });
-    tokio::spawn(async move {
-        // A pipe can be read only once.
-        if is_special(&source.path) {
-            return sender.closed().await;
+impl<T> From<Loaded<T>> for Live<T> {
+    fn from(loaded: Loaded<T>) -> Self {
+        Self {
+            value: Arc::new(loaded.value),
+            warnings: loaded.warnings,
+            error: None,
+            last_good: None,
         }
+    }
+}
+
+/// Keeps `first`, which [`super::load_or_last_good`] gave for `source`, current until all receivers
+/// are dropped. They wake only when something differs. Each warning and each error, `first`'s
+/// included, and each reload is logged once.
+pub fn follow<T: ConfigFile>(source: Source, first: Live<T>) -> watch::Receiver<Live<T>> {
+    log_warnings(&first.warnings, &[]);
+    first.error.iter().for_each(|error| log_error(error));
+    // A pipe can be read only once.
+    let is_pipe = is_special(&source.path) && first.error.is_none();
+    let (sender, receiver) = watch::channel(first);
+    tokio::spawn(async move {
         tokio::select! {
             () = sender.closed() => {}
-            () = reload(&source.path, expected, &sender) => {}
+            () = reload(&source, &sender), if !is_pipe => {}
         }
     });
     receiver
 }
 
-/// One look at the file.
-#[derive(PartialEq)]
-enum Look<T> {
-    Good(Loaded<T>),
-    Bad(String),
-    Empty,
-    Missing,
-}
-
-/// `expected` says whether it is an error for the file to be missing.
-async fn reload<T>(path: &Path, mut expected: bool, sender: &watch::Sender<Live<T>>)
-where
-    T: DeserializeOwned + Default + JsonSchema + PartialEq + Send + 'static,
-{
-    // The first look comes after this, and so covers the time since the load.
-    let mut watch = Watch::new([path.to_owned()]);
+async fn reload<T: ConfigFile>(source: &Source, sender: &watch::Sender<Live<T>>) {
+    let path = &source.path;
+    // The first read comes after this, and so covers the time since the load.
+    let mut watch = Watch::new([path.clone()]);
     loop {
-        let seen = look::<T>(path).await;
-        let settle = match seen {
-            Look::Good(_) | Look::Bad(_) => SETTLE,
-            Look::Empty | Look::Missing => SETTLE_EMPTY,
-        };
+        let text = read(path).await;
+        let is_blank = (text.as_ref()).map_or_else(Error::is_missing, |it| it.trim().is_empty());
+        let settle = if is_blank { SETTLE_EMPTY } else { SETTLE };
         if timeout(settle, watch.changed()).await.is_ok() {
             continue;
         }
-        // The second look is for a watch that polls, and so would not have fired.
-        if seen == look(path).await && !watch.is_unsettled(path) {
-            expected |= seen != Look::Missing;
-            match seen {
-                Look::Good(loaded) => accept(path, loaded, sender),
-                Look::Empty => accept(path, Loaded::default(), sender),
-                Look::Bad(error) => refuse(error, sender),
-                Look::Missing if expected => {
-                    refuse(format!("{}: the file is gone", shown(path)), sender);
-                }
-                Look::Missing => {}
-            }
+        // The second read is for a watch that polls, and so would not have fired.
+        let again = read(path).await;
+        let [before, now] = [&text, &again].map(|it| it.as_ref().map_err(ToString::to_string));
+        if before == now && !watch.is_unsettled(path) {
+            let last_good = sender.borrow().last_good.clone();
+            let source = source.clone();
+            let apply = move || edit::apply::<T>(&source, text, last_good.as_ref());
+            let applied = blocking(path, apply).await;
+            sender.send_if_modified(|live| update(live, applied, path));
         }
         watch.changed().await;
     }
 }
 
-async fn look<T: DeserializeOwned + JsonSchema + Send + 'static>(path: &Path) -> Look<T> {
+async fn read(path: &Path) -> Result<String, Error> {
     let owned = path.to_owned();
-    let look = spawn_blocking(move || {
+    let read = move || {
         if is_special(&owned) {
-            return Look::Bad(format!("{}: not a regular file", shown(&owned)));
+            return Err(unreadable(&owned, io::Error::other("not a regular file")));
         }
-        match read(&owned) {
-            Ok(Some(loaded)) => Look::Good(loaded),
-            Ok(None) => Look::Empty,
-            Err(error) if error.is_missing() => Look::Missing,
-            Err(error) => Look::Bad(error.to_string()),
-        }
-    });
-    (look.await).unwrap_or_else(|error| Look::Bad(format!("{}: {error}", shown(path))))
+        yaml::read_text(&owned, MAX_BYTES)
+    };
+    blocking(path, read).await
 }
 
-fn accept<T: PartialEq>(path: &Path, loaded: Loaded<T>, sender: &watch::Sender<Live<T>>) {
-    sender.send_if_modified(|live| {
-        let recovered = live.error.take().is_some();
-        let changed = *live.value != loaded.value;
-        let modified = recovered || changed || live.warnings != loaded.warnings;
-        if changed {
-            live.value = Arc::new(loaded.value);
-        }
-        if changed || recovered {
-            tracing::info!(file = %shown(path), "reloaded the config");
-        }
-        log_warnings(&loaded.warnings, &live.warnings);
-        live.warnings = loaded.warnings;
-        modified
-    });
+async fn blocking<T: Send + 'static>(
+    path: &Path,
+    job: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    (spawn_blocking(job).await).unwrap_or_else(|error| Err(unreadable(path, error.into())))
 }
 
-fn refuse<T>(error: String, sender: &watch::Sender<Live<T>>) {
-    sender.send_if_modified(|live| {
-        let is_new = live.error.as_ref() != Some(&error);
-        if is_new {
-            tracing::error!("keeping the last good config: {error}");
-            live.error = Some(error);
-        }
-        is_new
+fn unreadable(path: &Path, cause: io::Error) -> Error {
+    let file = path.to_string_lossy().into();
+    Error::Read { file, cause }
+}
+
+/// Returns whether `live` has changed.
+fn update<T: PartialEq>(live: &mut Live<T>, applied: Result<Live<T>, Error>, path: &Path) -> bool {
+    let mut new = applied.unwrap_or_else(|error| Live {
+        error: Some(error.to_string()),
+        ..live.clone()
     });
+    let changed = new.value != live.value;
+    if !changed {
+        new.value = Arc::clone(&live.value);
+    }
+    match &new.error {
+        Some(error) if new.error != live.error => log_error(error),
+        None if changed || live.error.is_some() => {
+            tracing::info!(file = %escape(&path.to_string_lossy()), "reloaded the config");
+        }
+        _ => {}
+    }
+    log_warnings(&new.warnings, &live.warnings);
+    let modified = new != *live;
+    *live = new;
+    modified
+}
+
+fn log_error(error: &str) {
+    tracing::error!("keeping the last good config: {error}");
 }
 
 fn log_warnings(warnings: &[String], logged: &[String]) {
     for warning in warnings.iter().filter(|it| !logged.contains(it)) {
         tracing::warn!("{warning}");
     }
-}
-
-fn is_special(path: &Path) -> bool {
-    path.metadata().is_ok_and(|it| !it.is_file())
-}
-
-fn shown(path: &Path) -> String {
-    escape(&path.to_string_lossy())
 }

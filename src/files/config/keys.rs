@@ -15,6 +15,8 @@ struct Key {
     path: String,
     /// Whether it is a list whose default is not empty.
     has_default_items: bool,
+    /// Whether it is a string, a number or a boolean that cannot be unset.
+    is_scalar: bool,
 }
 
 impl Keys {
@@ -36,6 +38,10 @@ impl Keys {
             self.0.push(Key {
                 path: below(name),
                 has_default_items: !property["default"][0].is_null(),
+                is_scalar: matches!(
+                    property["type"].as_str(),
+                    Some("string" | "integer" | "number" | "boolean")
+                ),
             });
             self.collect(property, &below(name));
         }
@@ -68,12 +74,25 @@ impl Keys {
         unknown
     }
 
-    /// `path` is that of a place, as in `sources.custom[2].name`.
     pub fn has_default_items(&self, path: &str) -> bool {
-        let parts = path.split(['[', ']']).step_by(2);
-        let path = parts.collect::<Vec<_>>().join("[]");
-        (self.0.iter()).any(|key| key.has_default_items && key.path.eq_ignore_ascii_case(&path))
+        self.at(path).any(|key| key.has_default_items)
     }
+
+    pub fn is_scalar(&self, path: &str) -> bool {
+        self.at(path).any(|key| key.is_scalar)
+    }
+
+    /// `path` is that of a place, as in `sources.custom[2].name`.
+    fn at(&self, path: &str) -> impl Iterator<Item = &Key> {
+        let path = without_indexes(path);
+        (self.0.iter()).filter(move |key| key.path.eq_ignore_ascii_case(&path))
+    }
+}
+
+/// `sources.custom[].name` for `sources.custom[2].name`.
+pub fn without_indexes(path: &str) -> String {
+    let parts = path.split(['[', ']']).step_by(2);
+    parts.collect::<Vec<_>>().join("[]")
 }
 
 fn name(path: &str) -> &str {

@@ -1,8 +1,10 @@
 //! Loads a config file into a type, and keeps it current.
 
 mod duration;
+mod edit;
 mod follow;
 mod keys;
+mod parse;
 #[cfg(test)]
 mod tests;
 
@@ -19,10 +21,11 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use self::keys::Keys;
 pub use self::{
     duration::GoDuration,
+    edit::LastGood,
     follow::{Live, follow},
+    parse::parse,
 };
 use super::yaml;
 pub use super::yaml::Error;
@@ -33,6 +36,17 @@ pub const MAX_BYTES: usize = 4 << 20;
 const SETTLE: Duration = Duration::from_millis(200);
 /// How long a file must stay empty or missing to be believed: a save passes through both.
 const SETTLE_EMPTY: Duration = Duration::from_secs(2);
+
+/// The type of a config that is followed while it is edited.
+pub trait ConfigFile:
+    DeserializeOwned + Default + JsonSchema + PartialEq + Send + Sync + 'static
+{
+    /// Values that decode and cannot be meant, such as a misspelt name in a list, a line each. An
+    /// edit that brings one in is refused. They are not added to the warnings.
+    fn mistakes(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
 
 /// Where a config comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,10 +79,30 @@ pub fn load<T: DeserializeOwned + Default + JsonSchema>(
     source: &Source,
 ) -> Result<Loaded<T>, Error> {
     wait_for_rewrite(&source.path);
-    match read(&source.path) {
+    match yaml::read_bytes(&source.path, MAX_BYTES) {
         Err(error) if error.is_missing() && !source.required => Ok(Loaded::default()),
-        read => read.map(Option::unwrap_or_default),
+        bytes => Ok(parse(&source.path.to_string_lossy(), &bytes?)?.unwrap_or_default()),
     }
+}
+
+/// The config to start on. `stored` is the [`Live::last_good`] of an earlier run, and counts only if
+/// it is from the same path. The file is then judged as an edit of it: if the file is refused,
+/// `stored` is in force and [`Live::error`] says why. Otherwise this is as [`load`].
+pub fn load_or_last_good<T: ConfigFile>(
+    source: &Source,
+    stored: Option<&LastGood>,
+) -> Result<Live<T>, Error> {
+    wait_for_rewrite(&source.path);
+    let mut live = edit::apply(source, yaml::read_text(&source.path, MAX_BYTES), stored)?;
+    // The path of a pipe, such as /dev/fd/63, stands for another file in each run.
+    if live.error.is_none() && is_special(&source.path) {
+        live.last_good = None;
+    }
+    Ok(live)
+}
+
+fn is_special(path: &Path) -> bool {
+    path.metadata().is_ok_and(|it| !it.is_file())
 }
 
 fn wait_for_rewrite(path: &Path) {
@@ -89,42 +123,6 @@ fn wait_for_rewrite(path: &Path) {
         }
         thread::sleep(SETTLE);
     }
-}
-
-/// `None` if the file has no document.
-fn read<T: DeserializeOwned + JsonSchema>(path: &Path) -> Result<Option<Loaded<T>>, Error> {
-    parse(&path.to_string_lossy(), &yaml::read_bytes(path, MAX_BYTES)?)
-}
-
-/// The config in `bytes`, or `None` if they have no document. Messages call the file `name`.
-pub fn parse<T: DeserializeOwned + JsonSchema>(
-    name: &str,
-    bytes: &[u8],
-) -> Result<Option<Loaded<T>>, Error> {
-    let documents = yaml::parse(name, bytes)?;
-    let Some(document) = documents.first() else {
-        return Ok(None);
-    };
-    let keys = Keys::of::<T>();
-    let decoded = document.decode_config::<T>(|path| keys.has_default_items(path))?;
-    let unknown = (decoded.unknown_keys.into_iter()).map(|key| keys.improve(key).to_string());
-    let readings = decoded.readings.iter().map(ToString::to_string);
-    let blank = (decoded.blank_keys.iter())
-        .filter(|place| keys.has_default_items(&place.path))
-        .map(|place| {
-            format!(
-                "{place}: has no value, so it is an empty list, as in NFD; write [] to say so, or \
-                 remove the key to get the default"
-            )
-        });
-    let extra = documents.get(1).map(|second| {
-        let place = second.place();
-        format!("{place}: only the first document is read; remove the --- above this line")
-    });
-    Ok(Some(Loaded {
-        value: decoded.value,
-        warnings: unknown.chain(readings).chain(blank).chain(extra).collect(),
-    }))
 }
 
 /// Accepts anything: the type of a key that NFD has and that means nothing here.

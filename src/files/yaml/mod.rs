@@ -35,6 +35,13 @@ pub fn read(path: &Path) -> Result<Vec<Document>, Error> {
     parse(&path.to_string_lossy(), &read_bytes(path, MAX_BYTES)?)
 }
 
+/// The text of the file at `path`, which may be a pipe, if it has at most `limit` bytes.
+pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
+    let bytes = read_bytes(path, limit)?;
+    let text = input::to_text(&bytes).map_err(|flaw| flaw.in_file(&path.to_string_lossy().into()));
+    Ok(text?.into_owned())
+}
+
 /// The documents in `bytes`, without the empty ones. Messages call the file `name`.
 pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Document>, Error> {
     let file = Arc::from(name);
@@ -44,10 +51,7 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Document>, Error> {
     }
     let roots = input::to_text(bytes)
         .and_then(|text| tree::build(&text))
-        .map_err(|Flaw { line, cause }| Error::Invalid {
-            place: Place::new(&file, line, String::new()),
-            cause,
-        })?;
+        .map_err(|flaw| flaw.in_file(&file))?;
     let document = |root| Document {
         file: Arc::clone(&file),
         root,
@@ -75,6 +79,15 @@ struct Flaw {
     cause: String,
 }
 
+impl Flaw {
+    fn in_file(self, file: &Arc<str>) -> Error {
+        Error::Invalid {
+            place: Place::new(file, self.line, String::new()),
+            cause: self.cause,
+        }
+    }
+}
+
 /// One document of a file, or one item of a Kubernetes list.
 #[derive(Clone, Debug)]
 pub struct Document {
@@ -95,6 +108,8 @@ pub struct Decoded<T> {
     pub readings: Vec<Reading>,
     /// Keys of `T` that were given no value.
     pub blank_keys: Vec<Place>,
+    /// Keys that replace an earlier one in the same map.
+    pub repeated_keys: Vec<Place>,
 }
 
 /// A scalar as it is written, and then as NFD spells it if that differs.

@@ -42,6 +42,8 @@ pub struct Entry {
     pub key: Arc<str>,
     /// Whether the key is written with no quotes and no tag.
     pub bare: bool,
+    /// Whether the map has this key written out earlier too. Overriding a merged key is no repeat.
+    pub is_repeated: bool,
     pub node: Node,
 }
 
@@ -205,6 +207,7 @@ fn leaf(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Value {
 /// As in Go, a later key replaces an earlier one, and a merge counts where it is written.
 fn map(children: &[Node]) -> Result<Value, Flaw> {
     let mut entries = Vec::with_capacity(children.len() / 2);
+    let mut written = HashSet::with_capacity(children.len() / 2);
     for [Node { line, value: key }, Node { value, .. }] in children.as_chunks().0 {
         let line = *line;
         let flaw = |cause: &str| Flaw {
@@ -218,6 +221,7 @@ fn map(children: &[Node]) -> Result<Value, Flaw> {
             }
             Value::Text { text, bare } => entries.push(Entry {
                 bare: *bare,
+                is_repeated: !written.insert(text),
                 key: Arc::clone(text),
                 node: Node {
                     line,

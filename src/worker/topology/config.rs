@@ -5,12 +5,16 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::files::config::ConfigFile;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TopologyConfig {
     /// Names of resources, by the name of a node or `*` for all.
     exclude_list: BTreeMap<String, Vec<String>>,
 }
+
+impl ConfigFile for TopologyConfig {}
 
 impl TopologyConfig {
     pub fn excludes(&self, node: &str, resource: &str) -> bool {

@@ -66,7 +66,7 @@ pub fn follow(
         return Ok(watch::channel((!oneshot).then_some(Kind::Topology(off))).1);
     }
     let source = Source::new(flags.topology_config, DEFAULT_CONFIG);
-    let loaded = config_file::load::<TopologyConfig>(&source)?;
+    let loaded = config_file::load_or_last_good::<TopologyConfig>(&source, None)?;
     let interval = flags.topology_interval.positive();
     let notifier = Notifier::new(kubelet_dir, interval.map(|it| it.max(MIN_INTERVAL)));
     let scanner = Scanner::new(

@@ -49,9 +49,13 @@ impl<'a> Entries<'a> {
     }
 
     pub fn of_map(map: &'a Cursor<'a>, entries: &'a [Entry]) -> Self {
-        let pair = |Entry { key, bare, node }: &'a Entry| {
-            let value = map.child(Step::Key(key), node);
-            (value.spell(key, *bare, scalar::respelled), value)
+        let pair = |entry: &'a Entry| {
+            let value = map.child(Step::Key(&entry.key), &entry.node);
+            note_if_repeated(entry, &value);
+            (
+                value.spell(&entry.key, entry.bare, scalar::respelled),
+                value,
+            )
         };
         Self::new(entries.iter().map(pair).collect())
     }
@@ -75,8 +79,9 @@ impl<'a> Entries<'a> {
                 .contains(&(fields, fields[index]))
         };
         let mut kept = Vec::with_capacity(entries.len());
-        for Entry { key, node, .. } in entries {
+        for entry @ Entry { key, node, .. } in entries {
             let value = map.child(Step::Field(key), node);
+            note_if_repeated(entry, &value);
             match winners.iter().position(|winner| *winner == Some(key)) {
                 Some(index) if node.is_null() && may_have_default(index) => {
                     map.attempt.blank_keys.add(|| value.place());
@@ -101,6 +106,12 @@ impl<'a> Entries<'a> {
             }
         }
         Self::new(kept)
+    }
+}
+
+fn note_if_repeated(entry: &Entry, value: &Cursor<'_>) {
+    if entry.is_repeated {
+        value.attempt.repeated_keys.add(|| value.place());
     }
 }
 

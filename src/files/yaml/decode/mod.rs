@@ -44,6 +44,7 @@ pub fn decode<T: DeserializeOwned>(
             unknown_keys: Capped::default(),
             readings: Capped::default(),
             blank_keys: Capped::default(),
+            repeated_keys: Capped::default(),
         };
         let cursor = Cursor {
             node: root,
@@ -57,6 +58,7 @@ pub fn decode<T: DeserializeOwned>(
                     unknown_keys: attempt.unknown_keys.0.into_inner(),
                     readings: attempt.readings.0.into_inner(),
                     blank_keys: attempt.blank_keys.0.into_inner(),
+                    repeated_keys: attempt.repeated_keys.0.into_inner(),
                 });
             }
             Err(failure) => match failure.missed() {
@@ -77,6 +79,7 @@ struct Attempt<'a> {
     unknown_keys: Capped<UnknownKey>,
     readings: Capped<Reading>,
     blank_keys: Capped<Place>,
+    repeated_keys: Capped<Place>,
 }
 
 struct Capped<T>(RefCell<Vec<T>>);

@@ -206,6 +206,7 @@ fn live(yaml: &str) -> Live<WorkerConfig> {
         value: Arc::new(config(yaml)),
         warnings: Vec::new(),
         error: None,
+        last_good: None,
     }
 }
 

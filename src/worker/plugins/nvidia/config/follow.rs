@@ -89,7 +89,7 @@ impl Follower {
             Ok(None) => self.update(Some(Loaded::default()), None),
             Ok(Some(path)) => {
                 // No file reads as `pending`, so the first look at this one is always news.
-                let mut file = config_file::follow(required(path), pending());
+                let mut file = config_file::follow(required(path), pending().into());
                 while file.changed().await.is_ok() {
                     let live = file.borrow_and_update().clone();
                     let loaded = (!live.value.pending).then(|| Loaded {

@@ -21,7 +21,10 @@ pub use self::{
     source::{Error, Flags, load},
 };
 use super::operator::Roots;
-use crate::{files::config::Ignored, rules::names};
+use crate::{
+    files::config::{ConfigFile, Ignored},
+    rules::names,
+};
 
 pub const MACHINE_TYPE_FILE: &str = "/sys/class/dmi/id/product_name";
 pub const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
@@ -249,6 +252,8 @@ struct Renaming {
 }
 
 impl Eq for Renaming {}
+
+impl ConfigFile for Config {}
 
 impl Config {
     /// This, for the driver that the GPU Operator has validated.

@@ -194,6 +194,7 @@ impl Flags {
             value: Arc::new(config),
             warnings,
             error: None,
+            last_good: None,
         })
     }
 }

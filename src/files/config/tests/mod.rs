@@ -1,5 +1,7 @@
 //! Time is paused: it moves only when the follower has nothing to do but wait.
 
+mod edits;
+
 use std::{
     fs::{self, File},
     io::Write as _,
@@ -25,6 +27,7 @@ struct Config {
 struct Core {
     sleep_interval: GoDuration,
     sources: Vec<String>,
+    no_publish: bool,
     klog: Ignored,
 }
 
@@ -48,6 +51,17 @@ impl Default for Bus {
             device_class_whitelist,
         }
     }
+}
+
+impl ConfigFile for Config {
+    fn mistakes(&self) -> Vec<String> {
+        let unknown = self.core.sources.iter().filter(|name| *name != "pci");
+        unknown.map(|name| format!("no source {name}")).collect()
+    }
+}
+
+fn start(source: &Source) -> Live<Config> {
+    load_or_last_good(source, None).unwrap()
 }
 
 /// An optional config file that is not there yet.
@@ -79,7 +93,7 @@ impl Follower {
     /// Starts on a file that says one second.
     async fn start(source: &Source) -> Self {
         fs::write(&source.path, text(1)).unwrap();
-        let mut follower = Self(follow(source.clone(), load(source).unwrap()));
+        let mut follower = Self(follow(source.clone(), start(source)));
         assert!(follower.is_quiet_for(60).await);
         follower
     }
@@ -181,6 +195,8 @@ fn what_may_not_be_read_as_it_was_meant_is_a_warning() {
             "sources: {pci: {deviceClassWhitelist: }}",
             "it is an empty list",
         ),
+        ("core: {noPublish: }", "has no value, so it has its default"),
+        ("core: {}\ncore: {}", "2: core: is written twice"),
         ("core:\n---\nsources:", "3: only the first document"),
     ] {
         let warnings = warnings(text);
@@ -223,7 +239,7 @@ fn durations_are_read_as_go_reads_them() {
 #[tokio::test(start_paused = true)]
 async fn an_edit_between_load_and_follow_is_not_lost() {
     let (_folder, source) = source();
-    let first = load(&source).unwrap();
+    let first = start(&source);
     fs::write(&source.path, text(2)).unwrap();
     assert_eq!(Follower(follow(source, first)).becomes(2).await, None);
 }
@@ -232,7 +248,7 @@ async fn an_edit_between_load_and_follow_is_not_lost() {
 async fn an_optional_file_may_come_later_with_its_folder() {
     let (folder, mut source) = source();
     source.path = folder.path().join("etc/conf");
-    let mut follower = Follower(follow(source.clone(), load(&source).unwrap()));
+    let mut follower = Follower(follow(source.clone(), start(&source)));
     assert!(follower.is_quiet_for(60).await);
     fs::create_dir(folder.path().join("etc")).unwrap();
     fs::write(&source.path, text(2)).unwrap();
@@ -259,11 +275,50 @@ async fn a_bad_edit_keeps_the_last_good_value_until_a_good_one() {
 async fn receivers_wake_only_when_something_differs() {
     let (_folder, source) = source();
     let mut follower = Follower::start(&source).await;
-    fs::write(&source.path, text(1) + "# a comment").unwrap();
+    let before = Arc::clone(&follower.0.borrow().value);
+    fs::write(&source.path, text(1)).unwrap();
     assert!(follower.is_quiet_for(60).await);
-    fs::write(&source.path, text(1) + "stray: a").unwrap();
+    let commented = text(1) + "# a comment";
+    fs::write(&source.path, &commented).unwrap();
+    assert_eq!(follower.becomes(1).await, None);
+    let live = follower.0.borrow();
+    assert!(Arc::ptr_eq(&before, &live.value));
+    assert_eq!(
+        live.last_good,
+        Some(LastGood::new(&source.path, &commented))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unknown_key_is_a_warning_in_the_first_file_and_an_error_in_an_edit() {
+    let (_folder, source) = source();
+    let mut follower = Follower(follow(source.clone(), start(&source)));
+    fs::write(&source.path, text(1) + "old: a").unwrap();
     assert_eq!(follower.becomes(1).await, None);
     assert_eq!(follower.0.borrow().warnings.len(), 1);
+    fs::write(&source.path, text(2) + "old: a\nnew: b").unwrap();
+    assert!(
+        follower
+            .becomes(1)
+            .await
+            .unwrap()
+            .contains("4: new: unknown key")
+    );
+    fs::write(&source.path, text(2) + "old: a").unwrap();
+    assert_eq!(follower.becomes(2).await, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_start_on_the_stored_config_ends_when_the_file_is_mended() {
+    let (_folder, source) = source();
+    fs::write(&source.path, "core: [").unwrap();
+    let stored = LastGood::new(&source.path, &text(1));
+    let first = load_or_last_good(&source, Some(&stored)).unwrap();
+    assert!(first.error.is_some());
+    let mut follower = Follower(follow(source.clone(), first));
+    assert!(follower.is_quiet_for(60).await);
+    fs::write(&source.path, text(2)).unwrap();
+    assert_eq!(follower.becomes(2).await, None);
 }
 
 #[tokio::test(start_paused = true)]
@@ -288,17 +343,19 @@ async fn a_file_that_vanishes_keeps_its_value_and_is_an_error_only_if_it_stays_a
     fs::write(&source.path, text(2)).unwrap();
     assert_eq!(follower.becomes(2).await, None);
     fs::remove_file(&source.path).unwrap();
-    assert!(follower.becomes(2).await.unwrap().ends_with("is gone"));
+    assert!(follower.becomes(2).await.unwrap().contains("is gone"));
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_emptied_file_applies_only_once_it_stays_empty() {
+async fn an_emptied_file_keeps_its_value_and_is_an_error_only_if_it_stays_empty() {
     let (_folder, source) = source();
     let mut follower = Follower::start(&source).await;
     for contents in ["", &text(1), "", &text(1), ""] {
         fs::write(&source.path, contents).unwrap();
         assert!(follower.is_quiet_for(1).await);
     }
+    assert!(follower.becomes(1).await.unwrap().contains("is empty"));
+    fs::write(&source.path, "{}").unwrap();
     assert_eq!(follower.becomes(0).await, None);
 }
 

@@ -1,0 +1,133 @@
+//! Decides whether a config file, as it is now, replaces the last good config. Pure.
+
+use std::{
+    path::{self, Path, PathBuf},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ConfigFile, Error, Live, Loaded, Source,
+    parse::{Mistake, parse_with_mistakes},
+};
+use crate::text::escape;
+
+/// The text of a config that was in force, for whoever stores it across restarts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastGood {
+    /// Absolute.
+    path: String,
+    text: Arc<str>,
+}
+
+impl LastGood {
+    pub fn new(path: &Path, text: &str) -> Self {
+        Self {
+            path: absolute(path),
+            text: text.into(),
+        }
+    }
+
+    /// Whether the text is from the file at `path`.
+    pub fn is_from(&self, path: &Path) -> bool {
+        self.path == absolute(path)
+    }
+}
+
+fn absolute(path: &Path) -> String {
+    let path = path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let tidy: PathBuf = path.components().collect();
+    tidy.to_string_lossy().into_owned()
+}
+
+/// One version of a config file.
+struct Version<T> {
+    loaded: Loaded<T>,
+    mistakes: Vec<Mistake>,
+    has_document: bool,
+}
+
+impl<T: ConfigFile> Version<T> {
+    fn parse(path: &Path, text: &str) -> Result<Self, Error> {
+        let name = path.to_string_lossy();
+        let parsed = parse_with_mistakes::<T>(&name, text.as_bytes())?;
+        let has_document = parsed.is_some();
+        let (loaded, mut mistakes) = parsed.unwrap_or_default();
+        let in_values = loaded.value.mistakes();
+        mistakes.extend(in_values.iter().map(|it| Mistake::in_value(&name, it)));
+        Ok(Self {
+            loaded,
+            mistakes,
+            has_document,
+        })
+    }
+
+    fn into_live(self, last_good: Option<LastGood>) -> Live<T> {
+        Live {
+            last_good,
+            ..self.loaded.into()
+        }
+    }
+}
+
+/// The config in force once `source` has been read as `text`. It is an error only if the file is bad
+/// and `last_good` is not an earlier version of it.
+pub(super) fn apply<T: ConfigFile>(
+    source: &Source,
+    text: Result<String, Error>,
+    last_good: Option<&LastGood>,
+) -> Result<Live<T>, Error> {
+    let path = &source.path;
+    let earlier = (last_good.filter(|it| it.is_from(path)))
+        .and_then(|it| Some((it, Version::<T>::parse(path, &it.text).ok()?)));
+    let new = text.and_then(|text| Ok((Version::<T>::parse(path, &text)?, text)));
+    let may_be_missing = |error: &Error| error.is_missing() && !source.required;
+    let accept = |new: Version<T>, text| Ok(new.into_live(Some(LastGood::new(path, text))));
+
+    let Some((last_good, earlier)) = earlier else {
+        return match new {
+            Ok((new, text)) => accept(new, &text),
+            Err(error) if may_be_missing(&error) => Ok(Loaded::default().into()),
+            Err(error) => Err(error),
+        };
+    };
+    let file = escape(&path.to_string_lossy());
+    let error = match new {
+        Ok((new, text)) => {
+            let differs = new.loaded.value != earlier.loaded.value;
+            if differs && !new.has_document {
+                format!("{file}: the file is empty; to get the defaults, write {{}} in it")
+            } else if differs && is_truncated(&text, &last_good.text) {
+                format!("{file}: {TRUNCATED}")
+            } else if let Some(mistake) = Mistake::first_new(&new.mistakes, &earlier.mistakes) {
+                mistake
+            } else {
+                return accept(new, &text);
+            }
+        }
+        Err(error) if may_be_missing(&error) && earlier.loaded.value == T::default() => {
+            return Ok(Loaded::default().into());
+        }
+        Err(error) if error.is_missing() => {
+            format!("{file}: the file is gone; put it back, with {{}} in it to get the defaults")
+        }
+        Err(error) => error.to_string(),
+    };
+    Ok(Live {
+        error: Some(error),
+        ..earlier.into_live(Some(last_good.clone()))
+    })
+}
+
+/// What to say of a file for which [`is_truncated`] holds.
+pub const TRUNCATED: &str = "the file is the last good one, cut off in the middle of a line; if it \
+                             is complete, end it with a line break";
+
+/// Whether `new` is the start of `old`, and ends inside a line. Without its last lines, or with a
+/// shorter value on a last line that never had a line break, a file is taken to be edited.
+pub fn is_truncated(new: &str, old: &str) -> bool {
+    let rest = old.strip_prefix(new).filter(|_| !new.ends_with('\n'));
+    let rest_of_line = rest.and_then(|rest| rest.split_once('\n'));
+    rest_of_line.is_some_and(|(rest, _)| !rest.trim().is_empty())
+}

@@ -1,5 +1,7 @@
 # The master's config, with every key at its default. NFD's nfd-master.conf loads unchanged.
-# Give it with --config. It is read again when it changes; a flag beats it.
+# Give it with --config. It is read again when it changes; a flag beats it. After a bad edit the last
+# good config stays. An edit is bad too if it brings in an unknown key, or empties the file: write {}
+# to get the defaults.
 
 # Write no Node.
 noPublish: false

@@ -1,7 +1,9 @@
 # The config for NVIDIA GPUs, with every key at its default. A file for NVIDIA's device plugin or
 # GPU feature discovery loads unchanged.
 #
-# The worker reloads this file when it changes; after a bad edit the last good config stays.
+# The worker reloads this file when it changes; after a bad edit the last good config stays, also
+# across a restart. An edit is bad too if it brings in an unknown key, or empties the file: write {}
+# to get the defaults.
 # A variable, named in brackets, beats the file, and --gpu-operator implies some: see
 # docs/gpu-operator.md. docs/gpus.md describes all the rest.
 

@@ -1,7 +1,9 @@
 # The worker's config, with every key at its default. NFD's nfd-worker.conf loads unchanged.
 #
-# The worker reloads this file when it changes; after a bad edit the last good config stays.
-# A list replaces its default, and one with no value is empty. docs/discovery.md describes the sources.
+# The worker reloads this file when it changes; after a bad edit the last good config stays, also
+# across a restart. An edit is bad too if it brings in an unknown key, or empties the file: write {}
+# to get the defaults.
+# A list replaces its default; write [] for an empty one. docs/discovery.md describes the sources.
 
 core:
   # Time between full scans; at least 1s. Hotplug and changes to features.d and custom.d do not

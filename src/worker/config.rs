@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::discovery::{CpuConfig, DevicesConfig, FakeConfig, KernelConfig, Pci, Usb};
+use super::discovery::{CpuConfig, DevicesConfig, FakeConfig, KernelConfig, Pci, Usb, mistakes};
 use crate::{
     files::config::{ConfigFile, GoDuration, Ignored},
     rules::{custom::CustomRules, pattern::Pattern},
@@ -21,7 +21,11 @@ pub struct WorkerConfig {
     pub sources: Sources,
 }
 
-impl ConfigFile for WorkerConfig {}
+impl ConfigFile for WorkerConfig {
+    fn mistakes(&self) -> Vec<String> {
+        mistakes::in_config(self)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]

@@ -106,8 +106,8 @@ impl Probe for Health {
                 .set(gauge(report.features.unknown().count()));
             self.warnings.set(gauge(report.warnings.len()));
         }
-        self.config_error
-            .set(self.config.borrow().error.is_some().into());
+        let is_bad = self.config.borrow().error.is_some() || self.topology.config_error.get() > 0;
+        self.config_error.set(is_bad.into());
         &self.registry
     }
 }

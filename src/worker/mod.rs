@@ -8,6 +8,7 @@ mod health;
 mod notifier;
 pub mod plugins;
 mod reporter;
+mod saved_config;
 mod store;
 pub mod topology;
 
@@ -139,6 +140,12 @@ impl Options {
         }
     }
 
+    /// This node's folder.
+    fn state_dir(&self) -> PathBuf {
+        let all = self.host.or_on_host(self.state_dir.as_deref(), STATE_DIR);
+        all.join(&self.node_name)
+    }
+
     fn kubelet_dir(&self) -> PathBuf {
         self.host
             .or_on_host(self.kubelet_dir.as_deref(), KUBELET_DIR)
@@ -147,9 +154,10 @@ impl Options {
 
 /// Runs until `stop`, or with `--oneshot` until the report is accepted.
 pub async fn run(options: Options, stop: CancellationToken) -> Result<(), WorkerError> {
-    let source = options.host.config();
-    let loaded = config_file::load_or_last_good::<WorkerConfig>(&source, None)?;
     let host = options.host.host(options.node_name.clone())?;
+    let state_dir = options.state_dir();
+    let config =
+        saved_config::follow::<WorkerConfig>(options.host.config(), &state_dir, "worker").await?;
     let listen = options.http_listen.filter(|_| !options.oneshot);
     let listener = listen
         .map(|address| Listener::bind(address, "--http-listen"))
@@ -162,11 +170,6 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
         "starting"
     );
 
-    let state_dir = options
-        .host
-        .or_on_host(options.state_dir.as_deref(), STATE_DIR)
-        .join(&options.node_name);
-    let config = config_file::follow(source, loaded);
     let settings = watch::Sender::default();
     let gpus = match options.plugins.selection.nvidia() {
         None => nvidia::Outputs::default(),
@@ -214,9 +217,11 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
         options.topology,
         host,
         &kubelet_dir,
+        &state_dir,
         options.oneshot,
         metrics,
-    )?;
+    )
+    .await?;
     let mut notes = vec![topology.clone()];
     // One look says nothing of how devices have fared.
     if !options.oneshot {

@@ -248,6 +248,20 @@ async fn a_change_of_config_touches_only_the_resource_that_it_concerns() {
 }
 
 #[tokio::test]
+async fn a_start_on_a_bad_config_serves_by_the_one_that_the_worker_has_saved() {
+    let node = Node::new("sharing: [");
+    let saved = serde_json::json!({"path": node.path("configs/default"), "text": HALVES});
+    let stored = format!(r#"{{"version":1,"saved":{saved}}}"#);
+    node.write("var/lib/nodemark/n0/config/nvidia.json", &stored);
+    let mps = node.start(POD);
+    node.until_serving("gpu").await;
+    mps.until_logged("keeping the last good config").await;
+    node.write("configs/default", "{}");
+    until("it is not served", async || !node.is_serving("gpu")).await;
+    stop(mps).await;
+}
+
+#[tokio::test]
 async fn a_lost_gpu_does_not_end_the_clients_of_its_neighbours() {
     let mut node = Node::new("");
     node.nvml.change(|machine| *machine = Machine::a100s(3));

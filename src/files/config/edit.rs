@@ -33,6 +33,17 @@ impl LastGood {
     pub fn is_from(&self, path: &Path) -> bool {
         self.path == absolute(path)
     }
+
+    /// Whether the text is from some file in `folder`.
+    pub fn is_from_folder(&self, folder: &Path) -> bool {
+        Path::new(&self.path).starts_with(absolute(folder))
+    }
+
+    /// The config that it holds. `None` if this release cannot read it.
+    pub fn restore<T: ConfigFile>(&self) -> Option<Live<T>> {
+        let version = Version::parse(Path::new(&self.path), &self.text).ok()?;
+        Some(version.into_live(Some(self.clone())))
+    }
 }
 
 fn absolute(path: &Path) -> String {
@@ -127,7 +138,8 @@ pub const TRUNCATED: &str = "the file is the last good one, cut off in the middl
 /// Whether `new` is the start of `old`, and ends inside a line. Without its last lines, or with a
 /// shorter value on a last line that never had a line break, a file is taken to be edited.
 pub fn is_truncated(new: &str, old: &str) -> bool {
-    let rest = old.strip_prefix(new).filter(|_| !new.ends_with('\n'));
+    let is_inside_line = !new.is_empty() && !new.ends_with('\n');
+    let rest = old.strip_prefix(new).filter(|_| is_inside_line);
     let rest_of_line = rest.and_then(|rest| rest.split_once('\n'));
     rest_of_line.is_some_and(|(rest, _)| !rest.trim().is_empty())
 }

@@ -9,7 +9,10 @@ use super::{
     ConfigFile, Error, LastGood, Loaded, MAX_BYTES, SETTLE, SETTLE_EMPTY, Source, edit, is_special,
 };
 use crate::{
-    files::{watch::Watch, yaml},
+    files::{
+        watch::{Watch, Writer},
+        yaml,
+    },
     text::escape,
 };
 
@@ -71,6 +74,10 @@ async fn reload<T: ConfigFile>(source: &Source, sender: &watch::Sender<Live<T>>)
     let path = &source.path;
     // The first read comes after this, and so covers the time since the load.
     let mut watch = Watch::new([path.clone()]);
+    let owned = path.clone();
+    if let Ok(Some(writer)) = spawn_blocking(move || Writer::of(&owned)).await {
+        watch.add_writer(path.clone(), &writer);
+    }
     loop {
         let text = read(path).await;
         let is_blank = (text.as_ref()).map_or_else(Error::is_missing, |it| it.trim().is_empty());

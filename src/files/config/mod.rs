@@ -23,12 +23,12 @@ use serde::{
 
 pub use self::{
     duration::GoDuration,
-    edit::LastGood,
+    edit::{LastGood, TRUNCATED, is_truncated},
     follow::{Live, follow},
-    parse::parse,
+    parse::{Mistake, parse},
 };
-use super::yaml;
 pub use super::yaml::Error;
+use super::{watch::Writer, yaml};
 
 /// The largest config file, in bytes. A ConfigMap holds a quarter of this.
 pub const MAX_BYTES: usize = 4 << 20;
@@ -93,6 +93,12 @@ pub fn load_or_last_good<T: ConfigFile>(
     stored: Option<&LastGood>,
 ) -> Result<Live<T>, Error> {
     wait_for_rewrite(&source.path);
+    // What a writer has put there so far means nothing. `follow` reads the file when it is done.
+    let earlier =
+        stored.filter(|it| it.is_from(&source.path) && Writer::of(&source.path).is_some());
+    if let Some(live) = earlier.and_then(LastGood::restore) {
+        return Ok(live);
+    }
     let mut live = edit::apply(source, yaml::read_text(&source.path, MAX_BYTES), stored)?;
     // The path of a pipe, such as /dev/fd/63, stands for another file in each run.
     if live.error.is_none() && is_special(&source.path) {

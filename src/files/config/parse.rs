@@ -73,8 +73,10 @@ impl Mistake {
             left.checked_sub(1).map(|fewer| *left = fewer).is_none()
         })?;
         Some(match mistake.advice {
-            Some(advice) => format!("{}; {advice}", mistake.message),
-            None => mistake.message.clone(),
+            Some(advice) if !mistake.message.ends_with('?') => {
+                format!("{}; {advice}", mistake.message)
+            }
+            _ => mistake.message.clone(),
         })
     }
 }

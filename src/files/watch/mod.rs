@@ -10,6 +10,7 @@ mod news;
 mod routes;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::{
     collections::BTreeSet,
@@ -25,6 +26,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
+pub use self::writer::Writer;
 use self::{news::News, routes::Routes};
 use crate::text::escape;
 
@@ -91,6 +93,12 @@ impl Watch {
                 tokio::task::yield_now().await;
             }
         }
+    }
+
+    /// Has `path` count as being written, by a writer that was found after the watch began.
+    pub fn add_writer(&mut self, path: PathBuf, writer: &Writer) {
+        let until = Instant::now() + writer.time_left;
+        self.state.get_mut().news.open_until(path, until);
     }
 
     /// Whether a writer has created or modified `path` and not yet closed it. A writer that keeps

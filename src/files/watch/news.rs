@@ -59,8 +59,13 @@ impl News {
 
     /// A writer has `path` open.
     pub fn written(&mut self, path: PathBuf, now: Instant) {
-        self.writing.insert(path.clone(), now + WRITE_PATIENCE);
+        self.open_until(path.clone(), now + WRITE_PATIENCE);
         self.touched(path, now);
+    }
+
+    /// `path` counts as being written until it is closed, or until `until`.
+    pub fn open_until(&mut self, path: PathBuf, until: Instant) {
+        self.writing.insert(path, until);
     }
 
     /// `path` was closed, or names another file now.

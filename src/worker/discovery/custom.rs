@@ -9,14 +9,23 @@ use super::{
     Host,
     compose::{Findings, RULES_SET},
     dropin::{Content, Parsed},
+    mistakes,
 };
 use crate::{
-    features::Reading, files::yaml, rules::custom::CustomRules, worker::config::WorkerConfig,
+    features::Reading,
+    files::{
+        config::{Mistake, TRUNCATED, is_truncated},
+        yaml,
+    },
+    rules::custom::CustomRules,
+    worker::config::WorkerConfig,
 };
 
+#[derive(Default)]
 pub struct RuleFile {
     rules: Arc<CustomRules>,
     warnings: Vec<String>,
+    mistakes: Vec<Mistake>,
 }
 
 impl Content for RuleFile {
@@ -39,26 +48,32 @@ impl Content for RuleFile {
     fn parse(path: &Path, text: &str) -> Result<Self, String> {
         let name = path.to_string_lossy();
         let documents = yaml::parse(&name, text.as_bytes()).map_err(|error| error.to_string())?;
-        let (mut rules, mut warnings) = (CustomRules::default(), Vec::new());
-        if let Some(document) = documents.first() {
-            let decoded = (document.decode_config(|_| false)).map_err(|error| error.to_string())?;
-            for key in decoded.unknown_keys {
-                match key.nearest {
-                    // A rule whose condition is misspelt would match every node.
-                    Some(_) => return Err(key.to_string()),
-                    // It is inside an expression, where NFD lets it pass.
-                    None => warnings.push(key.to_string()),
-                }
-            }
-            rules = decoded.value;
-            warnings.extend(decoded.readings.iter().map(ToString::to_string));
+        let mut file = Self::default();
+        let Some(document) = documents.first() else {
+            return Ok(file);
+        };
+        let decoded = (document.decode_config::<CustomRules>(|_| false))
+            .map_err(|error| error.to_string())?;
+        // A rule whose condition is misspelt would match every node. A key that has no nearest one
+        // is inside an expression, where NFD lets it pass.
+        if let Some(key) = (decoded.unknown_keys.iter()).find(|key| key.nearest.is_some()) {
+            return Err(key.to_string());
         }
-        if let Some(second) = documents.get(1) {
-            let place = second.place();
-            warnings.push(format!("{place}: only the first document is read"));
+        file.mistakes = Mistake::in_structure(&decoded, &documents);
+        let messages = file.mistakes.iter().map(|it| it.message.clone());
+        file.warnings =
+            (messages.chain(decoded.readings.iter().map(ToString::to_string))).collect();
+        let in_rules = mistakes::in_rules(&decoded.value);
+        (file.mistakes).extend(in_rules.iter().map(|it| Mistake::in_value(&name, it)));
+        file.rules = Arc::new(decoded.value.named(&name));
+        Ok(file)
+    }
+
+    fn check_edit(new: &Parsed<Self>, old: &Parsed<Self>) -> Result<(), String> {
+        if new.content.rules != old.content.rules && is_truncated(&new.text, &old.text) {
+            return Err(TRUNCATED.into());
         }
-        let rules = Arc::new(rules.named(&name));
-        Ok(Self { rules, warnings })
+        Mistake::first_new(&new.content.mistakes, &old.content.mistakes).map_or(Ok(()), Err)
     }
 
     /// What rules give depends on the machine, so old ones always fade out.

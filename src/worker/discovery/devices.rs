@@ -65,11 +65,20 @@ impl<B: Bus> Config<B> {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let fields = self.device_label_fields.iter();
         let unknown = fields.filter(|field| !B::FIELDS.contains(&field.as_str()));
-        unknown.map(|field| {
+        let unknown = unknown.map(|field| {
             let (name, known) = (B::NAME, B::FIELDS.join(", "));
             format!(
                 "sources.{name}.deviceLabelFields: \"{field}\" is ignored; the fields are {known}"
             )
-        })
+        });
+        let classes = self.device_class_whitelist.iter();
+        let impossible = classes.filter(|class| !class.chars().all(|c| c.is_ascii_hexdigit()));
+        unknown.chain(impossible.map(|class| {
+            format!(
+                "sources.{}.deviceClassWhitelist: \"{class}\" matches no device; a class is \
+                 hexadecimal digits in quotes, such as \"03\"",
+                B::NAME
+            )
+        }))
     }
 }

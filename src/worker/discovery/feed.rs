@@ -17,12 +17,15 @@ use tokio::{
 use super::{
     Host,
     compose::Findings,
-    dropin::{Content, Entry, Folder, Listing, Saved, Unlisted},
+    dropin::{Boot, BootGrace, Content, Entry, Folder, Known, Listing, Saved, Unlisted},
     recall::LastGood,
     source::Source,
 };
 use crate::{
-    files::{config::Live, watch::Watch},
+    files::{
+        config::Live,
+        watch::{Watch, Writer},
+    },
     worker::{
         config::WorkerConfig,
         errand::{self, Errand},
@@ -82,26 +85,35 @@ impl Feed {
         let mut watch = FolderWatch::new(path.clone(), Vec::new());
         let (mut store, saved) = Store::<Saved>::open(self.state_file(T::SOURCE)).await;
         let mut folder = restore::<T>(&path, saved).await;
+        let grace_file = self.state_file(&format!("{}-boot", T::SOURCE));
+        let (mut grace_store, grace) = Store::<BootGrace>::open(grace_file).await;
+        let root = self.host.root.clone();
+        let boot = Errand::default().run(move || Boot::read(&root)).await;
+        folder.resume_grace(grace, boot.unwrap_or_default(), Instant::now());
         let mut errand = Errand::default();
         loop {
             let config = Arc::clone(&self.config.borrow_and_update().value);
             let mut findings = if T::is_on(&config) {
                 let (path, known) = (path.clone(), folder.known());
-                let read = errand.run(move || Listing::read(&path, &known)).await;
-                let mut listing = read.unwrap_or_else(|e| Err(Unlisted::Failed(e.to_string())));
-                if let Ok(listing) = &mut listing {
-                    watch.mark_unsettled(listing);
+                let finds_writers = !watch.knows_writers;
+                let read = errand.run(move || list(&path, &known, finds_writers)).await;
+                let read = read.unwrap_or_else(|e| Err(Unlisted::Failed(e.to_string())));
+                let listing = read.map(|(mut listing, writers)| {
+                    watch.add_writers(writers);
+                    watch.mark_unsettled(&mut listing);
                     if watch.cover(&listing.subfolders) {
                         self.wake.notify_one();
                     }
-                }
+                    listing
+                });
                 folder.weigh(listing, store.file(), Instant::now())
             } else {
-                folder = Folder::new(path.clone(), Saved::new(), Instant::now());
+                folder.forget();
                 errand.discard_late();
                 Findings::default()
             };
             let valid_for = findings.valid_for;
+            (findings.warnings).extend(grace_store.save(folder.saved_grace()).await);
             findings.warnings.extend(store.save(folder.saved()).await);
             self.tell(T::SOURCE, config, findings).await;
             let own_news = async {
@@ -144,6 +156,22 @@ impl Feed {
     }
 }
 
+type Writers = Vec<(PathBuf, Writer)>;
+
+/// Reads `folder`, and with `finds_writers` also who has its files open. Blocks.
+fn list<T: Content>(
+    folder: &Path,
+    known: &Known<T>,
+    finds_writers: bool,
+) -> Result<(Listing<T>, Writers), Unlisted> {
+    let listing = Listing::read(folder, known)?;
+    let names = listing.entries.keys().filter(|_| finds_writers);
+    let writers = (names.map(|name| folder.join(name)))
+        .filter_map(|path| Writer::of(&path).map(|writer| (path, writer)))
+        .collect();
+    Ok((listing, writers))
+}
+
 /// Compiling saved rules takes a while, so it happens off the runtime.
 async fn restore<T: Content>(path: &Path, saved: Saved) -> Folder<T> {
     let (owned, now) = (path.to_owned(), Instant::now());
@@ -164,6 +192,8 @@ struct FolderWatch {
     folder: PathBuf,
     subfolders: Vec<PathBuf>,
     watch: Watch,
+    /// Whether `watch` has been told of the writers that came before it.
+    knows_writers: bool,
 }
 
 impl FolderWatch {
@@ -173,7 +203,15 @@ impl FolderWatch {
             watch: Watch::new(below.chain([folder.clone()])),
             folder,
             subfolders,
+            knows_writers: false,
         }
+    }
+
+    fn add_writers(&mut self, writers: Writers) {
+        for (path, writer) in writers {
+            self.watch.add_writer(path, &writer);
+        }
+        self.knows_writers = true;
     }
 
     /// True if `subfolders` were not the ones watched, so that a change may have been missed.

@@ -18,6 +18,7 @@ mod kernel;
 mod labels;
 mod local;
 mod memory;
+pub(super) mod mistakes;
 mod network;
 mod outcome;
 mod pci;

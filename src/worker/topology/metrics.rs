@@ -10,6 +10,8 @@ pub struct Metrics {
     pub(super) scans: Family<[(&'static str, &'static str); 1], Counter>,
     pub(super) failures: Counter,
     pub(super) stale: Gauge,
+    /// 1 while the topology config is bad. It shows in the worker's own `config_error`.
+    pub config_error: Gauge,
 }
 
 impl Metrics {

@@ -23,7 +23,7 @@ use tokio::sync::watch;
 
 pub use self::metrics::Metrics;
 use self::{config::TopologyConfig, scanner::Scanner};
-use super::{changes::Note, discovery::Host, notifier::Notifier};
+use super::{changes::Note, discovery::Host, notifier::Notifier, saved_config};
 use crate::{
     api::v1::{self, topology_report::State, worker_message::Kind},
     files::config::{self as config_file, GoDuration, Source},
@@ -51,10 +51,11 @@ pub struct TopologyFlags {
 ///
 /// Without `--topology` it says just that, unless this is a `oneshot` run, which leaves the object
 /// to whoever keeps it.
-pub fn follow(
+pub async fn follow(
     flags: TopologyFlags,
     host: Host,
     kubelet_dir: &Path,
+    state_dir: &Path,
     oneshot: bool,
     metrics: Metrics,
 ) -> Result<Note, config_file::Error> {
@@ -66,13 +67,13 @@ pub fn follow(
         return Ok(watch::channel((!oneshot).then_some(Kind::Topology(off))).1);
     }
     let source = Source::new(flags.topology_config, DEFAULT_CONFIG);
-    let loaded = config_file::load_or_last_good::<TopologyConfig>(&source, None)?;
+    let config = saved_config::follow::<TopologyConfig>(source, state_dir, "topology").await?;
     let interval = flags.topology_interval.positive();
     let notifier = Notifier::new(kubelet_dir, interval.map(|it| it.max(MIN_INTERVAL)));
     let scanner = Scanner::new(
         host,
         kubelet_dir,
-        config_file::follow(source, loaded),
+        config,
         policy::follow(flags.policy, kubelet_dir.join("config.yaml")),
         metrics,
     );

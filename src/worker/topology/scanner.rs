@@ -115,6 +115,7 @@ impl Scanner {
 
     async fn report(&mut self) -> v1::TopologyReport {
         let config = self.config.borrow_and_update().clone();
+        self.metrics.config_error.set(config.error.is_some().into());
         let policy = self.policies.newest.borrow_and_update().clone();
         let policy = policy.unwrap_or_default();
         let (state, failure) = match self.scan(&config.value, policy.attributes).await {

@@ -80,6 +80,26 @@ async fn late_devices_appear_unless_misplaced_or_excluded() {
 }
 
 #[tokio::test]
+async fn a_worker_that_starts_on_a_bad_edit_of_the_exclude_list_runs_on_the_last_good_one() {
+    let site = Site::new().await;
+    let write = |text| site.cluster.file("topology.yaml", text);
+    let flags = ["--topology-config", &write("excludeList: {n0: [cpu]}")];
+    let has_cpus = |object: &Value| object["zones"].to_string().contains(r#""cpu""#);
+    site.worker(&flags).await.kill().await;
+
+    write("excludeLists: {n0: [cpu]}");
+    let worker = site.worker(&flags).await;
+    site.until_warned("excludeLists: unknown key").await;
+    let port = worker.port("--http-listen").await;
+    let metrics = crate::support::http_get(port, "/metrics").await.1;
+    assert!(metrics.contains("nodemark_worker_config_error 1\n"));
+    site.master.idle().await;
+    assert!(!has_cpus(&site.object("n0").await));
+    write("{}");
+    site.until("the CPUs are there", has_cpus).await;
+}
+
+#[tokio::test]
 async fn a_thousand_file_events_in_a_second_cause_a_handful_of_scans() {
     let site = Site::new().await;
     let worker = site.worker(&[NO_INTERVAL]).await;

@@ -322,6 +322,21 @@ async fn a_start_on_the_stored_config_ends_when_the_file_is_mended() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_start_while_a_writer_has_the_file_open_runs_on_the_stored_config() {
+    let (_folder, source) = source();
+    let mut file = File::create(&source.path).unwrap();
+    file.write_all(b"core:\n").unwrap();
+    let stored = LastGood::new(&source.path, &text(1));
+    let first = load_or_last_good::<Config>(&source, Some(&stored)).unwrap();
+    assert_eq!(first.last_good, Some(stored));
+    let mut follower = Follower(follow(source.clone(), first));
+    assert!(follower.is_quiet_for(5).await);
+    file.write_all(b"  sleepInterval: 2s\n").unwrap();
+    drop(file);
+    assert_eq!(follower.becomes(2).await, None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_slow_rewrite_in_place_is_never_seen_half_done() {
     let (_folder, source) = source();
     let mut follower = Follower::start(&source).await;

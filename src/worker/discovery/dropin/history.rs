@@ -78,7 +78,7 @@ impl<T: Content> History<T> {
     /// The file is broken. If it was being rewritten, that did not end well, so the text from
     /// before is the last good one.
     pub fn revive(&mut self) {
-        if let Some(whole) = self.effective().last().cloned() {
+        if let Some(whole) = self.last_whole().cloned() {
             self.fading
                 .retain(|fading| !Arc::ptr_eq(&fading.parsed, &whole));
             self.current = Some(whole);
@@ -107,6 +107,11 @@ impl<T: Content> History<T> {
 
     pub fn current(&self) -> Option<&Arc<Parsed<T>>> {
         self.current.as_ref()
+    }
+
+    /// The newest text that is not just the start of an earlier one.
+    pub fn last_whole(&self) -> Option<&Arc<Parsed<T>>> {
+        self.effective().last()
     }
 
     /// Every text that is kept, oldest first.

@@ -3,19 +3,22 @@
 //! Such files are rewritten while they are read, and break. Each keeps what it last gave until
 //! there is evidence that it says something else.
 
+mod boot;
 mod history;
 mod listing;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use tokio::time::Instant;
 
-use self::history::History;
+use self::{boot::BOOT_GRACE, history::History};
 pub use self::{
+    boot::{Boot, BootGrace},
     history::HOLD,
     listing::{Entry, Known, Listing, Unlisted},
 };
@@ -38,6 +41,11 @@ pub trait Content: Sized + Send + Sync + 'static {
     /// The error says what is wrong with the file as a whole.
     fn parse(path: &Path, text: &str) -> Result<Self, String>;
 
+    /// The error says why `new` may not replace `old`, though it would do as a file's first text.
+    fn check_edit(_new: &Parsed<Self>, _old: &Parsed<Self>) -> Result<(), String> {
+        Ok(())
+    }
+
     /// Whether nothing that `older` gives is lost by going over to `self`.
     fn covers(&self, older: &Self) -> bool;
 
@@ -47,7 +55,7 @@ pub trait Content: Sized + Send + Sync + 'static {
 
 /// A file's text, and what it says.
 pub struct Parsed<T> {
-    text: Arc<str>,
+    pub text: Arc<str>,
     pub content: T,
 }
 
@@ -66,6 +74,11 @@ pub struct Folder<T> {
     path: PathBuf,
     files: BTreeMap<PathBuf, History<T>>,
     projected: bool,
+    grace: BootGrace,
+    grace_ends: Instant,
+    /// The files that have had a writer since the first listing, and have no saved text. They may
+    /// have given labels to whatever ran before this worker. `None` until that listing.
+    never_read: Option<BTreeSet<PathBuf>>,
 }
 
 impl<T: Content> Folder<T> {
@@ -82,7 +95,30 @@ impl<T: Content> Folder<T> {
             path,
             files,
             projected: false,
+            grace: BootGrace::default(),
+            grace_ends: now,
+            never_read: None,
         }
+    }
+
+    /// Takes up the grace that an earlier run saved, or starts one if `boot` is a new boot.
+    pub fn resume_grace(&mut self, saved: BootGrace, boot: Boot, now: Instant) {
+        let (grace, left) = saved.resume(boot, &self.saved());
+        (self.grace, self.grace_ends) = (grace, now + left);
+    }
+
+    /// What to save for [`Self::resume_grace`]: nothing for a folder that has no files.
+    pub fn saved_grace(&self) -> BootGrace {
+        if self.files.is_empty() {
+            return BootGrace::default();
+        }
+        self.grace.clone()
+    }
+
+    /// Drops all that the files gave.
+    pub fn forget(&mut self) {
+        self.files.clear();
+        self.grace.awaited.clear();
     }
 
     pub fn saved(&self) -> Saved {
@@ -108,9 +144,14 @@ impl<T: Content> Folder<T> {
         now: Instant,
     ) -> Findings {
         let mut trouble = Trouble::default();
+        if now >= self.grace_ends {
+            self.grace.awaited.clear();
+        }
         match listing {
-            Ok(listing) => {
+            Ok(mut listing) => {
                 self.projected = listing.projected;
+                self.keep_awaited(&mut listing.entries, &mut trouble);
+                self.note_never_read(&listing.entries, &mut trouble);
                 self.absorb(listing.entries, now, &mut trouble);
             }
             Err(Unlisted::NotFound) if self.files.is_empty() => {}
@@ -141,8 +182,54 @@ impl<T: Content> Folder<T> {
         let fades = self.files.values().filter_map(History::due).min();
         findings.provisional = trouble.unsettled || fades.is_some();
         let fades = fades.map(|at| at.saturating_duration_since(now));
-        findings.valid_for = findings.valid_for.into_iter().chain(fades).min();
+        let changes = [findings.valid_for, fades, self.grace_left(now)];
+        findings.valid_for = changes.into_iter().flatten().min();
         findings
+    }
+
+    fn grace_left(&self, now: Instant) -> Option<Duration> {
+        (!self.grace.awaited.is_empty()).then(|| self.grace_ends.saturating_duration_since(now))
+    }
+
+    /// Lists each file from an earlier boot that is missing or empty as if it had its saved text.
+    fn keep_awaited(&mut self, entries: &mut BTreeMap<PathBuf, Entry<T>>, trouble: &mut Trouble) {
+        let is_blank = |parsed: &Parsed<T>| parsed.text.trim().is_empty();
+        self.grace.awaited.retain(|name| {
+            let history = self.files.get(Path::new(name));
+            let Some(saved) = history
+                .and_then(History::last_whole)
+                .filter(|it| !is_blank(it))
+            else {
+                return false;
+            };
+            match entries.get(Path::new(name)) {
+                Some(Entry::Good(parsed)) if !is_blank(parsed) => return false,
+                Some(Entry::Good(_)) | None => {}
+                Some(_) => return true,
+            }
+            entries.insert(name.into(), Entry::Good(Arc::clone(saved)));
+            trouble.warnings.push(format!(
+                "{} keeps what it gave before the machine booted: it is missing or empty, and its \
+                 writer gets {} minutes to write it again",
+                self.path.join(name).display(),
+                BOOT_GRACE.as_secs() / 60
+            ));
+            true
+        });
+    }
+
+    fn note_never_read(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, trouble: &mut Trouble) {
+        let never_read = self.never_read.get_or_insert_with(|| {
+            let unsaved = entries
+                .keys()
+                .filter(|&name| !self.files.contains_key(name));
+            unsaved.cloned().collect()
+        });
+        never_read.retain(|name| matches!(entries.get(name), Some(Entry::Unsettled { .. })));
+        if let Some(name) = never_read.first() {
+            let reason = format!("{} is being written", self.path.join(name).display());
+            trouble.incomplete(T::SOURCE, reason);
+        }
     }
 
     fn keep_all(&mut self, reason: &str, trouble: &mut Trouble) {
@@ -168,9 +255,13 @@ impl<T: Content> Folder<T> {
             let path = path.display();
             let (reason, unknown) = match entry {
                 Entry::Good(parsed) => {
-                    let history = self.files.entry(name).or_default();
-                    history.replace(Some(parsed), now);
-                    continue;
+                    let history = self.files.entry(name.clone()).or_default();
+                    let old = history.last_whole();
+                    let Some(Err(reason)) = old.map(|old| T::check_edit(&parsed, old)) else {
+                        history.replace(Some(parsed), now);
+                        continue;
+                    };
+                    (reason, false)
                 }
                 Entry::Unsettled { open } => {
                     if open {
@@ -190,10 +281,8 @@ impl<T: Content> Folder<T> {
             let warning = if self.files.keys().any(|file| file.starts_with(&name)) {
                 format!("{path} keeps what it last gave: {reason}")
             } else if unknown {
-                let reason = format!("cannot read {path}: {reason}");
-                let warning = format!("source {} is incomplete: {reason}", T::SOURCE);
-                trouble.unknown.get_or_insert(reason);
-                warning
+                trouble.incomplete(T::SOURCE, format!("cannot read {path}: {reason}"));
+                continue;
             } else {
                 format!("{path} is skipped: {reason}")
             };
@@ -230,4 +319,12 @@ struct Trouble {
     /// Why a file that never gave anything cannot be read.
     unknown: Option<String>,
     unsettled: bool,
+}
+
+impl Trouble {
+    fn incomplete(&mut self, source: &str, reason: String) {
+        let warning = format!("source {source} is incomplete: {reason}");
+        self.warnings.push(warning);
+        self.unknown.get_or_insert(reason);
+    }
 }

@@ -222,6 +222,35 @@ fn a_bad_rule_file_is_skipped_and_an_unreadable_one_stops_removals() {
 }
 
 #[tokio::test]
+async fn a_rule_file_that_is_cut_off_inside_a_line_keeps_what_it_gave() {
+    let machine = Machine::server();
+    machine.write("custom.d/r", "- labels:\n    mine: long\n");
+    machine.run_once("").await;
+    machine.write("custom.d/r", "- labels:\n    mine: lo");
+    let report = machine.run_once("").await;
+    assert!(label(&report, "mine") == Some("long") && warns(&report, "cut off"));
+    machine.write("custom.d/r", "- labels:\n    mine: lo\n");
+    assert_eq!(label(&*machine.run_once("").await, "mine"), Some("lo"));
+}
+
+#[test]
+fn only_values_that_can_never_work_are_mistakes() {
+    let mistakes = |yaml: &str| mistakes::in_config(&config(yaml));
+    let custom = |label, set| {
+        let rules = rule(label, &format!("{{feature: {set}}}"));
+        mistakes(&format!("sources: {{custom: {rules}}}"))
+    };
+    for set in ["PCI.device", "rule.matched", "nvidia.gpu", "local.label"] {
+        assert_eq!(custom("a: '@kernel.version.full'", set), [""; 0]);
+    }
+    assert_eq!(custom("a: b c", "pci.devices").len(), 2);
+    let sound = "core: {labelSources: [all, -local, fake]}
+sources: {pci: {deviceClassWhitelist: [0300, '0B40', '']}}";
+    assert_eq!(mistakes(sound), [""; 0]);
+    assert_eq!(mistakes(&sound.replace("0300", "0x03")).len(), 1);
+}
+
+#[tokio::test]
 async fn a_rule_file_in_a_new_subfolder_is_followed_and_outlives_a_bad_edit() {
     let machine = Machine::server();
     let mut worker = machine.start("core: {sleepInterval: 0}");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     config::{GKE_DRIVER_ROOT, MAX_REPLICAS, MigStrategy, SharingStrategy},
@@ -28,8 +28,8 @@ const DRIVER_MOUNTS: [(&str, &str); 2] = [
 /// Where GKE's own MPS daemon listens.
 const MPS_PIPES: &str = "/tmp/nvidia-mps";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "Written")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "Written")]
 pub struct GkeConfig {
     /// Whether MIG devices are offered in place of GPUs.
     pub is_partitioned: bool,
@@ -37,7 +37,7 @@ pub struct GkeConfig {
     pub sharing: Option<(SharingStrategy, u32)>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Written {
     #[serde(rename = "GPUPartitionSize")]
@@ -49,7 +49,7 @@ struct Written {
     sharing: WrittenSharing,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct WrittenSharing {
     #[serde(rename = "GPUSharingStrategy")]
@@ -81,6 +81,24 @@ impl TryFrom<Written> for GkeConfig {
             is_partitioned: !written.partition_size.is_empty(),
             sharing,
         })
+    }
+}
+
+/// The form in which the last good config is saved.
+impl From<GkeConfig> for Written {
+    fn from(config: GkeConfig) -> Self {
+        let (strategy, clients) = match config.sharing {
+            None => ("", 0),
+            Some((SharingStrategy::TimeSlicing, clients)) => ("time-sharing", clients),
+            Some((SharingStrategy::Mps, clients)) => ("mps", clients),
+        };
+        let strategy = strategy.into();
+        Self {
+            // It only matters whether there is a size.
+            partition_size: if config.is_partitioned { "any" } else { "" }.into(),
+            time_shared_clients: 0,
+            sharing: WrittenSharing { strategy, clients },
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     source::{pending, required},
 };
 use crate::files::{
-    config::{self as config_file, Live, Loaded},
+    config::{self as config_file, Live},
     watch::Watch,
 };
 
@@ -86,17 +86,19 @@ impl Follower {
     /// Puts `pick` in force and keeps it current. Never ends.
     async fn keep_to(&self, pick: &Pick) {
         match pick {
-            Ok(None) => self.update(Some(Loaded::default()), None),
+            Ok(None) => self.update(Some(self.flags.defaults()), None),
             Ok(Some(path)) => {
-                // No file reads as `pending`, so the first look at this one is always news.
-                let mut file = config_file::follow(required(path), pending().into());
+                // An edit is judged against the text in force, if that is from this file. No file
+                // reads as `pending`, so the first read is always news.
+                let first = Live {
+                    last_good: self.sender.borrow().last_good.clone(),
+                    ..pending()
+                };
+                let mut file = config_file::follow(required(path), first);
                 while file.changed().await.is_ok() {
                     let live = file.borrow_and_update().clone();
-                    let loaded = (!live.value.pending).then(|| Loaded {
-                        value: Config::clone(&live.value),
-                        warnings: live.warnings,
-                    });
-                    self.update(loaded, live.error);
+                    let error = live.error.clone();
+                    self.update((!live.value.pending).then_some(live), error);
                 }
             }
             Err(error) => {
@@ -107,11 +109,11 @@ impl Follower {
         future::pending::<()>().await;
     }
 
-    /// Without `loaded`, the last good config stays.
-    fn update(&self, loaded: Option<Loaded<Config>>, error: Option<String>) {
+    /// Without `file`, the last good config stays.
+    fn update(&self, file: Option<Live<Config>>, error: Option<String>) {
         let before = self.sender.borrow().clone();
         // `load` has seen that the variables are good, and they do not change.
-        let finished = loaded.and_then(|loaded| self.flags.finish(loaded).ok());
+        let finished = file.and_then(|file| self.flags.finish(file).ok());
         let mut live = finished.unwrap_or_else(|| before.clone());
         live.error = error;
         if live.value == before.value {

@@ -18,7 +18,7 @@ use serde::{
 pub use self::{
     follow::follow,
     sharing::{Devices, MAX_REPLICAS, Share, Sharing, SharingStrategy},
-    source::{Error, Flags, load},
+    source::{Error, Flags, load, load_or_last_good},
 };
 use super::operator::Roots;
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
     rules::names,
 };
 
+/// What the last good config is called in the state folder.
+pub const SAVED_NAME: &str = "nvidia";
 pub const MACHINE_TYPE_FILE: &str = "/sys/class/dmi/id/product_name";
 pub const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
 /// Where NVIDIA's chart and the GPU Operator put it.

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{Config, variables::Variables, words};
 use crate::{
-    files::config::{self as config_file, Live, Loaded, Source},
+    files::config::{self as config_file, LastGood, Live, Loaded, Source},
     text::{escape, shorten},
 };
 
@@ -84,28 +84,51 @@ enum Fallback {
 /// What a change of that label could mend is no `Err`, since a worker that exits never hears of
 /// the change: the config is then [`Config::pending`], and `error` says why.
 pub fn load(flags: &Flags, chosen: Option<&str>) -> Result<Live<Config>, Error> {
+    load_or_last_good(flags, chosen, None)
+}
+
+/// As [`load`], for a start after a run in which `stored` was in force. As in a running worker, it
+/// stays in force if its file is now bad, or if another named config is picked and cannot be used.
+pub fn load_or_last_good(
+    flags: &Flags,
+    chosen: Option<&str>,
+    stored: Option<&LastGood>,
+) -> Result<Live<Config>, Error> {
     let chosen = chosen.filter(|name| !name.is_empty());
-    let loaded = (flags.pick(chosen)).and_then(|path| read(path.as_deref()));
-    let error = match loaded {
-        Ok(loaded) => return flags.finish(loaded),
-        Err(error @ Error::NoneChosen { .. }) => error,
-        Err(error @ (Error::NoSuchConfig { .. } | Error::File(_)))
+    let read = flags.pick(chosen).and_then(|path| match path {
+        Some(path) => Ok(config_file::load_or_last_good(&required(&path), stored)?),
+        None => Ok(flags.defaults()),
+    });
+    let error = match read {
+        Ok(live) => return flags.finish(live),
+        Err(error) => error,
+    };
+    let is_named = |it: &&LastGood| {
+        flags
+            .folder()
+            .is_some_and(|folder| it.is_from_folder(folder))
+    };
+    let substitute = match (&error, stored.filter(is_named).and_then(LastGood::restore)) {
+        (Error::Variable { .. }, _) => return Err(error),
+        (_, Some(last_good)) => last_good,
+        (Error::NoneChosen { .. }, None) => pending(),
+        (Error::NoSuchConfig { .. } | Error::File(_), None)
             if chosen.is_some() && flags.folder().is_some() =>
         {
-            error
+            pending()
         }
-        Err(error) => return Err(error),
+        (_, None) => return Err(error),
     };
-    Ok(Live {
+    flags.finish(Live {
         error: Some(error.to_string()),
-        ..flags.finish(pending())?
+        ..substitute
     })
 }
 
-pub(super) fn pending() -> Loaded<Config> {
+pub(super) fn pending() -> Live<Config> {
     let mut loaded = Loaded::<Config>::default();
     loaded.value.pending = true;
-    loaded
+    loaded.into()
 }
 
 pub(super) fn required(path: &Path) -> Source {
@@ -113,11 +136,6 @@ pub(super) fn required(path: &Path) -> Source {
         path: path.to_owned(),
         required: true,
     }
-}
-
-fn read(path: Option<&Path>) -> Result<Loaded<Config>, Error> {
-    let loaded = path.map(|path| config_file::load(&required(path)));
-    Ok(loaded.transpose()?.unwrap_or_default())
 }
 
 impl Flags {
@@ -180,22 +198,28 @@ impl Flags {
         fallback.ok_or_else(|| Error::NoneChosen { there: there() })
     }
 
+    /// Whether `stored` is from the file that applies.
+    pub fn picks(&self, chosen: Option<&str>, stored: &LastGood) -> bool {
+        matches!(self.pick(chosen), Ok(Some(path)) if stored.is_from(&path))
+    }
+
+    /// The config when no file applies. Among named configs that is a choice like any other, so it
+    /// is stored, as an empty text under the folder's path.
+    pub(super) fn defaults(&self) -> Live<Config> {
+        Live {
+            last_good: self.folder().map(|folder| LastGood::new(folder, "")),
+            ..Loaded::default().into()
+        }
+    }
+
     /// Lays the variables and flags over a file's config.
-    pub(super) fn finish(&self, loaded: Loaded<Config>) -> Result<Live<Config>, Error> {
-        let Loaded {
-            value: mut config,
-            mut warnings,
-        } = loaded;
-        self.variables.apply(&mut config, self.gpu_operator)?;
+    pub(super) fn finish(&self, mut live: Live<Config>) -> Result<Live<Config>, Error> {
+        let config = Arc::make_mut(&mut live.value);
+        self.variables.apply(config, self.gpu_operator)?;
         config.gke = self.gke;
         config.flags.labels_only = self.nvidia_labels_only.unwrap_or(config.flags.labels_only);
-        warnings.extend(config.remarks());
-        Ok(Live {
-            value: Arc::new(config),
-            warnings,
-            error: None,
-            last_good: None,
-        })
+        live.warnings.extend(config.remarks());
+        Ok(live)
     }
 }
 

@@ -35,7 +35,7 @@ pub const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 const PCI_CONFIG_BYTES: usize = 256;
 
 /// A field is `None` if it could not be read, or if the config has no use for it. A read that finds
-/// nothing gives an empty value. Only what decides labels is serialized.
+/// nothing gives an empty value. Only what decides labels, and GKE's config, is serialized.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct HostFacts {
@@ -52,7 +52,7 @@ pub struct HostFacts {
     /// What the GPU Operator would switch on, if it runs here.
     #[serde(skip)]
     pub operator_extras: Option<Extras>,
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub gke: Option<GkeConfig>,
     /// A warning for each read that failed.
     #[serde(skip)]

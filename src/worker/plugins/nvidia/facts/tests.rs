@@ -161,3 +161,24 @@ fn gkes_file_is_read_and_a_bad_one_keeps_the_last() {
         "{bad:?}"
     );
 }
+
+#[test]
+fn gkes_last_good_config_is_saved() {
+    use crate::worker::plugins::nvidia::config::SharingStrategy::{Mps, TimeSlicing};
+
+    for (is_partitioned, sharing) in [
+        (true, None),
+        (false, Some((Mps, 2))),
+        (true, Some((TimeSlicing, 3))),
+    ] {
+        let facts = HostFacts {
+            gke: Some(GkeConfig {
+                is_partitioned,
+                sharing,
+            }),
+            ..HostFacts::default()
+        };
+        let saved = serde_json::from_str(&serde_json::to_string(&facts).unwrap()).unwrap();
+        assert_eq!(HostFacts::default().or_last(&saved), facts);
+    }
+}

@@ -44,7 +44,7 @@ use crate::{
     files::config::Live,
     ops::VERSION,
     rules::names,
-    worker::{STATE_DIR, WorkerError},
+    worker::{STATE_DIR, WorkerError, saved_config},
 };
 
 /// How often NVML is asked which GPUs there are, and how often until it has answered.
@@ -123,7 +123,10 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), MpsErr
         .unwrap_or_else(|| host_root.join(STATE_DIR));
     let state_dir = state_dir.join(&options.node_name);
     let chosen = choice::follow_saved(state_dir.clone()).await;
-    let first = config::load(&options.config, chosen.borrow().as_deref())?;
+    // The worker saves it, and this pod only reads the state folder.
+    let (_, stored) = saved_config::open(&state_dir, config::SAVED_NAME).await;
+    let name = chosen.borrow().clone();
+    let first = config::load_or_last_good(&options.config, name.as_deref(), stored.as_ref())?;
     info!(version = VERSION, node = options.node_name, "starting");
 
     let mut daemons = Daemons {

@@ -33,6 +33,7 @@ use crate::{
         discovery::Findings,
         errand::Errand,
         plugins::resource::{Offer, Resources},
+        saved_config::{self, ConfigStore},
         store::Store,
     },
 };
@@ -90,7 +91,8 @@ pub async fn start(setup: Setup) -> Result<Outputs, config::Error> {
     let choices = choice::follow(&setup.state_dir, setup.relayed.clone()).await;
     let choice = choices.borrow().clone();
     let flags = &setup.options.config;
-    let first = config::load(flags, choice.name())?;
+    let (config_store, stored) = saved_config::open(&setup.state_dir, config::SAVED_NAME).await;
+    let first = config::load_or_last_good(flags, choice.name(), stored.as_ref())?;
     let settings = watch::Sender::new(setup.options.settings(&setup.host_root, &first.value));
     let name = watch::Sender::new(choice.name().map(str::to_owned));
     let (store, reported) =
@@ -100,6 +102,7 @@ pub async fn start(setup: Setup) -> Result<Outputs, config::Error> {
         observed: monitor::follow(root, state_dir, settings.subscribe()),
         settings,
         config: config::follow(flags.clone(), first, name.subscribe()),
+        config_store,
         unchosen: (flags.folder().is_some() && !choice.is_known()).then(Instant::now),
         name,
         choices,
@@ -131,6 +134,7 @@ struct Service {
     observed: watch::Receiver<Option<Arc<Observed>>>,
     settings: watch::Sender<monitor::Settings>,
     config: watch::Receiver<Live<Config>>,
+    config_store: ConfigStore,
     choices: watch::Receiver<Choice>,
     name: watch::Sender<Option<String>>,
     /// Since when it has waited to hear which named config applies.
@@ -171,9 +175,13 @@ impl Service {
         send_if_changed(&self.name, choice.name().map(str::to_owned));
         // The follower would go on giving the default config for a moment, and labels would blink.
         let flags = &self.setup.options.config;
-        if self.unchosen.take().is_some()
-            && let Ok(first) = config::load(flags, choice.name())
-        {
+        if self.unchosen.take().is_none() {
+            return;
+        }
+        // The default config only filled the wait, so it does not stand in for another that is bad.
+        let in_force = self.config.borrow().last_good.clone();
+        let earlier = in_force.filter(|it| flags.picks(choice.name(), it));
+        if let Ok(first) = config::load_or_last_good(flags, choice.name(), earlier.as_ref()) {
             self.config = config::follow(flags.clone(), first, self.name.subscribe());
         }
     }
@@ -191,7 +199,8 @@ impl Service {
 
     /// Returns whether there may be GPUs, without which there is no need to look again.
     async fn step(&mut self) -> bool {
-        let live = self.config();
+        let mut live = self.config();
+        (live.warnings).extend(self.config_store.save(live.last_good.clone()).await);
         let settings = (self.setup.options).settings(&self.setup.host_root, &live.value);
         send_if_changed(&self.settings, settings);
         let Some(observed) = self.observed.borrow_and_update().clone() else {

@@ -20,11 +20,15 @@ fn file(text: &str, variables: &[(&str, &str)]) -> (TempDir, Flags) {
     (folder, flags)
 }
 
-/// An error loses the name of the file's folder.
+/// The result does not name the file's folder, so that results can be compared.
 fn loaded(text: &str, variables: &[(&str, &str)]) -> Result<Live<Config>, String> {
     let (folder, flags) = file(text, variables);
     let prefix = format!("{}/", folder.path().display());
-    load(&flags, None).map_err(|error| error.to_string().replace(&prefix, ""))
+    let live = load(&flags, None).map_err(|error| error.to_string().replace(&prefix, ""))?;
+    Ok(Live {
+        last_good: None,
+        ..live
+    })
 }
 
 const EVERY_KEY: &str = r#"{

@@ -79,6 +79,20 @@ fn what_a_label_can_mend_does_not_stop_the_start_and_is_never_a_path() {
     }
 }
 
+#[test]
+fn the_stored_config_stands_in_only_for_another_of_its_folder() {
+    let (_folder, flags) = folder(&["a", "b"], &[("FALLBACK_STRATEGIES", "empty")]);
+    let (_elsewhere, other_flags) = folder(&["a"], &[]);
+    for (before, root) in [(Some("a"), "a"), (None, "/")] {
+        let stored = load(&flags, before).unwrap().last_good;
+        let live = load_or_last_good(&flags, Some("absent"), stored.as_ref()).unwrap();
+        assert!(live.value.serves() && live.error.is_some());
+        assert_eq!(live.value.driver_root(), root);
+        let live = load_or_last_good(&other_flags, Some("absent"), stored.as_ref()).unwrap();
+        assert!(live.value.pending);
+    }
+}
+
 /// Waits for the config with this mark, and an error that has `cause`, or none.
 async fn comes(live: &mut watch::Receiver<Live<Config>>, mark: &str, cause: Option<&str>) {
     let is_there = |live: &Live<Config>| {

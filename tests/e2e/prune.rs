@@ -1,8 +1,12 @@
 //! `nodemark prune` removes all that is ours, and nothing else.
 
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, Host, Master, Object, Output, Proxy, nodemark, run, yaml};
+use crate::support::{
+    Cluster, Host, LEASE, Master, Object, Output, Process, Proxy, nodemark, run, yaml,
+};
 
 async fn prune(kubeconfig: &str, flags: &[&str]) -> Output {
     run(nodemark(&["prune", "--kubeconfig", kubeconfig]).args(flags)).await
@@ -79,6 +83,8 @@ Nodes that would be pruned: 2
         cluster.node("n0").await["status"]["allocatable"],
         before[0]["capacity"]
     );
+    // Only the first run need wait for the killed master's Lease to expire.
+    cluster.request("DELETE", LEASE, &Value::Null).await;
     assert_eq!(prune(&kubeconfig, &[]).await.ok(), "Nodes pruned: 0\n");
     assert_eq!(audit.nodes().await.len(), 4, "one write for each endpoint");
 }
@@ -112,4 +118,61 @@ async fn a_node_that_cannot_be_pruned_is_named_and_fails_the_command() {
     output.fails(1, &["1 of 1 Nodes could not be pruned"]);
     assert!(output.stderr.contains("cannot prune n0: 403"), "{output:?}");
     assert_eq!(output.stdout, "");
+}
+
+#[tokio::test]
+async fn prune_refuses_while_a_master_runs_and_goes_ahead_when_it_stops() {
+    let cluster = Cluster::lease().await;
+    cluster.add_node("n0").await;
+    let rules = "[{name: r, labels: {a.io/x: '1'}}]";
+    cluster.put(&Object::rules("r", rules)).await;
+    let master = Master::start(&cluster, &[]).await;
+    cluster.until_label("n0", "a.io/x", Some("1")).await;
+    master.idle().await;
+    let version = async || cluster.node("n0").await["metadata"]["resourceVersion"].take();
+    let before = version().await;
+
+    // An admin finds the Lease in any namespace; the master's account only in its own.
+    let admin = cluster.kubeconfig();
+    let admin = admin.to_str().unwrap();
+    let account = cluster.kubeconfig_of("nodemark-master").await;
+    let (as_admin, as_master, misdirected, dry_run) = tokio::join!(
+        prune(admin, &["--namespace=default"]),
+        prune(&account, &[]),
+        prune(&account, &["--namespace=default"]),
+        prune(admin, &["--dry-run"]),
+    );
+    for output in [as_admin, as_master] {
+        let words = ["nothing was removed", "Lease nodemark/nodemark-master"];
+        output.fails(1, &words);
+    }
+    misdirected.fails(1, &["nothing was removed", "cannot read Lease"]);
+    assert!(dry_run.ok().contains("label a.io/x"));
+    assert_eq!(version().await, before);
+
+    let waiting = Process::start(nodemark(&["prune", "--kubeconfig", admin]).stdout(Stdio::null()));
+    waiting.until_logged("waiting for it to stop").await;
+    master.process.terminate();
+    cluster.until_label("n0", "a.io/x", None).await;
+}
+
+#[tokio::test]
+async fn prune_refuses_during_a_hand_back() {
+    let cluster = Cluster::lease().await;
+    cluster.request("DELETE", LEASE, &Value::Null).await;
+    add_labelled(&cluster, "n0", "nfd.node.kubernetes.io").await;
+    let mut bridge = Object::features("default", "0-nodemark-n0", "n0", "{}");
+    bridge.0["metadata"]["labels"]["nodemark.io/hand-back"] = "bridge".into();
+    cluster.put(&bridge).await;
+    cluster
+        .put(&Object::features("default", "other", "n0", "{}"))
+        .await;
+    let account = cluster.kubeconfig_of("nodemark-master").await;
+    let output = prune(&account, &[]).await;
+    output.fails(1, &["nothing was removed", "handed back to NFD"]);
+    assert_eq!(cluster.labels("n0").await["a.io/x"], "1");
+
+    cluster.remove(&bridge).await;
+    prune(&account, &[]).await.ok();
+    assert_eq!(cluster.carried("n0").await["labels"], json!({}));
 }

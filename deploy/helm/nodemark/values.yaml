@@ -19,9 +19,13 @@ maxRemovals: ""
 startupTaint: ""
 # Run beside NFD and NVIDIA's plugin, with no permission to change a Node, and show what would differ.
 shadow: false
-# As NFD's -instance: a prefix for the annotations that record what is owned. Never change it: what
-# the old name owned would stay on the Nodes for good.
+# As NFD's -instance: a prefix for the annotations that record what is owned. An upgrade that
+# changes it is refused, since what the old name owned would stay on the Nodes for good.
 instance: ""
+# An admission policy that keeps a node from editing those annotations. A shadow has none.
+protectOwnership: true
+# An admission policy that refuses to delete the CRDs, and so every rule. A shadow has none.
+protectCrds: true
 
 # text or json.
 logFormat: text
@@ -41,7 +45,10 @@ master:
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
   affinity: {}
-  # The startup taint is tolerated besides.
+  # So that a master can run, and take back a taint that a rule has set on every node. A master may
+  # then also be placed on a dedicated or cordoned node; nodeSelector and affinity still hold.
+  tolerateAllTaints: true
+  # These apply first. Without tolerateAllTaints, only these and the startup taint are tolerated.
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
   podLabels: {}

@@ -10,6 +10,12 @@ logFormat: json
 master:
   config: {enableTaints: true}
   tlsSecret: own-tls
+  tolerations: [{key: example.com/own, operator: Exists}]
+  affinity:
+    podAntiAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 7
+          podAffinityTerm: {topologyKey: example.com/rack, labelSelector: {matchLabels: {team: a}}}
   podLabels: {team: a}
   podAnnotations: {example.com/note: "a: b"}
   extraArgs: [--disable-auto-prefix]

@@ -1,7 +1,9 @@
 //! What the chart renders. `tests/kubelet/install` runs it.
 
 pub mod chart;
+mod lifecycle;
 mod monitoring;
+mod ownership;
 
 use std::fs;
 
@@ -21,7 +23,7 @@ const PROFILES: [&[&str]; 5] = [
     &[],
     &[EVERYTHING, OPERATOR, OPENSHIFT],
     &[EVERYTHING, OPERATOR, SHADOW],
-    &["--set=worker.plugins={volumes,fpga},maxRemovals=1000000"],
+    &["--set=worker.plugins={volumes,fpga},maxRemovals=1000000,master.tolerateAllTaints=false"],
     &["--set=nvidia.existingConfigMap=mine,nvidia.mps.enabled=true"],
 ];
 
@@ -57,7 +59,8 @@ async fn the_kustomize_base_is_what_the_chart_renders() {
     let base = format!("{ROOT}/deploy/base");
     let base = run(&mut tool("kubectl", &["kustomize", &base])).await.ok();
     let mut base: Vec<Value> = serde_saphyr::from_multiple(&base).unwrap();
-    base.retain(|object| object["kind"] != "Namespace");
+    let policy = fs::read_to_string(format!("{ROOT}/deploy/deletion-policy.yaml")).unwrap();
+    base.extend(serde_saphyr::from_multiple::<Value>(&policy).unwrap());
     let rendered = render(&[]).await;
     assert_eq!(base.len(), rendered.len());
     for object in &rendered {
@@ -176,10 +179,30 @@ async fn pods_go_where_they_must() {
     if !has_tools() {
         return;
     }
+    let objects = render(&[EVERYTHING, "--set=master.tolerateAllTaints=false"]).await;
+    let master = pod(&objects, "Deployment", "nodemark-master");
+    let keys: Vec<_> = items(&master["tolerations"]).map(|it| &it["key"]).collect();
+    assert_eq!(keys, ["example.com/own", "example.com/starting"]);
+
+    // The first toleration that matches a taint decides how long the pod stays.
     let objects = render(&[EVERYTHING, OPERATOR]).await;
     let master = pod(&objects, "Deployment", "nodemark-master");
-    let startup = json!({"key": "example.com/starting", "operator": "Exists"});
-    assert!(items(&master["tolerations"]).any(|it| *it == startup));
+    let prune = pod(&objects, "Job", "nodemark-prune");
+    let ours = yaml(
+        "
+- {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+- {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+- {operator: Exists}",
+    );
+    assert_eq!(prune["tolerations"], ours);
+    assert_eq!(master["tolerations"][0]["key"], "example.com/own");
+    assert!(items(&master["tolerations"]).skip(1).eq(items(&ours)));
+    for pod in [master, prune] {
+        let terms =
+            &pod["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+        let weights: Vec<_> = items(terms).map(|term| &term["weight"]).collect();
+        assert_eq!(weights, [7, 100], "the user's term, and the chart's");
+    }
 
     // A canary holds for all three, and the operator can evict all that loads NVML, but no worker.
     let worker = pod(&objects, "DaemonSet", "nodemark-worker");
@@ -233,6 +256,10 @@ async fn a_bad_value_is_refused_by_name() {
     }
     for (value, named) in [
         ("paralelism=3", "paralelism"),
+        ("master.tolerations[0].kye=a", "kye"),
+        // Kubernetes would drop these, and a canary would run on every node.
+        ("worker.affinity.nodeAfinity.a=b", "nodeAfinity"),
+        ("worker.affinity.nodeAffinity.required.a=b", "required"),
         ("parallelism=0", "parallelism"),
         ("maxRemovals=110%", "maxRemovals"),
         ("startupTaint=a/b:NoSchedule", "startupTaint"),

@@ -5,6 +5,8 @@
 
 mod network;
 mod operator;
+mod ownership;
+mod placement;
 mod site;
 
 use serde_json::{Value, json};
@@ -129,10 +131,7 @@ async fn the_chart_installs_upgrades_and_uninstalls() {
         "parallelism": 3,
         "pruneOnUninstall": true,
         "topology": {"enabled": true},
-        "master": {
-            "config": {"enableTaints": true},
-            "tolerations": [{"key": "example.com/evict", "operator": "Exists"}],
-        },
+        "master": {"config": {"enableTaints": true}},
         "worker": {"extraArgs": ["--nvml-library=/host/home/kubernetes/usr/lib64/libnvidia-ml.so.1"]},
     });
     let values = site.lab.file("values.json", &values.to_string());
@@ -155,13 +154,14 @@ async fn the_chart_installs_upgrades_and_uninstalls() {
     let job = site.lab.pod("job", json!({GPU: 1})).await;
     let visible = job.shell("echo $NVIDIA_VISIBLE_DEVICES").await;
     assert!(visible.starts_with("GPU-"), "{visible}");
-    let worker = site.pods("worker").await;
+    let pods = async || (site.pods("master").await, site.pods("worker").await);
+    let before = pods().await;
     site.lab.apply(RULE).await;
     site.lab
         .kubectl(&["wait", "--for=delete", "pod/job", "--timeout=60s"])
         .await;
     site.until_rolled_out().await;
-    assert_eq!(site.pods("worker").await, worker);
+    assert_eq!(pods().await, before);
     site.assert_nothing_forbidden();
 
     site.helm(&["uninstall", "any-name"]).await;

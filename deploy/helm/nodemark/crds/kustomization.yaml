@@ -7,3 +7,6 @@ resources:
   - nodefeaturerules.yaml
   - nodefeatures.yaml
   - noderesourcetopologies.yaml
+# Deleting a CRD deletes its objects.
+commonAnnotations:
+  argocd.argoproj.io/sync-options: Prune=false,Delete=false

@@ -51,6 +51,41 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/*
+Takes a value that is on by default, and is not empty unless that is false. A value can be missing
+after `helm upgrade --reuse-values` from a release that did not have it.
+*/}}
+{{- define "nodemark.unlessFalse" -}}
+{{- if ne (toString .) "false" }}true{{ end }}
+{{- end }}
+
+{{/*
+As nodemark.placement, for a pod that must run even if a rule has tainted every node. Takes a list:
+the component, its values.
+
+A taint counts against the first toleration that matches it. So the user's own come first, and the
+time limits for a dead node come before the toleration of everything.
+
+That last one also lets the scheduler choose a cordoned or dead node. The anti-affinity keeps a
+replacement off the node that its predecessor is leaving: unlike a spread constraint, it counts
+pods that are terminating.
+*/}}
+{{- define "nodemark.placementDespiteTaints" -}}
+{{- $values := deepCopy (index . 1) }}
+{{- $tolerations := $values.tolerations | default list }}
+{{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 60) }}
+{{- end }}
+{{- $_ := set $values "tolerations" (append $tolerations (dict "operator" "Exists")) }}
+{{- $siblings := dict "matchLabels" (include "nodemark.labels" (index . 0) | fromYaml) }}
+{{- $term := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $siblings) }}
+{{- $affinity := $values.affinity | default dict }}
+{{- $anti := $affinity.podAntiAffinity | default dict }}
+{{- $preferred := "preferredDuringSchedulingIgnoredDuringExecution" }}
+{{- $_ := set $anti $preferred (append (get $anti $preferred | default list) $term) }}
+{{- include "nodemark.placement" (set $values "affinity" (set $affinity "podAntiAffinity" $anti)) }}
+{{- end }}
+
 {{/* What every container has. It ends inside `env`, for the caller to go on. */}}
 {{- define "nodemark.container" -}}
 {{- with .Values.image -}}

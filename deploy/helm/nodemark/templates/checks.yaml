@@ -19,6 +19,17 @@
 {{- if or (regexMatch "(^| )--instance" (join " " .master.extraArgs)) (hasKey .master.env "NODEMARK_INSTANCE") }}
 {{- fail "set instance as a value of its own, so that the prune hook has it too" }}
 {{- end }}
+{{- /* `lookup` finds nothing on a first install, or under `helm template`. A shadow owns nothing. */}}
+{{- range dig "spec" "template" "spec" "containers" list (lookup "apps/v1" "Deployment" $.Release.Namespace "nodemark-master") }}
+{{- if and (eq .name "master") (not (has "--shadow" .args)) }}
+{{- $installed := "" }}
+{{- range .args }}{{ if hasPrefix "--instance=" . }}{{ $installed = trimPrefix "--instance=" . }}{{ end }}{{ end }}
+{{- $wanted := $.Values.instance | default "" }}
+{{- if ne $installed $wanted }}
+{{- fail (printf "instance cannot change from %q to %q: nothing would update or remove what is on the Nodes under the old name. Keep it, or uninstall, run nodemark prune for the old name, and install again" $installed $wanted) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if hasKey .master.config "nfdApiParallelism" }}
 {{- fail "master.config.nfdApiParallelism would be ignored: set parallelism" }}
 {{- end }}

@@ -45,14 +45,19 @@ spec:
     spec:
       serviceAccountName: nodemark-master
       {{- include "nodemark.pod" . | nindent 6 }}
+      {{- if include "nodemark.unlessFalse" $master.tolerateAllTaints }}
+      {{- include "nodemark.placementDespiteTaints" (list "master" $master) | indent 6 }}
+      {{- else }}
       {{- $tolerations := $master.tolerations | default list }}
       {{- with .Values.startupTaint }}
       {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
       {{- end }}
       {{- include "nodemark.placement" (set (omit $master "tolerations") "tolerations" $tolerations) | indent 6 }}
+      {{- end }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
+          # With 1, this would score as high as an anti-affinity, and could cancel it out.
+          maxSkew: 3
           whenUnsatisfiable: ScheduleAnyway
           matchLabelKeys: [pod-template-hash]
           labelSelector:

@@ -28,6 +28,14 @@ rules:
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
     verbs: [list, delete]
+  # It removes nothing while a master runs, or while the cluster is being handed back to NFD.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ list "nodemark-master" .Values.instance | compact | join "." | quote }}]
+    verbs: [list]
+  - apiGroups: [nfd.k8s-sigs.io]
+    resources: [nodefeatures]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -49,10 +57,8 @@ spec:
       serviceAccountName: nodemark-prune
       restartPolicy: Never
       {{- include "nodemark.pod" . | nindent 6 }}
-      {{- include "nodemark.placement" (pick .Values.master "nodeSelector" "affinity") | indent 6 }}
       # Every node may have a taint that this is to remove.
-      tolerations:
-        - operator: Exists
+      {{- include "nodemark.placementDespiteTaints" (list "prune" (pick .Values.master "nodeSelector" "affinity")) | indent 6 }}
       containers:
         - name: prune
           args: [prune]

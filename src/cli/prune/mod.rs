@@ -1,10 +1,12 @@
 //! `nodemark prune`.
 
+mod preconditions;
+
 use anyhow::{Context, ensure};
 
 use super::output;
 use crate::{
-    api::cluster::{self, Location},
+    api::cluster::{self, Location, OwnNamespace},
     master::{Instance, prune, topology},
     text,
 };
@@ -17,11 +19,19 @@ pub struct Options {
     #[command(flatten)]
     instance: Instance,
     #[command(flatten)]
+    namespace: OwnNamespace,
+    #[command(flatten)]
     cluster: Location,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = cluster::connect(&options.cluster).await?;
+    let instance = options.instance.name.as_deref();
+    if !options.dry_run {
+        preconditions::ensure_no_hand_back(&client).await?;
+        let namespace = options.namespace.resolve();
+        preconditions::wait_for_masters_to_stop(&client, &namespace, instance).await?;
+    }
     let verb = if options.dry_run {
         "would remove"
     } else {
@@ -46,13 +56,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             items.collect::<String>()
         ));
     };
-    let listed = prune::prune(
-        &client,
-        options.instance.name.as_deref(),
-        options.dry_run,
-        report,
-    )
-    .await;
+    let listed = prune::prune(&client, instance, options.dry_run, report).await;
     listed.context("cannot list the Nodes")?;
     let mut left = 0;
     let report = |name: &str, result| match result {
@@ -64,7 +68,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             ));
         }
     };
-    let instance = options.instance.name.as_deref();
     let listed = topology::prune(&client, instance, options.dry_run, report).await;
     ensure!(
         failed == 0,

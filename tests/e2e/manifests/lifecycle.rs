@@ -1,0 +1,179 @@
+//! No uninstall deletes users' objects, and no upgrade abandons what is on the Nodes.
+
+use serde_json::Value;
+
+use super::chart::{CHART, has_tools, tool};
+use crate::support::{Cluster, Object, Output, ROOT, run, until};
+
+const RULES_CRD: &str = "crd/nodefeaturerules.nfd.k8s-sigs.io";
+const MASTER: &str = "/apis/apps/v1/namespaces/nodemark/deployments/nodemark-master";
+
+/// Unlike [`Cluster::kubectl`], this may fail.
+async fn kubectl(cluster: &Cluster, arguments: &[&str]) -> Output {
+    let mut kubectl = tokio::process::Command::new("kubectl");
+    kubectl.env("KUBECONFIG", cluster.kubeconfig());
+    kubectl.env("KUBECACHEDIR", cluster.scratch.path());
+    run(kubectl.args(arguments)).await
+}
+
+/// A rule, and a NodeFeature and a group in nodemark's own namespace.
+async fn add_users_objects(cluster: &Cluster) -> [Object; 3] {
+    let objects = [
+        Object::rules("mine", "[]"),
+        Object::features("nodemark", "mine", "n0", "{}"),
+        Object::group("nodemark", "mine", "[]"),
+    ];
+    for object in &objects {
+        cluster.put(object).await;
+    }
+    objects
+}
+
+/// Also that nothing is being deleted, which would take the objects a moment later.
+async fn assert_kept(cluster: &Cluster, objects: &[Object]) {
+    let deleted = "-o=jsonpath={.items[*].metadata.deletionTimestamp}";
+    let deleted = cluster.kubectl(&["get", "crds,namespaces", deleted]).await;
+    assert_eq!(deleted, "");
+    assert_eq!(crds(cluster).await.len(), 6);
+    for object in objects {
+        assert!(cluster.has(object).await, "{}", object.path());
+    }
+}
+
+async fn crds(cluster: &Cluster) -> Vec<String> {
+    let names = cluster.kubectl(&["get", "crds", "-o=name"]).await;
+    names.lines().map(Into::into).collect()
+}
+
+async fn is_installed(cluster: &Cluster) -> bool {
+    cluster.request("GET", MASTER, &Value::Null).await.0 == 200
+}
+
+async fn may_delete(cluster: &Cluster, object: &str) -> bool {
+    let delete = ["delete", "--dry-run=server", object];
+    kubectl(cluster, &delete).await.code == 0
+}
+
+async fn until_protected(cluster: &Cluster, expected: bool) {
+    until("the API server has the policy's state", async || {
+        may_delete(cluster, RULES_CRD).await != expected
+    })
+    .await;
+}
+
+/// A cluster without the accounts and roles, which Helm would not adopt.
+async fn cluster_for_helm() -> Cluster {
+    let mut cluster = Cluster::lease().await;
+    cluster.spoil();
+    let base = format!("{ROOT}/deploy/base");
+    let delete = ["delete", "--ignore-not-found", "-k", &base];
+    cluster.kubectl(&delete).await;
+    cluster
+}
+
+async fn helm(cluster: &Cluster, arguments: &[&str]) -> Output {
+    let mut helm = tool("helm", arguments);
+    helm.arg("--namespace=nodemark")
+        .env("KUBECONFIG", cluster.kubeconfig())
+        .env("KUBECACHEDIR", cluster.scratch.path());
+    run(&mut helm).await
+}
+
+#[tokio::test]
+async fn deleting_what_kustomize_installed_keeps_users_objects_until_that_is_allowed() {
+    let mut cluster = Cluster::lease().await;
+    cluster.spoil();
+    let folder = |name| format!("{ROOT}/deploy/{name}");
+    let objects = add_users_objects(&cluster).await;
+    cluster.kubectl(&["apply", "-k", &folder("")]).await;
+    until_protected(&cluster, true).await;
+    cluster.kubectl(&["create", "namespace", "other"]).await;
+    assert!(may_delete(&cluster, "namespace/other").await);
+
+    cluster.kubectl(&["delete", "-k", &folder("base")]).await;
+    assert!(!is_installed(&cluster).await);
+    assert_kept(&cluster, &objects).await;
+
+    // The first of these also deletes the policy, which must go on refusing the others.
+    cluster.kubectl(&["apply", "-k", &folder("")]).await;
+    assert!(is_installed(&cluster).await);
+    for name in ["", "", "crds", "rbac"] {
+        let output = kubectl(&cluster, &["delete", "-k", &folder(name)]).await;
+        let is_explained = output.stderr.contains("nodemark.io/allow-delete=true");
+        assert!(output.code == 1 && is_explained, "{output:?}");
+        assert!(!is_installed(&cluster).await);
+        assert_kept(&cluster, &objects).await;
+    }
+    let policy = "validatingadmissionpolicy/nodemark-deletion";
+    let binding = "validatingadmissionpolicybinding/nodemark-deletion";
+    cluster.kubectl(&["get", policy, binding]).await;
+    cluster.kubectl(&["apply", "-k", &folder("")]).await;
+    assert!(is_installed(&cluster).await);
+
+    let allow = ["annotate", RULES_CRD, "nodemark.io/allow-delete=true"];
+    cluster.kubectl(&allow).await;
+    cluster.kubectl(&["delete", RULES_CRD]).await;
+    assert!(!cluster.has(&objects[0]).await);
+
+    // The commands in docs/install.md for removing the rest.
+    let release = r#"--patch={"metadata":{"finalizers":null}}"#;
+    let patch = ["patch", policy, binding, "--type=merge", release];
+    cluster.kubectl(&patch).await;
+    let delete = ["delete", "--ignore-not-found", policy, binding];
+    cluster.kubectl(&delete).await;
+    until("the policy is gone", async || {
+        may_delete(&cluster, "namespace/nodemark").await
+    })
+    .await;
+    let delete = ["delete", "--ignore-not-found", "--wait=false", "-k"];
+    cluster
+        .kubectl(&[&delete[..], &[&folder("")]].concat())
+        .await;
+    until("the CRDs are gone", async || {
+        crds(&cluster).await.is_empty()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_release_protects_crds_that_are_not_its_own_and_leaves_them_when_it_goes() {
+    if !has_tools() {
+        return;
+    }
+    let cluster = cluster_for_helm().await;
+    let objects = add_users_objects(&cluster).await;
+    let install = ["install", "nodemark", CHART, "--skip-crds"];
+    helm(&cluster, &install).await.ok();
+    until_protected(&cluster, true).await;
+    for crd in crds(&cluster).await {
+        assert!(!may_delete(&cluster, &crd).await, "{crd}");
+    }
+
+    helm(&cluster, &["uninstall", "nodemark"]).await.ok();
+    assert!(!is_installed(&cluster).await);
+    assert_kept(&cluster, &objects).await;
+    until_protected(&cluster, false).await;
+}
+
+#[tokio::test]
+async fn an_upgrade_may_change_the_instance_only_of_a_shadow() {
+    if !has_tools() {
+        return;
+    }
+    let cluster = cluster_for_helm().await;
+    let upgrade = async |values: &str| {
+        let fixed = ["upgrade", "--install", "nodemark", CHART, "--skip-crds"];
+        helm(&cluster, &[&fixed[..], &["--set", values]].concat()).await
+    };
+    upgrade("shadow=true,instance=green").await.ok();
+    upgrade("instance=blue").await.ok();
+    upgrade("instance=blue,parallelism=3").await.ok();
+    let before = cluster.get(MASTER).await;
+    // The second is an upgrade that forgets the value.
+    for values in ["instance=green", "parallelism=4"] {
+        let output = upgrade(values).await;
+        let is_explained = (output.stderr).contains(r#"instance cannot change from "blue""#);
+        assert!(output.code == 1 && is_explained, "{output:?}");
+    }
+    assert_eq!(cluster.get(MASTER).await, before);
+}

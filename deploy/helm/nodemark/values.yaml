@@ -13,7 +13,9 @@ imagePullSecrets: []
 parallelism: 10
 # Writes a second to the API server; 0 is no limit.
 maxQps: 200
-# The brake on mass removal: a count of nodes, or a share such as "10%". Empty means off.
+# The brake: how many nodes a change may reach in 10 minutes before the rest are held. Empty counts
+# only changes that would evict pods, and allows 10% of the nodes that have the key. A count of nodes,
+# or a share such as "10%", counts every removal too. "100%" turns the brake off.
 maxRemovals: ""
 # The key of a taint that new nodes have, and that the master removes when they are fit for pods.
 startupTaint: ""

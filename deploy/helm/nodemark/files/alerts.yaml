@@ -22,13 +22,13 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The brake has stopped a mass removal, and holds {{ $value }} changes.
+          summary: The brake holds {{ $value }} changes that would evict pods, or that pass maxRemovals.
       - alert: NodemarkRulesUnknown
         expr: max without (instance, pod, node) (nodemark_master_rules_unknown) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: NodeFeatureRules went with their CRD, so nothing is removed from any Node.
+          summary: Rules or NodeFeatures cannot be listed or went with their CRD, so nothing is removed from any Node.
       - alert: NodemarkStartupTaintStuck
         expr: >-
           max without (instance, pod, node) (nodemark_master_startup_taint_nodes) > 0
@@ -71,12 +71,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A NodeFeatureRule has failed in the last hour.
+      - alert: NodemarkRuleBroken
+        expr: max without (instance, pod, node) (nodemark_master_broken_rules) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} rules have an error. What they gave stays as it is until they are mended."
+      - alert: NodemarkKeyContested
+        expr: max without (instance, pod, node) (nodemark_master_contested_keys) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Writes of {{ $value }} keys on Nodes are delayed, as something else rewrites them or their values flap.
       - alert: NodemarkMasterConfigError
         expr: max without (instance, pod, node) (nodemark_master_config_error) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The master's config is bad. The last good one is in force, but no new master can start.
+          summary: The master's config is bad. The last good one is in force.
       - alert: NodemarkCertificateExpiring
         expr: >-
           min without (instance, pod, node) (nodemark_master_certificate_expiry_timestamp_seconds > 0)
@@ -119,13 +131,13 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} workers have a bad config. The last good one is in force until they restart."
+          summary: "{{ $value }} workers have a bad config. The last good one is in force."
       - alert: NodemarkSourcesUnknown
         expr: count without (instance, pod, node) (nodemark_worker_unknown_sets > 0)
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} workers cannot read a source, so nothing is removed from their nodes."
+          summary: "{{ $value }} workers cannot read a source, so what it could give stays as it is on their nodes."
       - alert: NodemarkPluginNotRegistered
         expr: count without (instance, pod, node) (nodemark_worker_plugin_registered == 0)
         for: 10m

@@ -24,7 +24,7 @@ const PRINTED: [&str; 10] = [
 ];
 
 /// Likewise, all answers in `inspect.proto`.
-const INSPECTED: [&str; 9] = [
+const INSPECTED: [&str; 10] = [
     "ExplainResponse",
     "ExplainedItem",
     "Claim",
@@ -34,6 +34,7 @@ const INSPECTED: [&str; 9] = [
     "PlannedChange",
     "PlannedError",
     "AffectedDaemonSet",
+    "HoldSummary",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -22,8 +22,9 @@ extraLabelNs: []
 # Publish only labels whose name, less its namespace, matches this regular expression.
 # labelWhiteList: "^(pci|kernel)-"
 
-# The brake: once so many nodes, or such a share of them, have lost a label or a resource in 10 minutes,
-# or have got a NoExecute taint, the same is held on all others. It is off unless set.
+# The brake. Unset, a change that would evict pods reaches 10% of the nodes that have its key in 10 minutes,
+# and is held on the others. Set to a count or a share of those nodes, it limits every removal of a label
+# or a resource as well. 100% turns the brake off.
 # maxRemovals: 10%
 
 # The key of a taint to remove from a node once it has its labels, and its GPUs are allocatable.

@@ -31,6 +31,17 @@ pub fn showable(text: &str, limit: usize) -> String {
     shorten(&escape(text), limit)
 }
 
+/// `a, b, c and 7 more`
+pub fn some_of(names: impl ExactSizeIterator<Item = impl ToString>) -> String {
+    const SHOWN: usize = 3;
+    let more = names.len().saturating_sub(SHOWN);
+    let shown: Vec<_> = names.take(SHOWN).map(|name| name.to_string()).collect();
+    match more {
+        0 => shown.join(", "),
+        _ => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
 /// An error and its causes on one line, without the causes that an outer message already quotes.
 pub fn causes(error: &dyn Error) -> String {
     let mut line = error.to_string();

@@ -66,6 +66,7 @@ impl Fleet {
             let reporter = Reporter {
                 link: Flags::try_parse_from(["worker".into()].into_iter().chain(flags))?.link,
                 node,
+                boot_id: None,
                 reports: reports.subscribe(),
                 notes: Vec::new(),
                 settings: watch::Sender::default(),

@@ -56,6 +56,7 @@ pub fn unshared(index: usize, report: &Report) -> Report {
     let mut labels = report.labels.clone();
     labels.insert(label(&format!("serial-{index}")), "true".into());
     Report {
+        holds: Vec::new(),
         features: report.features.iter().map(mark).collect(),
         origins: origins_of(&labels),
         labels,
@@ -149,6 +150,7 @@ fn kind(kind: usize) -> Report {
     ];
     let sets = sets.map(|(name, set)| (name.to_owned(), set.into()));
     Report {
+        holds: Vec::new(),
         features: Features::from_iter(sets),
         origins: origins_of(&labels),
         labels,

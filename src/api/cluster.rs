@@ -192,11 +192,14 @@ pub async fn call<T, E: Into<CallError>>(
     }
 }
 
+/// As `kube::core::Request` builds it.
+pub type WriteRequest = Result<Request<Vec<u8>>, kube::core::request::Error>;
+
 /// Sends a write from `kube::core::Request`. Unlike `kube::Api`, this passes our deadline on to the
 /// server, and keeps the `Retry-After` header.
 pub async fn write<T: DeserializeOwned>(
     client: &Client,
-    request: Result<Request<Vec<u8>>, kube::core::request::Error>,
+    request: WriteRequest,
 ) -> Result<T, CallError> {
     let local = |error: &dyn std::error::Error| CallError::other(&error.to_string());
     let mut request = request.map_err(|error| local(&error))?;
@@ -236,4 +239,13 @@ pub async fn write<T: DeserializeOwned>(
         })
     })
     .await
+}
+
+/// A client whose every call fails, for a test that makes none.
+#[cfg(test)]
+pub fn unreachable() -> Client {
+    let refuse = |_| async {
+        Err::<http::Response<kube::client::Body>, _>(std::io::Error::other("no cluster"))
+    };
+    Client::new(tower::service_fn(refuse), "default")
 }

@@ -32,6 +32,8 @@ pub const CA_KEY: &str = "ca.crt";
 pub const USER_HEADER: &str = "nodemark-user-bin";
 /// The metadata in which a standby gives the leader's address, when it refuses a call as UNAVAILABLE.
 pub const LEADER_HEADER: &str = "nodemark-leader";
+/// The metadata in which a worker gives its machine's boot ID, when it opens its stream.
+pub const BOOT_ID_HEADER: &str = "nodemark-boot-id";
 /// The kernel probes a connection that is quiet for this long, which finds a machine that is gone and
 /// wakes no process.
 pub const PROBE_AFTER: Duration = Duration::from_secs(20);

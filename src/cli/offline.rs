@@ -17,7 +17,7 @@ use crate::{
     master::config::{MasterConfig, Overrides, PolicyFlags, Settings},
     rules::{
         RuleSet,
-        desired::{self, Contribution},
+        desired::{self, Contribution, NOTHING_PRESENT},
         explain::{LABELS_DENIED, Ledger, Party},
     },
     worker::{
@@ -127,11 +127,11 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
     let labels: Vec<Packed> = (reports.iter().map(|said| (&said.report.labels).into())).collect();
     let contributions: Vec<_> = (reports.iter().zip(&labels))
         .map(|(said, labels)| Contribution {
-            features: &said.report.features,
-            labels: (!denied(said)).then_some(labels),
+            origins: said.report.origins.as_deref(),
+            ..Contribution::new(&said.report.features, (!denied(said)).then_some(labels))
         })
         .collect();
-    let desired = desired::desire(&contributions, &rules, &settings.policy);
+    let desired = desired::desire(&contributions, &rules, &settings.policy, NOTHING_PRESENT);
     // A mistake that this machine does not reach may be reached on another.
     warnings.extend(
         rules
@@ -153,7 +153,14 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         })
         .collect();
     let key = Some(key.as_str()).filter(|key| !key.is_empty());
-    let items = Ledger::new(&contributions, &parties, &rules, &settings.policy).finish(key)?;
+    let ledger = Ledger::new(
+        &contributions,
+        &parties,
+        &rules,
+        &settings.policy,
+        NOTHING_PRESENT,
+    );
+    let items = ledger.finish(key)?;
     let table = explain::render(&items, key.is_some());
     options
         .machine

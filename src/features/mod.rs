@@ -1,5 +1,6 @@
 //! What is known about a machine: named sets of features, and the labels that its worker asks for.
 
+mod label_hold;
 pub mod names;
 pub mod origins;
 mod packed;
@@ -10,6 +11,7 @@ use std::{
     sync::Arc,
 };
 
+pub use label_hold::LabelHold;
 pub use origins::Origin;
 pub use packed::Packed;
 pub use spec::FeaturesSpec;
@@ -17,6 +19,44 @@ pub use spec::FeaturesSpec;
 /// The GPUs as NVML sees them. A worker that has found this set gives all of GFD's labels, so
 /// whatever GFD has left behind no longer counts.
 pub const GPU_SET: &str = "nvidia.gpu";
+
+/// The sets that nodemark itself can give a node. Most machines lack some.
+pub const BUILT_IN_SETS: [&str; 34] = [
+    "cpu.coprocessor",
+    "cpu.cpuid",
+    "cpu.cstate",
+    "cpu.model",
+    "cpu.pstate",
+    "cpu.rdt",
+    "cpu.security",
+    "cpu.sst",
+    "cpu.topology",
+    "fake.attribute",
+    "fake.flag",
+    "fake.instance",
+    "kernel.config",
+    "kernel.enabledmodule",
+    "kernel.kvm",
+    "kernel.loadedmodule",
+    "kernel.selinux",
+    "kernel.version",
+    "local.feature",
+    "local.label",
+    "memory.hugepages",
+    "memory.numa",
+    "memory.nv",
+    "memory.swap",
+    "network.device",
+    "network.virtual",
+    GPU_SET,
+    "pci.device",
+    "rule.matched",
+    "storage.block",
+    "system.dmiid",
+    "system.name",
+    "system.osrelease",
+    "usb.device",
+];
 
 /// Names and their values, in name order.
 pub type Attributes = BTreeMap<String, String>;
@@ -156,6 +196,7 @@ pub struct Report {
     pub labels: Attributes,
     /// Where the labels are from, as [`origins::pack`] gives it.
     pub origins: Option<Arc<FeatureSet>>,
+    pub holds: Vec<LabelHold>,
     /// What an admin should know: a source that is served from its last good value, a line that
     /// was skipped, a config edit that was refused.
     pub warnings: Vec<String>,

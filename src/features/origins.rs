@@ -79,6 +79,18 @@ pub fn unpack(set: &FeatureSet, labels: &Packed) -> Vec<Origin> {
     origins
 }
 
+/// The keys that each source asks for, in the order in which they apply. Nothing is copied.
+pub fn keys_by_source(
+    set: &FeatureSet,
+) -> impl Iterator<Item = (&str, impl Iterator<Item = &str>)> {
+    let runs = set.instances.iter().flatten();
+    runs.filter(|run| run.get("outcome").is_none()).map(|run| {
+        let lines = run.get("labels").unwrap_or_default().lines();
+        let keys = lines.map(|line| line.split_once('\t').map_or(line, |(key, _)| key));
+        (run.get("source").unwrap_or_default(), keys)
+    })
+}
+
 fn is_small(instances: &[Packed]) -> bool {
     // Unpacked, each line has a copy of its source and its reason.
     const MIN_LINE_BYTES: usize = 64;

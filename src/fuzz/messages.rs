@@ -11,26 +11,24 @@ use crate::{
         v1::{WorkerMessage, worker_message::Kind},
     },
     master::{
+        cache::{Change, bounded_gpus, devices::Devices, topology::ReportedTopology},
         fpga::{
             mappings::{self, Entry, Mappings},
             review::answer,
         },
-        gpus,
         key::ObjectKey,
-        store::{Change, devices::Devices},
-        topology::Topologies,
     },
 };
 
 /// The messages of one stream, as protobuf.
 pub fn notes(input: &[u8]) -> bool {
-    let (mut devices, wishes) = (Devices::default(), Topologies::new(None).wishes);
+    let (mut devices, mut topology) = (Devices::default(), ReportedTopology::default());
     let mut gpus = Vec::new();
     for message in parts(input).filter_map(|part| WorkerMessage::decode(part).ok()?.kind) {
         match message {
             Kind::DeviceHealth(health) => drop(devices.update(health, Timestamp::UNIX_EPOCH)),
-            Kind::Topology(report) => wishes.take("n", report).iter().for_each(assert_showable),
-            Kind::Gpus(list) => gpus = gpus::bounded(list).gpus,
+            Kind::Topology(report) => topology.update(report).iter().for_each(assert_showable),
+            Kind::Gpus(list) => gpus = bounded_gpus(list).gpus,
             Kind::Report(_) | Kind::Token(_) => {}
         }
     }
@@ -40,8 +38,8 @@ pub fn notes(input: &[u8]) -> bool {
     for gpu in &gpus {
         assert_showable(&[&*gpu.uuid, &gpu.model, &gpu.ailment, &gpu.last_fault].concat());
     }
-    wishes.warnings("n").iter().for_each(assert_showable);
-    let published = wishes.topology("n").map(|it| Content::from(&it));
+    topology.warnings.iter().for_each(assert_showable);
+    let published = topology.zones().map(|it| Content::from(&it));
     published.is_some() && !gpus.is_empty() && devices.ailing().count() > 0
 }
 

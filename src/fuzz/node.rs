@@ -14,16 +14,13 @@ use crate::{
     },
     features::{Attributes, FeatureSet, Packed},
     files::yaml,
-    master::{
-        config::{MasterConfig, Overrides, Settings},
-        node::{self, NodeObject, NodeView, Patch, Speaker, Target, Tracking},
-        store::{NotTaken, Store, admit},
-    },
+    master::cache::{NodeObject, NotTaken, SetPool, admit},
     rules::{
         RuleSet,
         desired::{self, Contribution, Desired},
         filter::Policy,
         names,
+        node::{self, NodeView, Patch, Speaker, Target, Tracking},
     },
 };
 
@@ -100,8 +97,7 @@ fn encode(part: &[u8]) -> Vec<u8> {
 }
 
 fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
-    let settings = Settings::new(&MasterConfig::default(), &Overrides::default());
-    let pool = Store::new(String::new(), Tracking::new(None), settings).sets;
+    let pool = SetPool::default();
     let mut parts = parts(input);
     let raw = parts.next()?;
     let upload: Vec<_> = parts.map(encode).collect();
@@ -129,7 +125,7 @@ fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
         ..v1::Report::default()
     };
     report.merge(raw).ok()?;
-    let report = match admit(report, |digest| pool.get(digest)) {
+    let report = match admit(report, None, |digest| pool.get(digest)) {
         Ok(report) => report,
         Err(NotTaken::Missing(_)) => return None,
         Err(NotTaken::Refused(reason)) => return accepted(Err(reason)),
@@ -138,10 +134,17 @@ fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
     assert_showable(&report.worker_version);
 
     let said = Contribution {
-        features: &report.features,
-        labels: report.labels.attributes.as_ref(),
+        origins: report.origins.as_deref(),
+        holds: &report.holds,
+        ..Contribution::new(&report.features, report.labels.attributes.as_ref())
     };
-    let desired = desired::desire(&[said], [rules], &Policy::default());
+    let desired = desired::desire(
+        &[said],
+        [rules],
+        &Policy::default(),
+        desired::NOTHING_PRESENT,
+    );
+    (desired.holds.iter()).for_each(|hold| assert_showable(&hold.reason));
     desired.dropped.iter().for_each(assert_showable);
     desired.errors.iter().for_each(assert_showable);
     for (key, value) in &desired.labels {

@@ -21,9 +21,9 @@ use crate::{
         yaml,
     },
     master::{
-        auth::token::{Jwt, Keys, Signature},
+        admin::selector::LabelSelector,
         config::{MasterConfig, Overrides, Settings},
-        overview::selector::LabelSelector,
+        server::auth::token::{Jwt, Keys, Signature},
     },
     rules::{
         names,

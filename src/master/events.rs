@@ -4,7 +4,7 @@ use std::{collections::HashSet, fmt::Write as _};
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
+    api::core::v1::{Event, EventSource, Node, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{
@@ -15,13 +15,14 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::{key::ObjectKey, leader::Leadership};
+use super::{key::ObjectKey, leader::Tenure};
 use crate::{
     api::{
         cluster,
         sets::{self, Digest},
     },
     queue::Rate,
+    rules::{RuleError, RuleSet},
     text,
 };
 
@@ -52,6 +53,14 @@ impl Subject {
         }
     }
 
+    pub fn of_node(name: &str, uid: Option<String>) -> Self {
+        Self::of::<Node>(&ObjectMeta {
+            name: Some(name.into()),
+            uid,
+            ..ObjectMeta::default()
+        })
+    }
+
     pub fn uid(&self) -> &str {
         self.uid.as_deref().unwrap_or_default()
     }
@@ -65,7 +74,6 @@ pub enum Severity {
 }
 
 pub struct Events {
-    leadership: Leadership,
     told: Mutex<HashSet<Digest>>,
     outbox: mpsc::Sender<Event>,
     log_only: bool,
@@ -73,20 +81,15 @@ pub struct Events {
 
 impl Events {
     /// The future sends the Events, unless they are only for the log.
-    pub fn new(
-        client: Client,
-        leadership: Leadership,
-        log_only: bool,
-    ) -> (Self, impl Future<Output = ()>) {
+    pub fn new(client: Client, tenure: Tenure, log_only: bool) -> (Self, impl Future<Output = ()>) {
         let (outbox, waiting) = mpsc::channel(BACKLOG);
         (
             Self {
-                leadership: leadership.clone(),
                 told: Mutex::default(),
                 outbox,
                 log_only,
             },
-            send(client, leadership, waiting),
+            send(client, tenure, waiting),
         )
     }
 
@@ -103,7 +106,27 @@ impl Events {
         self.tell_once(subject, Severity::Warning, reason, topic, message);
     }
 
-    /// Does nothing on a standby, or if this generation of `subject` has had an Event about `topic`.
+    /// Tells of the mistakes that `rules` have whatever the node.
+    pub fn warn_of_problems(&self, subject: &Subject, rules: &RuleSet) {
+        for error in rules.problems() {
+            self.warn_of_rule(subject, &error);
+        }
+    }
+
+    pub fn warn_of_rule(&self, subject: &Subject, error: &RuleError) {
+        let message = format!("rule \"{}\": {}", error.rule, error.cause);
+        self.warn_once(subject, "RuleError", &error.rule, &message);
+    }
+
+    /// `error` is why the object cannot be decoded, if it cannot.
+    pub fn warn_if_unreadable(&self, subject: &Subject, error: Option<&String>) {
+        if let Some(error) = error {
+            let message = format!("the object cannot be read: {error}");
+            self.warn_once(subject, "InvalidObject", "", &message);
+        }
+    }
+
+    /// Does nothing if this generation of `subject` has had an Event about `topic`.
     pub fn tell_once(
         &self,
         subject: &Subject,
@@ -116,7 +139,7 @@ impl Events {
             "{:?}/{:?}/{reason}/{topic}",
             subject.uid, subject.generation
         );
-        if !self.leadership.leads() || !self.is_new(&identity) {
+        if !self.is_new(&identity) {
             return;
         }
         let (kind, key) = (&subject.kind, &subject.key);
@@ -172,7 +195,7 @@ impl Events {
     }
 }
 
-async fn send(client: Client, leadership: Leadership, mut waiting: mpsc::Receiver<Event>) {
+async fn send(client: Client, tenure: Tenure, mut waiting: mpsc::Receiver<Event>) {
     let rate = Rate::per_second(EVENTS_PER_SECOND);
     while let Some(event) = waiting.recv().await {
         rate.take().await;
@@ -181,7 +204,7 @@ async fn send(client: Client, leadership: Leadership, mut waiting: mpsc::Receive
         let api = Api::namespaced(client.clone(), namespace);
         let params = PostParams::default();
         let create = cluster::call(api.create(&params, &event));
-        match leadership.while_leading(create).await {
+        match tenure.run(create).await {
             Some(Err(error)) if !error.is_conflict() => warn!(%error, "cannot record an Event"),
             _ => {}
         }

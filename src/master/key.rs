@@ -21,6 +21,17 @@ impl From<&ObjectMeta> for ObjectKey {
     }
 }
 
+/// From `name` or `namespace/name`.
+impl From<&str> for ObjectKey {
+    fn from(written: &str) -> Self {
+        let (namespace, name) = written.split_once('/').unwrap_or(("", written));
+        Self {
+            name: name.into(),
+            namespace: namespace.into(),
+        }
+    }
+}
+
 impl fmt::Display for ObjectKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let slash = if self.namespace.is_empty() { "" } else { "/" };

@@ -10,10 +10,11 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::store::Awaited;
+use super::guards::startup_taint::Awaited;
 use crate::{
     api::v1::Status,
     ops::http::{self, register},
+    rules::holds::Reason,
 };
 
 /// Counters that differ in one label.
@@ -36,6 +37,7 @@ pub struct Metrics {
     pub config_error: Gauge,
     pub feature_sets: Gauge,
     pub certificate_expiry: Gauge,
+    held_nodes: Gauges,
     startup_nodes: Gauges,
     startup_oldest: Gauges,
     /// In the order of [`FROM_STATUS`].
@@ -46,7 +48,7 @@ pub struct Metrics {
 type Reading = fn(&Status) -> u32;
 
 /// Gauges that say what `admin status` says.
-const FROM_STATUS: [(&str, &str, Reading); 14] = [
+const FROM_STATUS: [(&str, &str, Reading); 16] = [
     ("paused", "1 while an admin has paused the pool", |status| {
         status.paused.into()
     }),
@@ -58,7 +60,7 @@ const FROM_STATUS: [(&str, &str, Reading); 14] = [
         "Updates that wait, for their turn or for a retry",
         |status| status.queued,
     ),
-    ("updates_running", "Updates in hand", |status| {
+    ("updates_running", "Updates that are running", |status| {
         status.updating
     }),
     (
@@ -94,8 +96,18 @@ const FROM_STATUS: [(&str, &str, Reading); 14] = [
     ),
     (
         "rules_unknown",
-        "1 while NodeFeatureRules that went with their CRD are missing",
+        "1 while NodeFeatureRules or NodeFeatures went with their CRD, or cannot be listed",
         |status| status.rules_unknown.into(),
+    ),
+    (
+        "broken_rules",
+        "Rules that have an error; what they gave stays",
+        |status| status.broken_rules,
+    ),
+    (
+        "contested_keys",
+        "Keys whose writes back off, one for each node and key",
+        |status| status.contested_keys,
     ),
     (
         "rival_master",
@@ -207,6 +219,12 @@ impl Metrics {
                 "When the certificate that this replica serves ends, in Unix time",
                 Gauge::default(),
             ),
+            held_nodes: register(
+                r,
+                "held_nodes",
+                "Nodes on which keys are held, by reason",
+                Gauges::default(),
+            ),
             startup_nodes: register(
                 r,
                 "startup_taint_nodes",
@@ -228,6 +246,10 @@ impl Metrics {
     pub fn showing(&self, status: &Status) -> &Registry {
         for (gauge, (.., read)) in self.from_status.iter().zip(FROM_STATUS) {
             gauge.set(read(status).into());
+        }
+        for reason in Reason::NAMES {
+            let nodes = status.held_nodes.get(reason).copied().unwrap_or(0);
+            (self.held_nodes.get_or_create(&[("reason", reason)])).set(nodes.into());
         }
         for awaited in Awaited::NAMES {
             let wait = status.startup.iter().find(|it| it.waiting_for == awaited);

@@ -5,38 +5,33 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use kube::Api;
 use prometheus_client::registry::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{sync::Notify, task::JoinSet};
+use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{
-    Master,
-    auth::Authenticator,
-    brake::{self, Brake},
-    chores,
+    admin::count,
+    cache::Cache,
     config::{MasterConfig, Overrides, Settings},
-    control::Control,
-    events::Events,
-    feeds, fpga,
-    gpus::Cordons,
-    grpc,
-    leader::{Candidate, CandidateError, CandidateFlags, Election, Leadership, client_aside},
+    fpga,
+    guards::last_good_config,
+    leader::{
+        Candidate, CandidateError, CandidateFlags, Election, Leadership, Tenure, lease_client,
+    },
     metrics::Metrics,
-    node::Tracking,
-    overview::Notes,
-    roll::{self, Roll},
-    state::{STATE_OBJECT, State},
-    store::Store,
-    term,
-    tls::{Certificates, TlsError, TlsFlags},
-    topology::{self, Topologies},
-    update::Newcomers,
-    watch::Watches,
+    server::{
+        self, Server,
+        auth::Authenticator,
+        tls::{Certificates, TlsError, TlsFlags},
+    },
+    state::{STATE_OBJECT, Stored},
+    term::{Replica, Term},
 };
 use crate::{
     api::{
         cluster::{self, CallError, ConnectError, Location, OwnNamespace},
         leader::lease_name,
+        v1,
     },
     files::config::{self, Source},
     ops::{
@@ -44,15 +39,12 @@ use crate::{
         http::{self, Probe},
         listener::{ListenAddress, ListenError, Listener},
     },
-    queue::{Pool, Rate},
-    rules::names,
+    queue::Backoff,
+    rules::{names, node::Tracking},
 };
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-master.conf";
-/// How long the queue gets to empty after a signal. What is left is found again by the next master.
-const DRAIN_GRACE: Duration = Duration::from_millis(500);
-/// How long after a signal the Lease is handed over, even if writes are still in flight.
-const HANDOVER: Duration = Duration::from_millis(1300);
+const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -104,7 +96,7 @@ pub enum StartError {
     Listen(#[from] ListenError),
     #[error(transparent)]
     Tls(#[from] TlsError),
-    #[error("cannot read ConfigMap {STATE_OBJECT} ({0}); apply deploy/rbac, and check --namespace")]
+    #[error("cannot use ConfigMap {STATE_OBJECT} ({0}); apply deploy/rbac, and check --namespace")]
     State(CallError),
     #[error(transparent)]
     Candidate(#[from] CandidateError),
@@ -119,168 +111,201 @@ pub enum StartError {
 /// Runs until `stop`.
 pub async fn run(options: Options, stop: CancellationToken) -> Result<(), StartError> {
     let mut tasks = JoinSet::new();
-    let Some(started) = stop
-        .run_until_cancelled(Box::pin(start(options, &mut tasks)))
-        .await
-    else {
+    let starting = Box::pin(Running::start(options, &mut tasks));
+    let Some(mut running) = stop.run_until_cancelled(starting).await.transpose()? else {
         return Ok(());
     };
-    let Started {
-        master,
-        control,
-        mut election,
-        leads,
-    } = started?;
-    let run_and_drain = async {
+    let result = tokio::select! {
+        () = stop.cancelled() => Ok(()),
         // A master that has lost a watch would go on looking healthy, with a cache that grows stale.
-        let broken = stop.run_until_cancelled(tasks.join_next()).await.is_some();
-        info!("draining");
-        master.ending.cancel();
-        let emptied = async {
-            while !broken && control.paused().is_none() && master.queue.counts().queued > 0 {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-        };
-        let drained = async {
-            let _ = tokio::time::timeout(DRAIN_GRACE, emptied).await;
-            control.end().await;
-        };
-        let _ = tokio::time::timeout(HANDOVER, master.leadership.while_leading(drained)).await;
-        broken
+        _ = tasks.join_next() => Err(StartError::TaskEnded),
+        () = running.lead_when_elected() => Err(StartError::TaskEnded),
     };
-    let broken = tokio::select! {
-        broken = run_and_drain => broken,
-        () = term::serve(&master, &control, &mut election, leads) => true,
-    };
-    election.resign().await;
-    if broken {
-        Err(StartError::TaskEnded)
-    } else {
-        Ok(())
+    info!("draining");
+    running.replica.ending.cancel();
+    if let Some(term) = &running.term {
+        term.drain().await;
     }
+    running.election.resign().await;
+    result
 }
 
-struct Started {
-    master: Arc<Master>,
-    control: Arc<Control>,
+struct Running {
+    replica: Arc<Replica>,
+    server: Arc<Server>,
     election: Election,
-    leads: bool,
+    term: Option<Term>,
 }
 
-async fn start(options: Options, tasks: &mut JoinSet<()>) -> Result<Started, StartError> {
-    let source = Source::new(options.config, DEFAULT_CONFIG);
-    let loaded = config::load_or_last_good::<MasterConfig>(&source, None)?;
-    let settings = Settings::new(&loaded.value, &options.overrides);
-    let namespace = options.namespace.resolve();
-    let (client, access) = cluster::connect_and_locate(&options.cluster).await?;
-    let tls = Certificates::load(&client, &namespace, &options.tls).await?;
-
-    let leadership = Leadership::default();
-    let (events, send_events) = Events::new(client.clone(), leadership.clone(), settings.shadow);
-    let parallelism = settings.parallelism;
-    let master = Arc::new(Master {
-        store: Store::new(
-            namespace.clone(),
-            Tracking::new(options.instance.name.as_deref()),
-            settings,
-        ),
-        topologies: Topologies::new(options.instance.name.as_deref()),
-        client: client.clone(),
-        leadership: leadership.clone(),
-        state: State::new(
+impl Running {
+    async fn start(options: Options, tasks: &mut JoinSet<()>) -> Result<Self, StartError> {
+        let (namespace, instance) = (options.namespace.resolve(), options.instance.name);
+        let source = Source::new(options.config, DEFAULT_CONFIG);
+        let connected = cluster::connect_and_locate(&options.cluster).await;
+        // Without a cluster there is no last good config, and a bad file is the first thing to mend.
+        if connected.is_err() {
+            config::load::<MasterConfig>(&source)?;
+        }
+        let (client, access) = connected?;
+        let tls = Certificates::load(&client, &namespace, &options.tls).await?;
+        let stored = Stored::read(
             Api::namespaced(client.clone(), &namespace),
+            instance.as_deref(),
+        );
+        let last_good = last_good_config::stored(&stored.await.map_err(StartError::State)?);
+        let live = config::load_or_last_good::<MasterConfig>(&source, last_good.as_ref())?;
+        let settings = Settings::new(&live.value, &options.overrides);
+        let parallelism = settings.parallelism;
+        let tracking = Tracking::new(instance.as_deref());
+        let replica = Arc::new(Replica {
+            client: client.clone(),
+            cache: Arc::new(Cache::new(namespace.clone(), tracking, settings)),
+            metrics: Arc::new(Metrics::new()),
+            config: config::follow(source, live),
+            instance,
+            max_qps: options.max_qps,
+            ending: CancellationToken::new(),
+        });
+        let account = &options.worker_service_account;
+        let server = Arc::new(Server {
+            authenticator: Arc::new(Authenticator::new(client.clone(), &namespace, account).await),
+            leadership: Leadership::default(),
+            services: parking_lot::RwLock::default(),
+            metrics: replica.metrics.clone(),
+            ending: replica.ending.clone(),
+        });
+
+        raise_file_limit();
+        let grpc_listener = Listener::bind(options.listen, "--listen")?;
+        let http_listener = Listener::bind(options.http_listen, "--http-listen")?;
+        info!(version = VERSION, namespace, %parallelism, max_qps = options.max_qps, "loading");
+
+        let bound = grpc_listener.address().map_err(CandidateError::NoRoute)?;
+        let me = Candidate::new(options.candidate, bound, &access.cluster_url).await?;
+        let leases = Api::namespaced(
+            lease_client(access).map_err(StartError::Thread)?,
+            &namespace,
+        );
+        let (lease, leadership) = (lease_name(replica.instance.as_deref()), &server.leadership);
+        let mut election = Election::new(leases, lease, me, leadership.clone());
+        // Before the watches start, so that a master on its own lists everything only once.
+        let tenure = election.try_to_win().await.map_err(StartError::Lease)?;
+
+        // Before the term begins, or it would find the list of watches empty and take that for loaded.
+        let cache = &replica.cache;
+        cache.follow(&client, tasks);
+        let (leads, expiry) = (
             leadership.clone(),
-        ),
-        brake: Brake::default(),
-        roll: Roll::default(),
-        cordons: Cordons::default(),
-        newcomers: Newcomers::default(),
-        notes: Notes::default(),
-        queue: Arc::default(),
-        watches: Watches::default(),
-        metrics: Metrics::new(),
-        events,
-        config: config::follow(source, loaded),
-        max_qps: options.max_qps,
-        groups_outdated: Notify::new(),
-        ending: CancellationToken::new(),
-    });
-    let pool = Pool::new(
-        master.queue.clone(),
-        master.clone(),
-        parallelism.0,
-        Rate::per_second(options.max_qps),
-    );
-    let control = Arc::new(Control::new(pool, master.clone()));
-    let authenticator =
-        Arc::new(Authenticator::new(client, &namespace, &options.worker_service_account).await);
-
-    raise_file_limit();
-    let grpc_listener = Listener::bind(options.listen, "--listen")?;
-    let http_listener = Listener::bind(options.http_listen, "--http-listen")?;
-    info!(version = VERSION, namespace, %parallelism, max_qps = options.max_qps, "loading");
-
-    let bound = grpc_listener.address().map_err(CandidateError::NoRoute)?;
-    let me = Candidate::new(options.candidate, bound, &access.cluster_url).await?;
-    let leases = client_aside(access).map_err(StartError::Thread)?;
-    let leases = Api::namespaced(leases, &namespace);
-    let lease = lease_name(options.instance.name.as_deref());
-    let mut election = Election::new(leases, lease, me, leadership);
-    // Before the watches start, so that a master on its own lists everything only once.
-    let leads = election.try_to_win().await.map_err(StartError::Lease)?;
-    if leads {
-        (term::begin(&master, &control).await).map_err(StartError::State)?;
+            replica.metrics.certificate_expiry.clone(),
+        );
+        let tls = tls.keep(tasks, move || leads.leads(), expiry);
+        fpga::start(
+            &options.fpga,
+            &options.tls,
+            &tls,
+            &client,
+            cache,
+            leadership,
+            tasks,
+        )?;
+        tasks.spawn(follow_config(replica.clone(), options.overrides));
+        tasks.spawn(sweep(cache.clone(), server.authenticator.clone()));
+        let term = match tenure {
+            Some(tenure) => Some(
+                Term::begin(&replica, tenure)
+                    .await
+                    .map_err(StartError::State)?,
+            ),
+            None => None,
+        };
+        *server.services.write() = term.as_ref().map(|term| term.services.clone());
+        tasks.spawn(http::serve(
+            http_listener,
+            Arc::new((replica.clone(), server.clone())),
+        ));
+        tasks.spawn(server::serve(
+            grpc_listener,
+            tls,
+            server.clone(),
+            cache.watches.clone(),
+        ));
+        Ok(Self {
+            replica,
+            server,
+            election,
+            term,
+        })
     }
 
-    spawn_chores(tasks, &master, &control, options.overrides);
-    tasks.spawn(send_events);
-    tasks.spawn(chores::sweep(master.clone(), authenticator.clone()));
-    let (leadership, expiry) = (
-        master.leadership.clone(),
-        &master.metrics.certificate_expiry,
-    );
-    let tls = tls.keep(tasks, move || leadership.leads(), expiry.clone());
-    fpga::start(&options.fpga, &options.tls, &tls, &master, tasks)?;
-    tasks.spawn(http::serve(
-        http_listener,
-        Arc::new((master.clone(), control.clone())),
-    ));
-    tasks.spawn(grpc::serve(
-        grpc_listener,
-        tls,
-        master.clone(),
-        control.clone(),
-        authenticator,
-    ));
-    Ok(Started {
-        master,
-        control,
-        election,
-        leads,
-    })
+    /// Leads whenever it can. Returns only if a task of a term has ended.
+    async fn lead_when_elected(&mut self) {
+        let watches = &self.replica.cache.watches;
+        loop {
+            let mut won = None;
+            if self.term.is_none() {
+                // A replica that cannot load must not take the Lease from one that could.
+                watches.loaded().await;
+                won = Some(self.election.win().await);
+                // Rules from a watch that lags would undo what the last leader made of newer ones.
+                watches.relist();
+            }
+            let lead = async {
+                if let Some(tenure) = won {
+                    let term = self
+                        .term
+                        .insert(begin_in_the_end(&self.replica, tenure).await);
+                    *self.server.services.write() = Some(term.services.clone());
+                }
+                if let Some(term) = &mut self.term {
+                    term.task_ended().await;
+                }
+            };
+            tokio::select! {
+                () = self.election.keep() => {}
+                () = lead => return,
+            }
+            warn!("lost the Lease, or could not renew it in time; standing by");
+            *self.server.services.write() = None;
+            self.term = None;
+        }
+    }
 }
 
-fn spawn_chores(
-    tasks: &mut JoinSet<()>,
-    master: &Arc<Master>,
-    control: &Arc<Control>,
-    flags: Overrides,
-) {
-    // First, so that nothing else finds the list of watches empty and takes that for loaded.
-    for watch in feeds::follow_all(master) {
-        tasks.spawn(watch);
+async fn begin_in_the_end(replica: &Replica, tenure: Tenure) -> Term {
+    let mut failures = 0_u32;
+    loop {
+        match Term::begin(replica, tenure.clone()).await {
+            Ok(term) => return term,
+            Err(error) => {
+                warn!(%error, "cannot use ConfigMap {STATE_OBJECT}, so nothing is written yet");
+            }
+        }
+        sleep(Backoff::RECONNECT.delay(failures)).await;
+        failures = failures.saturating_add(1);
     }
-    tasks.spawn(topology::follow(master.clone()));
-    tasks.spawn(roll::keep(master.clone()));
-    tasks.spawn(brake::keep(master.clone()));
-    tasks.spawn(control.clone().end_timed_pauses());
-    tasks.spawn(chores::guard_state(master.clone()));
-    tasks.spawn(chores::refresh_groups(master.clone()));
-    tasks.spawn(chores::follow_config(
-        master.clone(),
-        control.clone(),
-        flags,
-    ));
+}
+
+async fn follow_config(replica: Arc<Replica>, flags: Overrides) {
+    let mut config = replica.config.clone();
+    loop {
+        let live = config.borrow_and_update().clone();
+        replica.cache.configure(Settings::new(&live.value, &flags));
+        replica
+            .metrics
+            .config_error
+            .set(live.error.is_some().into());
+        if config.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn sweep(cache: Arc<Cache>, authenticator: Arc<Authenticator>) {
+    loop {
+        sleep(SWEEP_INTERVAL).await;
+        cache.sets.sweep();
+        authenticator.sweep();
+    }
 }
 
 /// Each worker takes a file descriptor, and the usual soft limit is 1,024.
@@ -293,18 +318,25 @@ fn raise_file_limit() {
     let _ = setrlimit(Resource::Nofile, limit);
 }
 
-impl Probe for (Arc<Master>, Arc<Control>) {
+impl Probe for (Arc<Replica>, Arc<Server>) {
     fn unready(&self) -> Option<String> {
-        self.0.unready()
+        let (replica, _) = self;
+        if replica.ending.is_cancelled() {
+            return Some("the master is shutting down".into());
+        }
+        replica.cache.watches.why_not_loaded()
     }
 
     fn metrics(&self) -> &Registry {
-        let (master, control) = self;
-        master.metrics.leader.set(master.leadership.leads().into());
-        master
-            .metrics
-            .feature_sets
-            .set(master.store.sets.len().try_into().unwrap_or(i64::MAX));
-        master.metrics.showing(&master.status(control))
+        let (Replica { metrics, cache, .. }, services) = (&*self.0, self.1.leader_services());
+        metrics.leader.set(services.is_ok().into());
+        metrics.feature_sets.set(count(cache.sets.len()).into());
+        metrics.showing(&match services {
+            Ok(services) => services.admin.overview.status(),
+            Err(_) => v1::Status {
+                parallelism: count(cache.settings().parallelism.0.get()),
+                ..v1::Status::default()
+            },
+        })
     }
 }

@@ -1,140 +1,228 @@
 //! The ConfigMap that holds what must outlive a leader. Each part of the master has a key of its own,
 //! with a JSON record that states its version.
+//!
+//! While a master leads, its own copy is the truth. Whatever happens to the ConfigMap is undone.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, pin::pin, time::Duration};
 
+use futures::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api,
     api::{Patch, PatchParams},
+    runtime::{WatchStreamExt, watcher},
 };
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::sync::RwLock;
+use tokio::{
+    sync::RwLock,
+    time::{sleep, timeout},
+};
 use tracing::warn;
 
-use super::leader::Leadership;
+use super::leader::Tenure;
 use crate::{
-    api::cluster::{self, CallError},
+    api::cluster::{self, CallError, FIELD_MANAGER},
     text,
 };
 
 pub const STATE_OBJECT: &str = "nodemark-state";
+/// A watch sees nothing of a restore of etcd, so the ConfigMap is also read this often.
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// The least time between two repairs, in case something else keeps changing the ConfigMap.
+const REPAIR_INTERVAL: Duration = Duration::from_millis(100);
+/// Marks that an instance has records under its own prefix.
+const OWN_KEYS: &str = "own-keys";
+/// The keys that all instances shared in version 1.
+const SHARED_KEYS: [&str; 4] = ["pause", "brake", "cordons", "rules"];
 
-/// Every record, by key.
-pub type Records = BTreeMap<String, String>;
+/// By key. `None` is a record that has been removed.
+type Records = BTreeMap<String, Option<String>>;
 
-/// The record under `key`, or an empty one if there is none. The error says why it cannot be read.
-pub fn parse<T: DeserializeOwned + Default>(stored: &Records, key: &str) -> Result<T, String> {
-    let Some(record) = stored.get(key) else {
-        return Ok(T::default());
-    };
-    serde_json::from_str(record).map_err(|error| {
-        let cause = text::showable(&error.to_string(), 200);
-        format!("key {key} of ConfigMap {STATE_OBJECT} cannot be read ({cause})")
-    })
-}
-
-pub struct State {
+/// The records of one installation, as they were read.
+pub struct Stored {
     api: Api<ConfigMap>,
-    leadership: Leadership,
-    /// Shared by writes, which touch different keys, and taken whole to restore them all.
-    writing: RwLock<()>,
-    known: Mutex<Known>,
-}
-
-/// What this leader has read and written.
-#[derive(Default)]
-struct Known {
-    uid: Option<String>,
+    /// Keeps the keys of each `--instance` apart.
+    prefix: String,
     records: Records,
+    is_migrated: bool,
 }
 
-impl State {
-    pub fn new(api: Api<ConfigMap>, leadership: Leadership) -> Self {
-        Self {
-            api,
-            leadership,
-            writing: RwLock::default(),
-            known: Mutex::default(),
+impl Stored {
+    pub async fn read(api: Api<ConfigMap>, instance: Option<&str>) -> Result<Self, CallError> {
+        let data = fetch(&api).await?;
+        let prefix = instance.map(|name| format!("{name}.")).unwrap_or_default();
+        let own = data.iter().filter_map(|(key, record)| {
+            let key = key.strip_prefix(&prefix).filter(|key| !key.contains('.'))?;
+            Some((key.to_owned(), Some(record.clone())))
+        });
+        let mut records: Records = own.collect();
+        let is_migrated = instance.is_some() && !records.contains_key(OWN_KEYS);
+        if is_migrated {
+            let shared = SHARED_KEYS.map(|key| (key.to_owned(), data.get(key).cloned()));
+            records.extend(shared);
+            records.insert(OWN_KEYS.into(), Some("true".into()));
         }
-    }
-
-    pub async fn read(&self) -> Result<Records, CallError> {
-        let stored = self.fetch().await?;
-        let records = stored.records.clone();
-        *self.known.lock() = stored;
-        Ok(records)
-    }
-
-    async fn fetch(&self) -> Result<Known, CallError> {
-        let stored = cluster::call(self.api.get_opt(STATE_OBJECT)).await?;
-        let stored = stored.unwrap_or_default();
-        Ok(Known {
-            uid: stored.metadata.uid,
-            records: stored.data.unwrap_or_default(),
+        Ok(Self {
+            api,
+            prefix,
+            records,
+            is_migrated,
         })
     }
 
-    /// If the ConfigMap has been deleted, writes its records again. A restart would end them all.
-    pub async fn restore(&self) -> Result<(), CallError> {
-        let _alone = self.writing.write().await;
-        let (uid, records) = {
-            let known = self.known.lock();
-            (known.uid.clone(), known.records.clone())
-        };
-        if records.is_empty() || !self.leadership.leads() {
-            return Ok(());
+    /// Whether the records are from an earlier format, and have yet to be written in this one.
+    pub fn is_migrated(&self) -> bool {
+        self.is_migrated
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.records.get(key)?.as_deref()
+    }
+
+    /// The record under `key`, if there is one. The error says why it cannot be read.
+    pub fn parse<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
+        let parsed = self.get(key).map(serde_json::from_str).transpose();
+        parsed.map_err(|error| {
+            let (prefix, cause) = (&self.prefix, text::showable(&error.to_string(), 200));
+            format!("key {prefix}{key} of ConfigMap {STATE_OBJECT} cannot be read ({cause})")
+        })
+    }
+
+    /// For a test that writes nothing.
+    #[cfg(test)]
+    pub fn of(records: &[(&str, &str)]) -> Self {
+        let record = |&(key, record): &(&str, &str)| (key.into(), Some(record.into()));
+        Self {
+            api: Api::all(cluster::unreachable()),
+            prefix: String::new(),
+            records: records.iter().map(record).collect(),
+            is_migrated: false,
         }
-        let found = self.fetch().await?;
-        if found.uid == uid {
-            return Ok(());
+    }
+}
+
+/// The ConfigMap, for one term as leader.
+pub struct State {
+    api: Api<ConfigMap>,
+    prefix: String,
+    tenure: Tenure,
+    /// Shared by writes, which touch different keys, and taken whole to restore them all.
+    writing: RwLock<()>,
+    records: Mutex<Records>,
+}
+
+impl State {
+    pub fn new(stored: &Stored, tenure: Tenure) -> Self {
+        Self {
+            api: stored.api.clone(),
+            prefix: stored.prefix.clone(),
+            tenure,
+            writing: RwLock::default(),
+            records: Mutex::new(stored.records.clone()),
         }
-        warn!("ConfigMap {STATE_OBJECT} was deleted, and is written again");
-        let mut uid = found.uid;
-        for (key, record) in &records {
-            uid = self.patch(key, Some(record)).await?;
-        }
-        self.known.lock().uid = uid;
-        Ok(())
+    }
+
+    /// Stops restoring a record that cannot be read, so that an admin can mend it.
+    pub fn leave_to_admin(&self, key: &str) {
+        self.records.lock().remove(key);
     }
 
     /// Sets or removes one record. If this succeeds, the next leader will read it.
     pub async fn write(&self, key: &str, record: Option<Value>) -> Result<(), CallError> {
+        self.write_all([(key, record)]).await
+    }
+
+    /// As [`Self::write`], for several records at once.
+    pub async fn write_all<const N: usize>(
+        &self,
+        records: [(&str, Option<Value>); N],
+    ) -> Result<(), CallError> {
         let _writing = self.writing.read().await;
-        let record = record.map(|record| record.to_string());
-        let uid = self.patch(key, record.as_deref()).await?;
-        let mut known = self.known.lock();
-        known.uid = known.uid.take().or(uid);
-        match record {
-            Some(record) => known.records.insert(key.into(), record),
-            None => known.records.remove(key),
-        };
+        let text =
+            |(key, record): (&str, Option<Value>)| (key.into(), record.map(|it| it.to_string()));
+        let mut records: Records = records.into_iter().map(text).collect();
+        self.patch(&records).await?;
+        self.records.lock().append(&mut records);
         Ok(())
     }
 
-    /// Returns the ConfigMap's UID, if there is one.
-    async fn patch(&self, key: &str, record: Option<&str>) -> Result<Option<String>, CallError> {
-        let patch = match record {
-            Some(record) => Patch::Apply(json!({
-                "apiVersion": "v1",
-                "kind": "ConfigMap",
-                "metadata": {"name": STATE_OBJECT},
-                "data": {key: record},
-            })),
-            // Unlike an apply, a merge also removes a key that someone set by hand.
-            None => Patch::Merge(json!({"data": {key: null}})),
-        };
-        // A manager for each key, so that applying one removes no other.
-        let mut params = PatchParams::apply(&format!("nodemark-{key}"));
-        params.force = record.is_some();
-        let write = cluster::call(self.api.patch(STATE_OBJECT, &params, &patch));
-        let written = self.leadership.while_leading(write).await;
-        match written.filter(|_| self.leadership.leads()) {
-            None => Err(CallError::other("this master no longer leads")),
-            Some(Err(error)) if record.is_some() || !error.is_not_found() => Err(error),
-            Some(written) => Ok(written.ok().and_then(|written| written.metadata.uid)),
+    /// As [`Self::write`], but with no request if the record is stored already.
+    pub async fn update(&self, key: &str, record: Option<Value>) -> Result<(), CallError> {
+        let stored = self.records.lock().get(key).cloned().flatten();
+        if stored == record.as_ref().map(Value::to_string) {
+            return Ok(());
+        }
+        self.write(key, record).await
+    }
+
+    /// Writes again each record that the ConfigMap no longer has as this leader knows it.
+    pub async fn restore(&self) -> Result<(), CallError> {
+        let _alone = self.writing.write().await;
+        let differing = self.differing(&fetch(&self.api).await?);
+        if differing.is_empty() {
+            return Ok(());
+        }
+        if !differing.contains_key(OWN_KEYS) {
+            let keys = differing.keys().cloned().collect::<Vec<_>>().join(" ");
+            warn!(
+                keys,
+                "ConfigMap {STATE_OBJECT} was changed or deleted, and is put back"
+            );
+        }
+        self.patch(&differing).await
+    }
+
+    /// Calls [`Self::restore`] whenever that may be needed, for ever.
+    pub async fn keep(&self) {
+        let config = watcher::Config::default().fields(&format!("metadata.name={STATE_OBJECT}"));
+        let mut events = pin!(watcher(self.api.clone(), config).default_backoff());
+        loop {
+            let change = async {
+                while let Some(Ok(watcher::Event::Apply(object))) = events.next().await
+                    && self.differing(&object.data.unwrap_or_default()).is_empty()
+                {}
+            };
+            let _ = timeout(CHECK_INTERVAL, change).await;
+            if let Err(error) = self.restore().await {
+                warn!(%error, "cannot check on ConfigMap {STATE_OBJECT}");
+            }
+            sleep(REPAIR_INTERVAL).await;
         }
     }
+
+    fn differing(&self, data: &BTreeMap<String, String>) -> Records {
+        let mut records = self.records.lock().clone();
+        records.retain(|key, record| data.get(&format!("{}{key}", self.prefix)) != record.as_ref());
+        records
+    }
+
+    async fn patch(&self, records: &Records) -> Result<(), CallError> {
+        let data = (records.iter()).map(|(key, record)| (format!("{}{key}", self.prefix), record));
+        let patch = Patch::Merge(json!({"data": data.collect::<BTreeMap<_, _>>()}));
+        let params = PatchParams::apply(FIELD_MANAGER);
+        let merge = || cluster::call(self.api.patch(STATE_OBJECT, &params, &patch));
+        let write = async {
+            match merge().await {
+                Err(error) if error.is_not_found() => {
+                    // RBAC can limit creation by name only for an apply. The records stay out of it,
+                    // since it is read as YAML, which refuses some characters that users may type.
+                    let empty = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": STATE_OBJECT}});
+                    cluster::call(self.api.patch(STATE_OBJECT, &params, &Patch::Apply(empty)))
+                        .await?;
+                    merge().await.map(drop)
+                }
+                merged => merged.map(drop),
+            }
+        };
+        let written = self.tenure.run(write).await;
+        (written.filter(|_| self.tenure.is_current()))
+            .unwrap_or_else(|| Err(CallError::other("this master no longer leads")))
+    }
+}
+
+async fn fetch(api: &Api<ConfigMap>) -> Result<BTreeMap<String, String>, CallError> {
+    let found = cluster::call(api.get_opt(STATE_OBJECT)).await?;
+    Ok(found.and_then(|object| object.data).unwrap_or_default())
 }

@@ -1,102 +1,371 @@
-//! What a master does when it begins to lead, and when it stops.
-//!
-//! Each term begins as a fresh start does: with no report, the stored state, and lists that are newer
-//! than the last leader's last write.
+//! All that lives for one term as leader. It is dropped with the Lease, so each term begins as a fresh
+//! start does: with no report, the stored state, and lists that are newer than the last leader's last
+//! write.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use jiff::{SignedDuration, Timestamp};
+use kube::{Api, Client};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{Master, control::Control, leader::Election, state::STATE_OBJECT};
-use crate::{api::cluster::CallError, queue::Backoff};
+use super::{
+    admin::{
+        Admin, commands::Commands, gpus::Gpus, inspector::Inspector, nodes::Nodes, status::Overview,
+    },
+    cache::{Cache, Store, topology::publisher},
+    config::MasterConfig,
+    controllers::{
+        Dispatcher, WatchEvents,
+        garbage::GarbageCollector,
+        group::{self, GroupController},
+        node::{NodeController, memory::NodeMemories},
+        topology::TopologyController,
+    },
+    events::Events,
+    guards::{
+        brake::Brake, cordons::Cordons, forgotten::Forgotten, gate::Gate, last_good_config,
+        lost_objects::LostObjects, pause::PauseControl, pool_size::PoolSize,
+    },
+    jobs::Jobs,
+    leader::Tenure,
+    metrics::Metrics,
+    server::{LeaderServices, ReportHandler},
+    state::{STATE_OBJECT, State, Stored},
+};
+use crate::{
+    api::cluster::CallError,
+    files::config::Live,
+    queue::{Pool, Rate},
+};
 
-/// Leads whenever it can, for ever. `leads` if [`begin`] has been called already.
-pub async fn serve(
-    master: &Arc<Master>,
-    control: &Control,
-    election: &mut Election,
-    mut leads: bool,
-) {
-    loop {
-        if !leads {
-            // A replica that cannot load must not take the Lease from one that could.
-            master.watches.loaded().await;
-            election.win().await;
-            // Rules from a watch that lags would undo what the last leader made of newer ones.
-            master.watches.relist();
+const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
+/// How long a report or an object may wait for a Node that this master has never seen.
+const ORPHAN_GRACE: SignedDuration = SignedDuration::from_mins(10);
+/// How long the queue gets to empty after a signal. What is left is found again by the next master.
+const DRAIN_GRACE: Duration = Duration::from_millis(500);
+/// How long after a signal the pool is left to itself, even if writes are still in flight.
+const DRAIN_DEADLINE: Duration = Duration::from_millis(1200);
+/// How long the stored state then gets to be put right, before the Lease is handed over.
+const STORE_DEADLINE: Duration = Duration::from_millis(400);
+
+/// What a master has whether it leads or not.
+pub struct Replica {
+    pub client: Client,
+    pub cache: Arc<Cache>,
+    pub metrics: Arc<Metrics>,
+    pub config: watch::Receiver<Live<MasterConfig>>,
+    pub instance: Option<String>,
+    pub max_qps: u32,
+    /// A signal has come.
+    pub ending: CancellationToken,
+}
+
+pub struct Term {
+    pub services: LeaderServices,
+    parts: Parts,
+    pause: Arc<PauseControl>,
+    tasks: JoinSet<()>,
+}
+
+/// What the controllers and the admin services share.
+struct Parts {
+    tenure: Tenure,
+    state: Arc<State>,
+    store: Arc<Store>,
+    jobs: Jobs,
+    events: Arc<Events>,
+    gate: Arc<Gate>,
+    brake: Arc<Brake>,
+    lost_objects: Arc<LostObjects>,
+    forgotten: Arc<Forgotten>,
+    cordons: Arc<Cordons>,
+    memories: Arc<NodeMemories>,
+    garbage: Arc<GarbageCollector>,
+    topology: Arc<TopologyController>,
+}
+
+impl Term {
+    /// Takes up the stored state. Nothing is written to a Node until the watches are current.
+    pub async fn begin(replica: &Replica, tenure: Tenure) -> Result<Self, CallError> {
+        let Replica { client, cache, .. } = replica;
+        let api = Api::namespaced(client.clone(), &cache.namespace);
+        let stored = Stored::read(api, replica.instance.as_deref()).await?;
+        let mut tasks = JoinSet::new();
+        let parts = Parts::new(replica, tenure, &stored, &mut tasks);
+        let Parts { state, jobs, .. } = &parts;
+        if stored.is_migrated() {
+            state.restore().await?;
         }
-        let work = async {
-            if !leads {
-                begin_in_the_end(master, control).await;
+
+        let pool = Arc::new(Pool::new(
+            jobs.queue.clone(),
+            Arc::new(parts.dispatcher(replica)),
+            cache.settings().parallelism.0,
+            Rate::per_second(replica.max_qps),
+        ));
+        let pool_size = Arc::new(PoolSize::new(pool.clone(), cache.clone(), state.clone()));
+        pool_size.load(&stored).await?;
+        let (gate, tenure) = (parts.gate.clone(), parts.tenure.clone());
+        let pause = Arc::new(PauseControl::new(
+            pool,
+            gate,
+            jobs.clone(),
+            state.clone(),
+            tenure,
+        ));
+        pause.load(&stored).await?;
+
+        parts.spawn_tasks(replica, &pause, &pool_size, &mut tasks);
+        info!("leading");
+        Ok(Self {
+            services: LeaderServices {
+                admin: Arc::new(parts.admin(replica, &pause, pool_size)),
+                reports: Arc::new(parts.report_handler(replica)),
+            },
+            parts,
+            pause,
+            tasks,
+        })
+    }
+
+    /// Returns if one of its tasks ends, which none should.
+    pub async fn task_ended(&mut self) {
+        self.tasks.join_next().await;
+    }
+
+    /// Finishes what can be finished in a moment, and leaves the stored state right.
+    pub async fn drain(&self) {
+        let Parts {
+            jobs,
+            state,
+            lost_objects,
+            ..
+        } = &self.parts;
+        let emptied = async {
+            while self.pause.paused().is_none() && jobs.queue.counts().queued > 0 {
+                sleep(Duration::from_millis(10)).await;
             }
-            master.watches.listed_anew().await;
-            master.review_all();
-            control.begin().await;
-            info!(
-                nodes = master.store.nodes.names().len(),
-                paused = control.paused().is_some(),
-                "ready"
-            );
-            std::future::pending::<()>().await;
         };
-        tokio::select! {
-            () = election.keep() => {}
-            () = work => {}
+        let stopped = async {
+            let _ = timeout(DRAIN_GRACE, emptied).await;
+            self.pause.end().await;
+        };
+        let _ = timeout(DRAIN_DEADLINE, stopped).await;
+        let stored = async { state.restore().await.and(lost_objects.store().await) };
+        if !matches!(timeout(STORE_DEADLINE, stored).await, Ok(Ok(()))) {
+            warn!("cannot check on ConfigMap {STATE_OBJECT} before the handover");
         }
-        leads = false;
-        warn!("lost the Lease, or could not renew it in time; standing by");
-        control.stand_by().await;
-        master.forget_workers();
     }
 }
 
-/// The Lease is won. Calls are taken from when this succeeds.
-pub async fn begin(master: &Master, control: &Control) -> Result<(), CallError> {
-    let stored = master.state.read().await?;
-    master.brake.load(&stored).await;
-    master.load_roll(&stored).await;
-    master.cordons.load(&stored);
-    control.load(&stored);
-    master.forget_workers();
-    master.leadership.begin_term();
-    info!("leading");
-    Ok(())
-}
+impl Parts {
+    fn new(replica: &Replica, tenure: Tenure, stored: &Stored, tasks: &mut JoinSet<()>) -> Self {
+        let Replica {
+            client,
+            cache,
+            metrics,
+            ..
+        } = replica;
+        let state = Arc::new(State::new(stored, tenure.clone()));
+        let (store, jobs) = (Arc::new(Store::new(cache.clone())), Jobs::default());
+        let (events, send_events) =
+            Events::new(client.clone(), tenure.clone(), cache.settings().shadow);
+        tasks.spawn(send_events);
+        let gate = Arc::new(Gate::new(
+            client.clone(),
+            tenure.clone(),
+            cache.clone(),
+            metrics.clone(),
+        ));
+        Self {
+            events: Arc::new(events),
+            brake: Arc::new(Brake::new(state.clone(), jobs.clone(), stored)),
+            lost_objects: Arc::new(LostObjects::new(cache.clone(), state.clone(), stored)),
+            forgotten: Arc::new(Forgotten::new(store.clone(), state.clone(), stored)),
+            cordons: Arc::new(Cordons::new(state.clone(), stored)),
+            memories: Arc::default(),
+            garbage: Arc::new(GarbageCollector {
+                client: client.clone(),
+                store: store.clone(),
+                gate: gate.clone(),
+                jobs: jobs.clone(),
+            }),
+            topology: Arc::new(TopologyController::new(
+                client.clone(),
+                store.clone(),
+                gate.clone(),
+                jobs.clone(),
+                publisher(replica.instance.as_deref()),
+            )),
+            tenure,
+            state,
+            store,
+            jobs,
+            gate,
+        }
+    }
 
-async fn begin_in_the_end(master: &Master, control: &Control) {
-    let mut failures = 0_u32;
-    while let Err(error) = begin(master, control).await {
-        warn!(%error, "cannot read ConfigMap {STATE_OBJECT}, so nothing is written yet");
-        tokio::time::sleep(Backoff::RECONNECT.delay(failures)).await;
-        failures = failures.saturating_add(1);
+    fn dispatcher(&self, replica: &Replica) -> Dispatcher {
+        Dispatcher {
+            nodes: NodeController {
+                client: replica.client.clone(),
+                store: self.store.clone(),
+                gate: self.gate.clone(),
+                brake: self.brake.clone(),
+                forgotten: self.forgotten.clone(),
+                memories: self.memories.clone(),
+                jobs: self.jobs.clone(),
+                events: self.events.clone(),
+                metrics: replica.metrics.clone(),
+            },
+            groups: GroupController {
+                store: self.store.clone(),
+                gate: self.gate.clone(),
+                events: self.events.clone(),
+                metrics: replica.metrics.clone(),
+            },
+            garbage: self.garbage.clone(),
+            topology: self.topology.clone(),
+            gate: self.gate.clone(),
+            tenure: self.tenure.clone(),
+            cache: replica.cache.clone(),
+            events: self.events.clone(),
+            metrics: replica.metrics.clone(),
+        }
+    }
+
+    fn admin(
+        &self,
+        replica: &Replica,
+        pause: &Arc<PauseControl>,
+        pool_size: Arc<PoolSize>,
+    ) -> Admin {
+        let nodes = Arc::new(Nodes {
+            store: self.store.clone(),
+            jobs: self.jobs.clone(),
+            brake: self.brake.clone(),
+            memories: self.memories.clone(),
+        });
+        Admin {
+            overview: Overview {
+                store: self.store.clone(),
+                nodes: nodes.clone(),
+                jobs: self.jobs.clone(),
+                pause: pause.clone(),
+                pool_size: pool_size.clone(),
+                brake: self.brake.clone(),
+                lost_objects: self.lost_objects.clone(),
+                cordons: self.cordons.clone(),
+                config: replica.config.clone(),
+                max_qps: replica.max_qps,
+                ending: replica.ending.clone(),
+                began: Instant::now(),
+                tainted_since: parking_lot::Mutex::default(),
+            },
+            inspector: Inspector::new(nodes.clone()),
+            gpus: Gpus {
+                nodes: nodes.clone(),
+                cordons: self.cordons.clone(),
+            },
+            commands: Commands {
+                store: self.store.clone(),
+                jobs: self.jobs.clone(),
+                pause: pause.clone(),
+                pool_size,
+                brake: self.brake.clone(),
+                lost_objects: self.lost_objects.clone(),
+                forgotten: self.forgotten.clone(),
+                topology: self.topology.clone(),
+            },
+            nodes,
+        }
+    }
+
+    fn report_handler(&self, replica: &Replica) -> ReportHandler {
+        ReportHandler {
+            store: self.store.clone(),
+            jobs: self.jobs.clone(),
+            topology: self.topology.clone(),
+            cordons: self.cordons.clone(),
+            forgotten: self.forgotten.clone(),
+            events: self.events.clone(),
+            metrics: replica.metrics.clone(),
+            tenure: self.tenure.clone(),
+        }
+    }
+
+    fn spawn_tasks(
+        &self,
+        replica: &Replica,
+        pause: &Arc<PauseControl>,
+        pool_size: &Arc<PoolSize>,
+        tasks: &mut JoinSet<()>,
+    ) {
+        let watch_events = Arc::new(WatchEvents {
+            store: self.store.clone(),
+            jobs: self.jobs.clone(),
+            brake: self.brake.clone(),
+            garbage: self.garbage.clone(),
+            topology: self.topology.clone(),
+            events: self.events.clone(),
+        });
+        replica
+            .cache
+            .listen(Arc::<WatchEvents>::downgrade(&watch_events));
+        let (cache, pause, memories) =
+            (replica.cache.clone(), pause.clone(), self.memories.clone());
+        let (state, pool_size, config) = (
+            self.state.clone(),
+            pool_size.clone(),
+            replica.config.clone(),
+        );
+        let lost_objects = self.lost_objects.clone();
+        tasks.spawn(async move {
+            let WatchEvents {
+                jobs,
+                brake,
+                topology,
+                ..
+            } = &*watch_events;
+            let once_loaded = async {
+                cache.watches.listed_anew().await;
+                watch_events.review_all();
+                pause.begin().await;
+                let (nodes, paused) = (cache.nodes.names().len(), pause.paused().is_some());
+                info!(nodes, paused, "ready");
+                tokio::join!(lost_objects.keep(), sweep(&watch_events, &memories));
+            };
+            tokio::join!(
+                once_loaded,
+                state.keep(),
+                last_good_config::keep(&state, config),
+                pause.end_timed_pauses(),
+                pool_size.follow_config(),
+                brake.keep(&cache),
+                group::queue_outdated(&cache, jobs),
+                topology.review_after_lists(),
+            );
+        });
     }
 }
 
-impl Master {
-    /// They talk to another leader meanwhile, so what they last said here goes out of date.
-    fn forget_workers(&self) {
-        self.store.reports.clear();
-        self.topologies.wishes.clear();
-    }
-
-    /// A standby queues nothing and records no Event, so all is looked at once.
-    fn review_all(&self) {
-        self.brake.expect(self.store.nodes.names());
-        self.store.nodes.forget_strip();
-        self.review_roll();
-        self.requeue_all();
-        self.groups_outdated.notify_one();
-        // Their Nodes went while no master was leading.
-        self.collect_orphans(|_| true);
-        self.collect_topologies(|_| true);
-        self.review_topologies();
-        for row in self.store.rules.values() {
-            self.warn_of_problems(&row.subject, &row.rules);
-        }
-        for row in self.store.groups.values() {
-            if let Some(rules) = &row.rules {
-                self.warn_of_problems(&row.subject, rules);
-            }
-        }
+/// Tries failed updates again, and frees what nothing needs any more. Runs for ever.
+async fn sweep(parts: &WatchEvents, memories: &NodeMemories) {
+    let is_old = |time: Option<Timestamp>| {
+        time.is_none_or(|time| Timestamp::now().duration_since(time) > ORPHAN_GRACE)
+    };
+    loop {
+        sleep(SWEEP_INTERVAL).await;
+        parts.jobs.queue.requeue_failed();
+        parts.garbage.queue_orphans(is_old);
+        parts.garbage.drop_orphaned_reports(is_old);
+        parts.topology.queue_orphans(is_old);
+        memories.sweep();
     }
 }

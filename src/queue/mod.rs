@@ -54,10 +54,22 @@ pub enum Outcome {
     Stale,
     /// The pool stopped before it could write. The key keeps its place.
     Interrupted,
+    /// It may not be written yet. The key keeps its place and its last error, and runs again when it
+    /// is added, or on [`Queue::retry_deferred`].
+    Deferred,
     Error {
         cause: String,
         retry_after: Option<Duration>,
     },
+}
+
+impl Outcome {
+    pub fn error(cause: impl Into<String>) -> Self {
+        Self::Error {
+            cause: cause.into(),
+            retry_after: None,
+        }
+    }
 }
 
 /// What the queue did about an [`Outcome::Error`].
@@ -109,10 +121,20 @@ enum State {
         ticket: Ticket,
         stale: bool,
     },
+    /// In no lane, though it counts as queued.
+    Deferred {
+        ticket: Ticket,
+    },
     InHand {
         again: Option<Lane>,
         woken: bool,
     },
+}
+
+impl State {
+    fn is_waiting(self) -> bool {
+        matches!(self, Self::Queued { .. } | Self::Deferred { .. })
+    }
 }
 
 #[derive(Debug, Default)]
@@ -157,6 +179,7 @@ impl<K: Key> Queue<K> {
                 State::Queued { ticket, stale }
             }
             queued @ State::Queued { .. } => queued,
+            State::Deferred { ticket } => self.put_back(key, ticket, lane.min(ticket.lane)),
             State::InHand { again, woken } => State::InHand {
                 again: Some(again.map_or(lane, |again| again.min(lane))),
                 woken,
@@ -185,11 +208,21 @@ impl<K: Key> Queue<K> {
         count
     }
 
+    /// Gives every deferred key its place back. No update may be running.
+    pub fn retry_deferred(&self) {
+        for mut entry in self.entries.iter_mut() {
+            let (key, entry) = entry.pair_mut();
+            if let State::Deferred { ticket } = entry.state {
+                entry.state = self.put_back(key, ticket, ticket.lane);
+            }
+        }
+    }
+
     pub fn standing(&self, key: &K) -> Standing {
         self.entries
             .get(key)
             .map_or_else(Standing::default, |entry| Standing {
-                queued: matches!(entry.state, State::Queued { .. }),
+                queued: entry.state.is_waiting(),
                 in_hand: matches!(entry.state, State::InHand { .. }),
                 failed: entry.failed,
                 error: entry.error.clone(),
@@ -199,7 +232,7 @@ impl<K: Key> Queue<K> {
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
         for entry in &self.entries {
-            counts.queued += usize::from(matches!(entry.state, State::Queued { .. }));
+            counts.queued += usize::from(entry.state.is_waiting());
             counts.in_hand += usize::from(matches!(entry.state, State::InHand { .. }));
             counts.failed += usize::from(entry.failed);
         }
@@ -263,13 +296,9 @@ impl<K: Key> Queue<K> {
                 entry.state = self.enqueue(&key, lane, Duration::ZERO, false);
             }
             Outcome::Stale => entry.state = self.enqueue(&key, lane, STALE_TIMEOUT, true),
-            Outcome::Interrupted => {
-                let ticket = self.lanes.lock().put_back(key.clone(), ticket, lane);
-                self.filled.notify_one();
-                entry.state = State::Queued {
-                    ticket,
-                    stale: false,
-                };
+            Outcome::Deferred if again.is_none() => entry.state = State::Deferred { ticket },
+            Outcome::Interrupted | Outcome::Deferred => {
+                entry.state = self.put_back(&key, ticket, lane);
             }
             Outcome::Error { cause, retry_after } if entry.errors < RETRIES => {
                 let after = retry_delay(entry.errors, *retry_after);
@@ -306,7 +335,16 @@ impl<K: Key> Queue<K> {
                 self.lanes.lock().remove(ticket);
                 entry.state = self.enqueue(key, ticket.lane, Duration::ZERO, false);
             }
-            State::Idle | State::Queued { .. } => {}
+            State::Idle | State::Queued { .. } | State::Deferred { .. } => {}
+        }
+    }
+
+    fn put_back(&self, key: &K, ticket: Ticket, lane: Lane) -> State {
+        let ticket = self.lanes.lock().put_back(key.clone(), ticket, lane);
+        self.filled.notify_one();
+        State::Queued {
+            ticket,
+            stale: false,
         }
     }
 

@@ -37,7 +37,7 @@ struct State {
 #[derive(Debug)]
 pub struct Stopped;
 
-/// An update's way to get leave to write.
+/// Paces an update's writes.
 pub struct Turn {
     state: watch::Sender<State>,
     rate: Rate,
@@ -152,14 +152,11 @@ async fn run<K: Key>(
     let _busy = Busy(&turn);
     let (key, waited, started) = (claim.key.clone(), claim.waited, Instant::now());
     let update = AssertUnwindSafe(async { handler.update(&key, &turn).await });
-    let outcome = update
-        .catch_unwind()
-        .await
-        .unwrap_or_else(|_| Outcome::Error {
-            cause: "the update panicked, which is a bug in nodemark; the master's log says where"
-                .into(),
-            retry_after: None,
-        });
+    let outcome = update.catch_unwind().await.unwrap_or_else(|_| {
+        Outcome::error(
+            "the update panicked, which is a bug in nodemark; the master's log says where",
+        )
+    });
     let verdict = queue.finish(claim, &outcome);
     handler.finished(
         &key,

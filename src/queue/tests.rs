@@ -76,6 +76,27 @@ async fn an_interrupted_key_keeps_its_place() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_deferred_key_keeps_its_place_and_its_failure() {
+    let queue = Queue::default();
+    queue.add(1, Lane::News);
+    for _ in 0..=RETRIES {
+        sleep(HOUR).await;
+        queue.finish(queue.take().unwrap(), &error(None));
+    }
+    queue.requeue_failed();
+    (2..=3).for_each(|key| queue.add(key, Lane::Bulk));
+    while let Some(claim) = queue.take() {
+        queue.finish(claim, &Outcome::Deferred);
+    }
+    assert_eq!((queue.counts().queued, queue.counts().failed), (3, 1));
+    queue.add(3, Lane::Bulk);
+    assert_eq!(drain(&queue), [3]);
+    queue.retry_deferred();
+    assert_eq!(drain(&queue), [1, 2]);
+    assert_eq!(queue.counts(), Counts::default());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stale_key_waits_to_be_woken_and_spends_no_retry() {
     let queue = Queue::default();
     queue.add(1, Lane::News);
@@ -180,7 +201,7 @@ impl Handler<u8> for Scripted {
                     key,
                 );
             }
-            Outcome::Error { .. } | Outcome::Stale | Outcome::Interrupted => {
+            Outcome::Error { .. } | Outcome::Stale | Outcome::Interrupted | Outcome::Deferred => {
                 let error = matches!(run.outcome, Outcome::Error { .. });
                 let retried = matches!(run.verdict, Some(Verdict::Retry { .. }));
                 model.check(

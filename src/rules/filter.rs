@@ -13,7 +13,7 @@ use crate::api::nfd::Taint;
 pub const OWN_NAMESPACE: &str = "nodemark.io";
 const PROFILE_NAMESPACE: &str = "profile.node.kubernetes.io";
 const MAX_ANNOTATION_BYTES: usize = 1024;
-const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+pub const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
 /// The kinds of thing that nodemark puts on a Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -77,6 +77,8 @@ pub enum Refusal {
     Denied,
     #[error("its name does not match labelWhiteList")]
     Unlisted,
+    #[error("{}", .0.why_disabled())]
+    Disabled(Kind),
     #[error("its key needs a namespace, as in example.com/key")]
     Bare,
     #[error("the value is longer than {MAX_ANNOTATION_BYTES} bytes")]
@@ -99,7 +101,7 @@ pub enum Refusal {
 impl Refusal {
     /// Whether whoever asked for the item is at fault, rather than overruled by the admin.
     pub fn is_mistake(&self) -> bool {
-        !matches!(self, Self::Denied | Self::Unlisted)
+        !matches!(self, Self::Denied | Self::Unlisted | Self::Disabled(_))
     }
 }
 
@@ -128,6 +130,23 @@ impl Policy {
             Some(pattern) if !pattern.is_match(name) => Err(Refusal::Unlisted),
             _ => Ok(()),
         }
+    }
+
+    /// Whether an item of this key could be published, whatever its value.
+    pub fn permits(&self, kind: Kind, key: &str) -> Result<(), Refusal> {
+        match kind {
+            Kind::Label => self.check_label(key, ""),
+            Kind::Annotation => check_annotation(key, ""),
+            Kind::Resource => check_resource(key, "1").map(drop),
+            Kind::Taint => {
+                let key = key.rsplit_once(':').map_or(key, |(key, _)| key);
+                check_key(key)?.ok_or(Refusal::Bare).map(drop)
+            }
+        }?;
+        if self.disabled.contains(&kind) {
+            return Err(Refusal::Disabled(kind));
+        }
+        Ok(())
     }
 }
 

@@ -1,19 +1,19 @@
 //! From features to what a Node should carry. Nothing here does I/O, so the master, the worker and
 //! the offline commands all reach the same result.
 
-mod authors;
 pub mod custom;
 pub mod desired;
 mod engine;
 pub mod explain;
 pub mod filter;
+pub mod holds;
+pub mod key_pattern;
 mod memo;
+pub mod node;
 pub mod pattern;
+pub mod provenance;
 pub mod quantity;
 pub mod template;
 
 pub use crate::features::names;
-pub use authors::Author;
-pub use engine::{
-    RuleError, RuleSet, Skipped, Verdict, evaluate, expressions, membership, resolve,
-};
+pub use engine::{OutputHistory, RuleError, RuleSet, Verdict, expressions, membership};

@@ -212,6 +212,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
         )
     });
 
+    let boot_id = host.boot_id();
     let (kubelet_dir, metrics) = (options.kubelet_dir(), health.topology.clone());
     let mut topology = topology::follow(
         options.topology,
@@ -231,6 +232,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     let mut reporter = Reporter {
         link: options.link,
         node: options.node_name,
+        boot_id,
         reports,
         notes,
         settings,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Cluster, Master, Object, feature, until};
+use crate::support::{Cluster, Master, Object, STATE, feature, until};
 
 const CRD: &str = "nodefeaturerules.nfd.k8s-sigs.io";
 
@@ -17,8 +17,7 @@ async fn apply(cluster: &Cluster, names: &[&str]) {
         cluster.until_label("n", &feature(name), Some("true")).await;
     }
     let is_stored = async || {
-        let path = "/api/v1/namespaces/nodemark/configmaps/nodemark-state";
-        let state = cluster.request("GET", path, &().into()).await.1;
+        let state = cluster.request("GET", STATE, &().into()).await.1;
         let record = state["data"]["rules"].as_str().unwrap_or_default();
         names
             .iter()
@@ -93,23 +92,23 @@ async fn deleting_the_crd_removes_no_label_until_the_rules_are_back_or_given_up(
     master.restart().await;
     assert_eq!(master.idle().await["rulesUnknown"], false);
 
-    let state = "/api/v1/namespaces/nodemark/configmaps/nodemark-state";
-    (cluster.send("PATCH", state, json!({"data": {"rules": "{"}}))).await;
-    master.restart().await;
+    master.process.kill().await;
+    (cluster.send("PATCH", STATE, json!({"data": {"rules": "{"}}))).await;
+    master.revive().await;
     master.until_says(&["status"], "could not be read").await;
     master.admin(&["approve", CRD]).await.ok();
 
-    // The role of the first release may not read the CRD.
-    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/nodemark-master";
-    let mut older = cluster.get(role).await;
-    let grants = older["rules"].as_array_mut().unwrap();
-    grants.retain(|grant| grant["resources"][0] != "customresourcedefinitions");
-    cluster.send("PUT", role, older).await;
+    // A CRD that cannot be read says nothing of why a rule has gone.
+    cluster.revoke("customresourcedefinitions").await;
     cluster.put(&rule("five")).await;
-    cluster
-        .until_label("n", &feature("five"), Some("true"))
-        .await;
+    (cluster.until_label("n", &feature("five"), Some("true"))).await;
     cluster.remove(&rule("five")).await;
-    cluster.until_label("n", &feature("five"), None).await;
     master.until_says(&["status"], "apply deploy/rbac").await;
+    let is_approved = async || {
+        master.idle().await;
+        assert!(cluster.labels("n").await.contains_key(&feature("five")));
+        master.admin(&["approve", CRD]).await.code == 0
+    };
+    until("the master has seen the rule go", is_approved).await;
+    cluster.until_label("n", &feature("five"), None).await;
 }

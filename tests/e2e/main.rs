@@ -42,6 +42,7 @@ mod redirect;
 mod reference;
 mod reload;
 mod runbook;
+mod safety;
 mod settings;
 mod shadow;
 mod startup;

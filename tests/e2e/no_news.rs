@@ -66,7 +66,7 @@ async fn restarting_everything_writes_nothing_even_if_sources_have_become_unread
     assert!(
         status["warnings"]
             .to_string()
-            .contains("nothing is removed while pci.device is unknown"),
+            .contains("label feature.node.kubernetes.io/pci-*: held, since pci.device is unknown"),
         "{status}"
     );
 }
@@ -80,7 +80,7 @@ async fn a_label_goes_once_its_source_is_read_and_no_longer_has_it() {
     host.oneshot(&master).await.ok();
     cluster.until_label("n0", GPU, Some("true")).await;
 
-    // While a set is unknown, labels come and change, and none goes.
+    // While a set is unknown, its labels stay, and those of other sources come and go.
     fs::remove_dir_all(host.root.join("var")).unwrap();
     host.break_folder(Host::PCI_DIR);
     host.features("new");
@@ -90,7 +90,7 @@ async fn a_label_goes_once_its_source_is_read_and_no_longer_has_it() {
         .await;
     let labels = cluster.labels("n0").await;
     assert!(
-        labels.contains_key(GPU) && labels.contains_key(&feature("old")),
+        labels.contains_key(GPU) && !labels.contains_key(&feature("old")),
         "{labels:?}"
     );
 
@@ -98,7 +98,6 @@ async fn a_label_goes_once_its_source_is_read_and_no_longer_has_it() {
     fs::create_dir(host.root.join(Host::PCI_DIR)).unwrap();
     host.oneshot(&master).await.ok();
     cluster.until_label("n0", GPU, None).await;
-    assert!(!cluster.labels("n0").await.contains_key(&feature("old")));
 }
 
 #[tokio::test]

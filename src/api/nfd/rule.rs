@@ -133,3 +133,22 @@ pub struct Taint {
     #[schemars(extend("format" = "date-time"))]
     pub time_added: Option<String>,
 }
+
+impl Taint {
+    /// `key:Effect`. A Node has at most one taint of each.
+    pub fn identity(&self) -> String {
+        format!("{}:{}", self.key, self.effect)
+    }
+}
+
+/// `key=value:Effect`, or `key:Effect`.
+impl std::fmt::Display for Taint {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(
+            formatter,
+            "{}{equals}{}:{}",
+            self.key, self.value, self.effect
+        )
+    }
+}

@@ -16,7 +16,8 @@ const ABSENCE: Duration = Duration::from_mins(1);
 const GRACE: Duration = Duration::from_secs(5);
 const TOO_LATE: &str = "the queue did not empty in time";
 
-/// Shows a progress bar, if there is a terminal, until nothing is queued or in hand.
+/// Shows a progress bar, if there is a terminal, until no update is queued or running, and no
+/// deleted object still counts.
 pub async fn until_idle(
     master: &mut Session,
     timeout: Option<Duration>,
@@ -35,7 +36,8 @@ pub async fn until_idle(
                 .await
                 .map_err(|_| anyhow!("{TOO_LATE}: the master is away"))??,
         };
-        let left = u64::from(status.queued) + u64::from(status.updating);
+        let left = [status.queued, status.updating, status.pending_deletions];
+        let left: u64 = left.into_iter().map(u64::from).sum();
         if left == 0 && status.ready {
             return Ok(status);
         }

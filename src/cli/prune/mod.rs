@@ -7,7 +7,10 @@ use anyhow::{Context, ensure};
 use super::output;
 use crate::{
     api::cluster::{self, Location, OwnNamespace},
-    master::{Instance, prune, topology},
+    master::{
+        Instance,
+        prune::{self, topology},
+    },
     text,
 };
 

@@ -9,7 +9,7 @@ use crate::{
     api::fpga::{
         AcceleratorFunction, FpgaRegion, Mode, RESOURCE_PREFIX, function_resource, region_resource,
     },
-    master::{key::ObjectKey, store::Change},
+    master::{cache::Change, key::ObjectKey},
     rules::names,
     text::shorten,
 };
@@ -153,6 +153,7 @@ impl Mappings {
                 }
                 return;
             }
+            Change::Unlisted(_) => return,
             Change::Replace(listed) => {
                 tables.retain(|_, aliases| {
                     aliases.remove(kind, |_| true);

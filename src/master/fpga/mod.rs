@@ -9,16 +9,19 @@ mod webhook;
 
 use std::sync::Arc;
 
-use kube::core::DeserializeGuard;
+use kube::{Client, core::DeserializeGuard};
 use rustls::ServerConfig;
 use tokio::task::JoinSet;
 
 use self::mappings::{Entry, Kind, Mappings};
-use super::{Master, tls::TlsFlags};
+use super::{
+    cache::{Cache, watch::Optional},
+    leader::Leadership,
+    server::tls::TlsFlags,
+};
 use crate::{
-    api::fpga::{AcceleratorFunction, FpgaRegion, MODE_ANNOTATION},
+    api::fpga::{AcceleratorFunction, FpgaRegion},
     ops::listener::{ListenAddress, ListenError, Listener},
-    text::shorten,
 };
 
 #[derive(Debug, clap::Args)]
@@ -33,14 +36,16 @@ pub(super) fn start(
     flags: &FpgaFlags,
     tls_flags: &TlsFlags,
     tls: &ServerConfig,
-    master: &Master,
+    client: &Client,
+    cache: &Cache,
+    leadership: &Leadership,
     tasks: &mut JoinSet<()>,
 ) -> Result<(), ListenError> {
     let Some(address) = flags.fpga_webhook_listen else {
         return Ok(());
     };
     let listener = Listener::bind(address, "--fpga-webhook-listen")?;
-    let (watches, client) = (&master.watches, &master.client);
+    let watches = &cache.watches;
     let mappings = Arc::new(Mappings::default());
     let follower = |kind| {
         let mappings = mappings.clone();
@@ -48,31 +53,22 @@ pub(super) fn start(
     };
     tasks.spawn(watches.follow(
         client.clone(),
+        Optional::IfNotInstalled,
         |object: DeserializeGuard<AcceleratorFunction>| Entry::of_function(&object),
         follower(Kind::Function),
     ));
     tasks.spawn(watches.follow(
         client.clone(),
+        Optional::IfNotInstalled,
         |object: DeserializeGuard<FpgaRegion>| Entry::of_region(&object),
         follower(Kind::Region),
     ));
     tasks.spawn(webhook::serve(listener, tls, mappings, watches.clone()));
     tasks.spawn(trust::keep(
         client.clone(),
-        master.store.namespace.clone(),
-        master.leadership.clone(),
+        cache.namespace.clone(),
+        leadership.clone(),
         tls_flags.poll_interval(),
     ));
     Ok(())
-}
-
-impl Master {
-    /// What the Node's annotation asks of its plugin, which cannot read it. A long value is no mode.
-    pub(super) fn fpga_mode_of(&self, node: &str) -> String {
-        let node = self.store.nodes.get(node);
-        let value = node
-            .as_ref()
-            .and_then(|it| it.annotations.get(MODE_ANNOTATION));
-        value.map(|it| shorten(it, 63)).unwrap_or_default()
-    }
 }

@@ -16,7 +16,7 @@ use crate::{
     api::cluster::{self, CallError, FIELD_MANAGER},
     master::{
         leader::Leadership,
-        tls::{self, TlsError},
+        server::tls::{self, TlsError},
     },
     queue::Backoff,
 };

@@ -18,7 +18,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{mappings::Mappings, review};
 use crate::{
-    master::watch::Watches,
+    master::cache::watch::Watches,
     ops::{listener::Listener, lobby::Lobby},
 };
 

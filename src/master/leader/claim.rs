@@ -15,6 +15,7 @@ use super::Candidate;
 use crate::api::leader::{ADDRESS_ANNOTATION, Holder};
 
 pub const LEASE_SECONDS: u8 = 15;
+const PAUSE_ANNOTATION: &str = "nodemark.io/pause";
 
 /// The last sign of life of another holder.
 #[derive(Default)]
@@ -60,6 +61,17 @@ pub fn claimed(mut lease: Lease, me: &Holder, now: Timestamp) -> Lease {
 pub fn released(mut lease: Lease) -> Lease {
     lease.annotations_mut().remove(ADDRESS_ANNOTATION);
     lease.spec.get_or_insert_default().holder_identity = None;
+    lease
+}
+
+pub fn pause_on(lease: &Lease) -> Option<String> {
+    lease.annotations().get(PAUSE_ANNOTATION).cloned()
+}
+
+pub fn with_pause(mut lease: Lease, pause: Option<String>) -> Lease {
+    let annotations = lease.annotations_mut();
+    annotations.remove(PAUSE_ANNOTATION);
+    annotations.extend(pause.map(|pause| (PAUSE_ANNOTATION.to_owned(), pause)));
     lease
 }
 

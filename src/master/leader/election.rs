@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::{
-    Candidate, Leadership,
+    Candidate, Leadership, Tenure,
     claim::{self, LEASE_SECONDS, Sighting},
 };
 use crate::{
@@ -29,6 +29,8 @@ const RENEW_EVERY: Duration = Duration::from_secs(2);
 const TENURE: Duration = Duration::from_secs(LEASE_SECONDS as u64 - 5);
 /// How often a standby looks, which is most of what a handover takes.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How soon the Lease is written again while it lacks the pause, or has one that is over.
+const PAUSE_COPY_DELAY: Duration = Duration::from_millis(100);
 /// Short enough for a second try within the tenure.
 const DEADLINE: Duration = Duration::from_secs(4);
 
@@ -38,8 +40,8 @@ pub struct Election {
     me: Candidate,
     leadership: Leadership,
     sighting: Sighting,
-    /// The Lease as this master last wrote it, and the end of the tenure that this gave.
-    held: Option<(Lease, Instant)>,
+    /// The Lease as this master last wrote it.
+    held: Option<(Lease, Tenure)>,
     /// What was last logged, so that it is not said twice a second.
     said: String,
 }
@@ -57,13 +59,13 @@ impl Election {
         }
     }
 
-    /// Takes the Lease if it is free. Returns whether this master holds it.
-    pub async fn try_to_win(&mut self) -> Result<bool, CallError> {
+    /// Takes the Lease if it is free.
+    pub async fn try_to_win(&mut self) -> Result<Option<Tenure>, CallError> {
         let found = in_time(self.api.get_opt(&self.name)).await?;
         if (self.sighting).is_free(found.as_ref(), &self.me, Instant::now()) {
             return match self.claim(found).await {
-                Err(error) if error.is_conflict() => Ok(false),
-                claimed => claimed.map(|()| true),
+                Err(error) if error.is_conflict() => Ok(None),
+                claimed => claimed.map(Some),
             };
         }
         let holder = found.as_ref().and_then(Holder::of);
@@ -72,15 +74,15 @@ impl Election {
             info!(leader, "standing by");
         }
         self.leadership.stand_by(holder.and_then(|it| it.address));
-        Ok(false)
+        Ok(None)
     }
 
     /// Returns when this master holds the Lease.
-    pub async fn win(&mut self) {
+    pub async fn win(&mut self) -> Tenure {
         loop {
             match self.try_to_win().await {
-                Ok(true) => return,
-                Ok(false) => {}
+                Ok(Some(tenure)) => return tenure,
+                Ok(None) => {}
                 Err(error) => self.warn_of(&error),
             }
             sleep(LOOK_EVERY).await;
@@ -89,13 +91,20 @@ impl Election {
 
     /// Renews the Lease. Returns, as a standby, when it is lost or could not be renewed in time.
     pub async fn keep(&mut self) {
-        let mut pause = RENEW_EVERY;
-        while let Some((_, until)) = self.held {
+        let mut interval = RENEW_EVERY;
+        while let Some((lease, tenure)) = &self.held {
+            let (until, mut pause) = (*tenure.until.lock(), tenure.pause.subscribe());
+            let is_outdated = claim::pause_on(lease) != *pause.borrow();
             let renewal = async {
-                sleep(pause).await;
+                let wait = if is_outdated {
+                    PAUSE_COPY_DELAY
+                } else {
+                    interval
+                };
+                let _ = timeout(wait, pause.changed()).await;
                 self.renew().await
             };
-            pause = tokio::select! {
+            interval = tokio::select! {
                 // A process that is thawed finds both due.
                 biased;
                 () = sleep_until(until) => break,
@@ -115,14 +124,17 @@ impl Election {
     /// Stops leading, and frees the Lease so that a standby need not wait for it to run out.
     pub async fn resign(mut self) {
         self.leadership.stand_by(None);
-        if self.held.is_none() {
+        let Some((_, tenure)) = &self.held else {
             return;
-        }
+        };
         // A renewal that was cut short may have been applied, so the version that is held is no good.
         let release = async {
             let found = in_time(self.api.get_opt(&self.name)).await?;
             match found.filter(|lease| self.is_mine(lease)) {
-                Some(lease) => self.write(&claim::released(lease)).await.map(drop),
+                Some(lease) => {
+                    let lease = claim::with_pause(claim::released(lease), tenure.pause_on_lease());
+                    self.write(&lease).await.map(drop)
+                }
                 None => Ok(()),
             }
         };
@@ -138,18 +150,18 @@ impl Election {
         match self.claim(last).await {
             // The reply to a renewal was lost, or someone has edited, deleted or taken the Lease.
             Err(error) if error.is_conflict() || error.is_gone() => {}
-            renewed => return renewed,
+            renewed => return renewed.map(drop),
         }
         let found = in_time(self.api.get_opt(&self.name)).await?;
         if found.as_ref().is_none_or(|lease| self.is_mine(lease)) {
-            return self.claim(found).await;
+            return self.claim(found).await.map(drop);
         }
         self.held = None;
         Ok(())
     }
 
     /// `found` has the version that the write is conditional on.
-    async fn claim(&mut self, found: Option<Lease>) -> Result<(), CallError> {
+    async fn claim(&mut self, found: Option<Lease>) -> Result<Tenure, CallError> {
         let lease = found.unwrap_or_else(|| Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),
@@ -158,11 +170,19 @@ impl Election {
             spec: None,
         });
         let until = Instant::now() + TENURE;
+        let tenure = match &self.held {
+            Some((_, tenure)) => tenure.clone(),
+            None => Tenure::new(until, claim::pause_on(&lease)),
+        };
         let lease = claim::claimed(lease, &self.me.holder, Timestamp::now());
-        self.held = Some((self.write(&lease).await?, until));
-        self.leadership.hold_until(until);
+        let written = self
+            .write(&claim::with_pause(lease, tenure.pause_on_lease()))
+            .await?;
+        *tenure.until.lock() = until;
+        self.held = Some((written, tenure.clone()));
+        self.leadership.lead(tenure.clone());
         self.said.clear();
-        Ok(())
+        Ok(tenure)
     }
 
     async fn write(&self, lease: &Lease) -> Result<Lease, CallError> {

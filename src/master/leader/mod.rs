@@ -1,92 +1,134 @@
 //! Which of the masters leads. Only that one takes calls and writes; the others keep their watches
 //! loaded, and say where it is.
 
-mod aside;
 mod candidate;
 mod claim;
 mod election;
+mod lease_client;
 
 use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll};
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
-    aside::client_aside,
     candidate::{Candidate, CandidateError, CandidateFlags},
     election::Election,
+    lease_client::lease_client,
 };
 use crate::api::dial::Address;
 
-#[derive(Default)]
-struct Standing {
-    /// While this master holds the Lease: when it must have stopped writing, unless it renews.
-    until: Option<Instant>,
-    /// From when this master is ready to act on the Lease. Cancelled when it loses that.
-    term: Option<CancellationToken>,
-    other_leader: Option<Address>,
+/// Which master leads, as far as this one knows.
+#[derive(Clone, Default)]
+pub struct Leadership(Arc<Mutex<Role>>);
+
+enum Role {
+    Leader(Tenure),
+    Standby(Standby),
 }
 
-/// What every task may ask about the election.
-#[derive(Clone, Default)]
-pub struct Leadership(Arc<Mutex<Standing>>);
+impl Default for Role {
+    fn default() -> Self {
+        Self::Standby(Standby::default())
+    }
+}
 
 /// This master does not lead.
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Standby {
     pub leader: Option<Address>,
 }
 
 impl Leadership {
-    /// This reads the clock, so it is right even in a process that has just been thawed.
     pub fn leads(&self) -> bool {
-        self.term().is_ok()
+        self.check().is_ok()
     }
 
-    /// A token that is cancelled when this master stops leading.
-    pub fn term(&self) -> Result<CancellationToken, Standby> {
-        let standing = self.0.lock();
-        match (&standing.term, standing.until) {
-            (Some(term), Some(until)) if Instant::now() < until => Ok(term.clone()),
-            _ => Err(Standby {
-                leader: standing.other_leader.clone(),
-            }),
+    pub fn check(&self) -> Result<(), Standby> {
+        match &*self.0.lock() {
+            Role::Leader(tenure) if tenure.is_current() => Ok(()),
+            Role::Leader(_) => Err(Standby::default()),
+            Role::Standby(standby) => Err(standby.clone()),
         }
     }
 
-    /// Runs `work`, which makes no step unless this master leads. `None` if it was cut short.
+    /// As [`Tenure::run`], in the tenure that is under way.
     pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let term = self.term().ok()?;
+        let tenure = match &*self.0.lock() {
+            Role::Leader(tenure) => tenure.clone(),
+            Role::Standby(_) => return None,
+        };
+        tenure.run(work).await
+    }
+
+    fn lead(&self, tenure: Tenure) {
+        *self.0.lock() = Role::Leader(tenure);
+    }
+
+    fn stand_by(&self, leader: Option<Address>) {
+        let before = std::mem::replace(&mut *self.0.lock(), Role::Standby(Standby { leader }));
+        if let Role::Leader(tenure) = before {
+            tenure.lost.cancel();
+        }
+    }
+}
+
+/// One unbroken hold on the Lease.
+#[derive(Clone)]
+pub struct Tenure {
+    /// When this master must have stopped writing, unless it renews the Lease.
+    until: Arc<Mutex<Instant>>,
+    lost: CancellationToken,
+    /// A copy of the admins' pause, which the Lease carries in an annotation.
+    pause: watch::Sender<Option<String>>,
+}
+
+impl Tenure {
+    fn new(until: Instant, pause: Option<String>) -> Self {
+        Self {
+            until: Arc::new(until.into()),
+            lost: CancellationToken::new(),
+            pause: watch::Sender::new(pause),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn unending() -> Self {
+        Self::new(Instant::now() + std::time::Duration::from_hours(24), None)
+    }
+
+    /// This reads the clock, so it is right even in a process that has just been thawed.
+    pub fn is_current(&self) -> bool {
+        !self.lost.is_cancelled() && Instant::now() < *self.until.lock()
+    }
+
+    /// Returns when the Lease is lost.
+    pub async fn ended(&self) {
+        self.lost.cancelled().await;
+    }
+
+    /// Runs `work`, which makes no step once the tenure is over. `None` if it was cut short.
+    pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(work);
         let fenced = poll_fn(|context| {
-            if self.leads() && !term.is_cancelled() {
+            if self.is_current() {
                 work.as_mut().poll(context).map(Some)
             } else {
                 Poll::Ready(None)
             }
         });
-        term.run_until_cancelled(fenced).await.flatten()
+        self.lost.run_until_cancelled(fenced).await.flatten()
     }
 
-    /// The Lease is held, and what the last leader stored has been read.
-    pub(super) fn begin_term(&self) {
-        self.0.lock().term = Some(CancellationToken::new());
+    pub fn pause_on_lease(&self) -> Option<String> {
+        self.pause.borrow().clone()
     }
 
-    fn hold_until(&self, until: Instant) {
-        let mut standing = self.0.lock();
-        (standing.until, standing.other_leader) = (Some(until), None);
-    }
-
-    fn stand_by(&self, other_leader: Option<Address>) {
-        let standing = Standing {
-            other_leader,
-            ..Standing::default()
-        };
-        let before = std::mem::replace(&mut *self.0.lock(), standing);
-        if let Some(term) = before.term {
-            term.cancel();
+    /// The Lease is renewed at once, and has it from then on.
+    pub fn set_pause_on_lease(&self, pause: Option<String>) {
+        if *self.pause.borrow() != pause {
+            self.pause.send_replace(pause);
         }
     }
 }
@@ -101,10 +143,9 @@ mod tests {
     async fn work_that_wakes_after_the_lease_has_run_out_makes_no_step() {
         let leadership = Leadership::default();
         let nap = |seconds| tokio::time::sleep(Duration::from_secs(seconds));
-        leadership.hold_until(Instant::now() + Duration::from_secs(10));
         assert_eq!(leadership.while_leading(nap(0)).await, None);
 
-        leadership.begin_term();
+        leadership.lead(Tenure::new(Instant::now() + Duration::from_secs(10), None));
         assert_eq!(leadership.while_leading(nap(9)).await, Some(()));
         let mut stepped = false;
         let late = async {

@@ -10,8 +10,9 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
-    RuleError, RuleSet, Skipped,
+    RuleError, RuleSet,
     engine::{End, Trace, evaluate_labels},
+    holds::Hold,
 };
 use crate::{
     api::nfd,
@@ -64,6 +65,16 @@ impl CustomRules {
             rule("rdma.available", "kernel.loadedmodule", &modules, loaded),
         ];
         Self::new("built-in", rules)
+    }
+
+    /// The rules in the long form.
+    pub fn written(&self) -> &[nfd::Rule] {
+        &self.written
+    }
+
+    /// The rules that fail on every node, which are those whose template does not parse.
+    pub fn problems(&self) -> impl Iterator<Item = RuleError> {
+        self.compiled.problems()
     }
 
     /// The same rules, called `name` in errors: the file that they are from, say.
@@ -130,7 +141,8 @@ pub struct Outcome {
     /// Keys are as written. `@` values are resolved; a label whose attribute is missing is left out.
     pub labels: Attributes,
     pub errors: Vec<RuleError>,
-    pub skipped: Vec<Skipped>,
+    /// For the rules that are skipped or broken.
+    pub holds: Vec<Hold>,
     /// Each label that a rule asks for, or would. Those of rules that match are in order.
     pub origins: Vec<Origin>,
 }
@@ -147,7 +159,7 @@ pub fn run<'a>(lists: impl IntoIterator<Item = &'a CustomRules>, features: &Feat
             .collect(),
         labels: evaluation.labels,
         errors: evaluation.errors,
-        skipped: evaluation.skipped,
+        holds: evaluation.holds,
     }
 }
 

@@ -169,5 +169,5 @@ fn rdma_labels_need_a_mellanox_device_and_both_modules() {
     );
     let unsure = outcome("15b3", Reading::Unknown("unreadable".into()));
     assert_eq!(unsure.labels, only("rdma.capable"));
-    assert!(unsure.skipped[0].labels.contains("rdma.available"));
+    assert!(unsure.holds[0].scope.describe() == ["label rdma.available"]);
 }

@@ -12,20 +12,7 @@ use serde::{
 };
 use serde_json::Value;
 
-use super::{CustomRules, RuleError};
 use crate::{api::nfd, features::Attributes, files::yaml::Spellings};
-
-impl CustomRules {
-    /// The rules in the long form.
-    pub fn written(&self) -> &[nfd::Rule] {
-        &self.written
-    }
-
-    /// The rules that fail on every node, which are those whose template does not parse.
-    pub fn problems(&self) -> impl Iterator<Item = RuleError> {
-        self.compiled.problems()
-    }
-}
 
 /// A condition on the node's features, and the labels that the node gets if it holds.
 #[derive(Default, Deserialize, JsonSchema)]

@@ -1,8 +1,7 @@
 //! Runs rules in order for one node, and gathers what they give.
 
-use std::{collections::BTreeSet, fmt};
-
 use super::{
+    outputs::Outputs,
     rule::Rule,
     rule_set::{RuleError, RuleSet},
     scope::{Scope, resolve},
@@ -12,8 +11,12 @@ use super::{
 use crate::{
     api::nfd::Taint,
     features::{Attributes, Features},
-    rules::names,
-    text,
+    rules::{
+        holds::{self, Hold, Reason},
+        key_pattern::KeyPattern,
+        names,
+        provenance::{Input, Rank},
+    },
 };
 
 /// Where to note what became of each rule, if anyone wants to know. Rules that match are in order.
@@ -30,29 +33,8 @@ pub struct Evaluation {
     /// The node's features and `rule.matched`, for [`super::resolve`].
     pub features: Features,
     pub errors: Vec<RuleError>,
-    pub skipped: Vec<Skipped>,
-}
-
-/// A rule whose output nobody can tell. What it gave before should stay as it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Skipped {
-    pub object: String,
-    /// Escaped.
-    pub rule: String,
-    /// Escaped.
-    pub reason: String,
-    /// The keys that it would set, as far as they are known.
-    pub labels: BTreeSet<String>,
-    pub annotations: BTreeSet<String>,
-    pub resources: BTreeSet<String>,
-    pub taints: BTreeSet<String>,
-}
-
-impl fmt::Display for Skipped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (object, Self { rule, reason, .. }) = (text::escape(&self.object), self);
-        write!(f, "{object}: rule \"{rule}\" was skipped: {reason}")
-    }
+    /// For each rule whose output nobody can tell. Ranks count the rules that matched.
+    pub holds: Vec<Hold>,
 }
 
 /// A rule whose output counts.
@@ -64,8 +46,13 @@ pub struct Matched<'a> {
 }
 
 impl Matched<'_> {
-    pub fn error(&self, cause: &str) -> RuleError {
-        self.set.error(self.rule, cause)
+    pub fn input(&self) -> Input {
+        self.set.input(self.rule)
+    }
+
+    /// The keys that earlier versions of the rule could give, and this one cannot.
+    pub fn former_outputs(&self) -> Outputs {
+        self.set.former_outputs(self.rule)
     }
 }
 
@@ -78,7 +65,7 @@ pub fn evaluate<'a>(
     auto_prefix: bool,
     traces: Traces<'_, 'a>,
 ) -> (Evaluation, Vec<Matched<'a>>) {
-    let (mut evaluation, matches) = settle(sets, features, auto_prefix, traces);
+    let (mut evaluation, matches) = find_matches(sets, features, auto_prefix, traces);
     let qualify = |map| qualify(map, auto_prefix);
     for Matched { rule, labels, .. } in &matches {
         evaluation.labels.extend(qualify(labels));
@@ -96,7 +83,7 @@ pub fn evaluate_labels<'a>(
     features: &Features,
     traces: Traces<'_, 'a>,
 ) -> Evaluation {
-    let (mut evaluation, matches) = settle(sets, features, false, traces);
+    let (mut evaluation, matches) = find_matches(sets, features, false, traces);
     for Matched { set, rule, labels } in matches {
         for (key, value) in labels {
             match resolve(&value, &evaluation.features) {
@@ -113,7 +100,7 @@ pub fn evaluate_labels<'a>(
 }
 
 /// An evaluation that has no output yet, and the rules whose output counts.
-fn settle<'a>(
+fn find_matches<'a>(
     sets: impl IntoIterator<Item = &'a RuleSet>,
     features: &Features,
     auto_prefix: bool,
@@ -122,39 +109,25 @@ fn settle<'a>(
     let mut scope = Scope::new(features);
     let mut evaluation = Evaluation::default();
     let mut matches = Vec::new();
-    let keys = |map: &Attributes| qualify(map, auto_prefix).into_keys().collect();
-
-    let steps = run(
-        sets,
-        &mut scope,
-        &mut evaluation.errors,
-        traces.as_deref_mut(),
-    );
-    for Step { set, rule, labels } in steps {
-        let (label_keys, reason) = match labels {
-            Err(reason) => (keys(&rule.labels.fixed), reason),
-            Ok(labels) => {
+    let errors = &mut evaluation.errors;
+    for step in run(sets, &mut scope, errors, traces.as_deref_mut()) {
+        let undecided = match step {
+            Step::Undecided(undecided) => *undecided,
+            Step::Matched(hit) => {
+                let Matched { set, rule, labels } = &hit;
                 // `@` values are looked up after the last rule, so this cannot be told sooner.
                 let mut values = labels.values().chain(rule.resources.values());
-                let Some(reason) = values.find_map(|value| scope.blocks(value)) else {
+                let Some(cause) = values.find_map(|value| scope.blocks(value)) else {
                     note(&mut traces, set, rule, || End::Matched(labels.clone()));
-                    matches.push(Matched { set, rule, labels });
+                    matches.push(hit);
                     continue;
                 };
-                (keys(&labels), reason)
+                let mut skipped = Undecided::skipped(set, rule, &cause, &mut traces);
+                skipped.outputs.labels = labels.keys().map(KeyPattern::new).collect();
+                skipped
             }
         };
-        let shown = set.error(rule, &reason);
-        note(&mut traces, set, rule, || End::Skipped(shown.cause.clone()));
-        evaluation.skipped.push(Skipped {
-            object: shown.object,
-            rule: shown.rule,
-            reason: shown.cause,
-            labels: label_keys,
-            annotations: keys(&rule.annotations),
-            resources: keys(&rule.resources),
-            taints: rule.taints.iter().map(|taint| taint.key.clone()).collect(),
-        });
+        (evaluation.holds).push(undecided.hold(auto_prefix, matches.len()));
     }
     evaluation.features = scope.into_features();
     (evaluation, matches)
@@ -185,7 +158,7 @@ fn qualify(map: &Attributes, auto_prefix: bool) -> Attributes {
 pub enum Verdict {
     Yes,
     No,
-    /// No rule matched, but one was skipped: the node should stay in, or out, as it is.
+    /// No rule matched, but one is skipped or broken: the node should stay in, or out, as it is.
     Unknown,
 }
 
@@ -200,7 +173,7 @@ pub struct Membership {
 pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     let mut errors = Vec::new();
     let steps = run([group], &mut Scope::new(features), &mut errors, None);
-    let verdict = if steps.iter().any(|step| step.labels.is_ok()) {
+    let verdict = if steps.iter().any(|step| matches!(step, Step::Matched(_))) {
         Verdict::Yes
     } else if steps.is_empty() {
         Verdict::No
@@ -210,11 +183,78 @@ pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     Membership { verdict, errors }
 }
 
-/// A rule that matched, with its labels, or was skipped, with the reason.
-struct Step<'a> {
-    set: &'a RuleSet,
-    rule: &'a Rule,
-    labels: Result<Attributes, String>,
+/// A rule that gives something, or might.
+enum Step<'a> {
+    Matched(Matched<'a>),
+    Undecided(Box<Undecided>),
+}
+
+/// Rules whose output nobody can tell, and what they could have given.
+struct Undecided {
+    input: Input,
+    outputs: Outputs,
+    reason: Reason,
+}
+
+impl Undecided {
+    fn skipped<'a>(
+        set: &'a RuleSet,
+        rule: &'a Rule,
+        cause: &str,
+        traces: &mut Traces<'_, 'a>,
+    ) -> Self {
+        let error = set.error(rule, cause);
+        note(traces, set, rule, || End::Skipped(error.cause.clone()));
+        Self {
+            input: set.input(rule),
+            outputs: rule.outputs.clone(),
+            reason: Reason::SkippedRule(error),
+        }
+    }
+
+    /// The edit that broke the rule may have changed its keys or its name as well.
+    fn broken(set: &RuleSet, rule: &Rule, error: RuleError) -> Self {
+        let (input, outputs) = (set.input(rule), rule.outputs.and(&set.former_outputs(rule)));
+        Self {
+            input: if outputs.was_renamed {
+                input.whole()
+            } else {
+                input
+            },
+            outputs,
+            reason: Reason::BrokenRule(error),
+        }
+    }
+
+    fn unread(set: &RuleSet, why: &str) -> Self {
+        let any = || [KeyPattern::any()].into();
+        Self {
+            input: Input::Rule {
+                object: set.name().into(),
+                rule: String::new(),
+            },
+            outputs: Outputs {
+                labels: any(),
+                annotations: any(),
+                resources: any(),
+                taints: any(),
+                vars: any(),
+                was_renamed: false,
+            },
+            reason: Reason::UnknownObjects(why.into()),
+        }
+    }
+
+    fn hold(self, auto_prefix: bool, rank: Rank) -> Hold {
+        Hold {
+            scope: holds::Scope::Output {
+                input: self.input,
+                keys: self.outputs.on_node(auto_prefix),
+                rank,
+            },
+            reason: self.reason,
+        }
+    }
 }
 
 fn run<'a>(
@@ -224,40 +264,44 @@ fn run<'a>(
     mut traces: Traces<'_, 'a>,
 ) -> Vec<Step<'a>> {
     let mut steps = Vec::new();
+    let leave_undecided = |scope: &mut Scope<'_>, undecided: Undecided| {
+        scope.doubt(undecided.outputs.matched_names());
+        Step::Undecided(Box::new(undecided))
+    };
     for set in sets {
-        if set.is_unknown() {
-            scope.note_skipped_rule();
+        if let Some(why) = set.why_unknown() {
+            steps.push(leave_undecided(scope, Undecided::unread(set, why)));
         }
         for rule in set.rules() {
             let mut misses = Vec::new();
-            let result = rule.run(scope, traces.is_some().then_some(&mut misses));
-            if let Err(Stop::Failed(cause) | Stop::Unsupported(cause)) = &result {
-                // A rule with several mistakes is still reported once, the same on every node.
-                errors.push(set.error(rule, rule.problem().as_ref().unwrap_or(cause)));
-            }
-            let labels = match result {
+            match rule.run(scope, traces.is_some().then_some(&mut misses)) {
                 Ok(None) => {
                     // Even a miss brings the set into being, which `DoesNotExist` can tell.
                     scope.give([]);
                     note(&mut traces, set, rule, || End::Missed(misses));
-                    continue;
                 }
                 Ok(Some(output)) => {
-                    scope.give(output.labels.clone().into_iter().chain(output.vars));
-                    Ok(output.labels)
+                    let labels = output.labels;
+                    scope.give(labels.clone().into_iter().chain(output.vars));
+                    steps.push(Step::Matched(Matched { set, rule, labels }));
                 }
-                Err(Stop::Failed(cause)) => {
+                Err(Stop::Unknown(cause)) => {
+                    let skipped = Undecided::skipped(set, rule, &cause, &mut traces);
+                    steps.push(leave_undecided(scope, skipped));
+                }
+                Err(ref stop @ (Stop::UnusableData(ref cause) | Stop::Broken(ref cause))) => {
                     note(&mut traces, set, rule, || {
-                        End::Failed(set.error(rule, &cause).cause)
+                        End::Failed(set.error(rule, cause).cause)
                     });
-                    continue;
+                    // A rule with several mistakes is still reported once, the same on every node.
+                    let error = set.error(rule, rule.problem().as_ref().unwrap_or(cause));
+                    if matches!(stop, Stop::Broken(_)) {
+                        let broken = Undecided::broken(set, rule, error.clone());
+                        steps.push(leave_undecided(scope, broken));
+                    }
+                    errors.push(error);
                 }
-                Err(Stop::Unknown(reason) | Stop::Unsupported(reason)) => {
-                    scope.note_skipped_rule();
-                    Err(reason)
-                }
-            };
-            steps.push(Step { set, rule, labels });
+            }
         }
     }
     steps

@@ -3,6 +3,7 @@
 
 mod evaluate;
 mod expression;
+mod outputs;
 mod pairs;
 mod rule;
 mod rule_set;
@@ -14,8 +15,9 @@ mod tests;
 mod trace;
 mod version;
 
-pub use evaluate::{Matched, Skipped, Traces, Verdict, evaluate, evaluate_labels, membership};
-pub use rule::expressions;
+pub use evaluate::{Evaluation, Matched, Traces, Verdict, evaluate, evaluate_labels, membership};
+pub use outputs::OutputHistory;
+pub use rule::{expressions, taint_pattern};
 pub use rule_set::{RuleError, RuleSet};
-pub use scope::resolve;
+pub use scope::{is_reference, resolve};
 pub use trace::{End, Trace};

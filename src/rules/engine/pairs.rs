@@ -1,9 +1,14 @@
 //! A rule's labels, or its vars.
 
+use std::collections::BTreeSet;
+
 use super::stop::Stop;
 use crate::{
     features::Attributes,
-    rules::template::{Data, Template, TemplateError},
+    rules::{
+        key_pattern::KeyPattern,
+        template::{Data, Template, TemplateError},
+    },
     text,
 };
 
@@ -13,17 +18,23 @@ pub struct Pairs {
     pub fixed: Attributes,
     /// The template's field, for errors.
     field: &'static str,
-    source: String,
+    /// The keys that the template can print.
+    printable: BTreeSet<KeyPattern>,
     template: Option<Result<Template, TemplateError>>,
 }
 
 impl Pairs {
     pub fn compile(field: &'static str, source: &str, fixed: &Attributes) -> Self {
+        let template = (!source.is_empty()).then(|| Template::compile(source));
         Self {
             fixed: fixed.clone(),
             field,
-            source: source.into(),
-            template: (!source.is_empty()).then(|| Template::compile(source)),
+            printable: match &template {
+                None => BTreeSet::new(),
+                Some(Ok(template)) => template.keys(),
+                Some(Err(_)) => [KeyPattern::any()].into(),
+            },
+            template,
         }
     }
 
@@ -31,17 +42,15 @@ impl Pairs {
         self.template.is_some()
     }
 
-    /// Whether a line of the template has the shape of `key=...`, its actions standing for any text.
-    /// That is a guess: what a template prints is known only by running it.
+    /// Whether `key` has the shape of one that the template prints.
     pub fn might_print(&self, key: &str) -> bool {
-        const ACTION: char = '\0';
-        let mut parts = self.source.split("{{");
-        let first = parts.next();
-        let rest = parts.map(|part| part.split_once("}}").map_or("", |(_, text)| text));
-        let texts: Vec<_> = first.into_iter().chain(rest).collect();
-        let shape = texts.join(&ACTION.to_string());
-        let mut keys = shape.lines().filter_map(|line| line.split_once('='));
-        keys.any(|(shape, _)| fits(shape.split(ACTION).map(str::trim), key))
+        self.printable.iter().any(|pattern| pattern.matches(key))
+    }
+
+    /// All that it can give.
+    pub fn keys(&self) -> BTreeSet<KeyPattern> {
+        let fixed = self.fixed.keys().map(KeyPattern::new);
+        fixed.chain(self.printable.iter().cloned()).collect()
     }
 
     pub fn problem(&self) -> Option<String> {
@@ -56,14 +65,7 @@ impl Pairs {
             Some(Ok(template)) => template.render(data),
             Some(Err(error)) => Err(error.clone()),
         };
-        let printed = printed.map_err(|error| {
-            let cause = format!("{field}: {error}");
-            if error.is_unsupported_function() {
-                Stop::Unsupported(cause)
-            } else {
-                Stop::Failed(cause)
-            }
-        })?;
+        let printed = printed.map_err(|error| Stop::Broken(format!("{field}: {error}")))?;
         for line in printed
             .lines()
             .map(str::trim)
@@ -71,7 +73,7 @@ impl Pairs {
         {
             let (key, value) = line.split_once('=').ok_or_else(|| {
                 let line = text::shorten(line, 100);
-                Stop::Failed(format!(
+                Stop::Broken(format!(
                     "{field}: it printed \"{line}\", which is not key=value"
                 ))
             })?;
@@ -79,17 +81,4 @@ impl Pairs {
         }
         Ok(())
     }
-}
-
-/// Whether `text` is `pieces`, with anything between them.
-fn fits<'a>(mut pieces: impl DoubleEndedIterator<Item = &'a str>, text: &str) -> bool {
-    let Some(rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else {
-        return false;
-    };
-    let Some(last) = pieces.next_back() else {
-        return rest.is_empty();
-    };
-    rest.strip_suffix(last)
-        .and_then(|middle| pieces.try_fold(middle, |rest, piece| Some(rest.split_once(piece)?.1)))
-        .is_some()
 }

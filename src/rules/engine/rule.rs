@@ -3,8 +3,9 @@
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    outputs::Outputs,
     pairs::Pairs,
-    scope::{Scope, SetId},
+    scope::{Scope, SetId, split_reference},
     stop::Stop,
     term::{Term, TermError},
 };
@@ -14,7 +15,7 @@ use crate::{
         v1::FailedTerm,
     },
     features::Attributes,
-    rules::{memo::Memo, template::Data},
+    rules::{filter::TAINT_EFFECTS, key_pattern::KeyPattern, memo::Memo, template::Data},
 };
 
 /// Roughly what a label or a var takes beyond its text.
@@ -32,6 +33,8 @@ pub struct Rule {
     pub annotations: Attributes,
     pub resources: Attributes,
     pub taints: Vec<Taint>,
+    /// All the keys that it can give.
+    pub outputs: Outputs,
     match_any: Vec<Vec<Term>>,
     match_features: Vec<Term>,
     /// By the sets that its terms read. Only a rule that is slow to run has one.
@@ -51,10 +54,21 @@ impl Rule {
     pub fn compile(written: &nfd::Rule, leash: Option<&CancellationToken>) -> Self {
         let terms = |terms: &[nfd::Term]| terms.iter().map(Term::compile).collect();
         let alternatives = written.match_any.iter();
+        let labels = Pairs::compile("labelsTemplate", &written.labels_template, &written.labels);
+        let vars = Pairs::compile("varsTemplate", &written.vars_template, &written.vars);
+        let keys = |map: &Attributes| map.keys().map(KeyPattern::new).collect();
         let mut rule = Self {
             name: written.name.clone(),
-            labels: Pairs::compile("labelsTemplate", &written.labels_template, &written.labels),
-            vars: Pairs::compile("varsTemplate", &written.vars_template, &written.vars),
+            outputs: Outputs {
+                labels: labels.keys(),
+                annotations: keys(&written.annotations),
+                resources: keys(&written.extended_resources),
+                taints: written.taints.iter().map(taint_pattern).collect(),
+                vars: vars.keys(),
+                was_renamed: false,
+            },
+            labels,
+            vars,
             annotations: written.annotations.clone(),
             resources: written.extended_resources.clone(),
             taints: written.taints.clone(),
@@ -71,6 +85,13 @@ impl Rule {
 
     fn terms(&self) -> impl Iterator<Item = &Term> {
         self.match_any.iter().flatten().chain(&self.match_features)
+    }
+
+    /// The names of the sets that its terms and its `@` values read.
+    pub fn sets(&self) -> impl Iterator<Item = &str> {
+        let values = self.labels.fixed.values().chain(self.resources.values());
+        let looked_up = values.filter_map(|value| Some(split_reference(value)?.0));
+        self.terms().map(|term| term.set.as_str()).chain(looked_up)
     }
 
     fn is_templated(&self) -> bool {
@@ -110,22 +131,17 @@ impl Rule {
     fn work_out(&self, scope: &Scope<'_>, mut misses: Misses<'_>) -> Ran {
         let templated = self.is_templated();
         let mut output = Output::default();
-        let mut unsupported = None;
+        let mut failure = None;
         let mut attempt = |terms: &[Term], misses: Misses<'_>| {
             let mut data = templated.then(Data::new);
             if !self.all_hold(terms, scope, data.as_mut(), misses)? {
                 return Ok(false);
             }
             let Some(data) = data else { return Ok(true) };
-            for printed in [
-                self.labels.print(&data, &mut output.labels),
-                self.vars.print(&data, &mut output.vars),
-            ] {
-                match printed {
-                    // It counts only if the rest of the rule holds too.
-                    Err(stop @ Stop::Unsupported(_)) => _ = unsupported.get_or_insert(stop),
-                    other => other?,
-                }
+            if failure.is_none() {
+                // A template's failure counts only if the rest of the rule holds too.
+                let labels = self.labels.print(&data, &mut output.labels);
+                failure = (labels.and_then(|()| self.vars.print(&data, &mut output.vars))).err();
             }
             Ok(true)
         };
@@ -147,7 +163,7 @@ impl Rule {
         if !self.match_features.is_empty() && !attempt(&self.match_features, misses)? {
             return Ok(None);
         }
-        if let Some(stop) = unsupported {
+        if let Some(stop) = failure {
             return Err(stop);
         }
         output.labels.extend(self.labels.fixed.clone());
@@ -166,7 +182,9 @@ impl Rule {
         self.may_go_on()?;
         for term in terms {
             self.may_go_on()?;
-            let set = scope.read(&term.set).map_err(Stop::Unknown)?;
+            let set = scope
+                .read(&term.set, |it| term.may_read(it))
+                .map_err(Stop::Unknown)?;
             let holds = set.map_or(Ok(false), |set| {
                 let items = data.as_deref_mut().map(|data| {
                     let (domain, feature) = term.feature.split_once('.').unwrap_or((&term.set, ""));
@@ -175,7 +193,7 @@ impl Rule {
                 });
                 term.holds(set, items)
             });
-            if !holds.map_err(|error| Stop::Failed(error.to_string()))? {
+            if !holds.map_err(|error| self.failure(&error))? {
                 if let Some(misses) = misses {
                     misses.extend(term.failures(set));
                 }
@@ -185,11 +203,28 @@ impl Rule {
         Ok(true)
     }
 
+    /// In a rule whose expressions are all sound, only the node's data can make one fail.
+    fn failure(&self, error: &TermError<'_>) -> Stop {
+        match self.bad_expression() {
+            Some(_) => Stop::Broken(error.to_string()),
+            None => Stop::UnusableData(error.to_string()),
+        }
+    }
+
     fn may_go_on(&self) -> Result<(), Stop> {
         match &self.leash {
-            Some(leash) if leash.is_cancelled() => Err(Stop::Failed("it was called off".into())),
+            Some(leash) if leash.is_cancelled() => Err(Stop::Broken("it was called off".into())),
             _ => Ok(()),
         }
+    }
+}
+
+/// A taint whose effect is misspelt may be meant to have any.
+pub fn taint_pattern(taint: &Taint) -> KeyPattern {
+    if TAINT_EFFECTS.contains(&taint.effect.as_str()) {
+        KeyPattern::new(taint.identity())
+    } else {
+        KeyPattern::starting_with(&format!("{}:", taint.key))
     }
 }
 
@@ -208,6 +243,6 @@ fn weigh(ran: &Ran) -> usize {
         Ok(Some(output)) => (output.labels.iter().chain(&output.vars))
             .map(|(key, value)| PAIR_BYTES + key.len() + value.len())
             .sum(),
-        Err(Stop::Failed(why) | Stop::Unknown(why) | Stop::Unsupported(why)) => why.len(),
+        Err(Stop::UnusableData(why) | Stop::Broken(why) | Stop::Unknown(why)) => why.len(),
     }
 }

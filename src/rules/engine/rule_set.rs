@@ -1,11 +1,14 @@
 //! The rules of one object, compiled once for all nodes.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use tokio_util::sync::CancellationToken;
 
-use super::rule::Rule;
-use crate::{api::nfd, text};
+use super::{
+    outputs::{OutputHistory, Outputs},
+    rule::Rule,
+};
+use crate::{api::nfd, rules::provenance::Input, text};
 
 /// Errors quote users' text, and end up in Events, whose notes hold 1,024 bytes.
 const MAX_CAUSE_BYTES: usize = 600;
@@ -28,40 +31,90 @@ pub struct RuleError {
 pub struct RuleSet {
     name: String,
     rules: Arc<[Rule]>,
-    is_unknown: bool,
+    /// Why the rules' text cannot be had, if it cannot.
+    why_unknown: Option<String>,
+    /// What earlier versions of each rule could give.
+    earlier: Arc<OutputHistory>,
 }
 
 impl RuleSet {
     /// Never fails: a mistake stays in its rule, and [`Self::problems`] lists it.
     pub fn compile(name: &str, rules: &[nfd::Rule]) -> Self {
+        Self::new(name, rules.iter().map(|rule| Rule::compile(rule, None)))
+    }
+
+    fn new(name: &str, rules: impl Iterator<Item = Rule>) -> Self {
         Self {
             name: name.into(),
-            rules: rules.iter().map(|rule| Rule::compile(rule, None)).collect(),
-            is_unknown: false,
+            rules: rules.collect(),
+            why_unknown: None,
+            earlier: Arc::default(),
         }
     }
 
-    /// Stands for rules whose text cannot be had. Later rules that read what these gave are skipped.
-    pub fn unknown(name: &str) -> Self {
+    /// Stands for rules whose text cannot be had, and holds whatever they could have given.
+    pub fn unknown(name: &str, why: String) -> Self {
         Self {
-            is_unknown: true,
+            why_unknown: Some(why),
             ..Self::compile(name, &[])
         }
     }
 
-    pub fn is_unknown(&self) -> bool {
-        self.is_unknown
+    pub fn why_unknown(&self) -> Option<&str> {
+        self.why_unknown.as_deref()
+    }
+
+    /// The same rules, as an edit of an object with this `history`. A rule that the edit broke then
+    /// holds what it gave before, even if its keys or its name have changed too.
+    #[must_use]
+    pub fn after(self, history: &OutputHistory) -> Self {
+        if self.why_unknown.is_some() {
+            let earlier = Arc::new(history.clone());
+            return Self { earlier, ..self };
+        }
+        let names: BTreeSet<_> = self.rules.iter().map(|rule| &rule.name).collect();
+        let mut gone = (history.iter()).filter(|(name, _)| !names.contains(name));
+        let predecessor = |&name: &&String| {
+            // A new name is taken for that of a rule which has gone in the same edit.
+            let outputs = history.get(name).cloned().or_else(|| {
+                Some(Outputs {
+                    was_renamed: true,
+                    ..gone.next()?.1.clone()
+                })
+            });
+            Some((name.clone(), outputs?))
+        };
+        Self {
+            earlier: Arc::new(names.iter().filter_map(predecessor).collect()),
+            ..self
+        }
+    }
+
+    /// What to pass to [`Self::after`] for the object's next version.
+    pub fn history(&self) -> OutputHistory {
+        let mut history = OutputHistory::new();
+        for rule in self.rules.iter().filter(|rule| rule.problem().is_none()) {
+            let outputs = history.entry(rule.name.clone()).or_default();
+            *outputs = outputs.and(&rule.outputs);
+        }
+        for (name, earlier) in self.earlier.iter() {
+            let outputs = history.entry(name.clone()).or_default();
+            *outputs = outputs.and(&earlier.dropped_by(outputs));
+        }
+        history
+    }
+
+    /// The keys that earlier versions of `rule` could give, and it cannot.
+    pub(super) fn former_outputs(&self, rule: &Rule) -> Outputs {
+        let earlier = self.earlier.get(&rule.name);
+        earlier.map_or_else(Outputs::default, |it| it.dropped_by(&rule.outputs))
     }
 
     /// For rules that someone only wants to try. Once `leash` is cancelled they stop within one
     /// term or one render, and what they give means nothing.
     pub fn compile_on_leash(name: &str, rules: &[nfd::Rule], leash: &CancellationToken) -> Self {
         let rules = rules.iter().take_while(|_| !leash.is_cancelled());
-        Self {
-            name: name.into(),
-            rules: rules.map(|rule| Rule::compile(rule, Some(leash))).collect(),
-            is_unknown: false,
-        }
+        Self::new(name, rules.map(|rule| Rule::compile(rule, Some(leash))))
     }
 
     /// As [`Self::compile`], for [`super::membership`].
@@ -101,6 +154,17 @@ impl RuleSet {
     pub fn bad_expression(&self) -> Option<RuleError> {
         let mut rules = self.rules.iter();
         rules.find_map(|rule| Some(self.error(rule, &rule.bad_expression()?.to_string())))
+    }
+
+    /// Each set that a rule reads, with an error that names that rule and has no cause yet.
+    pub fn sets(&self) -> impl Iterator<Item = (&str, RuleError)> {
+        let rules = self.rules.iter();
+        rules.flat_map(|rule| rule.sets().map(|set| (set, self.error(rule, ""))))
+    }
+
+    pub(super) fn input(&self, rule: &Rule) -> Input {
+        let RuleError { object, rule, .. } = self.error(rule, "");
+        Input::Rule { object, rule }
     }
 
     pub(super) fn rules(&self) -> &[Rule] {

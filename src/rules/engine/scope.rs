@@ -8,6 +8,7 @@ use std::{
 
 use crate::{
     features::{Attributes, FeatureSet, Features, Reading},
+    rules::key_pattern::KeyPattern,
     text,
 };
 
@@ -45,8 +46,8 @@ pub struct Scope<'a> {
     given: Option<Attributes>,
     /// That as a set, which few rules read.
     matched: OnceCell<FeatureSet>,
-    /// Whether [`MATCHED`] may lack something, because a rule was skipped.
-    incomplete: bool,
+    /// What rules that are skipped or broken might have given; `None` if there is no such rule.
+    doubted: Option<Vec<KeyPattern>>,
 }
 
 impl<'a> Scope<'a> {
@@ -55,17 +56,24 @@ impl<'a> Scope<'a> {
             features,
             given: None,
             matched: OnceCell::new(),
-            incomplete: false,
+            doubted: None,
         }
     }
 
-    /// The set, `None` if the node lacks it, or else why nobody can tell.
-    pub fn read(&self, name: &str) -> Result<Option<&FeatureSet>, String> {
+    /// The set, `None` if the node lacks it, or else why nobody can tell. `reads` says whether the
+    /// caller looks at elements with names of a given shape.
+    pub fn read(
+        &self,
+        name: &str,
+        reads: impl Fn(&KeyPattern) -> bool,
+    ) -> Result<Option<&FeatureSet>, String> {
+        // Until a rule has run, even whether the set exists is in doubt.
+        let is_in_doubt = |names: &Vec<_>| self.given.is_none() || names.iter().any(&reads);
         match (self.features.reading(name), &self.given) {
             (Reading::Unknown(reason), _) => Err(format!("{name} could not be read: {reason}")),
-            _ if name == MATCHED && self.incomplete => {
-                Err(format!("it reads {MATCHED}, and another rule was skipped"))
-            }
+            _ if name == MATCHED && self.doubted.as_ref().is_some_and(is_in_doubt) => Err(format!(
+                "it reads from {MATCHED} what a skipped or broken rule might have given"
+            )),
             (_, Some(given)) if name == MATCHED => {
                 Ok(Some(self.matched.get_or_init(|| self.as_set(given))))
             }
@@ -88,8 +96,8 @@ impl<'a> Scope<'a> {
 
     /// Why nobody can tell what `value` stands for, if it is an `@` value of that kind.
     pub fn blocks(&self, value: &str) -> Option<String> {
-        let (set, _) = split_reference(value.strip_prefix('@')?)?;
-        self.read(set).err()
+        let (set, element) = split_reference(value)?;
+        self.read(set, |names| names.matches(element)).err()
     }
 
     /// Adds a rule's output to [`MATCHED`], which from then on exists.
@@ -108,8 +116,9 @@ impl<'a> Scope<'a> {
         set
     }
 
-    pub fn note_skipped_rule(&mut self) {
-        self.incomplete = true;
+    /// Notes that [`MATCHED`] may lack, or have the wrong value for, names of these shapes.
+    pub fn doubt<'p>(&mut self, names: impl Iterator<Item = &'p KeyPattern>) {
+        self.doubted.get_or_insert_default().extend(names.cloned());
     }
 
     pub fn into_features(self) -> Features {
@@ -137,12 +146,11 @@ pub enum ResolveError {
 
 /// The attribute that `@domain.feature.element` stands for. Any other value stands for itself.
 pub fn resolve<'a>(value: &'a str, features: &'a Features) -> Result<&'a str, ResolveError> {
-    let Some(reference) = value.strip_prefix('@') else {
+    if !value.starts_with('@') {
         return Ok(value);
-    };
+    }
     let shown = || text::escape(&text::shorten(value, 200));
-    let (set, element) =
-        split_reference(reference).ok_or_else(|| ResolveError::Malformed(shown()))?;
+    let (set, element) = split_reference(value).ok_or_else(|| ResolveError::Malformed(shown()))?;
     match features.reading(set) {
         Reading::Found(set) => set.attribute(element),
         Reading::Absent => None,
@@ -151,8 +159,14 @@ pub fn resolve<'a>(value: &'a str, features: &'a Features) -> Result<&'a str, Re
     .ok_or_else(|| ResolveError::Missing(shown()))
 }
 
-/// Splits at the second dot: the element's name may have more.
-fn split_reference(reference: &str) -> Option<(&str, &str)> {
+/// Whether `value` has the form `@domain.feature.element`.
+pub fn is_reference(value: &str) -> bool {
+    split_reference(value).is_some()
+}
+
+/// The set and the element of an `@` value. It splits at the second dot: the element may have more.
+pub fn split_reference(value: &str) -> Option<(&str, &str)> {
+    let reference = value.strip_prefix('@')?;
     let (dot, _) = reference.match_indices('.').nth(1)?;
     Some((&reference[..dot], &reference[dot + 1..]))
 }

@@ -2,10 +2,10 @@
 
 #[derive(Clone, Debug)]
 pub enum Stop {
-    /// It is at fault, and gives nothing.
-    Failed(String),
-    /// It reads a set that is unknown.
+    /// It is sound, and the node has data that it cannot use. It gives nothing there, as in NFD.
+    UnusableData(String),
+    /// It has a mistake, so nobody can tell what it is meant to give.
+    Broken(String),
+    /// It reads something that is unknown.
     Unknown(String),
-    /// It matches, and only a function that we lack keeps us from its output.
-    Unsupported(String),
 }

@@ -79,11 +79,7 @@ pub fn of_rule(trace: &Trace<'_>) -> Vec<Wish> {
         if let (End::Matched(_), Err(refusal)) = (&trace.end, filter::check_taint(taint.clone())) {
             (claim.outcome, claim.reason) = (DROPPED.into(), refusal.to_string());
         }
-        wishes.push((
-            Kind::Taint,
-            format!("{}:{}", taint.key, taint.effect),
-            claim,
-        ));
+        wishes.push((Kind::Taint, taint.identity(), claim));
     }
     wishes
 }

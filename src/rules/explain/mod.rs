@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use self::claims::{APPLIED, DROPPED, OVERRIDDEN};
 use super::{
     RuleSet,
-    desired::{self, Contribution, Desired},
+    desired::{self, Contribution, Desired, Present},
     engine::Trace,
     filter::{Kind, Policy, Refusal},
     names::{self, FEATURE_NAMESPACE},
@@ -58,10 +58,17 @@ impl<'a> Ledger<'a> {
         parties: &[Party<'_>],
         rules: impl IntoIterator<Item = &'a RuleSet>,
         policy: &Policy,
+        present: Present<'_>,
     ) -> Self {
         let mut traces = Vec::new();
         let mut ledger = Self {
-            desired: desired::desire_traced(contributions, rules, policy, Some(&mut traces)),
+            desired: desired::desire_traced(
+                contributions,
+                rules,
+                policy,
+                present,
+                Some(&mut traces),
+            ),
             bare_keys: policy.bare_keys,
             ..Self::default()
         };
@@ -177,20 +184,6 @@ impl<'a> Ledger<'a> {
                 // Of a share that is dropped whole, only one item is listed.
                 _ => "with the rest from the same source, it is too much for one Node".into(),
             };
-        }
-    }
-}
-
-impl Desired {
-    /// A taint's `key` is `key:Effect`.
-    fn value(&self, kind: Kind, key: &str) -> Option<String> {
-        match kind {
-            Kind::Label => self.labels.get(key).cloned(),
-            Kind::Annotation => self.annotations.get(key).cloned(),
-            Kind::Resource => self.resources.get(key).map(ToString::to_string),
-            Kind::Taint => (self.taints.iter())
-                .find(|taint| key.rsplit_once(':') == Some((&taint.key, &taint.effect)))
-                .map(|taint| taint.value.clone()),
         }
     }
 }

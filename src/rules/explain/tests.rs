@@ -21,11 +21,15 @@ fn claims(rules: &str, policy: &Policy, key: &str) -> Result<Vec<String>, String
     let features: Features = serde_saphyr::from_str::<FeaturesSpec>(NODE).unwrap().into();
     let rules: Vec<nfd::Rule> = serde_saphyr::from_str(rules).unwrap();
     let set = RuleSet::compile("object", &rules);
-    let contribution = Contribution {
-        features: &features,
-        labels: None,
-    };
-    let items = Ledger::new(&[contribution], &[], [&set], policy).finish(Some(key));
+    let contributions = [Contribution::new(&features, None)];
+    let ledger = Ledger::new(
+        &contributions,
+        &[],
+        [&set],
+        policy,
+        desired::NOTHING_PRESENT,
+    );
+    let items = ledger.finish(Some(key));
     let items = items.map_err(|error| error.to_string())?;
     let claims = items.iter().flat_map(|item| &item.claims);
     Ok(claims

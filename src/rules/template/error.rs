@@ -14,7 +14,6 @@ pub(super) type Outcome<T> = Result<T, String>;
 pub struct TemplateError {
     line: Option<usize>,
     message: String,
-    unsupported: bool,
 }
 
 impl TemplateError {
@@ -22,7 +21,6 @@ impl TemplateError {
         Self {
             line,
             message: text::escape(&text::shorten(message, MAX_MESSAGE)),
-            unsupported: false,
         }
     }
 
@@ -31,16 +29,7 @@ impl TemplateError {
     }
 
     pub(super) fn unsupported_function(line: usize, name: &str) -> Self {
-        Self {
-            unsupported: true,
-            ..Self::at(line, &format!("Sprig's function {name:?} is not supported"))
-        }
-    }
-
-    /// Whether the template calls a function that Sprig has and nodemark lacks. Such a template
-    /// may well work under NFD, so its failure is no evidence that its labels should go.
-    pub fn is_unsupported_function(&self) -> bool {
-        self.unsupported
+        Self::at(line, &format!("Sprig's function {name:?} is not supported"))
     }
 }
 

@@ -8,6 +8,7 @@
 mod error;
 mod functions;
 mod heap;
+mod keys;
 mod limits;
 mod number;
 mod print;
@@ -21,13 +22,16 @@ mod value;
 mod version;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
 };
 
 pub use error::TemplateError;
 
-use crate::{features::Attributes, rules::memo::Memo};
+use crate::{
+    features::Attributes,
+    rules::{key_pattern::KeyPattern, memo::Memo},
+};
 
 /// What a template sees as `.domain.feature`: the items that matched. A flag has `Name`, an
 /// attribute `Name` and `Value`, and an instance all its attributes.
@@ -50,6 +54,12 @@ impl Template {
             failures: Memo::default(),
             hasher: RandomState::new(),
         })
+    }
+
+    /// The keys of the `key=value` lines that it can print: any key, if that cannot be told.
+    pub fn keys(&self) -> BTreeSet<KeyPattern> {
+        let keys = self.tree.get("").and_then(keys::printable_keys);
+        keys.unwrap_or_else(|| [KeyPattern::any()].into())
     }
 
     /// The result, be it text or an error, depends on the template and `data` alone.

@@ -6,12 +6,14 @@ use std::{
     time::Duration,
 };
 
-use super::{labels::Labels, source::Source};
+use super::{labels::Labels, mistakes, source::Source};
 use crate::{
     api::sets::MAX_WARNINGS,
     features::{Attributes, Features, GPU_SET, Reading, Report},
     rules::{
         custom::{self, CustomRules},
+        desired::{MAX_BYTES, item_bytes},
+        filter::Kind,
         names::{self, FEATURE_NAMESPACE},
     },
     text::showable,
@@ -47,6 +49,8 @@ pub struct Findings {
 pub struct LabelFile {
     pub name: String,
     pub labels: Attributes,
+    /// The keys whose value cannot be a label's.
+    pub invalid: Vec<String>,
 }
 
 /// The report. `may_run_rules` is an error if custom rules are to be left out, and says why.
@@ -58,7 +62,7 @@ pub fn compose(
 ) -> Report {
     let sets = findings.iter().flat_map(|found| found.features.iter());
     let mut features: Features = sets.map(|(name, set)| (name.into(), set.clone())).collect();
-    let mut warnings = check_config(sources, config);
+    let mut warnings = mistakes::in_settings(config);
     warnings.extend(findings.iter().flat_map(|found| found.warnings.clone()));
 
     let mut labels = Labels::new(config.core.label_white_list.as_ref());
@@ -85,20 +89,31 @@ pub fn compose(
         warnings.extend(outcome.errors.iter().map(ToString::to_string));
         warnings.extend(labels.add_from_rules(outcome));
     }
-    for file in findings.iter().flat_map(|found| &found.files) {
+    let files: Vec<_> = findings.iter().flat_map(|found| &found.files).collect();
+    let too_large = too_large(&files);
+    for file in files {
         let outdated = (file.name == "gfd" && features.get(GPU_SET).is_some())
             .then_some("the worker's own GPU labels take the place of GFD's");
         let name = format!("features.d/{}", file.name);
         let left_out = switched_off("local").or(outdated);
-        warnings.extend(labels.add(&name, file.labels.clone(), left_out));
+        if left_out.is_none() && too_large.contains(file.name.as_str()) {
+            let why = format!("{name} is left out: its labels' keys are too much for one Node");
+            labels.hold(&name, vec!["*".into()], why.clone());
+            warnings.push(why);
+        } else {
+            warnings.extend(labels.add(&name, file.labels.clone(), left_out));
+        }
+        if left_out.is_none() && !file.invalid.is_empty() {
+            let why = format!("{name} gives a value that a label cannot have");
+            labels.hold(&name, file.invalid.clone(), why);
+        }
     }
     for found in findings {
         labels.add_unfiltered("source nvidia", found.gpu_labels.clone());
     }
-    let (labels, origins) = labels.finish();
 
     let published = features.iter().filter_map(|(name, reading)| match reading {
-        // Labels are missing because of it, and the master must know not to remove them.
+        // Labels may be missing because of it, and the master must know to hold them.
         Reading::Unknown(reason) => Some((name.into(), Reading::Unknown(tidy(reason)))),
         _ => {
             (name == GPU_SET || config.core.publishes(name)).then(|| (name.into(), reading.clone()))
@@ -106,22 +121,36 @@ pub fn compose(
     });
     Report {
         features: published.collect(),
-        labels,
-        origins,
         warnings: tidy_all(&warnings),
+        ..labels.finish()
     }
 }
 
-fn check_config(sources: &[Source], config: &WorkerConfig) -> Vec<String> {
-    let names = sources.iter().map(|source| source.name);
-    let names: BTreeSet<&str> = names.chain(["custom", "local"]).collect();
-    let sets = sources.iter().flat_map(|source| source.sets);
-    let sets = sets.map(|set| set.name);
-    let sets = sets.chain(["local.feature", "local.label"]).collect();
-    let mut warnings = config.core.check(&names, &sets);
-    warnings.extend(config.sources.pci.warnings());
-    warnings.extend(config.sources.usb.warnings());
-    warnings
+/// The largest files, as many as must be left out for a Node to be able to list the labels of the rest.
+/// The master sees to the sum of all inputs, but cannot tell files apart in a report so large.
+fn too_large<'a>(files: &[&'a LabelFile]) -> BTreeSet<&'a str> {
+    let bytes = |file: &LabelFile| -> usize {
+        (file
+            .labels
+            .keys()
+            .map(|key| item_bytes(Kind::Label, key, "")))
+        .sum()
+    };
+    let mut sizes: Vec<_> = files
+        .iter()
+        .map(|it| (bytes(it), it.name.as_str()))
+        .collect();
+    sizes.sort_unstable();
+    let mut total = 0;
+    let is_past_limit = |(bytes, _): &(usize, _)| {
+        total += bytes;
+        total > MAX_BYTES
+    };
+    sizes
+        .into_iter()
+        .filter(is_past_limit)
+        .map(|(_, name)| name)
+        .collect()
 }
 
 /// Each warning once, safe to show, and within the limits.

@@ -3,8 +3,13 @@
 use std::sync::Arc;
 
 use crate::{
-    features::{Attributes, FeatureSet, Origin, origins},
-    rules::{custom::Outcome, names, pattern::Pattern},
+    features::{Attributes, LabelHold, Origin, Report, origins},
+    rules::{
+        custom::Outcome,
+        holds::{Hold, Scope},
+        names,
+        pattern::Pattern,
+    },
     text::shorten,
 };
 
@@ -17,11 +22,15 @@ pub fn check_label(key: &str, value: &str) -> Result<(), String> {
     })
 }
 
+/// As the source of a hold, this stands for each of the worker's own rules.
+const ANY_RULE: &str = "worker rule ";
+
 pub struct Labels<'a> {
     /// `core.labelWhiteList`.
     allowed: Option<&'a Pattern>,
     asked: Attributes,
     origins: Vec<Origin>,
+    holds: Vec<LabelHold>,
 }
 
 impl<'a> Labels<'a> {
@@ -30,6 +39,7 @@ impl<'a> Labels<'a> {
             allowed,
             asked: Attributes::new(),
             origins: Vec::new(),
+            holds: Vec::new(),
         }
     }
 
@@ -57,6 +67,9 @@ impl<'a> Labels<'a> {
         let mut dropped = Attributes::new();
         for (key, value) in outcome.labels {
             let reason = self.take(&key, &value, &mut warnings);
+            if let (Ok(()), Err(problem)) = (names::check_key(&key), check_label(&key, &value)) {
+                self.hold(ANY_RULE, vec![key.clone()], problem);
+            }
             dropped.extend(reason.map(|reason| (key, reason)));
         }
         for origin in &mut outcome.origins {
@@ -65,6 +78,12 @@ impl<'a> Labels<'a> {
             }
         }
         self.origins.append(&mut outcome.origins);
+        for Hold { scope, reason } in outcome.holds {
+            if let Scope::Output { keys, .. } = scope {
+                let keys = keys.iter().map(|(_, pattern)| pattern.to_string());
+                self.hold(ANY_RULE, keys.collect(), reason.to_string());
+            }
+        }
         warnings
     }
 
@@ -75,10 +94,24 @@ impl<'a> Labels<'a> {
         }
     }
 
-    /// The labels, and their origins.
-    pub fn finish(self) -> (Attributes, Option<Arc<FeatureSet>>) {
-        let packed = origins::pack(&self.origins, &self.asked);
-        (self.asked, packed.map(Arc::new))
+    /// Has the master keep the labels of these patterns as the Node has them.
+    pub fn hold(&mut self, source: &str, keys: Vec<String>, reason: String) {
+        let source = source.into();
+        self.holds.push(LabelHold {
+            source,
+            keys,
+            reason,
+        });
+    }
+
+    /// A report with the labels, their origins and the holds.
+    pub fn finish(self) -> Report {
+        Report {
+            origins: origins::pack(&self.origins, &self.asked).map(Arc::new),
+            labels: self.asked,
+            holds: LabelHold::bounded(self.holds),
+            ..Report::default()
+        }
     }
 
     /// Returns why it is dropped, if it is.

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     features::{Attributes, FeatureSet, Reading},
+    rules::names,
     text::shorten,
     worker::config::WorkerConfig,
 };
@@ -137,13 +138,23 @@ impl Content for FeatureFile {
         for file in files.iter().map(|file| &file.content) {
             let given = file.given(now);
             feature_set.extend(given.feature_set);
+            let asked = given
+                .label_set
+                .keys()
+                .filter(|key| names::check_key(key).is_ok());
+            let invalid = asked.filter(|&it| !given.labels.contains_key(it));
+            let invalid = invalid.cloned().collect();
             label_set.extend(given.label_set);
             match findings.files.last_mut() {
                 // A newer text of the same file.
-                Some(last) if last.name == file.name => last.labels.extend(given.labels),
+                Some(last) if last.name == file.name => {
+                    last.labels.extend(given.labels);
+                    last.invalid = invalid;
+                }
                 _ => findings.files.push(LabelFile {
                     name: file.name.clone(),
                     labels: given.labels,
+                    invalid,
                 }),
             }
             findings.warnings.extend_from_slice(&file.warnings);

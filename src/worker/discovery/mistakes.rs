@@ -19,12 +19,16 @@ fn sets() -> BTreeSet<&'static str> {
 }
 
 pub fn in_config(config: &WorkerConfig) -> Vec<String> {
+    [in_settings(config), in_rules(&config.sources.custom)].concat()
+}
+
+/// Those that are not in a custom rule.
+pub fn in_settings(config: &WorkerConfig) -> Vec<String> {
     let sources = SOURCES.iter().map(|source| source.name);
     let sources = sources.chain(["custom", "local"]).collect();
     let mut mistakes = config.core.check(&sources, &sets());
     mistakes.extend(config.sources.pci.warnings());
     mistakes.extend(config.sources.usb.warnings());
-    mistakes.extend(in_rules(&config.sources.custom));
     mistakes
 }
 
@@ -59,4 +63,16 @@ fn unknown_sets(rule: &nfd::Rule, sets: &BTreeSet<&str>) -> impl Iterator<Item =
         let hint = names::hint(feature, sets.iter().copied());
         format!("there is no set \"{}\"{hint}", shorten(feature, 120))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::features::BUILT_IN_SETS;
+
+    #[test]
+    fn the_master_knows_the_name_of_every_set() {
+        let all = sets().into_iter().chain([GPU_SET, "rule.matched"]);
+        assert_eq!(all.collect::<BTreeSet<_>>(), BUILT_IN_SETS.into());
+    }
 }

@@ -42,7 +42,7 @@ pub use self::{
 use self::{
     compose::compose,
     custom::RuleFile,
-    dropin::{Content, Folder, Known, Listing, Saved},
+    dropin::{Boot, Content, Folder, Known, Listing, Saved},
     local::FeatureFile,
     recall::LastGood,
     source::Source,
@@ -71,6 +71,13 @@ pub struct Host {
     /// `features.d`, used as it is. `custom.d` is beside it.
     pub features_dir: PathBuf,
     pub node_name: String,
+}
+
+impl Host {
+    /// `None` if it cannot be read.
+    pub fn boot_id(&self) -> Option<String> {
+        Boot::read(&self.root).id
+    }
 }
 
 #[cfg(test)]

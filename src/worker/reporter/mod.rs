@@ -100,6 +100,8 @@ impl ReportError {
 pub struct Reporter {
     pub link: Link,
     pub node: String,
+    /// By this the master tells this machine from an earlier one of the same name.
+    pub boot_id: Option<String>,
     pub reports: Reports,
     pub notes: Vec<Note>,
     /// Gets what the master relays.
@@ -184,7 +186,7 @@ impl Reporter {
             loop {
                 let report = self.newest().await?;
                 let delivery = async {
-                    let mut stream = Stream::open(&self.link, self.settings.clone()).await?;
+                    let mut stream = self.open().await?;
                     // First, so that the answer to the report shows that they have arrived.
                     for note in self.notes.iter().filter_map(|note| note.borrow().clone()) {
                         stream.send(note).await;
@@ -224,7 +226,7 @@ impl Reporter {
     /// Reports now and on every change, for as long as one stream lasts.
     async fn follow(&mut self) -> Result<std::convert::Infallible, ReportError> {
         self.newest().await?;
-        let mut stream = Stream::open(&self.link, self.settings.clone()).await?;
+        let mut stream = self.open().await?;
         self.health.connected.set(1);
         let mut notes = select_all(self.notes.iter().cloned().map(values));
         loop {
@@ -248,6 +250,10 @@ impl Reporter {
                 }
             }
         }
+    }
+
+    async fn open(&self) -> Result<Stream, ReportError> {
+        Stream::open(&self.link, self.boot_id.as_deref(), self.settings.clone()).await
     }
 
     async fn newest(&mut self) -> Result<Arc<Report>, ReportError> {

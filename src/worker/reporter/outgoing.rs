@@ -48,12 +48,20 @@ impl Outgoing {
             .iter()
             .take(MAX_WARNINGS)
             .map(|line| text::shorten(line, MAX_WARNING_BYTES));
+        let holds = report.holds.iter().cloned().map(|hold| v1::LabelHold {
+            source: hold.source,
+            keys: hold.keys,
+            reason: hold.reason,
+        });
         let message = v1::Report {
             sequence: 0,
             node_name: node.into(),
             worker_version: VERSION.into(),
             labels: Some(labels),
             origins,
+            holds: Some(v1::LabelHolds {
+                holds: holds.collect(),
+            }),
             sets: readings.collect(),
             warnings: warnings.collect(),
         };

@@ -55,14 +55,15 @@ impl Stream {
     /// one standby's word, so masters that name each other, or one that is gone, cannot trap it.
     pub async fn open(
         link: &Link,
+        boot_id: Option<&str>,
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
-        let first = Self::open_at(&link.master, link, settings.clone()).await;
+        let first = Self::open_at(&link.master, link, boot_id, settings.clone()).await;
         if let Err(ReportError::Status(refusal)) = &first
             && let Some(leader) = dial::leader_named_by(refusal)
         {
             debug!(%leader, "reached a standby");
-            return Self::open_at(&leader, link, settings).await;
+            return Self::open_at(&leader, link, boot_id, settings).await;
         }
         first
     }
@@ -70,6 +71,7 @@ impl Stream {
     async fn open_at(
         master: &Address,
         link: &Link,
+        boot_id: Option<&str>,
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
         let token_stamp = stamp(link);
@@ -79,9 +81,11 @@ impl Stream {
         let name = (link.tls_server_name.as_deref()).unwrap_or(link.master.server_name());
         let mut client = ReportServiceClient::new(dial::dial(master, Some(name), &ca).await?);
         let (outgoing, queued) = mpsc::channel(2);
-        let incoming = in_time(client.connect(token.request(ReceiverStream::new(queued))))
-            .await?
-            .into_inner();
+        let mut request = token.request(ReceiverStream::new(queued));
+        if let Some(Ok(boot_id)) = boot_id.map(str::parse) {
+            request.metadata_mut().insert(dial::BOOT_ID_HEADER, boot_id);
+        }
+        let incoming = in_time(client.connect(request)).await?.into_inner();
         let mut token_checks = interval(TOKEN_INTERVAL);
         token_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {

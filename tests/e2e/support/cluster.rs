@@ -20,7 +20,7 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit},
 };
 
-use super::{ROOT, process::whole_lines, run, until};
+use super::{LEASE, ROOT, STATE, process::whole_lines, run, until};
 
 const MASTER_USER: &str = "system:serviceaccount:nodemark:nodemark-master";
 const MAX_CLUSTERS: u8 = 3;
@@ -92,17 +92,13 @@ impl Cluster {
         if is_new {
             cluster.install().await;
         } else {
-            let kinds = "nodes,events,nodefeatures,nodefeaturerules,nodefeaturegroups,noderesourcetopologies";
+            let kinds = "nodes,events,daemonsets,nodefeatures,nodefeaturerules,nodefeaturegroups,noderesourcetopologies";
             cluster
                 .kubectl(&["delete", kinds, "--all", "--all-namespaces", "--wait=false"])
                 .await;
-            cluster
-                .request(
-                    "DELETE",
-                    "/api/v1/namespaces/nodemark/configmaps/nodemark-state",
-                    &Value::Null,
-                )
-                .await;
+            for path in [STATE, LEASE] {
+                cluster.request("DELETE", path, &Value::Null).await;
+            }
         }
         cluster
     }
@@ -131,6 +127,30 @@ impl Cluster {
         }
         self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])
             .await;
+    }
+
+    /// Takes `resource` out of the master's role, until the next [`Self::install`].
+    pub async fn revoke(&self, resource: &str) {
+        let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/nodemark-master";
+        let (mut role, mut group) = (self.get(path).await, Value::Null);
+        for rule in role["rules"].as_array_mut().unwrap() {
+            let mut resources = rule["resources"].as_array_mut().into_iter().flatten();
+            if let Some(granted) = resources.find(|it| *it == resource) {
+                *granted = "revoked".into();
+                group = rule["apiGroups"][0].clone();
+            }
+        }
+        self.send("PUT", path, role).await;
+        let name =
+            (resource == "customresourcedefinitions").then_some("nodefeaturerules.nfd.k8s-sigs.io");
+        let attributes =
+            json!({"verb": "list", "group": group, "resource": resource, "name": name});
+        let review = json!({"spec": {"user": MASTER_USER, "resourceAttributes": attributes}});
+        until("the role is in force", async || {
+            let reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+            self.send("POST", reviews, review.clone()).await["status"]["allowed"] == false
+        })
+        .await;
     }
 
     /// For a test that changes more than [`Self::lease`] puts back: nobody gets this cluster after it.

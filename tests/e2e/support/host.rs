@@ -1,10 +1,17 @@
 //! A folder that stands in for a machine, and the worker that runs on it.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use tokio::process::Command;
 
-use super::{Cluster, Master, Output, Process, nodemark, run};
+use super::{
+    Cluster, Master, Output, Process,
+    process::{BINARY, nodemark_at},
+    run,
+};
 
 pub struct Host {
     pub name: String,
@@ -59,13 +66,18 @@ impl Host {
     }
 
     pub fn command(&self, master: &Master) -> Command {
-        let mut command = nodemark(&["worker", "--log-format=json", "--host-root"]);
+        self.command_of(BINARY.as_ref(), master)
+    }
+
+    /// As [`Self::command`], for another build.
+    pub fn command_of(&self, binary: &Path, master: &Master) -> Command {
+        let mut command = nodemark_at(binary, &["worker", "--log-format=json", "--host-root"]);
         command
             .arg(&self.root)
             .env("NODE_NAME", &self.name)
             .env("NODEMARK_MASTER", &master.address);
         command
-            // The GPU has no driver, which would hold back every removal.
+            // The GPU has no driver, so its labels would be unknown.
             .env("NODEMARK_PLUGINS", "none")
             .env("NODEMARK_TOKEN_FILE", &self.token_file)
             .env("NODEMARK_CA_FILE", &master.ca_file);

@@ -7,15 +7,23 @@ use tokio::{
     process::Command,
 };
 
-use super::{Cluster, Output, Process, nodemark, run, until};
+use super::{
+    Cluster, Output, Process, nodemark,
+    process::{BINARY, nodemark_at},
+    run, until,
+};
 
 pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/nodemark/leases/nodemark-master";
+
+pub const STATE: &str = "/api/v1/namespaces/nodemark/configmaps/nodemark-state";
 
 pub struct Master {
     pub process: Process,
     pub address: String,
     pub http_port: u16,
     pub ca_file: String,
+    /// What [`Self::revive`] starts.
+    pub binary: std::path::PathBuf,
     arguments: Vec<String>,
     admin_kubeconfig: std::path::PathBuf,
 }
@@ -69,6 +77,7 @@ impl Master {
             http_port: process.port("--http-listen").await,
             ca_file: cluster.file("ca.crt", ca["data"]["ca.crt"].as_str().unwrap()),
             admin_kubeconfig: cluster.kubeconfig(),
+            binary: BINARY.into(),
             process,
             address,
             arguments,
@@ -78,7 +87,7 @@ impl Master {
     /// Starts it again, at the same address, after it has ended.
     pub async fn revive(&mut self) {
         self.process = Process::start(
-            nodemark(&[])
+            nodemark_at(&self.binary, &[])
                 .args(&self.arguments)
                 .args(["--listen", &self.address]),
         );

@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use cluster::Cluster;
 pub use grpc::{RawWorker, v1, with_token};
 pub use host::Host;
-pub use master::{LEASE, Master, http_get};
+pub use master::{LEASE, Master, STATE, http_get};
 pub use objects::{NODE_NAME_LABEL, Object, cases, yaml};
 pub use process::{Output, Process, nodemark, run};
 pub use proxy::Proxy;

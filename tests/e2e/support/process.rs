@@ -12,9 +12,16 @@ use tokio::process::{Child, Command};
 
 use super::until;
 
+pub const BINARY: &str = env!("CARGO_BIN_EXE_nodemark");
+
 /// The binary, deaf to the variables of whoever runs the tests.
 pub fn nodemark(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_nodemark"));
+    nodemark_at(BINARY.as_ref(), arguments)
+}
+
+/// As [`nodemark`], for another build.
+pub fn nodemark_at(binary: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(binary);
     command
         .args(arguments)
         .env_clear()

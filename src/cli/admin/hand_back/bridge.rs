@@ -69,10 +69,7 @@ fn outcome(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(Kind, String
         .map(|spec| (spec.features.clone().into(), (&spec.labels).into()))
         .collect();
     let contributions: Vec<_> = (said.iter())
-        .map(|(features, labels)| Contribution {
-            features,
-            labels: Some(labels),
-        })
+        .map(|(features, labels)| Contribution::new(features, Some(labels)))
         .collect();
     // NFD's config is not known here, and may allow any namespace.
     let keys = objects.iter().flat_map(|object| object.spec.labels.keys());
@@ -81,7 +78,7 @@ fn outcome(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(Kind, String
         extra_label_namespaces: namespaces.into_iter().map(Into::into).collect(),
         ..Policy::default()
     };
-    let desired = desired::desire(&contributions, rules, &policy);
+    let desired = desired::desire(&contributions, rules, &policy, desired::NOTHING_PRESENT);
     let labels = desired.labels.into_keys().map(|key| (Kind::Label, key));
     let annotations = (desired.annotations.into_keys()).map(|key| (Kind::Annotation, key));
     let resources = (desired.resources.into_keys()).map(|key| (Kind::Resource, key));

@@ -2,11 +2,11 @@ use proptest::{collection, prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
 use crate::master::{
+    cache::Change,
     fpga::mappings::{
         Kind, Mappings,
         tests::{function, key, region},
     },
-    store::Change,
 };
 
 const A10: &str = "aaaaaaaa";

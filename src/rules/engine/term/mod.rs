@@ -8,6 +8,7 @@ use super::expression::{Element, Expression, ExpressionError};
 use crate::{
     api::nfd,
     features::{Attributes, FeatureSet, Packed},
+    rules::key_pattern::KeyPattern,
 };
 
 /// An expression that failed, and where it is.
@@ -61,6 +62,15 @@ impl Term {
     /// Whether it tests every name in its set, of which `kernel.config` has thousands.
     pub fn walks_all_names(&self) -> bool {
         (self.name.as_ref()).is_some_and(|name| name.listed().is_none())
+    }
+
+    /// Whether an element with a name of this shape could change its result, or what it matches.
+    pub fn may_read(&self, names: &KeyPattern) -> bool {
+        let mut tested = self.expressions.iter().flatten().map(|(name, _)| name);
+        let by_name = self.name.as_ref().is_some_and(|test| {
+            (test.listed()).is_none_or(|listed| listed.iter().any(|name| names.matches(name)))
+        });
+        by_name || tested.any(|name| names.matches(name))
     }
 
     /// The first thing that is wrong with it, whatever the node.

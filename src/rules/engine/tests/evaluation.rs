@@ -16,14 +16,6 @@ fn matched(evaluation: &Evaluation) -> String {
     shown(&set.attributes.as_ref().unwrap().unpack())
 }
 
-fn skipped(evaluation: &Evaluation) -> Vec<&str> {
-    evaluation
-        .skipped
-        .iter()
-        .map(|skipped| skipped.rule.as_str())
-        .collect()
-}
-
 #[test]
 fn later_output_wins_after_each_rule_is_prefixed_and_taints_accumulate() {
     let first = compile(
@@ -138,20 +130,22 @@ fn a_rule_that_reads_an_unknown_set_is_skipped_and_lists_its_keys() {
         "object",
         &format!("[{{name: r, {outputs}, matchFeatures: [{UNKNOWN}]}}]"),
     );
-    let expected = Evaluation {
-        features: unsure_node(),
-        skipped: vec![Skipped {
-            object: "object".into(),
-            rule: "r".into(),
-            reason: "k.unknown could not be read: permission denied".into(),
-            labels: ["feature.node.kubernetes.io/a".into()].into(),
-            annotations: ["v.io/b".into()].into(),
-            resources: ["feature.node.kubernetes.io/c".into()].into(),
-            taints: ["v.io/d".into()].into(),
-        }],
-        ..Evaluation::default()
+    let evaluation = evaluate([&set], &unsure_node(), true);
+    assert_eq!((evaluation.labels.len(), evaluation.errors.len()), (0, 0));
+    let [hold] = evaluation.holds.as_slice() else {
+        panic!("{evaluation:?}");
     };
-    assert_eq!(evaluate([&set], &unsure_node(), true), expected);
+    assert_eq!(
+        hold.reason.to_string(),
+        "object: rule \"r\" was skipped: k.unknown could not be read: permission denied"
+    );
+    let keys = [
+        "label feature.node.kubernetes.io/a",
+        "annotation v.io/b",
+        "resource feature.node.kubernetes.io/c",
+        "taint v.io/d:NoSchedule",
+    ];
+    assert_eq!(hold.scope.describe(), keys);
 }
 
 #[test]
@@ -175,11 +169,15 @@ fn a_skip_spreads_to_the_rules_that_would_see_its_output() {
 - {{name: before, labels: {{a: x}}, matchFeatures: [feature: rule.matched]}}
 - {{name: looks-up-last, labels: {{b: '@rule.matched.v'}}}}
 - {{name: unknown, vars: {{v: z}}, matchFeatures: [{UNKNOWN}]}}
-- {{name: after, labels: {{c: x}}, matchFeatures: [feature: rule.matched]}}
-- {{name: apart, labels: {{d: x}}}}"
+- {{name: after, labels: {{c: x}}, matchFeatures: [{{feature: rule.matched, matchExpressions: {{v: {{op: Exists}}}}}}]}}
+- {{name: by-name, matchFeatures: [{{feature: rule.matched, matchName: {{op: InRegexp, value: [q]}}}}]}}
+- {{name: apart, labels: {{d: x}}, matchFeatures: [{{feature: rule.matched, matchExpressions: {{a: {{op: Exists}}}}}}]}}"
     );
     let evaluation = run(&rules, &unsure_node());
-    assert_eq!(skipped(&evaluation), ["looks-up-last", "unknown", "after"]);
+    assert_eq!(
+        skipped(&evaluation),
+        ["looks-up-last", "unknown", "after", "by-name"]
+    );
     assert_eq!(shown(&evaluation.labels), "a=x d=x");
 }
 
@@ -195,7 +193,7 @@ fn a_matching_rule_whose_at_value_is_unknown_is_skipped_alone() {
     );
     let evaluation = run(&rules, &unsure_node());
     assert_eq!(skipped(&evaluation), ["label", "resource", "printed"]);
-    assert!(evaluation.skipped[2].labels.contains("c"));
+    assert!(holds_label(&evaluation.holds[2], "c"));
     assert_eq!(shown(&evaluation.labels), "e=x");
 }
 

@@ -38,11 +38,11 @@ fn sets_that_come_and_go_each_get_their_own_result() {
 
     assert!(
         evaluate([&set], &Features::default(), false)
-            .skipped
+            .holds
             .is_empty()
     );
     node.insert("k.values", Reading::Unknown("gone".into()));
-    assert_eq!(evaluate([&set], &node, false).skipped.len(), 1);
+    assert_eq!(evaluate([&set], &node, false).holds.len(), 1);
 }
 
 #[test]

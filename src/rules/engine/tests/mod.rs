@@ -10,6 +10,10 @@ use super::{evaluate::Evaluation, scope::ResolveError, *};
 use crate::{
     api::nfd,
     features::{Attributes, Features, FeaturesSpec},
+    rules::{
+        filter::Kind,
+        holds::{Hold, Reason},
+    },
 };
 
 /// A node with a set of each kind, an empty list, and a set of all kinds.
@@ -59,12 +63,28 @@ fn matches(fields: &str, features: &Features) -> Result<bool, String> {
         &format!("[{{name: r, labels: {{hit: x}}, {fields}}}]"),
         features,
     );
-    assert!(evaluation.skipped.is_empty());
+    assert_eq!(skipped(&evaluation), [""; 0]);
     match evaluation.errors.as_slice() {
         [] => Ok(evaluation.labels.contains_key("hit")),
         [error] if evaluation.labels.is_empty() => Err(error.cause.clone()),
         _ => panic!("{evaluation:?}"),
     }
+}
+
+/// The names of the rules that were skipped.
+fn skipped(evaluation: &Evaluation) -> Vec<&str> {
+    let names = evaluation
+        .holds
+        .iter()
+        .filter_map(|hold| match &hold.reason {
+            Reason::SkippedRule(error) => Some(error.rule.as_str()),
+            _ => None,
+        });
+    names.collect()
+}
+
+fn holds_label(hold: &Hold, key: &str) -> bool {
+    hold.scope.might_give(Kind::Label, key)
 }
 
 fn shown(map: &Attributes) -> String {

@@ -223,6 +223,6 @@ proptest! {
         let unknown = Reading::Unknown(String::new());
         let before = evaluate([&set], &features(a, b.clone()), false);
         let after = evaluate([&set], &features(unknown, b), false);
-        prop_assert!(after.labels == before.labels || after.skipped.iter().any(|rule| rule.labels.contains("hit")));
+        prop_assert!(after.labels == before.labels || after.holds.iter().any(|hold| holds_label(hold, "hit")));
     }
 }

@@ -36,7 +36,7 @@ fn published_rules_load_and_evaluate_without_error() {
     let mut labels = Attributes::new();
     for features in &nodes {
         let evaluation = evaluate(&sets, features, false);
-        assert_eq!((evaluation.errors, evaluation.skipped), (vec![], vec![]));
+        assert_eq!((evaluation.errors, evaluation.holds), (vec![], vec![]));
         labels.extend(evaluation.labels);
     }
     assert_eq!(labels["cpu-hardware_multithreading"], "false", "{labels:?}");

@@ -158,7 +158,7 @@ fn a_sprig_function_that_we_lack_is_an_error_and_skips_the_rule_only_where_it_ma
     };
     let hit = rule(TRUE);
     assert!(hit.labels.is_empty() && hit.errors[0].cause.contains("genPrivateKey"));
-    assert!(hit.skipped[0].labels.contains("b"));
+    assert!(holds_label(&hit.holds[0], "b"));
     let miss = rule(FALSE);
-    assert_eq!((miss.errors, miss.skipped), (vec![], vec![]));
+    assert_eq!((miss.errors, miss.holds), (vec![], vec![]));
 }

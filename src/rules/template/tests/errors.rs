@@ -9,7 +9,6 @@ fn compile_error(source: &str) -> String {
 #[test]
 fn a_function_that_sprig_has_is_unsupported_even_in_a_branch_not_taken() {
     let error = Template::compile("\n{{ if false }}{{ len (now).x }}{{ end }}").unwrap_err();
-    assert!(error.is_unsupported_function());
     let expected = r#"line 2: Sprig's function "now" is not supported"#;
     assert_eq!(error.to_string(), expected);
 }

@@ -14,7 +14,7 @@ pub const BOOT_GRACE: Duration = Duration::from_mins(5);
 /// The machine's current boot. What cannot be read is `None`.
 #[derive(Default)]
 pub struct Boot {
-    id: Option<String>,
+    pub id: Option<String>,
     uptime: Option<Duration>,
 }
 

@@ -1,0 +1,153 @@
+//! The admin commands that change something. `by` is the admin, for the log.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use tonic::Status;
+use tracing::info;
+
+use super::{count, instead, shown};
+use crate::{
+    api::{cluster::CallError, v1},
+    master::{
+        cache::Store,
+        config::Parallelism,
+        controllers::topology::TopologyController,
+        guards::{
+            brake::{self, Brake},
+            forgotten::{ForgetError, Forgotten},
+            lost_objects::LostObjects,
+            pause::{Pause, PauseControl},
+            pool_size::PoolSize,
+        },
+        jobs::{Job, Jobs},
+        state::STATE_OBJECT,
+    },
+    queue::Lane,
+    rules::node::Owned,
+    text,
+};
+
+pub struct Commands {
+    pub store: Arc<Store>,
+    pub jobs: Jobs,
+    pub pause: Arc<PauseControl>,
+    pub pool_size: Arc<PoolSize>,
+    pub brake: Arc<Brake>,
+    pub lost_objects: Arc<LostObjects>,
+    pub forgotten: Arc<Forgotten>,
+    pub topology: Arc<TopologyController>,
+}
+
+fn unchanged(what: &str, error: &CallError) -> Status {
+    Status::unavailable(format!(
+        "cannot write ConfigMap {STATE_OBJECT}, so the {what} is as it was; try again: {error}"
+    ))
+}
+
+fn unstored(done: &str, error: &CallError) -> Status {
+    Status::internal(format!(
+        "it is {done}, but a new leader would not know, as ConfigMap {STATE_OBJECT} cannot be written: {error}"
+    ))
+}
+
+impl Commands {
+    pub async fn pause(&self, by: String, request: v1::PauseRequest) -> Result<(), Status> {
+        let length = Some(request.seconds).filter(|&seconds| seconds > 0);
+        let length = length.map(|seconds| SignedDuration::from_secs(seconds.into()));
+        let ends_at = length.and_then(|length| Timestamp::now().checked_add(length).ok());
+        let reason = text::escape(&request.reason);
+        let pause = Pause::new(request.reason, by.clone(), ends_at, request.allow_new_nodes);
+        (self.pause.pause(pause).await).map_err(|error| unchanged("pool", &error))?;
+        info!(by, reason, seconds = request.seconds, "paused");
+        Ok(())
+    }
+
+    pub async fn resume(&self, by: &str) -> Result<(), Status> {
+        let requeued = (self.pause.resume().await).map_err(|error| unchanged("pool", &error))?;
+        info!(by, requeued, "resumed");
+        Ok(())
+    }
+
+    pub async fn resize(&self, by: &str, parallelism: u32) -> Result<(), Status> {
+        let parallelism = Parallelism::try_from(i64::from(parallelism))
+            .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        info!(by, %parallelism, "resized");
+        (self.pool_size.resize(parallelism).await).map_err(|error| unstored("resized", &error))
+    }
+
+    pub async fn approve(
+        &self,
+        by: &str,
+        request: &v1::ApproveRequest,
+    ) -> Result<v1::ApproveResponse, Status> {
+        let (keys, crds) = self.approvable(request)?;
+        let mut approved: Vec<_> = keys.iter().map(|(_, key)| key.clone()).collect();
+        approved.extend(crds.iter().map(ToString::to_string));
+        info!(by, keys = approved.join(" "), "approved");
+        let mut released = self.brake.approve(&keys).await;
+        for crd in crds {
+            released = self.lost_objects.give_up(crd).await.and(released);
+        }
+        Ok(v1::ApproveResponse {
+            approved,
+            nodes: count(released.map_err(|error| unstored("approved", &error))?),
+        })
+    }
+
+    /// The keys of the brake that `request` means, and the CRDs whose lost objects it means.
+    fn approvable(
+        &self,
+        request: &v1::ApproveRequest,
+    ) -> Result<(Vec<brake::Key>, Vec<&'static str>), Status> {
+        let tripped = self.brake.counts.lock().tripped().into_iter();
+        let mut held: Vec<_> = tripped.map(|tripped| tripped.key).collect();
+        let mut crds = self.lost_objects.approvable();
+        let is_known =
+            |said: &&String| crds.contains(&said.as_str()) || !brake::meant(said, &held).is_empty();
+        if let Some(said) = request.keys.iter().find(|said| !is_known(said)) {
+            let mut known: Vec<_> = held.into_iter().map(|(_, key)| key).collect();
+            known.extend(crds.into_iter().map(String::from));
+            let (hint, said) = (instead(said, &known), shown(said));
+            return Err(Status::not_found(format!(
+                "nothing is held for \"{said}\"{hint}"
+            )));
+        }
+        if !request.all {
+            let meant = (request.keys.iter()).flat_map(|said| brake::meant(said, &held));
+            held = Vec::from_iter(meant.cloned().collect::<Owned>());
+        }
+        crds.retain(|crd| request.keys.iter().any(|said| said == crd));
+        Ok((held, crds))
+    }
+
+    /// Queues one node, or all. Returns how many.
+    pub fn requeue(&self, by: &str, name: Option<String>) -> usize {
+        let requeued = if let Some(name) = name {
+            self.topology.review(&name, Lane::News);
+            self.jobs.add(Job::Node(name), Lane::News);
+            1
+        } else {
+            self.jobs.queue.requeue_failed();
+            self.jobs.all_changed(self.store.cache.nodes.names())
+        };
+        info!(by, nodes = requeued, "requeued");
+        requeued
+    }
+
+    pub async fn forget(&self, by: &str, name: String) -> Result<(), Status> {
+        self.forgotten
+            .forget(&name)
+            .await
+            .map_err(|error| match error {
+                ForgetError::Connected => Status::failed_precondition(format!(
+                    "the worker of {name} is connected; stop it first"
+                )),
+                ForgetError::Unstored(error) => unchanged("node", &error),
+            })?;
+        info!(by, node = name, "forgot the worker");
+        self.topology.review(&name, Lane::News);
+        self.jobs.inputs_changed(name, Lane::News);
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! Sums up the holds of many nodes by their cause, for `status` and `plan`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::count;
+use crate::{
+    api::v1::{self, NodeSample},
+    rules::holds::{Hold, Reason},
+    text,
+};
+
+/// Past this many causes, further ones are counted only by their kind.
+const MAX_CAUSES: usize = 100;
+const MAX_KEYS: usize = 10;
+
+#[derive(Default)]
+pub struct HoldTally {
+    causes: BTreeMap<Reason, Cause>,
+    /// How many nodes have a hold, by [`Reason::name`].
+    pub nodes: BTreeMap<String, u32>,
+    pub contested_keys: usize,
+    /// Each as its object and its name.
+    pub broken_rules: BTreeSet<(String, String)>,
+}
+
+#[derive(Default)]
+struct Cause {
+    keys: BTreeSet<String>,
+    nodes: NodeSample,
+    changes: usize,
+}
+
+impl HoldTally {
+    /// Takes in one node's holds, each with the number of changes that it keeps back.
+    pub fn add<'a>(&mut self, node: &str, holds: impl Iterator<Item = (&'a Hold, usize)>) {
+        let (mut names, mut reasons) = (BTreeSet::new(), BTreeSet::new());
+        for (hold, changes) in holds {
+            names.insert(hold.reason.name());
+            match &hold.reason {
+                Reason::Rival(_) | Reason::Flapping => self.contested_keys += 1,
+                Reason::BrokenRule(it) => {
+                    self.broken_rules
+                        .insert((it.object.clone(), it.rule.clone()));
+                }
+                _ => {}
+            }
+            let reason = hold.reason.general();
+            if self.causes.len() == MAX_CAUSES && !self.causes.contains_key(&reason) {
+                continue;
+            }
+            let cause = self.causes.entry(reason.clone()).or_default();
+            cause.changes += changes;
+            let room = MAX_KEYS.saturating_sub(cause.keys.len());
+            cause
+                .keys
+                .extend(hold.scope.describe().into_iter().take(room));
+            if reasons.insert(reason) {
+                cause.nodes.add(node);
+            }
+        }
+        for name in names {
+            *self.nodes.entry(name.into()).or_default() += 1;
+        }
+    }
+
+    /// The widest first.
+    pub fn summaries(&self) -> Vec<v1::HoldSummary> {
+        let summary = |(reason, cause): (&Reason, &Cause)| v1::HoldSummary {
+            reason: reason.name().into(),
+            message: reason.to_string(),
+            keys: cause.keys.iter().cloned().collect(),
+            nodes: Some(cause.nodes.clone()),
+            changes: count(cause.changes),
+        };
+        self.widest_first().into_iter().map(summary).collect()
+    }
+
+    /// A line for each cause that `is_shown`, the widest first.
+    pub fn lines(&self, is_shown: impl Fn(&Reason) -> bool) -> Vec<String> {
+        let shown = self
+            .widest_first()
+            .into_iter()
+            .filter(|(it, _)| is_shown(it));
+        shown
+            .map(|(reason, cause)| format!("on {}, {}", cause.nodes, describe(reason, &cause.keys)))
+            .collect()
+    }
+
+    fn widest_first(&self) -> Vec<(&Reason, &Cause)> {
+        let mut causes = Vec::from_iter(&self.causes);
+        causes.sort_by_key(|(_, cause)| std::cmp::Reverse(cause.nodes.count));
+        causes
+    }
+}
+
+/// `label a, label b: held, since REASON`
+pub fn describe(reason: &Reason, keys: &BTreeSet<String>) -> String {
+    match reason {
+        _ if keys.is_empty() => reason.to_string(),
+        Reason::Brake { .. } => format!("{}: {reason}", text::some_of(keys.iter())),
+        _ => format!("{}: held, since {reason}", text::some_of(keys.iter())),
+    }
+}

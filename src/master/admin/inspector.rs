@@ -1,0 +1,79 @@
+//! Runs `explain` and `plan`.
+//!
+//! Nothing here writes, counts in a metric or records an Event. The work is done off the runtime's
+//! threads, and few calls run at once, so that callers who may only read cannot hold up a write.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::{explain::explain, nodes::Nodes, plan::plan};
+use crate::api::v1;
+
+/// More than the largest object in a default etcd.
+pub const MAX_PLAN_BYTES: usize = 2 << 20;
+/// How long a call waits for those before it.
+const WAIT: Duration = Duration::from_secs(15);
+const DEADLINE: Duration = Duration::from_secs(20);
+
+pub struct Inspector {
+    nodes: Arc<Nodes>,
+    explaining: Arc<Semaphore>,
+    planning: Arc<Semaphore>,
+}
+
+impl Inspector {
+    pub fn new(nodes: Arc<Nodes>) -> Self {
+        Self {
+            nodes,
+            explaining: Arc::new(Semaphore::new(1)),
+            planning: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    pub async fn explain(
+        &self,
+        request: v1::ExplainRequest,
+    ) -> Result<v1::ExplainResponse, Status> {
+        let (slot, nodes) = (take_slot(&self.explaining).await?, self.nodes.clone());
+        work(slot, move |_| explain(&nodes, &request)).await
+    }
+
+    pub async fn plan(&self, request: v1::PlanRequest) -> Result<v1::PlanResponse, Status> {
+        let (slot, nodes) = (take_slot(&self.planning).await?, self.nodes.clone());
+        work(slot, move |cancel| plan(&nodes, &request, cancel)).await
+    }
+}
+
+async fn take_slot(slots: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Status> {
+    let slot = timeout(WAIT, slots.clone().acquire_owned()).await;
+    slot.ok().and_then(Result::ok).ok_or_else(|| {
+        Status::resource_exhausted("the master is busy with other calls of this kind; try again")
+    })
+}
+
+/// `job` keeps the slot until it ends. Its token is cancelled when nobody waits for it any more.
+async fn work<T: Send + 'static>(
+    slot: OwnedSemaphorePermit,
+    job: impl FnOnce(&CancellationToken) -> Result<T, Status> + Send + 'static,
+) -> Result<T, Status> {
+    let cancel = CancellationToken::new();
+    let _cancel = cancel.clone().drop_guard();
+    let running = tokio::task::spawn_blocking(move || {
+        let _slot = slot;
+        job(&cancel)
+    });
+    let ended = timeout(DEADLINE, running).await.map_err(|_| too_slow())?;
+    ended.map_err(|error| Status::internal(format!("the work ended early: {error}")))?
+}
+
+pub(super) fn too_slow() -> Status {
+    Status::deadline_exceeded(format!(
+        "the rules take over {DEADLINE:?} to run; look for a slow template with `nodemark labels --rules`"
+    ))
+}

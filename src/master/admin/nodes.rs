@@ -1,0 +1,293 @@
+//! What admins are told of each node.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tonic::Status;
+
+use super::{count, holds, selector::LabelSelector, shown, time};
+use crate::{
+    api::v1,
+    features::Reading,
+    master::{
+        cache::{Inputs, Rules, Store},
+        controllers::node::{
+            decision::{Context, Decision, decide},
+            memory::NodeMemories,
+        },
+        guards::{
+            brake::Brake,
+            startup_taint::{self, Awaited},
+        },
+        jobs::{Job, Jobs},
+    },
+    rules::{
+        filter::Kind,
+        holds::Reason,
+        names,
+        node::{self, Speaker},
+    },
+    text,
+};
+
+/// A node shows the first that holds. The last holds if no other does.
+pub const STATES: [&str; 7] = [
+    "unregistered",
+    "failed",
+    "silent",
+    "held",
+    "updating",
+    "queued",
+    "current",
+];
+
+pub struct Nodes {
+    pub store: Arc<Store>,
+    pub jobs: Jobs,
+    pub brake: Arc<Brake>,
+    pub memories: Arc<NodeMemories>,
+}
+
+impl Nodes {
+    pub fn must_exist(&self, name: &str) -> Result<(), Status> {
+        let names = self.store.node_names();
+        if names.contains(name) {
+            return Ok(());
+        }
+        let (hint, name) = (
+            names::hint(name, names.iter().map(String::as_str)),
+            shown(name),
+        );
+        Err(Status::not_found(format!(
+            "there is no node \"{name}\"{hint}"
+        )))
+    }
+
+    /// What an updater would decide now, with nothing counted. `None` if there is no Node.
+    pub(super) fn preview(&self, name: &str, inputs: &Inputs, rules: &Rules) -> Option<Decision> {
+        let node = inputs.node.as_ref()?;
+        let context = Context {
+            cache: &self.store.cache,
+            rules,
+            counts: &Mutex::new(self.brake.counts.lock().clone()),
+            now: Timestamp::now(),
+            instant: Instant::now(),
+        };
+        Some(decide(
+            name,
+            node,
+            inputs,
+            self.memories.get(name, node),
+            &context,
+        ))
+    }
+
+    pub fn list(&self, request: &v1::ListNodesRequest) -> Result<v1::ListNodesResponse, Status> {
+        let selector: LabelSelector = request.selector.parse().map_err(Status::invalid_argument)?;
+        if let Some(state) = (request.states.iter()).find(|it| !STATES.contains(&it.as_str())) {
+            let (shown, hint) = (
+                text::escape(&text::shorten(state, 80)),
+                names::hint(state, STATES),
+            );
+            return Err(Status::invalid_argument(format!(
+                "there is no state \"{shown}\"{hint}"
+            )));
+        }
+        let no_labels = node::Pairs::default();
+        let mut found = self.store.node_names().into_iter().filter_map(|name| {
+            let inputs = (name > request.after).then(|| self.store.inputs(&name))?;
+            let is_asked = |state| request.states.iter().any(|asked| asked == state);
+            let labels = inputs.node.as_ref().map_or(&no_labels, |node| &node.labels);
+            (selector.matches(labels)
+                && (request.states.is_empty()
+                    || self.states(&name, &inputs).into_iter().any(is_asked)))
+            .then(|| self.summary(&name, &inputs))
+        });
+        let limit = Some(request.limit as usize).filter(|&limit| limit > 0);
+        let nodes: Vec<_> = found.by_ref().take(limit.unwrap_or(usize::MAX)).collect();
+        let next = found.next().and(nodes.last()).map(|last| last.name.clone());
+        Ok(v1::ListNodesResponse {
+            nodes,
+            next: next.unwrap_or_default(),
+        })
+    }
+
+    /// All of [`STATES`] that hold, which is at least one.
+    fn states(&self, name: &str, inputs: &Inputs) -> Vec<&'static str> {
+        let job = Job::Node(name.into());
+        let standing = self.jobs.queue.standing(&job);
+        let holds = [
+            inputs.node.is_none(),
+            standing.failed,
+            inputs.speaker().is_none(),
+            !self.brake.counts.lock().held_on(name).is_empty(),
+            standing.in_hand,
+            standing.queued,
+        ];
+        let holds = holds.into_iter().chain([!holds.contains(&true)]);
+        let states = STATES.into_iter().zip(holds);
+        states
+            .filter_map(|(state, holds)| holds.then_some(state))
+            .collect()
+    }
+
+    /// What keeps the startup taint on the Node, if it has it.
+    pub(super) fn startup_wait(&self, name: &str, inputs: &Inputs) -> Option<Awaited> {
+        startup_taint::key(inputs)?;
+        let memory = self.memories.get(name, inputs.node.as_ref()?);
+        let awaited = startup_taint::awaited(inputs, memory.holds.iter().map(|(hold, _)| &**hold));
+        Some(awaited.unwrap_or_else(|| self.unwritten(name)))
+    }
+
+    /// Why a node that lacks nothing else still has the startup taint.
+    pub(super) fn unwritten(&self, name: &str) -> Awaited {
+        Awaited::Labels(
+            match self.jobs.queue.standing(&Job::Node(name.into())).error {
+                Some(error) => format!("the last update failed: {error}"),
+                None => "a write is due, which a pause or a long queue may hold up".into(),
+            },
+        )
+    }
+
+    /// Those of a node's warnings that take no rules to find.
+    pub(super) fn brief_warnings(&self, name: &str, inputs: &Inputs) -> Vec<String> {
+        let failure = self.failure(&Job::Node(name.into()));
+        let mut warnings = Vec::from_iter(failure.map(|error| format!("failed: {error}")));
+        warnings.extend(self.worker_warnings(name, inputs));
+        warnings
+    }
+
+    fn failure(&self, job: &Job) -> Option<String> {
+        let standing = self.jobs.queue.standing(job);
+        standing.error.filter(|_| standing.failed)
+    }
+
+    fn worker_warnings(&self, name: &str, inputs: &Inputs) -> Vec<String> {
+        let worker = &inputs.worker;
+        let refusal =
+            (worker.refusal.iter()).map(|it| format!("its newest report was refused: {it}"));
+        let ailing = worker.devices.ailing();
+        let ailing = ailing.map(|(id, ailment)| format!("{id} is out of service: {ailment}"));
+        let reported = worker.report.iter().flat_map(|report| &report.warnings);
+        let topology = self.failure(&Job::Topology(name.into()));
+        (refusal.chain(ailing))
+            .chain(reported.chain(&*worker.topology.warnings).cloned())
+            .chain(topology.map(|error| format!("its NodeResourceTopology failed: {error}")))
+            .collect()
+    }
+
+    fn summary(&self, name: &str, inputs: &Inputs) -> v1::NodeSummary {
+        let standing = self.jobs.queue.standing(&Job::Node(name.into()));
+        let speaker = inputs.speaker();
+        let worker = match speaker {
+            _ if inputs.worker.connected => "connected",
+            Some(Speaker::Worker | Speaker::WorkerOverNfd) => "disconnected",
+            Some(Speaker::NfdWorker) => "nfd",
+            Some(Speaker::Nobody) | None => "none",
+        };
+        v1::NodeSummary {
+            name: name.into(),
+            state: self.states(name, inputs)[0].into(),
+            worker: worker.into(),
+            worker_version: inputs
+                .worker
+                .report
+                .as_ref()
+                .map(|report| report.worker_version.clone())
+                .unwrap_or_default(),
+            reported_at: time(inputs.worker.reported_at),
+            owned_labels: count(self.owned(inputs, Kind::Label).len()),
+            error: standing.error.unwrap_or_default(),
+        }
+    }
+
+    /// The sets that the node's worker found, without those of any NodeFeature.
+    pub fn reported_sets(&self, name: &str) -> BTreeMap<String, v1::FeatureSet> {
+        let report = self.store.worker(name).report;
+        let readings = report.iter().flat_map(|report| report.features.iter());
+        let found = readings.filter_map(|(set, reading)| match reading {
+            Reading::Found(found) => Some((set.into(), found.as_ref().into())),
+            Reading::Unknown(_) | Reading::Absent => None,
+        });
+        found.collect()
+    }
+
+    pub fn detail(&self, name: &str) -> v1::NodeDetail {
+        let inputs = self.store.inputs(name);
+        let owned = |kind| self.owned(&inputs, kind).into_iter();
+        let mut detail = v1::NodeDetail {
+            summary: Some(self.summary(name, &inputs)),
+            labels: owned(Kind::Label).collect(),
+            annotations: owned(Kind::Annotation).collect(),
+            resources: owned(Kind::Resource).collect(),
+            taints: owned(Kind::Taint)
+                .map(|(identity, value)| node::format_taint(&identity, &value))
+                .collect(),
+            warnings: self.warnings(
+                name,
+                &inputs,
+                self.preview(name, &inputs, &self.store.rules()).as_ref(),
+            ),
+            topology: inputs.worker.topology.zones(),
+            ..v1::NodeDetail::default()
+        };
+        for (set, reading) in inputs.features().unwrap_or_default().iter() {
+            match reading {
+                Reading::Found(found) => {
+                    drop(detail.features.insert(set.into(), found.as_ref().into()));
+                }
+                Reading::Unknown(reason) => drop(detail.unknown.insert(set.into(), reason.clone())),
+                Reading::Absent => {}
+            }
+        }
+        detail
+    }
+
+    /// All that an admin should know of one node. `decision` is its [`Self::preview`].
+    pub(super) fn warnings(
+        &self,
+        name: &str,
+        inputs: &Inputs,
+        decision: Option<&Decision>,
+    ) -> Vec<String> {
+        let mut warnings = self.worker_warnings(name, inputs);
+        let Some(decision) = decision else {
+            let desired = inputs.desire(&self.store.rules());
+            warnings.extend(desired.iter().flat_map(|(desired, _)| desired.warnings()));
+            return warnings;
+        };
+        if let Some(key) = startup_taint::key(inputs) {
+            let awaited = (decision.awaited.clone()).unwrap_or_else(|| self.unwritten(name));
+            warnings.push(format!(
+                "it has the startup taint {key}, and waits for {awaited}"
+            ));
+        }
+        let (comparison, mut told) = (&decision.comparison, std::collections::HashSet::new());
+        for hold in comparison.holds() {
+            warnings.extend(match (&hold.reason, &inputs.distrusted) {
+                (Reason::Foreign, _) => None,
+                (Reason::Silent, Some(key)) => Some(format!(
+                    "the Node is left untouched until nodemark's worker reports: under restrictions.denyNodeFeatureLabels, NodeFeature {key} does not count as NFD's worker's, since it is in another namespace"
+                )),
+                (Reason::Silent, None) => Some(format!(
+                    "the Node is left untouched until its worker reports; if that is gone for good, run `nodemark admin forget {name}`"
+                )),
+                (reason, _) => Some(holds::describe(reason, &hold.scope.describe().into_iter().collect())),
+            });
+            told.insert(hold.reason.to_string());
+        }
+        let others = comparison.target.desired.warnings();
+        warnings.extend(others.filter(|warning| !told.contains(warning)));
+        warnings
+    }
+
+    fn owned(&self, inputs: &Inputs, kind: Kind) -> Vec<(String, String)> {
+        inputs
+            .node
+            .as_ref()
+            .map(|node| self.store.cache.tracking.owned(node, kind))
+            .unwrap_or_default()
+    }
+}

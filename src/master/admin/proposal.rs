@@ -1,0 +1,159 @@
+//! The rules as they would be after a caller's changes. The caller may have no right to write a
+//! rule, so what these cost is bounded more tightly than for those in the cluster.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use crate::{
+    api::{
+        nfd::{self, NodeFeatureRuleSpec},
+        v1,
+    },
+    master::{
+        cache::{RuleRow, Rules, Store},
+        key::ObjectKey,
+    },
+    rules::{self, RuleSet, filter::Kind, names, pattern},
+    text,
+};
+
+const MAX_RULES: usize = 2000;
+const MAX_PATTERNS: usize = 1000;
+/// All regular expressions together, compiled.
+const MAX_PATTERN_BYTES: usize = 32 << 20;
+
+pub struct Proposal {
+    pub rules: Rules,
+    pub warnings: Vec<String>,
+}
+
+impl Proposal {
+    pub fn new(
+        store: &Store,
+        request: &v1::PlanRequest,
+        leash: &CancellationToken,
+    ) -> Result<Self, Status> {
+        let deleted = store.cache.rules.being_deleted();
+        let names = request
+            .delete
+            .iter()
+            .chain(request.apply.iter().map(|it| &it.name));
+        let mut settled: BTreeSet<ObjectKey> = names.map(|name| name.as_str().into()).collect();
+        settled.extend(deleted.iter().cloned());
+        let Rules { rows, holds } = store.rules_settling(&settled);
+        let rows = rows.into_iter();
+        let mut rules: BTreeMap<_, _> =
+            rows.map(|row| (row.rules.name().to_owned(), row)).collect();
+        if let Some(name) = request
+            .delete
+            .iter()
+            .find(|&name| !rules.contains_key(name))
+        {
+            let hint = names::hint(name, rules.keys().map(String::as_str));
+            return Err(Status::not_found(format!(
+                "there is no NodeFeatureRule \"{}\"{hint}",
+                show(name)
+            )));
+        }
+        let before = rules.clone();
+        // Those that have been deleted already are about to stop counting.
+        for name in request
+            .delete
+            .iter()
+            .chain(deleted.iter().map(|key| &key.name))
+        {
+            rules.remove(name);
+        }
+
+        let specs = request
+            .apply
+            .iter()
+            .map(|object| decode(object, &request.delete));
+        let specs = specs.collect::<Result<Vec<_>, _>>()?;
+        let written: Vec<_> = specs.iter().flat_map(|spec| &spec.rules).collect();
+        check_cost(&written)?;
+        for (object, spec) in request.apply.iter().zip(&specs) {
+            let compiled = RuleSet::compile_on_leash(&object.name, &spec.rules, leash);
+            let history = before.get(&object.name).map(|row| row.rules.history());
+            let row = RuleRow::of(compiled.after(&history.unwrap_or_default()));
+            rules.insert(object.name.clone(), Arc::new(row));
+        }
+
+        let settings = store.cache.settings();
+        let in_vain = (settings.policy.disabled.iter())
+            .filter(|&&kind| written.iter().any(|rule| gives(rule, kind)))
+            .map(|kind| {
+                format!(
+                    "the rules' {}s have no effect: {}",
+                    kind.name(),
+                    kind.why_disabled()
+                )
+            });
+        Ok(Self {
+            rules: Rules {
+                rows: rules.into_values().collect(),
+                holds,
+            },
+            warnings: in_vain.collect(),
+        })
+    }
+}
+
+fn decode(object: &v1::RuleObject, deleted: &[String]) -> Result<NodeFeatureRuleSpec, Status> {
+    let invalid = |why: &str| {
+        Status::invalid_argument(format!(
+            "NodeFeatureRule \"{}\": {}",
+            show(&object.name),
+            show(why)
+        ))
+    };
+    names::parse_dns_name(&object.name).map_err(invalid)?;
+    if deleted.contains(&object.name) {
+        return Err(invalid("it cannot be both applied and deleted"));
+    }
+    serde_json::from_str(&object.spec).map_err(|error| invalid(&error.to_string()))
+}
+
+fn check_cost(rules: &[&nfd::Rule]) -> Result<(), Status> {
+    let too_much = |what: String| {
+        Err(Status::invalid_argument(format!(
+            "{what}; plan fewer at a time"
+        )))
+    };
+    if rules.len() > MAX_RULES {
+        return too_much(format!("there are over {MAX_RULES} rules"));
+    }
+    let tests = rules.iter().flat_map(|rule| rules::expressions(rule));
+    let patterns = tests
+        .filter(|test| test.op == "InRegexp")
+        .flat_map(|test| &test.value);
+    let mut bytes = 0;
+    for (index, written) in patterns.enumerate() {
+        bytes += pattern::weigh(written);
+        if index == MAX_PATTERNS || bytes > MAX_PATTERN_BYTES {
+            return too_much(format!(
+                "there are over {MAX_PATTERNS} regular expressions, or they compile to over {} MiB",
+                MAX_PATTERN_BYTES >> 20
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn gives(rule: &nfd::Rule, kind: Kind) -> bool {
+    match kind {
+        Kind::Label => !rule.labels.is_empty() || !rule.labels_template.is_empty(),
+        Kind::Annotation => !rule.annotations.is_empty(),
+        Kind::Resource => !rule.extended_resources.is_empty(),
+        Kind::Taint => !rule.taints.is_empty(),
+    }
+}
+
+fn show(text: &str) -> String {
+    text::escape(&text::shorten(text, 253))
+}

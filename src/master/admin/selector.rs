@@ -1,0 +1,110 @@
+//! Label selectors, as `kubectl get -l` takes them.
+
+use std::str::FromStr;
+
+use crate::{rules::names, rules::node::Pairs, text};
+
+const MAX_BYTES: usize = 4096;
+
+/// All of its terms must hold. The empty one selects everything.
+#[derive(Debug, Default)]
+pub struct LabelSelector(Vec<Term>);
+
+#[derive(Debug)]
+struct Term {
+    key: String,
+    /// `None` for any.
+    values: Option<Vec<String>>,
+    is_negated: bool,
+}
+
+impl LabelSelector {
+    pub fn matches(&self, labels: &Pairs) -> bool {
+        self.0.iter().all(|term| {
+            let is_listed = |value| term.values.as_ref().is_none_or(|all| all.contains(value));
+            labels.get(&term.key).is_some_and(is_listed) != term.is_negated
+        })
+    }
+}
+
+impl FromStr for LabelSelector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_BYTES {
+            return Err(format!("the selector is longer than {MAX_BYTES} bytes"));
+        }
+        if text.trim().is_empty() {
+            return Ok(Self::default());
+        }
+        let mut is_in_set = false;
+        let ends_term = |character| {
+            is_in_set = character == '(' || (is_in_set && character != ')');
+            character == ',' && !is_in_set
+        };
+        let terms = text.split(ends_term).map(|written| {
+            term(written.trim()).map_err(|cause| {
+                let written = text::escape(&text::shorten(written.trim(), 320));
+                format!(
+                    "cannot read \"{written}\" in the selector: {cause}; write KEY, !KEY, KEY=VALUE, KEY!=VALUE, KEY in (A,B) or KEY notin (A,B)"
+                )
+            })
+        });
+        terms.collect::<Result<_, _>>().map(Self)
+    }
+}
+
+fn term(written: &str) -> Result<Term, names::SyntaxError> {
+    let set = written.strip_suffix(')').and_then(|it| it.split_once('('));
+    let set = set.and_then(|(head, values)| Some((head.trim().rsplit_once(' ')?, values)));
+    let (key, values, is_negated) = match (set, written.split_once('=')) {
+        (Some(((key, word @ ("in" | "notin")), values)), _) => {
+            (key, Some(values.split(',').collect()), word == "notin")
+        }
+        (_, Some((key, value))) => key.strip_suffix('!').map_or_else(
+            || {
+                (
+                    key,
+                    Some(vec![value.strip_prefix('=').unwrap_or(value)]),
+                    false,
+                )
+            },
+            |key| (key, Some(vec![value]), true),
+        ),
+        (_, None) => match written.strip_prefix('!') {
+            Some(key) => (key, None, true),
+            None => (written, None, false),
+        },
+    };
+    names::check_key(key.trim())?;
+    let checked = |value: &str| names::check_value(value.trim()).map(|()| value.trim().into());
+    let values = values.map(|values: Vec<_>| values.into_iter().map(checked).collect());
+    Ok(Term {
+        key: key.trim().into(),
+        values: values.transpose()?,
+        is_negated,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::features::Attributes;
+
+    #[test]
+    fn selects_as_kubectl_does() {
+        let labels = [("a.io/zone", "x"), ("empty", "")].map(|(k, v)| (k.into(), v.into()));
+        let labels = Attributes::from(labels).into();
+        let matches = |text: &str| text.parse().map(|it: LabelSelector| it.matches(&labels));
+        let hold = "|a.io/zone|!no|a.io/zone = x|a.io/zone==x,empty=|no!=x|no notin (x)|a.io/zone in (y, x), !no";
+        for text in hold.split('|') {
+            assert_eq!(matches(text), Ok(true), "{text}");
+        }
+        for text in "no|!empty|a.io/zone!=x|no=|empty,a.io/zone notin(x,y)".split('|') {
+            assert_eq!(matches(text), Ok(false), "{text}");
+        }
+        for text in ",|a,|=x|!a=b|a in (b|a on (b)|a=b=c|a b|a>1|é".split('|') {
+            assert!(matches(text).is_err(), "{text}");
+        }
+    }
+}

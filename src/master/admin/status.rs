@@ -1,0 +1,303 @@
+//! What `admin status` and the metrics say of the master and its nodes.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{count, holds::HoldTally, nodes::Nodes, time, unknown_sets::KnownSets};
+use crate::{
+    api::v1,
+    files::config::Live,
+    master::{
+        cache::{Rivalry, Store},
+        config::MasterConfig,
+        guards::{
+            brake::{self, Brake},
+            cordons::Cordons,
+            lost_objects::LostObjects,
+            pause::PauseControl,
+            pool_size::PoolSize,
+            startup_taint::Awaited,
+        },
+        jobs::{Job, Jobs},
+    },
+    ops::VERSION,
+    rules::{
+        RuleSet,
+        holds::{Eviction, Reason},
+    },
+    text::some_of,
+};
+
+/// How many different warnings of one kind a status shows.
+const SHOWN_WARNINGS: usize = 10;
+const SHOWN_NAMES: usize = 3;
+/// How long after its last write NFD's master is taken to be running.
+const RIVAL_MEMORY: Duration = Duration::from_mins(10);
+
+pub struct Overview {
+    pub store: Arc<Store>,
+    pub nodes: Arc<Nodes>,
+    pub jobs: Jobs,
+    pub pause: Arc<PauseControl>,
+    pub pool_size: Arc<PoolSize>,
+    pub brake: Arc<Brake>,
+    pub lost_objects: Arc<LostObjects>,
+    pub cordons: Arc<Cordons>,
+    pub config: watch::Receiver<Live<MasterConfig>>,
+    pub max_qps: u32,
+    /// A signal has come.
+    pub ending: CancellationToken,
+    /// When the term began.
+    pub began: Instant,
+    /// When each node was first seen with the startup taint, which does not say when it was set.
+    pub tainted_since: Mutex<HashMap<String, Instant>>,
+}
+
+impl Overview {
+    pub fn status(&self) -> v1::Status {
+        let (paused, counts, cache) = (
+            self.pause.paused(),
+            self.jobs.queue.counts(),
+            &self.store.cache,
+        );
+        let pause = paused.clone().unwrap_or_default();
+        let being_deleted =
+            cache.rules.being_deleted().len() + cache.features.being_deleted().len();
+        let mut status = v1::Status {
+            version: VERSION.into(),
+            ready: !self.ending.is_cancelled() && self.pause.has_begun(),
+            paused: paused.is_some(),
+            paused_since: time(pause.since),
+            pause_reason: pause.reason,
+            paused_by: pause.by,
+            paused_until: time(pause.ends_at),
+            pause_allows_new_nodes: pause.allow_new_nodes,
+            parallelism: count(self.pool_size.get().0.get()),
+            max_qps: self.max_qps,
+            queued: count(counts.queued),
+            updating: count(counts.in_hand),
+            failed: count(counts.failed),
+            pending_deletions: count(being_deleted),
+            shadow: cache.settings().shadow,
+            cordoned_gpus: count(self.cordons.count()),
+            ..v1::Status::default()
+        };
+        // What only an admin can end comes first among the warnings.
+        self.add_rival(&mut status);
+        self.add_brake(&mut status);
+        self.add_own_warnings(&mut status);
+        self.add_nodes(&mut status);
+        status
+    }
+
+    fn add_rival(&self, status: &mut v1::Status) {
+        let cache = &self.store.cache;
+        let Rivalry { named, strip } = cache.nodes.rivalry();
+        // A standby cannot tell the leader's writes from anyone else's. And until an update is over,
+        // what looks like a strip may be its own write.
+        let strip = strip.filter(|write| {
+            write.seen > self.began
+                && !(self.jobs.queue.standing(&Job::Node(write.node.clone()))).in_hand
+        });
+        let suspects = [
+            ("NFD's master", named),
+            ("NFD's master, or a prune,", strip),
+        ];
+        let recent = (suspects.into_iter()).find_map(|(who, write)| {
+            Some((who, write.filter(|it| it.seen.elapsed() < RIVAL_MEMORY)?))
+        });
+        if let Some((who, write)) = recent.filter(|_| cache.settings().publish) {
+            status.rival_master = true;
+            status.warnings.push(format!(
+                "{who} is still writing, last to {} {} s ago; stop it, as it strips any node whose NFD worker has gone",
+                write.node,
+                write.seen.elapsed().as_secs()
+            ));
+        }
+    }
+
+    fn add_brake(&self, status: &mut v1::Status) {
+        let counts = self.brake.counts.lock();
+        for tripped in counts.tripped() {
+            let (change, key) = (
+                brake::describe(&tripped.key, tripped.changes_value),
+                &tripped.key.1,
+            );
+            let reach = match tripped.nodes {
+                0 => format!(
+                    "until it is known whether that is due on {}",
+                    some_of(counts.unseen().iter())
+                ),
+                1 => "on 1 node".into(),
+                nodes => format!("on {nodes} nodes"),
+            };
+            let why = (tripped.evictions.first().map(|it| format!(", {it}"))).unwrap_or_default();
+            if status.holds.len() < SHOWN_WARNINGS {
+                status.warnings.push(format!(
+                    "the brake holds {change} {reach}{why}; undo its cause, or run `nodemark admin approve {key}`"
+                ));
+            }
+            let daemon_set = |eviction| match eviction {
+                Eviction::DaemonSet(name) => Some(name),
+                _ => None,
+            };
+            status.held_changes += count(tripped.nodes.max(1));
+            status.holds.push(v1::Hold {
+                kind: tripped.key.0.name().into(),
+                key: tripped.key.1,
+                nodes: count(tripped.nodes),
+                since: time(Some(tripped.since)),
+                daemon_sets: tripped
+                    .evictions
+                    .into_iter()
+                    .filter_map(daemon_set)
+                    .collect(),
+            });
+        }
+        if let Some(more @ 1..) = status.holds.len().checked_sub(SHOWN_WARNINGS) {
+            (status.warnings).push(format!(
+                "the brake holds {more} more keys, which -o json shows"
+            ));
+        }
+        if let approved @ [_, ..] = counts.approved().as_slice() {
+            status.warnings.push(format!(
+                "the brake is off for {}, as approved, until 10 minutes pass without such a change",
+                some_of(approved.iter())
+            ));
+        }
+    }
+
+    fn add_own_warnings(&self, status: &mut v1::Status) {
+        let (cache, config) = (&self.store.cache, self.config.borrow());
+        let (rules, settings, warnings) =
+            (self.store.rules(), cache.settings(), &mut status.warnings);
+        let mut unknown: Vec<_> = rules.holds.iter().map(|hold| &hold.reason).collect();
+        unknown.dedup();
+        warnings.extend(
+            unknown
+                .iter()
+                .map(|why| format!("nothing is removed while {why}")),
+        );
+        status.rules_unknown = !unknown.is_empty();
+        warnings.extend(self.lost_objects.troubles().chain(self.cordons.trouble()));
+        let error = config.error.iter();
+        warnings.extend(error.map(|error| format!("the last good config is in force: {error}")));
+        warnings.extend(config.warnings.iter().cloned());
+        if !settings.publish && !settings.shadow {
+            warnings.push("noPublish is set, so nothing is written".into());
+        }
+        warnings.extend(cache.watches.troubles());
+    }
+
+    fn add_nodes(&self, status: &mut v1::Status) {
+        let (cache, rules) = (&self.store.cache, self.store.rules());
+        let mut nodes_by_warning = BTreeMap::<_, Vec<_>>::new();
+        let (mut holds, mut sets) = (HoldTally::default(), KnownSets::default());
+        let (mut starting, mut has_topology) = (Vec::new(), false);
+        for name in self.store.node_names() {
+            let inputs = self.store.inputs(&name);
+            status.nodes += u32::from(inputs.node.is_some());
+            status.connected += u32::from(inputs.worker.connected);
+            status.silent += u32::from(inputs.speaker().is_none());
+            status.unhealthy_devices += count(inputs.worker.devices.ailing().count());
+            has_topology |= inputs.worker.topology.is_published();
+            inputs.each_features(|features| sets.add(features));
+            if let Some(node) = &inputs.node {
+                let memory = self.nodes.memories.get(&name, node);
+                holds.add(&name, memory.holds.iter().map(|(hold, it)| (&**hold, *it)));
+                let differs =
+                    || memory.differs || !inputs.gpu_differences(&cache.tracking).is_empty();
+                status.shadow_differences += u32::from(status.shadow && differs());
+            }
+            for warning in self.nodes.brief_warnings(&name, &inputs) {
+                (nodes_by_warning.entry(warning).or_default()).push(name.clone());
+            }
+            if let Some(awaited) = self.nodes.startup_wait(&name, &inputs) {
+                starting.push((name, awaited.name()));
+            }
+        }
+        // A cluster that has no use for the CRD need not have it.
+        if has_topology {
+            status.warnings.extend(cache.topology_watch.troubles());
+        }
+
+        let of_rules = rules.rows.iter().flat_map(|row| row.rules.problems());
+        let mut problems: Vec<_> = of_rules.map(|it| ("NodeFeatureRule", it)).collect();
+        for group in cache.groups.values() {
+            let of_group = group.rules.iter().flat_map(RuleSet::problems);
+            problems.extend(of_group.map(|it| ("NodeFeatureGroup", it)));
+        }
+        let unreadable = rules.rows.iter().filter(|row| row.error.is_some()).count();
+        let is_listed = |reason: &Reason| match reason {
+            Reason::Silent | Reason::Foreign | Reason::Brake { .. } => false,
+            _ => !rules.holds.iter().any(|hold| hold.reason == *reason),
+        };
+        let mut lines = holds.lines(is_listed);
+        for (kind, error) in problems {
+            if (holds.broken_rules).insert((error.object.clone(), error.rule.clone())) {
+                lines.push(format!("{kind} {error}"));
+            }
+        }
+        status
+            .warnings
+            .extend(shortened(lines, "`nodemark admin status -o json`"));
+        if status.silent < status.nodes {
+            status.warnings.extend(sets.warnings(&rules.rows, true));
+        }
+        status.warnings.extend(digest(nodes_by_warning));
+        status.broken_rules = count(holds.broken_rules.len() + unreadable);
+        status.contested_keys = count(holds.contested_keys);
+        status.held = holds.summaries();
+        status.held_nodes = holds.nodes;
+        status.startup = self.startup(starting);
+    }
+
+    /// `nodes` are all that have the startup taint now, each with what it waits for.
+    fn startup(&self, nodes: Vec<(String, &str)>) -> Vec<v1::StartupWait> {
+        let mut tainted_since = self.tainted_since.lock();
+        let earlier = std::mem::take(&mut *tainted_since);
+        let mut dated: Vec<_> = (nodes.into_iter())
+            .map(|(name, awaited)| {
+                let since = earlier.get(&name).copied().unwrap_or_else(Instant::now);
+                tainted_since.insert(name.clone(), since);
+                (since, name, awaited)
+            })
+            .collect();
+        dated.sort_unstable();
+        let group = |awaited: &str| {
+            let nodes: Vec<_> = dated.iter().filter(|node| node.2 == awaited).collect();
+            let oldest = nodes.first()?.0.elapsed().as_secs();
+            Some(v1::StartupWait {
+                waiting_for: awaited.into(),
+                nodes: count(nodes.len()),
+                oldest_seconds: oldest.try_into().unwrap_or(u32::MAX),
+                names: (nodes.iter().take(SHOWN_NAMES).map(|node| node.1.clone())).collect(),
+            })
+        };
+        Awaited::NAMES.into_iter().filter_map(group).collect()
+    }
+}
+
+/// The commonest warnings, each with a few of its nodes.
+fn digest(nodes_by_warning: BTreeMap<String, Vec<String>>) -> Vec<String> {
+    let mut all: Vec<_> = nodes_by_warning.into_iter().collect();
+    all.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
+    let line =
+        |(warning, nodes): &(String, Vec<String>)| format!("{}: {warning}", some_of(nodes.iter()));
+    shortened(all.iter().map(line).collect(), "`nodemark admin node NAME`")
+}
+
+fn shortened(mut lines: Vec<String>, where_to_look: &str) -> Vec<String> {
+    if let Some(more @ 1..) = lines.len().checked_sub(SHOWN_WARNINGS) {
+        lines.truncate(SHOWN_WARNINGS);
+        lines.push(format!("{more} more, which {where_to_look} shows"));
+    }
+    lines
+}

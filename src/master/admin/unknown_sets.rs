@@ -1,0 +1,44 @@
+//! Finds rules that read a set which no node has, as a misspelt name makes them. Such a rule is
+//! simply false everywhere, so nothing else would tell its author.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use crate::{
+    features::{BUILT_IN_SETS, Features},
+    master::cache::RuleRow,
+    rules::names,
+    text,
+};
+
+const MAX_WARNINGS: usize = 10;
+
+/// The names of the sets that some node has.
+#[derive(Default)]
+pub struct KnownSets(BTreeSet<String>);
+
+impl KnownSets {
+    pub fn add(&mut self, features: &Features) {
+        for (name, _) in features.iter() {
+            if !self.0.contains(name) {
+                self.0.insert(name.into());
+            }
+        }
+    }
+
+    /// With `only_near`, a name that is like no other is taken for that of hardware yet to come.
+    pub fn warnings(&self, rules: &[Arc<RuleRow>], only_near: bool) -> Vec<String> {
+        let is_known = |set: &str| self.0.contains(set) || BUILT_IN_SETS.contains(&set);
+        let read = rules.iter().flat_map(|row| row.rules.sets());
+        let unknown: BTreeSet<_> = read.filter(|(set, _)| !is_known(set)).collect();
+        let warning = |(set, mut error): (&str, crate::rules::RuleError)| {
+            let hint = match names::hint(set, self.0.iter().map(String::as_str)) {
+                hint if hint.is_empty() => names::hint(set, BUILT_IN_SETS),
+                hint => hint,
+            };
+            error.cause = format!("no node has the set {}{hint}", text::showable(set, 253));
+            (!only_near || !hint.is_empty()).then(|| format!("NodeFeatureRule {error}"))
+        };
+        let warnings = unknown.into_iter().filter_map(warning);
+        warnings.take(MAX_WARNINGS).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! Decides whether a report is taken.
+
+use std::sync::Arc;
+
+use super::{devices::MAX_AILMENT_BYTES, sets::Measured};
+use crate::{
+    api::{
+        sets::{
+            Digest, MAX_REPORT_BYTES, MAX_REPORT_ELEMENTS, MAX_REPORT_LABELS, MAX_REPORT_SETS,
+            MAX_WARNING_BYTES, MAX_WARNINGS,
+        },
+        v1::{self, set_reading::State},
+    },
+    features::{FeatureSet, Features, LabelHold, Packed, Reading},
+    text,
+};
+
+const MAX_NAME_BYTES: usize = 253;
+/// Past this many, a node's GPUs are left out, and so are its resources.
+const MAX_GPUS: usize = 64;
+const MAX_GPU_NAME_BYTES: usize = 96;
+
+/// A worker's report, as the master holds it.
+#[derive(Debug, PartialEq)]
+pub struct HeldReport {
+    pub features: Features,
+    /// The labels are its attributes.
+    pub labels: Arc<FeatureSet>,
+    /// Where they are from, if the worker says.
+    pub origins: Option<Arc<FeatureSet>>,
+    pub holds: Vec<LabelHold>,
+    /// Of the machine, when it reported.
+    pub boot_id: Option<String>,
+    pub warnings: Vec<String>,
+    pub worker_version: String,
+}
+
+impl HeldReport {
+    /// Whether a Node would be the same under both. Warnings and the version make no difference.
+    pub fn has_same_effect(&self, other: &Self) -> bool {
+        (&self.features, &self.labels, &self.origins)
+            == (&other.features, &other.labels, &other.origins)
+            && (&self.holds, &self.boot_id) == (&other.holds, &other.boot_id)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum NotTaken {
+    Missing(Vec<Digest>),
+    Refused(String),
+}
+
+/// `find` looks up a set by its digest.
+pub fn admit(
+    report: v1::Report,
+    boot_id: Option<String>,
+    find: impl Fn(&Digest) -> Option<Measured>,
+) -> Result<HeldReport, NotTaken> {
+    let sets = report.sets.len() + usize::from(report.origins.is_some());
+    within("feature sets", sets, MAX_REPORT_SETS)?;
+    let mut tally = Tally::default();
+    let labels = report
+        .labels
+        .ok_or_else(|| NotTaken::Refused("the report names no set of labels".into()))?;
+    let labels = tally.resolve(&labels, &find)?;
+    let origins = report.origins.map(|named| tally.resolve(&named, &find));
+    let origins = origins.transpose()?.flatten();
+
+    let mut features = Vec::new();
+    for (name, reading) in report.sets {
+        within("bytes in the name of a set", name.len(), MAX_NAME_BYTES)?;
+        let reading = match reading.state {
+            Some(State::Found(set)) => tally.resolve(&set, &find)?.map(Reading::Found),
+            Some(State::Absent(_)) => None,
+            Some(State::Unknown(reason)) => Some(Reading::Unknown(showable(&reason))),
+            None => Some(Reading::Unknown(
+                "the worker sent a state that this master does not know".into(),
+            )),
+        };
+        if let Some(reading) = reading {
+            features.push((name, reading));
+        }
+    }
+
+    within("bytes", tally.bytes, MAX_REPORT_BYTES)?;
+    within("elements", tally.elements, MAX_REPORT_ELEMENTS)?;
+    let Some(labels) = labels.filter(|_| tally.missing.is_empty()) else {
+        return Err(NotTaken::Missing(tally.missing));
+    };
+    within(
+        "labels",
+        labels.attributes.as_ref().map_or(0, Packed::len),
+        MAX_REPORT_LABELS,
+    )?;
+    let features: Features = features.into_iter().collect();
+    Ok(HeldReport {
+        holds: match report.holds {
+            Some(told) => LabelHold::bounded(told.holds.into_iter().map(label_hold).collect()),
+            None if origins.is_some() => untold_holds(&features),
+            None => Vec::new(),
+        },
+        boot_id,
+        features,
+        labels,
+        origins,
+        warnings: report
+            .warnings
+            .iter()
+            .take(MAX_WARNINGS)
+            .map(|line| showable(line))
+            .collect(),
+        worker_version: text::shorten(&showable(&report.worker_version), 64),
+    })
+}
+
+fn label_hold(told: v1::LabelHold) -> LabelHold {
+    LabelHold {
+        source: told.source,
+        keys: told.keys,
+        reason: told.reason,
+    }
+}
+
+/// A worker that tells no holds may have skipped any of its own rules for a set that is unknown.
+fn untold_holds(features: &Features) -> Vec<LabelHold> {
+    let hold = |(set, _)| LabelHold {
+        source: "worker rule ".into(),
+        keys: vec!["*".into()],
+        reason: showable(&format!(
+            "the worker's own rules may read {set}, which is unknown"
+        )),
+    };
+    features.unknown().take(1).map(hold).collect()
+}
+
+pub fn bounded_gpus(list: v1::GpuList) -> v1::GpuList {
+    let gpu = |gpu: &v1::GpuState| v1::GpuState {
+        uuid: text::showable(&gpu.uuid, MAX_GPU_NAME_BYTES),
+        model: text::showable(&gpu.model, MAX_GPU_NAME_BYTES),
+        ailment: text::showable(&gpu.ailment, MAX_AILMENT_BYTES),
+        last_fault: text::showable(&gpu.last_fault, MAX_AILMENT_BYTES),
+        ..*gpu
+    };
+    let resources = list.resources.into_iter().take(MAX_GPUS);
+    v1::GpuList {
+        gpus: list.gpus.iter().take(MAX_GPUS).map(gpu).collect(),
+        resources: resources
+            .map(|(name, count)| (text::showable(&name, MAX_GPU_NAME_BYTES), count))
+            .collect(),
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    bytes: usize,
+    elements: usize,
+    missing: Vec<Digest>,
+}
+
+impl Tally {
+    fn resolve(
+        &mut self,
+        named: &v1::SetRef,
+        find: impl Fn(&Digest) -> Option<Measured>,
+    ) -> Result<Option<Arc<FeatureSet>>, NotTaken> {
+        let digest = Digest::try_from(named.digest.as_slice())
+            .map_err(|_| NotTaken::Refused("a digest is not the 32 bytes of a SHA-256".into()))?;
+        let found = find(&digest);
+        // The worker's word for a size counts only until the set is here.
+        let claimed = (usize::try_from(named.size).unwrap_or(usize::MAX), 0);
+        let (bytes, elements) = found
+            .as_ref()
+            .map_or(claimed, |found| (found.bytes, found.elements));
+        self.bytes = self.bytes.saturating_add(bytes);
+        self.elements = self.elements.saturating_add(elements);
+        if found.is_none() && !self.missing.contains(&digest) {
+            self.missing.push(digest);
+        }
+        Ok(found.map(|found| found.set))
+    }
+}
+
+fn within(what: &str, count: usize, limit: usize) -> Result<(), NotTaken> {
+    if count > limit {
+        return Err(NotTaken::Refused(format!(
+            "the report has {count} {what}; the limit is {limit}"
+        )));
+    }
+    Ok(())
+}
+
+pub fn showable(line: &str) -> String {
+    text::showable(line, MAX_WARNING_BYTES)
+}

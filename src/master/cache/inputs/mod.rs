@@ -1,0 +1,247 @@
+//! Gathers what is known of one node, and decides whose report counts for it.
+
+mod shadow;
+mod sources;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kube::core::SelectorExt;
+
+pub use self::shadow::{GPU_RESOURCES, is_difference};
+use super::{
+    Cache, FeatureRow, HeldReport, RuleRow,
+    objects::Publisher,
+    reports::{Reports, Worker},
+};
+use crate::{
+    api::nfd::GFD_PREFIX,
+    features::{Features, GPU_SET},
+    master::{config::Settings, key::ObjectKey},
+    rules::{
+        desired::{self, Contribution, Desired},
+        holds::{Hold, Reason, Scope},
+        node::{History, NodeView, Speaker},
+        provenance::{Input, Rank},
+    },
+};
+
+/// The cache, and what workers have reported to this leader.
+pub struct Store {
+    pub cache: Arc<Cache>,
+    pub reports: Reports,
+}
+
+/// The rules at one moment, and the holds that are the same on every node.
+#[derive(Default)]
+pub struct Rules {
+    /// In the order in which they run.
+    pub rows: Vec<Arc<RuleRow>>,
+    pub holds: Vec<Hold>,
+}
+
+/// One node's inputs at one moment.
+pub struct Inputs {
+    pub node: Option<Arc<NodeView>>,
+    pub worker: Worker,
+    pub history: History,
+    pub settings: Arc<Settings>,
+    /// The NodeFeature of an NFD worker.
+    nfd: Option<Arc<FeatureRow>>,
+    /// One that claims to be that, and is not believed.
+    pub distrusted: Option<ObjectKey>,
+    /// The other NodeFeatures, in the order in which they apply.
+    others: Vec<Arc<FeatureRow>>,
+    /// How many of them come before the worker's report.
+    report_place: usize,
+}
+
+impl Store {
+    pub fn new(cache: Arc<Cache>) -> Self {
+        Self {
+            cache,
+            reports: Reports::default(),
+        }
+    }
+
+    pub fn rules(&self) -> Rules {
+        self.rules_settling(&BTreeSet::new())
+    }
+
+    /// As [`Self::rules`], with no hold for the NodeFeatureRules in `settled`.
+    pub fn rules_settling(&self, settled: &BTreeSet<ObjectKey>) -> Rules {
+        let (mut holds, rows) = (self.cache.rules).holds_with(settled, super::Table::values);
+        holds.extend(self.cache.features.holds());
+        Rules { rows, holds }
+    }
+
+    /// Every Node, and every node that has only a worker.
+    pub fn node_names(&self) -> BTreeSet<String> {
+        let nodes = self.cache.nodes.names().into_iter();
+        nodes.chain(self.reports.names()).collect()
+    }
+
+    pub fn worker(&self, name: &str) -> Worker {
+        (self.reports).worker(name, self.cache.nodes.get(name).as_deref())
+    }
+
+    pub fn inputs(&self, name: &str) -> Inputs {
+        self.inputs_without(name, &BTreeSet::new())
+    }
+
+    /// As [`Self::inputs`], as if the NodeFeatures in `left_out` were gone.
+    pub fn inputs_without(&self, name: &str, left_out: &BTreeSet<ObjectKey>) -> Inputs {
+        let (cache, settings) = (&self.cache, self.cache.settings());
+        let node = cache.nodes.get(name);
+        let worker = self.reports.worker(name, node.as_deref());
+        let mut rows = cache.features.rows.about(name);
+        rows.retain(|(key, row)| {
+            row.publisher != Publisher::HandBack
+                && !left_out.contains(key)
+                && self.selects(&settings, key)
+        });
+        if (worker.report.as_ref()).is_some_and(|report| report.features.get(GPU_SET).is_some()) {
+            rows.retain(|(key, _)| key.name.strip_prefix(GFD_PREFIX) != Some(name));
+        }
+        let is_local = |key: &ObjectKey| key.namespace == cache.namespace;
+        rows.sort_by_key(|(key, _)| !is_local(key));
+        let (nfd, others): (Vec<_>, Vec<_>) =
+            (rows.into_iter()).partition(|(_, row)| row.publisher == Publisher::NfdWorker);
+        // Where labels from other namespaces are not trusted, a claim to be NFD's worker is not
+        // either. Of several that are, the newest belongs to the installation that still runs.
+        let (trusted, mut distrusted): (Vec<_>, Vec<_>) = nfd
+            .into_iter()
+            .partition(|(key, _)| is_local(key) || !settings.deny_feature_labels);
+        let nfd = trusted.into_iter().max_by_key(|(_, row)| row.created);
+        Inputs {
+            history: (node.as_ref().map(|node| cache.tracking.history(node))).unwrap_or_default(),
+            node,
+            worker,
+            nfd: nfd.map(|(_, row)| row),
+            distrusted: distrusted.pop().map(|(key, _)| key),
+            // The place of an NFD worker's object: in the master's namespace, named as the node.
+            report_place: others
+                .partition_point(|(key, _)| is_local(key) && key.name.as_str() < name),
+            others: others.into_iter().map(|(_, row)| row).collect(),
+            settings,
+        }
+    }
+
+    /// Whether NodeFeatures in the namespace of `key` count.
+    fn selects(&self, settings: &Settings, key: &ObjectKey) -> bool {
+        settings.feature_namespaces.as_ref().is_none_or(|selector| {
+            let labels = self.cache.namespaces.get(&key.namespace.as_str().into());
+            labels.is_some_and(|labels| selector.matches(&labels.0))
+        })
+    }
+}
+
+impl Inputs {
+    /// `None` if the node is silent: it has had a worker, and there is no word from it.
+    pub fn speaker(&self) -> Option<Speaker> {
+        let history = if self.worker.forgotten {
+            History::default()
+        } else {
+            self.history
+        };
+        match (&self.worker.report, &self.nfd) {
+            (Some(_), _) => Some(Speaker::Worker),
+            (None, _) if history.taken_over => None,
+            (None, Some(_)) => Some(Speaker::NfdWorker),
+            (None, None) if history.had_worker => None,
+            (None, None) => Some(Speaker::Nobody),
+        }
+    }
+
+    /// What the Node should be, and whose report that rests on; `None` if the node is silent.
+    pub fn desire(&self, rules: &Rules) -> Option<(Desired, Speaker)> {
+        let speaker = self.speaker()?;
+        let desired = self.desire_with(self.worker.report.as_deref(), rules);
+        // A master that has just started sees NFD's object before it hears from our worker.
+        let overrules_nfd = speaker == Speaker::Worker
+            && self.nfd.is_some()
+            && (self.history.taken_over
+                || !desired.has_same_output(&self.desire_with(None, rules)));
+        Some((
+            desired,
+            if overrules_nfd {
+                Speaker::WorkerOverNfd
+            } else {
+                speaker
+            },
+        ))
+    }
+
+    /// What the Node should be if its worker had sent `report`.
+    pub fn desire_with(&self, report: Option<&HeldReport>, rules: &Rules) -> Desired {
+        let sets = rules.rows.iter().map(|row| &row.rules);
+        let present = |kind, key: &str| self.node.as_ref()?.value(kind, key);
+        let contributions = self.contributions(report);
+        let mut desired = desired::desire(&contributions, sets, &self.settings.policy, &present);
+        desired.holds.splice(..0, rules.holds.iter().cloned());
+        let nfd = self.nfd.iter().filter(|_| report.is_none());
+        for row in self
+            .others
+            .iter()
+            .chain(nfd)
+            .filter(|row| row.error.is_some())
+        {
+            // It may have had any set, and so have decided any rule.
+            let why = format!("NodeFeature {} cannot be read", row.subject.key);
+            let scopes = [Scope::Removals, Scope::any_output(row.input(), Rank::MAX)];
+            desired.holds.extend(scopes.map(|scope| Hold {
+                scope,
+                reason: Reason::UnknownObjects(why.clone()),
+            }));
+        }
+        desired
+    }
+
+    /// The sets that rules see; `None` if nobody says anything about the node.
+    pub fn features(&self) -> Option<Features> {
+        let contributions = self.contributions(self.worker.report.as_deref());
+        (!contributions.is_empty()).then(|| desired::merged_features(&contributions))
+    }
+
+    /// Shows `visit` the sets of the report and of each NodeFeature, without merging them.
+    pub fn each_features(&self, mut visit: impl FnMut(&Features)) {
+        let contributions = self.contributions(self.worker.report.as_deref());
+        for contribution in contributions {
+            visit(contribution.features);
+        }
+    }
+
+    /// Whether one of its NodeFeatures cannot be decoded.
+    pub fn has_unreadable_object(&self) -> bool {
+        (self.others.iter().chain(&self.nfd)).any(|row| row.error.is_some())
+    }
+
+    /// The third party's NodeFeature that is this input.
+    pub fn node_feature(&self, input: &Input) -> Option<&FeatureRow> {
+        let mut rows = self.others.iter().map(Arc::as_ref);
+        rows.find(|row| row.input() == *input)
+    }
+
+    /// Without a `report`, the NodeFeature of an NFD worker stands in for it.
+    fn contributions<'a>(&'a self, report: Option<&'a HeldReport>) -> Vec<Contribution<'a>> {
+        let of_object = |row: &'a Arc<FeatureRow>, has_labels: bool| Contribution {
+            input: row.input(),
+            ..Contribution::new(&row.features, has_labels.then_some(&row.labels))
+        };
+        let of_report = |report: &'a HeldReport| Contribution {
+            origins: report.origins.as_deref(),
+            holds: &report.holds,
+            ..Contribution::new(&report.features, report.labels.attributes.as_ref())
+        };
+        let has_labels = !self.settings.deny_feature_labels;
+        let mut all: Vec<_> = self
+            .others
+            .iter()
+            .map(|it| of_object(it, has_labels))
+            .collect();
+        let nfd = self.nfd.as_ref().filter(|_| self.speaker().is_some());
+        if let Some(own) = report.map(of_report).or(nfd.map(|it| of_object(it, true))) {
+            all.insert(self.report_place, own);
+        }
+        all
+    }
+}

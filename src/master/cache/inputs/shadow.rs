@@ -1,0 +1,69 @@
+//! What differs about a plan that is made beside NFD and NVIDIA's device plugin.
+
+use std::collections::BTreeSet;
+
+use super::Inputs;
+use crate::rules::{
+    filter::Kind,
+    holds::ItemChange,
+    node::{self, Comparison, Tracking},
+};
+
+/// The start of the name of each resource that GPUs are offered as.
+pub const GPU_RESOURCES: &str = "nvidia.com/";
+/// GFD gives it a new value at each start, so no two programs agree on it, and nothing selects on it.
+const GFD_TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
+
+/// Whether an admin who compares nodemark with what runs now should hear of `change`.
+pub fn is_difference(change: &ItemChange) -> bool {
+    change.key != GFD_TIMESTAMP || change.before.is_none() || change.after.is_none()
+}
+
+impl Inputs {
+    /// What `plan` and `explain` show as changes: those that are due, and those that only wait for an
+    /// approval or a backoff.
+    pub fn changes_to_show(&self, comparison: &Comparison, tracking: &Tracking) -> Vec<ItemChange> {
+        let delayed = comparison.held().filter(|(_, hold)| hold.reason.is_delay());
+        let mut changes = comparison.due.clone();
+        changes.extend(delayed.map(|(change, _)| change.clone()));
+        if self.settings.shadow && !comparison.is_silent() {
+            changes.retain(is_difference);
+            changes.extend(self.gpu_differences(tracking));
+        }
+        changes
+    }
+
+    /// How the GPUs that the worker would offer differ from those that the kubelet counts.
+    pub fn gpu_differences(&self, tracking: &Tracking) -> Vec<ItemChange> {
+        let (Some(node), Some(list)) = (&self.node, &self.worker.gpus) else {
+            return Vec::new();
+        };
+        // A worker that offers nothing leaves the GPUs to the other plugin, or has warned of why not.
+        if list.resources.is_empty() {
+            return Vec::new();
+        }
+        let from_rules = tracking.owned(node, Kind::Resource);
+        let counted = node.capacity.keys().filter(|name| {
+            name.starts_with(GPU_RESOURCES) && !from_rules.iter().any(|(key, _)| key == *name)
+        });
+        let names: BTreeSet<_> = counted.chain(list.resources.keys()).collect();
+        let difference = |name: &String| {
+            // The kubelet leaves a resource at 0 when its plugin goes.
+            let before = node.capacity.get(name).filter(|&it| it != "0").cloned();
+            let after = list.resources.get(name).filter(|&&it| it > 0);
+            let after = after.map(u32::to_string);
+            let is_same = match (&before, &after) {
+                (Some(before), Some(after)) => node::same(Kind::Resource, before, after),
+                (before, after) => before == after,
+            };
+            (!is_same).then(|| ItemChange {
+                kind: Kind::Resource,
+                key: name.clone(),
+                before,
+                after,
+                is_owned: false,
+            })
+        };
+        names.into_iter().filter_map(difference).collect()
+    }
+}

@@ -1,0 +1,131 @@
+//! A Node on the wire: the few fields that nodemark reads, and the requests that it sends.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Resource,
+    api::{self, ObjectMeta, PatchParams},
+    core::Request,
+};
+use serde::Deserialize;
+
+use crate::{
+    api::{
+        cluster::{FIELD_MANAGER, WriteRequest},
+        nfd::Taint,
+    },
+    rules::node::{Endpoint, NodeView, Owned, Pairs, Patch},
+};
+
+/// The field manager that the API server makes of its user agent.
+const NFD_MASTER: &str = "nfd-master";
+
+/// A Node on the wire.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Node)]
+#[serde(from = "Written")]
+pub struct NodeObject {
+    metadata: ObjectMeta,
+    view: NodeView,
+}
+
+#[derive(Deserialize)]
+struct Written {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    name: Option<String>,
+    uid: Option<String>,
+    resource_version: Option<String>,
+    creation_timestamp: Option<Timestamp>,
+    labels: Option<Pairs>,
+    annotations: Option<Pairs>,
+    managed_fields: Option<Vec<Manager>>,
+}
+
+#[derive(Deserialize)]
+struct Manager {
+    manager: Option<String>,
+    time: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Spec {
+    #[serde(default)]
+    taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    capacity: Pairs,
+    allocatable: Pairs,
+    node_info: NodeInfo,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct NodeInfo {
+    #[serde(default, rename = "bootID")]
+    boot_id: String,
+}
+
+impl From<Written> for NodeObject {
+    fn from(written: Written) -> Self {
+        let Written {
+            metadata,
+            spec,
+            status,
+        } = written;
+        let managers = metadata.managed_fields.into_iter().flatten();
+        let nfd = managers.filter(|entry| entry.manager.as_deref() == Some(NFD_MASTER));
+        Self {
+            view: NodeView {
+                uid: metadata.uid.unwrap_or_default(),
+                version: metadata.resource_version.clone().unwrap_or_default(),
+                created: metadata.creation_timestamp,
+                boot_id: Some(status.node_info.boot_id).filter(|id| !id.is_empty()),
+                labels: metadata.labels.unwrap_or_default(),
+                annotations: metadata.annotations.unwrap_or_default(),
+                taints: spec.taints,
+                capacity: status.capacity,
+                allocatable: status.allocatable.keep(|name| name.contains('/')),
+                nfd_wrote: nfd.filter_map(|entry| entry.time?.parse().ok()).max(),
+                disowned: Owned::default(),
+            },
+            metadata: ObjectMeta {
+                name: metadata.name,
+                resource_version: metadata.resource_version,
+                ..ObjectMeta::default()
+            },
+        }
+    }
+}
+
+impl NodeObject {
+    pub fn into_view(self) -> NodeView {
+        self.view
+    }
+
+    /// The resource that `patch` goes to, and the request. Its reply is the Node as it is then.
+    pub fn patch_request(name: &str, patch: &Patch) -> (&'static str, WriteRequest) {
+        let nodes = Request::new(Self::url_path(&(), None));
+        let (params, body) = (
+            PatchParams::apply(FIELD_MANAGER),
+            api::Patch::Merge(&patch.body),
+        );
+        match patch.endpoint {
+            Endpoint::Node => ("nodes", nodes.patch(name, &params, &body)),
+            Endpoint::Status => (
+                "nodes/status",
+                nodes.patch_subresource("status", name, &params, &body),
+            ),
+        }
+    }
+}

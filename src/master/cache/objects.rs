@@ -1,0 +1,258 @@
+//! The users' objects, in the form in which updates read them.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use kube::{Resource, api::ObjectMeta, core::DeserializeGuard};
+
+use super::{retained::RetainedRow, sets::SetPool, table::Row};
+use crate::{
+    api::{
+        nfd::{
+            HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule,
+            WORKER_VERSION_ANNOTATION,
+        },
+        sets::{self, Digest},
+    },
+    features::{Attributes, Features, Packed},
+    master::{events::Subject, key::ObjectKey},
+    rules::{
+        OutputHistory, RuleSet,
+        holds::Scope,
+        provenance::{Input, Rank},
+    },
+    text,
+};
+
+/// Why an object cannot be decoded, which takes a CRD that is laxer than ours.
+fn decoding_error<K>(object: &DeserializeGuard<K>) -> Option<String> {
+    let invalid = object.0.as_ref().err()?;
+    Some(text::showable(&invalid.error, 600))
+}
+
+/// An object's generation does not change when a mended CRD stops pruning one of its fields.
+fn digest(spec: &impl serde::Serialize) -> Digest {
+    sets::digest(&serde_json::to_vec(spec).unwrap_or_default())
+}
+
+fn named(key: &ObjectKey) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(key.name.clone()),
+        namespace: Some(key.namespace.clone()),
+        ..ObjectMeta::default()
+    }
+}
+
+/// Who has written a NodeFeature.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Publisher {
+    /// It is named as its node, and is signed as NFD's worker's or is in the master's namespace.
+    NfdWorker,
+    /// `nodemark admin hand-back`, for NFD's master.
+    HandBack,
+    ThirdParty,
+}
+
+/// A NodeFeature.
+#[derive(Debug, PartialEq)]
+pub struct FeatureRow {
+    pub subject: Subject,
+    pub version: String,
+    /// It has been deleted, and waits for a finalizer.
+    pub is_terminating: bool,
+    pub created: Option<Timestamp>,
+    pub node: Option<String>,
+    pub publisher: Publisher,
+    pub features: Features,
+    pub labels: Packed,
+    /// Why it cannot be decoded, if it cannot.
+    pub error: Option<String>,
+}
+
+impl Row for FeatureRow {
+    fn node(&self) -> Option<&str> {
+        self.node.as_deref()
+    }
+}
+
+impl RetainedRow for FeatureRow {
+    const KIND: &str = "NodeFeature";
+    const CRD: &str = "nodefeatures.nfd.k8s-sigs.io";
+
+    /// When an NFD worker's object goes, its node turns silent, which loses nothing.
+    fn retained_uid(&self) -> Option<&str> {
+        (self.publisher == Publisher::ThirdParty && self.node.is_some()).then(|| self.subject.uid())
+    }
+
+    fn unread(key: &ObjectKey, _: String) -> Self {
+        Self::without_spec(&named(key), "")
+    }
+
+    fn unread_scope() -> Option<Scope> {
+        Some(Scope::any_output(
+            Input::NodeFeature(String::new()),
+            Rank::MAX,
+        ))
+    }
+}
+
+impl FeatureRow {
+    /// `namespace` is the master's.
+    pub fn new(object: DeserializeGuard<NodeFeature>, namespace: &str, sets: &SetPool) -> Self {
+        let mut row = Self::without_spec(object.meta(), namespace);
+        row.error = decoding_error(&object);
+        if let Ok(object) = object.0 {
+            row.features = sets.intern(&object.spec.features.into());
+            row.labels = object.spec.labels.into();
+        }
+        row
+    }
+
+    fn without_spec(metadata: &ObjectMeta, namespace: &str) -> Self {
+        let label = |key| metadata.labels.as_ref()?.get(key);
+        let node = label(NODE_NAME_LABEL).cloned();
+        let is_signed = (metadata.annotations.as_ref())
+            .is_some_and(|annotations| annotations.contains_key(WORKER_VERSION_ANNOTATION));
+        let is_local = metadata.namespace.as_deref() == Some(namespace);
+        Self {
+            subject: Subject::of::<NodeFeature>(metadata),
+            version: metadata.resource_version.clone().unwrap_or_default(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
+            created: metadata.creation_timestamp.as_ref().map(|time| time.0),
+            publisher: if label(HAND_BACK_LABEL).is_some() {
+                Publisher::HandBack
+            } else if node == metadata.name && (is_signed || is_local) {
+                Publisher::NfdWorker
+            } else {
+                Publisher::ThirdParty
+            },
+            node,
+            features: Features::default(),
+            labels: Packed::default(),
+            error: None,
+        }
+    }
+
+    pub fn input(&self) -> Input {
+        match self.publisher {
+            Publisher::NfdWorker => Input::Worker,
+            _ => Input::NodeFeature(self.subject.key.to_string()),
+        }
+    }
+}
+
+/// A NodeFeatureRule, compiled.
+#[derive(Clone, Debug)]
+pub struct RuleRow {
+    pub subject: Subject,
+    pub rules: RuleSet,
+    /// Why it cannot be decoded, if it cannot.
+    pub error: Option<String>,
+    /// Of its spec.
+    digest: Digest,
+}
+
+impl Row for RuleRow {}
+
+impl PartialEq for RuleRow {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.subject, &self.error, self.digest) == (&other.subject, &other.error, other.digest)
+            && self.rules.history() == other.rules.history()
+    }
+}
+
+impl RetainedRow for RuleRow {
+    const KIND: &str = "NodeFeatureRule";
+    const CRD: &str = "nodefeaturerules.nfd.k8s-sigs.io";
+
+    fn retained_uid(&self) -> Option<&str> {
+        Some(self.subject.uid())
+    }
+
+    fn unread(key: &ObjectKey, why: String) -> Self {
+        Self::of(RuleSet::unknown(&key.name, why))
+    }
+
+    fn output_history(&self) -> OutputHistory {
+        self.rules.history()
+    }
+
+    fn after(&self, history: &OutputHistory) -> Option<Self> {
+        Some(Self {
+            rules: self.rules.clone().after(history),
+            ..self.clone()
+        })
+    }
+}
+
+impl RuleRow {
+    pub fn new(object: &DeserializeGuard<NodeFeatureRule>) -> Self {
+        let subject = Subject::of::<NodeFeatureRule>(object.meta());
+        let (name, spec) = (&subject.key.name, object.0.as_ref().ok().map(|it| &it.spec));
+        Self {
+            rules: match spec {
+                Some(spec) => RuleSet::compile(name, &spec.rules),
+                None => RuleSet::unknown(name, format!("NodeFeatureRule {name} cannot be read")),
+            },
+            error: decoding_error(object),
+            digest: digest(&spec),
+            subject,
+        }
+    }
+
+    /// A row that stands for no object in the cluster.
+    pub fn of(rules: RuleSet) -> Self {
+        Self {
+            subject: Subject::of::<NodeFeatureRule>(&named(&rules.name().into())),
+            rules,
+            error: None,
+            digest: Digest::default(),
+        }
+    }
+}
+
+/// A NodeFeatureGroup, compiled.
+#[derive(Debug)]
+pub struct GroupRow {
+    pub subject: Subject,
+    pub version: String,
+    /// The error is why the object cannot be decoded. Its status is then left alone.
+    pub rules: Result<RuleSet, String>,
+    pub members: BTreeSet<String>,
+    /// Of its spec.
+    digest: Digest,
+}
+
+impl Row for GroupRow {}
+
+impl PartialEq for GroupRow {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.version, self.digest) == (&other.version, other.digest)
+    }
+}
+
+impl GroupRow {
+    pub fn new(object: &DeserializeGuard<NodeFeatureGroup>) -> Self {
+        let subject = Subject::of::<NodeFeatureGroup>(object.meta());
+        let group = object.0.as_ref().ok();
+        let members = group
+            .and_then(|group| group.status.as_ref())
+            .map_or(&[][..], |status| &status.nodes);
+        let compile = |group: &NodeFeatureGroup| {
+            RuleSet::compile_group(&subject.key.name, &group.spec.feature_group_rules)
+        };
+        Self {
+            version: object.meta().resource_version.clone().unwrap_or_default(),
+            rules: (group.map(compile)).ok_or_else(|| decoding_error(object).unwrap_or_default()),
+            members: members.iter().map(|node| node.name.clone()).collect(),
+            digest: digest(&group.map(|group| &group.spec)),
+            subject,
+        }
+    }
+}
+
+/// A Namespace: its labels.
+#[derive(Debug, PartialEq)]
+pub struct NamespaceRow(pub Attributes);
+
+impl Row for NamespaceRow {}

@@ -1,0 +1,207 @@
+//! Puts what the watches bring into the cache, and tells the leader what has changed.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Namespace};
+use kube::{
+    Client,
+    core::{DeserializeGuard, PartialObjectMeta},
+};
+use tokio::task::JoinSet;
+
+use super::{
+    Cache, Change, Edit, FeatureRow, GroupRow, NamespaceRow, NodeChange, NodeObject, Row, RuleRow,
+    daemon_sets::DaemonSetRow,
+    retained::Applied,
+    topology::Published,
+    watch::{Optional, Watched, Watches},
+};
+use crate::{
+    api::{
+        nfd::{NodeFeature, NodeFeatureGroup, NodeFeatureRule},
+        topology::NodeResourceTopology,
+    },
+    queue::Lane,
+    rules::node::NodeView,
+};
+
+/// A change that the cache has taken in. Those that come with a whole list are in [`Lane::Bulk`].
+pub enum CacheEvent {
+    Node(String, NodeChange, Lane),
+    NodeFeature(Edit<FeatureRow>, Lane),
+    /// With the rows that are new.
+    Rules(Vec<Arc<RuleRow>>),
+    /// Objects have become unknown, or are known again. That bears on every node.
+    UnknownObjects,
+    Group(Edit<GroupRow>),
+    /// The labels of these namespaces have changed.
+    Namespaces(BTreeSet<String>),
+    DaemonSets,
+    Topology(String),
+    TopologiesListed,
+    Settings,
+}
+
+impl Cache {
+    /// Starts every watch. They count as loading from this call on.
+    pub fn follow(self: &Arc<Self>, client: &Client, tasks: &mut JoinSet<()>) {
+        let mut watcher = Watcher {
+            cache: self,
+            watches: &self.watches,
+            client,
+            tasks,
+        };
+        watcher.spawn(
+            Optional::No,
+            |_, it: NodeObject| it.into_view(),
+            Self::on_nodes,
+        );
+        watcher.spawn(
+            Optional::IfRefused,
+            |cache, it: DeserializeGuard<NodeFeature>| {
+                FeatureRow::new(it, &cache.namespace, &cache.sets)
+            },
+            Self::on_features,
+        );
+        watcher.spawn(
+            Optional::IfRefused,
+            |_, it: DeserializeGuard<NodeFeatureRule>| RuleRow::new(&it),
+            Self::on_rules,
+        );
+        watcher.spawn(
+            Optional::IfRefused,
+            |_, it: DeserializeGuard<NodeFeatureGroup>| GroupRow::new(&it),
+            Self::on_groups,
+        );
+        watcher.spawn(
+            Optional::No,
+            |_, it: PartialObjectMeta<Namespace>| {
+                NamespaceRow(it.metadata.labels.unwrap_or_default())
+            },
+            Self::on_namespaces,
+        );
+        watcher.spawn(
+            Optional::Yes,
+            |_, it: DaemonSet| DaemonSetRow::new(it),
+            Self::on_daemon_sets,
+        );
+        watcher.watches = &self.topology_watch;
+        watcher.spawn(
+            Optional::IfNotInstalled,
+            |_, it: DeserializeGuard<NodeResourceTopology>| Published::new(&it),
+            Self::on_topologies,
+        );
+
+        let (cache, client) = (self.clone(), client.clone());
+        tasks.spawn(async move {
+            tokio::join!(
+                (cache.rules).follow_crd(&client, &cache.watches, |it| cache.rules_changed(it)),
+                (cache.features).follow_crd(&client, &cache.watches, |it| {
+                    cache.features_changed(it, Lane::News);
+                }),
+            );
+        });
+    }
+
+    fn on_nodes(&self, change: Change<NodeView>) {
+        let lane = lane_of(&change);
+        for (name, change) in self.nodes.apply(change) {
+            if change == NodeChange::Deleted {
+                let about = self.features.rows.about(&name).into_iter();
+                let dropped = self.features.give_up(&about.map(|(key, _)| key).collect());
+                self.features_changed(dropped, lane);
+            }
+            self.notify(CacheEvent::Node(name, change, lane));
+        }
+    }
+
+    fn on_features(&self, change: Change<FeatureRow>) {
+        let lane = lane_of(&change);
+        let has_node = |row: &FeatureRow| row.node().is_some_and(|it| self.nodes.get(it).is_some());
+        self.features_changed(self.features.apply(change, has_node), lane);
+    }
+
+    pub fn features_changed(&self, applied: Applied<FeatureRow>, lane: Lane) {
+        for edit in applied.edits {
+            self.notify(CacheEvent::NodeFeature(edit, lane));
+        }
+        if applied.holds_changed {
+            self.notify(CacheEvent::UnknownObjects);
+        }
+    }
+
+    fn on_rules(&self, change: Change<RuleRow>) {
+        self.rules_changed(self.rules.apply(change, |_| true));
+    }
+
+    pub fn rules_changed(&self, applied: Applied<RuleRow>) {
+        if !applied.edits.is_empty() {
+            let rows = applied.edits.into_iter().filter_map(|edit| edit.after);
+            self.notify(CacheEvent::Rules(rows.collect()));
+        } else if applied.holds_changed {
+            self.notify(CacheEvent::UnknownObjects);
+        }
+    }
+
+    fn on_groups(&self, change: Change<GroupRow>) {
+        for edit in self.groups.apply(change) {
+            self.notify(CacheEvent::Group(edit));
+        }
+    }
+
+    fn on_namespaces(&self, change: Change<NamespaceRow>) {
+        let edits = self.namespaces.apply(change).into_iter();
+        self.notify(CacheEvent::Namespaces(
+            edits.map(|edit| edit.key.name).collect(),
+        ));
+    }
+
+    fn on_daemon_sets(&self, change: Change<DaemonSetRow>) {
+        if self.daemon_sets.apply(change) {
+            self.notify(CacheEvent::DaemonSets);
+        }
+    }
+
+    fn on_topologies(&self, change: Change<Published>) {
+        let is_list = matches!(change, Change::Replace(_));
+        let edits = self.topologies.apply(change);
+        if is_list {
+            return self.notify(CacheEvent::TopologiesListed);
+        }
+        for edit in edits {
+            self.notify(CacheEvent::Topology(edit.key.name));
+        }
+    }
+}
+
+struct Watcher<'a> {
+    cache: &'a Arc<Cache>,
+    watches: &'a Watches,
+    client: &'a Client,
+    tasks: &'a mut JoinSet<()>,
+}
+
+impl Watcher<'_> {
+    fn spawn<K: Watched, V: Send + 'static>(
+        &mut self,
+        optional: Optional,
+        convert: fn(&Cache, K) -> V,
+        apply: fn(&Cache, Change<V>),
+    ) {
+        let (converter, applier) = (self.cache.clone(), self.cache.clone());
+        self.tasks.spawn(self.watches.follow(
+            self.client.clone(),
+            optional,
+            move |object| convert(&converter, object),
+            move |change| apply(&applier, change),
+        ));
+    }
+}
+
+fn lane_of<V>(change: &Change<V>) -> Lane {
+    if matches!(change, Change::Replace(_)) {
+        Lane::Bulk
+    } else {
+        Lane::News
+    }
+}

@@ -1,0 +1,320 @@
+//! The master's config file, which is NFD's, and the settings that it and the flags come to.
+
+mod max_removals;
+
+use std::{fmt, num::NonZeroUsize, str::FromStr};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use kube::core::Selector;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::max_removals::{BrakeSettings, MaxRemovals};
+use crate::{
+    features::Attributes,
+    files::config::{ConfigFile, Ignored},
+    rules::{
+        filter::{Kind, Policy},
+        names,
+        pattern::Pattern,
+    },
+};
+
+/// How many updaters run at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "i64")]
+pub struct Parallelism(#[schemars(with = "u32")] pub NonZeroUsize);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "give a number of updaters from 1 to {MAX_PARALLELISM}; to stop writing, use `nodemark admin pause`"
+)]
+pub struct BadParallelism;
+
+/// Each updater has a connection to the API server, which is saturated long before this.
+const MAX_PARALLELISM: usize = 1000;
+
+impl Default for Parallelism {
+    fn default() -> Self {
+        Self(NonZeroUsize::MIN.saturating_add(9))
+    }
+}
+
+impl TryFrom<i64> for Parallelism {
+    type Error = BadParallelism;
+
+    fn try_from(number: i64) -> Result<Self, BadParallelism> {
+        let number = usize::try_from(number)
+            .ok()
+            .filter(|&number| number <= MAX_PARALLELISM);
+        number
+            .and_then(NonZeroUsize::new)
+            .map(Self)
+            .ok_or(BadParallelism)
+    }
+}
+
+impl FromStr for Parallelism {
+    type Err = BadParallelism;
+
+    fn from_str(text: &str) -> Result<Self, BadParallelism> {
+        text.parse::<i64>().map_err(|_| BadParallelism)?.try_into()
+    }
+}
+
+impl fmt::Display for Parallelism {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// The key of a taint that new nodes are given.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct StartupTaint(String);
+
+impl TryFrom<String> for StartupTaint {
+    type Error = String;
+
+    fn try_from(key: String) -> Result<Self, String> {
+        const KUBERNETES: [&str; 3] = [
+            "node.kubernetes.io",
+            "node-role.kubernetes.io",
+            "node.cloudprovider.kubernetes.io",
+        ];
+        names::check_key(&key).map_err(|error| {
+            format!("give a taint's key alone, such as example.com/starting: {error}")
+        })?;
+        if (names::split(&key).0).is_some_and(|namespace| KUBERNETES.contains(&namespace)) {
+            return Err("that taint is for Kubernetes to remove; give one of your own, such as example.com/starting".into());
+        }
+        Ok(Self(key))
+    }
+}
+
+impl FromStr for StartupTaint {
+    type Err = String;
+
+    fn from_str(key: &str) -> Result<Self, String> {
+        key.to_owned().try_into()
+    }
+}
+
+/// `config/master.yaml` explains each key.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct MasterConfig {
+    no_publish: bool,
+    extra_label_ns: Vec<String>,
+    deny_label_ns: Vec<String>,
+    label_white_list: Option<Pattern>,
+    enable_taints: bool,
+    nfd_api_parallelism: Parallelism,
+    restrictions: Restrictions,
+    max_removals: Option<MaxRemovals>,
+    startup_taint: Option<StartupTaint>,
+    resync_period: Ignored,
+    informer_page_size: Ignored,
+    leader_election: Ignored,
+    klog: Ignored,
+}
+
+impl ConfigFile for MasterConfig {}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[expect(clippy::struct_excessive_bools, reason = "the format is NFD's")]
+struct Restrictions {
+    #[schemars(with = "Option<WrittenSelector>")]
+    node_feature_namespace_selector: Option<NamespaceSelector>,
+    disable_labels: bool,
+    disable_annotations: bool,
+    disable_extended_resources: bool,
+    deny_node_feature_labels: bool,
+    allow_overwrite: bool,
+}
+
+impl Default for Restrictions {
+    fn default() -> Self {
+        Self {
+            node_feature_namespace_selector: None,
+            disable_labels: false,
+            disable_annotations: false,
+            disable_extended_resources: false,
+            deny_node_feature_labels: false,
+            allow_overwrite: true,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "WrittenSelector")]
+struct NamespaceSelector(Selector);
+
+/// `LabelSelector` itself drops keys that it does not know, and a misspelt one would select all.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+struct WrittenSelector {
+    match_labels: Attributes,
+    match_expressions: Vec<WrittenRequirement>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct WrittenRequirement {
+    key: String,
+    operator: String,
+    values: Option<Vec<String>>,
+}
+
+impl TryFrom<WrittenSelector> for NamespaceSelector {
+    type Error = kube::core::ParseExpressionError;
+
+    fn try_from(written: WrittenSelector) -> Result<Self, Self::Error> {
+        let requirements = written.match_expressions.into_iter().map(
+            |WrittenRequirement {
+                 key,
+                 operator,
+                 values,
+             }| {
+                LabelSelectorRequirement {
+                    key,
+                    operator,
+                    values,
+                }
+            },
+        );
+        let selector = LabelSelector {
+            match_labels: Some(written.match_labels),
+            match_expressions: Some(requirements.collect()),
+        };
+        selector.try_into().map(Self)
+    }
+}
+
+/// Flags that beat the file. `nodemark labels` takes them too.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct PolicyFlags {
+    /// Label namespaces to allow whatever else denies them
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    extra_label_ns: Option<Vec<String>>,
+    /// Label namespaces to deny: exact names, or *SUFFIX
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    deny_label_ns: Option<Vec<String>>,
+    /// Publish only labels whose name, less its namespace, matches
+    #[arg(long, value_name = "REGEX")]
+    label_whitelist: Option<Pattern>,
+    /// Leave keys without a namespace as they are, as NFD's gate DisableAutoPrefix does
+    #[arg(long)]
+    #[expect(clippy::doc_markdown, reason = "this is help text")]
+    disable_auto_prefix: bool,
+}
+
+/// The master's other flags that beat the file.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Overrides {
+    /// How many Nodes are updated at once [default: 10]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub parallelism: Option<Parallelism>,
+    /// Let rules set taints
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub enable_taints: Option<bool>,
+    /// Write no Node
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub no_publish: Option<bool>,
+    /// Run beside NFD: write no Node, no custom resource and no Event, and show what would differ
+    #[arg(long)]
+    pub shadow: bool,
+    /// Hold further removals of a key once so many nodes, or N% of those that have it, have lost it in 10 minutes; 100% turns the brake off [default: 10%, of only the changes that would evict pods]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    pub max_removals: Option<MaxRemovals>,
+    /// Remove the taint of this key from a node once it has its labels, and its GPUs are allocatable
+    #[arg(long, value_name = "KEY")]
+    pub startup_taint: Option<StartupTaint>,
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+}
+
+/// What is in force.
+#[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a switch of its own")]
+pub struct Settings {
+    pub policy: Policy,
+    pub parallelism: Parallelism,
+    pub publish: bool,
+    pub shadow: bool,
+    /// `None` if the brake is off.
+    pub brake: Option<BrakeSettings>,
+    pub startup_taint: Option<String>,
+    /// Replace the value of a key that someone else has set.
+    pub overwrite: bool,
+    /// Take only features, not labels, from third parties' NodeFeatures.
+    pub deny_feature_labels: bool,
+    /// NodeFeatures in other namespaces are ignored.
+    pub feature_namespaces: Option<Selector>,
+}
+
+impl Settings {
+    pub fn new(file: &MasterConfig, flags: &Overrides) -> Self {
+        let (file, flags) = (file.clone(), flags.clone());
+        let restrictions = file.restrictions;
+        let disabled = [
+            (Kind::Label, restrictions.disable_labels),
+            (Kind::Annotation, restrictions.disable_annotations),
+            (Kind::Resource, restrictions.disable_extended_resources),
+            (
+                Kind::Taint,
+                !flags.enable_taints.unwrap_or(file.enable_taints),
+            ),
+        ];
+        let names = |flag: Option<Vec<String>>, file| {
+            let names: Vec<String> = flag.unwrap_or(file);
+            names
+                .iter()
+                .map(|name| name.trim().to_owned())
+                .filter(|name| !name.is_empty())
+                .collect()
+        };
+        Self {
+            policy: Policy {
+                bare_keys: flags.policy.disable_auto_prefix,
+                denied_label_namespaces: names(flags.policy.deny_label_ns, file.deny_label_ns),
+                extra_label_namespaces: names(flags.policy.extra_label_ns, file.extra_label_ns),
+                label_pattern: flags.policy.label_whitelist.or(file.label_white_list),
+                disabled: disabled
+                    .into_iter()
+                    .filter_map(|(kind, off)| off.then_some(kind))
+                    .collect(),
+            },
+            parallelism: flags.parallelism.unwrap_or(file.nfd_api_parallelism),
+            publish: !flags.no_publish.unwrap_or(file.no_publish) && !flags.shadow,
+            shadow: flags.shadow,
+            brake: BrakeSettings::new(flags.max_removals.or(file.max_removals)),
+            startup_taint: (flags.startup_taint.or(file.startup_taint)).map(|taint| taint.0),
+            overwrite: restrictions.allow_overwrite,
+            deny_feature_labels: restrictions.deny_node_feature_labels,
+            feature_namespaces: restrictions
+                .node_feature_namespace_selector
+                .map(|selector| selector.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::files::config::{self, Source};
+
+    #[test]
+    fn the_example_shows_the_defaults() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/config/master.yaml").into();
+        let loaded = config::load::<MasterConfig>(&Source {
+            path,
+            required: true,
+        })
+        .unwrap();
+        assert_eq!(
+            (loaded.value, loaded.warnings),
+            (MasterConfig::default(), Vec::new())
+        );
+    }
+}

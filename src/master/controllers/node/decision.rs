@@ -1,0 +1,307 @@
+//! Decides a node's next write, and which changes must wait. The updaters, `explain` and `plan` all
+//! ask here. It does no I/O and reads no clock, and changes nothing but the counts that it is given.
+
+use std::{cell::LazyCell, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::memory::NodeMemory;
+use crate::{
+    master::{
+        cache::{Cache, HeldReport, Inputs, Rules, is_difference},
+        config::BrakeSettings,
+        guards::{
+            brake::{self, Admission, Counts, Revision, Workloads},
+            contention::Contested,
+            startup_taint::{self, Awaited},
+        },
+    },
+    rules::{
+        filter::Kind,
+        holds::{Eviction, ItemChange, Reason, Scope},
+        node::{self, Comparison, Limits, NodeView, Patch, Speaker},
+    },
+};
+
+/// A Node that is older may run pods, even if nodemark has never labelled it.
+const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(30);
+/// Only a reboot changes it.
+const KERNEL_LABEL: &str = "feature.node.kubernetes.io/kernel-version.full";
+
+/// What is the same for every node.
+pub struct Context<'a> {
+    pub cache: &'a Cache,
+    pub rules: &'a Rules,
+    /// The brake's own for an updater, and a copy for anyone who only asks.
+    pub counts: &'a Mutex<Counts>,
+    pub now: Timestamp,
+    pub instant: Instant,
+}
+
+pub struct Decision {
+    pub comparison: Comparison,
+    pub patch: Option<Patch>,
+    /// The brake must be stored up to this before the patch is sent.
+    pub counted: Revision,
+    /// What the node waits for, if it has the startup taint and that must stay.
+    pub awaited: Option<Awaited>,
+    /// The changes for which this node is the first that the brake holds.
+    pub tripped: Vec<(ItemChange, Eviction)>,
+    pub contested: Vec<Contested>,
+    /// To be given to the next decision.
+    pub memory: NodeMemory,
+}
+
+/// The machine has rebooted since its Node was last right.
+#[derive(Clone)]
+pub struct Reboot {
+    /// The last report before it, if this leader had one.
+    before: Option<Arc<HeldReport>>,
+    /// Once the Node has been right again: the output of the sources that were still unknown then.
+    outstanding: Option<Vec<Scope>>,
+}
+
+pub fn decide(
+    name: &str,
+    node: &NodeView,
+    inputs: &Inputs,
+    memory: NodeMemory,
+    context: &Context<'_>,
+) -> Decision {
+    let (settings, tracking) = (&inputs.settings, &context.cache.tracking);
+    let limits = Limits {
+        policy: &settings.policy,
+        overwrite: settings.overwrite,
+        seen: &memory.seen,
+    };
+    let comparison = match inputs.desire(context.rules) {
+        Some((desired, speaker)) => Comparison::new(node, desired, speaker, tracking, limits),
+        None => Comparison::silent(),
+    };
+    let mut decision = Decision {
+        comparison,
+        patch: None,
+        counted: 0,
+        awaited: None,
+        tripped: Vec::new(),
+        contested: Vec::new(),
+        memory,
+    };
+    if !decision.comparison.is_silent() {
+        decision.note_reboot(inputs);
+        decision.back_off(context.instant);
+        if let Some(brake) = settings.brake.filter(|_| settings.publish) {
+            decision.apply_brake(name, node, inputs, brake, context);
+        }
+        decision.patch = node::diff(node, &decision.comparison.target, tracking);
+    }
+    decision.back_off_bookkeeping(context.instant);
+    if let Some(key) = startup_taint::key(inputs) {
+        decision.lift_startup_taint(key, node, inputs, context);
+    }
+    decision.remember(inputs);
+    decision
+}
+
+impl Decision {
+    fn back_off(&mut self, now: Instant) {
+        self.memory.writes.expire(now);
+        let contested = self.memory.writes.contested(&self.comparison.due, now);
+        self.hold_contested(contested);
+    }
+
+    /// A rival may also keep rewriting the lists of what is owned.
+    fn back_off_bookkeeping(&mut self, now: Instant) {
+        if let Some(patch) = self.patch.as_ref().filter(|patch| patch.is_bookkeeping) {
+            let mut contested = self.memory.writes.contested(&patch.changes, now);
+            contested.retain(|it| it.must_wait);
+            self.patch.take_if(|_| !contested.is_empty());
+            self.hold_contested(contested);
+        }
+    }
+
+    fn hold_contested(&mut self, contested: Vec<Contested>) {
+        for it in contested {
+            let is_due = |change: &ItemChange| change.kind == it.kind && change.key == it.key;
+            if it.must_wait || !self.comparison.due.iter().any(is_due) {
+                (self.comparison).hold_key(it.kind, &it.key, it.reason.clone());
+            }
+            self.contested.push(it);
+        }
+    }
+
+    /// The taint goes in a write of its own, after all else has been seen to arrive.
+    fn lift_startup_taint(
+        &mut self,
+        key: &str,
+        node: &NodeView,
+        inputs: &Inputs,
+        context: &Context<'_>,
+    ) {
+        self.awaited = startup_taint::awaited(inputs, self.comparison.holds().iter());
+        if self.awaited.is_some() {
+            return;
+        }
+        self.comparison.lift(node, key, self.patch.is_none());
+        if self.patch.is_none() {
+            let mut contested =
+                (self.memory.writes).contested(&self.comparison.due, context.instant);
+            contested.retain(|it| it.must_wait);
+            self.hold_contested(contested);
+            let patch = node::diff(node, &self.comparison.target, &context.cache.tracking);
+            self.patch = patch.filter(|patch| !patch.is_bookkeeping);
+        }
+    }
+
+    fn note_reboot(&mut self, inputs: &Inputs) {
+        let boot_id = |report: &Option<Arc<HeldReport>>| report.as_ref()?.boot_id.clone();
+        let before = self.memory.settled_report.clone();
+        let has_rebooted = match (boot_id(&before), boot_id(&inputs.worker.report)) {
+            (Some(earlier), Some(current)) => earlier != current,
+            _ => !self.memory.has_settled && self.has_new_kernel(inputs),
+        };
+        if has_rebooted {
+            self.memory.reboot = Some(Reboot {
+                before,
+                outstanding: None,
+            });
+        }
+    }
+
+    /// How a new leader, which knows no earlier boot ID, can tell a reboot.
+    fn has_new_kernel(&self, inputs: &Inputs) -> bool {
+        let is_kernel = |it: &&ItemChange| it.key == KERNEL_LABEL && it.before.is_some();
+        let Some(change) = self.comparison.due.iter().find(is_kernel) else {
+            return false;
+        };
+        let features = inputs.features().unwrap_or_default();
+        let running = (features.get("kernel.version")).and_then(|set| set.attribute("full"));
+        running.is_some() && running == change.after.as_deref()
+    }
+
+    fn apply_brake(
+        &mut self,
+        name: &str,
+        node: &NodeView,
+        inputs: &Inputs,
+        brake: BrakeSettings,
+        context: &Context<'_>,
+    ) {
+        let undecided = &self.comparison.target.held;
+        if self.comparison.due.is_empty() {
+            return context.counts.lock().review(name, undecided);
+        }
+        let cache = context.cache;
+        let workloads = Workloads {
+            name,
+            node,
+            has_nvidia_gpu: brake::has_nvidia_gpu(&inputs.features().unwrap_or_default(), node),
+            daemon_sets: &cache.daemon_sets.all(),
+            are_daemon_sets_listed: cache.daemon_sets.why_unlisted().is_none(),
+        };
+        let is_first = self.is_first_labelling(node, inputs, context);
+        let reboot = self.memory.reboot.clone();
+        let without_reboot = LazyCell::new(|| {
+            let before = reboot.as_ref()?.before.as_deref()?;
+            Some(inputs.desire_with(Some(before), context.rules))
+        });
+        let is_from_reboot = |change: &ItemChange, counts: &Counts| {
+            let Some(Reboot { outstanding, .. }) = &reboot else {
+                return false;
+            };
+            let might_give = |scope: &Scope| scope.might_give(change.kind, &change.key);
+            (outstanding.as_ref()).is_none_or(|scopes| scopes.iter().any(might_give))
+                && match &*without_reboot {
+                    Some(desired) => desired.value(change.kind, &change.key) == change.before,
+                    None => !counts.is_tripped(&(change.kind, change.key.clone())),
+                }
+        };
+
+        let mut counts = context.counts.lock();
+        counts.review(name, undecided);
+        // Holding one change can make another evict, as when a DaemonSet takes either of two labels.
+        loop {
+            let mut counted = workloads.evictions(&self.comparison.due);
+            counted.retain(|(change, _)| {
+                (brake.counts_every_removal && is_always_counted(change))
+                    || !(is_first || is_from_reboot(change, &counts))
+            });
+            if brake.counts_every_removal {
+                let is_left = |it: &&ItemChange| !counted.iter().any(|(other, _)| other == it);
+                let rest = self
+                    .comparison
+                    .due
+                    .iter()
+                    .filter(|it| is_always_counted(it));
+                let rest: Vec<_> = rest.filter(is_left).collect();
+                counted.extend(rest.into_iter().map(|it| (it, Eviction::MaxRemovals)));
+            }
+            let mut held = Vec::new();
+            for (change, eviction) in counted {
+                let having = || cache.nodes.count_with(change.kind, &change.key);
+                match counts.admit(name, (change, &eviction), brake.max, having, context.now) {
+                    Admission::Passed(revision) => self.counted = self.counted.max(revision),
+                    Admission::Held { is_first } => held.push((change.clone(), eviction, is_first)),
+                }
+            }
+            if held.is_empty() {
+                return;
+            }
+            for (change, eviction, is_first) in held {
+                let reason = Reason::Brake {
+                    key: change.key.clone(),
+                    eviction: eviction.clone(),
+                };
+                self.comparison.hold_key(change.kind, &change.key, reason);
+                self.tripped.extend(is_first.then_some((change, eviction)));
+            }
+        }
+    }
+
+    /// Whether the Node has only just joined, and so has no pods to lose.
+    fn is_first_labelling(&self, node: &NodeView, inputs: &Inputs, context: &Context<'_>) -> bool {
+        let is_young = |created| context.now.duration_since(created) < NEW_NODE_AGE;
+        let is_unlabelled = match self.comparison.target.speaker {
+            Speaker::Nobody => !self.memory.has_settled && !context.cache.tracking.lists_any(node),
+            _ => self.memory.settled_report.is_none() && !inputs.history.had_worker,
+        };
+        is_unlabelled && node.created.is_some_and(is_young)
+    }
+
+    fn remember(&mut self, inputs: &Inputs) {
+        let (comparison, memory) = (&self.comparison, &mut self.memory);
+        let holds = comparison.holds_with_counts();
+        memory.holds = (holds.map(|(hold, count)| (Arc::new(hold.clone()), count))).collect();
+        memory.differs = comparison.due.iter().any(is_difference);
+        if !comparison.is_silent() {
+            memory.seen = Arc::new(comparison.remember(&memory.seen));
+            if self.patch.is_none() {
+                memory.settle(comparison, inputs.worker.report.clone());
+            }
+        }
+    }
+}
+
+impl NodeMemory {
+    /// The Node is as `comparison` wants it, under `report`.
+    pub(super) fn settle(&mut self, comparison: &Comparison, report: Option<Arc<HeldReport>>) {
+        (self.has_settled, self.settled_report) = (true, report);
+        let unknown = comparison
+            .holds()
+            .iter()
+            .filter(|it| it.reason.is_unknown());
+        let outstanding: Vec<_> = unknown.map(|hold| hold.scope.clone()).collect();
+        self.reboot.take_if(|_| outstanding.is_empty());
+        if let Some(reboot) = &mut self.reboot {
+            reboot.outstanding = Some(outstanding);
+        }
+    }
+}
+
+/// What counts when `maxRemovals` is set, whether it would evict a pod or not.
+fn is_always_counted(change: &ItemChange) -> bool {
+    let is_removal = change.after.is_none() && matches!(change.kind, Kind::Label | Kind::Resource);
+    is_removal || change.sets_no_execute()
+}

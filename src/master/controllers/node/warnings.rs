@@ -1,0 +1,62 @@
+//! Counts and tells what a decision has found wrong.
+
+use jiff::Timestamp;
+use tracing::warn;
+
+use super::decision::Decision;
+use crate::{
+    master::{
+        cache::{Inputs, Rules},
+        events::{Events, Subject},
+        guards::brake,
+        metrics::Metrics,
+    },
+    rules::RuleError,
+};
+
+pub struct Warnings<'a> {
+    pub events: &'a Events,
+    pub metrics: &'a Metrics,
+    pub node: &'a Subject,
+}
+
+impl Warnings<'_> {
+    pub fn of_output(&self, decision: &Decision, inputs: &Inputs, rules: &Rules) {
+        let desired = &decision.comparison.target.desired;
+        let warn_of_rule = |error: &RuleError| {
+            if let Some(row) = (rules.rows.iter()).find(|row| row.rules.name() == error.object) {
+                self.events.warn_of_rule(&row.subject, error);
+            }
+        };
+        for dropped in &desired.dropped {
+            let labels = [("kind", dropped.kind.name())];
+            self.metrics.dropped.get_or_create(&labels).inc();
+            let object = (dropped.culprit.as_ref()).and_then(|input| inputs.node_feature(input));
+            // One cause can do this on thousands of nodes. `admin node` shows it for each.
+            if let Some(error) = dropped.rule_error() {
+                warn_of_rule(&error);
+            } else if let Some(row) = object {
+                (self.events).warn_once(&row.subject, "InvalidObject", "", &dropped.to_string());
+            } else if self.events.is_new(&dropped.to_string()) {
+                warn!(node = self.node.key.name, "{dropped}");
+            }
+        }
+        for error in &desired.errors {
+            self.metrics.rule_errors.inc();
+            warn_of_rule(error);
+        }
+    }
+
+    pub fn of_brake(&self, decision: &Decision) {
+        for (change, eviction) in &decision.tripped {
+            let key = (change.kind, change.key.clone());
+            let message = format!(
+                "the brake holds {}, here and on any further node, {eviction}; undo its cause, or run `nodemark admin approve {}`",
+                brake::describe(&key, change.after.is_some()),
+                change.key
+            );
+            let topic = format!("{key:?} {}", Timestamp::now());
+            (self.events).warn_once(self.node, "ChangesHeld", &topic, &message);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The brake: a change that would evict pods reaches only so many nodes, until an admin approves it.
+//!
+//! A change is counted in the stored state before it is written, so a master that keeps crashing
+//! lets no more through than one that does not.
+
+mod counts;
+mod evictions;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::json;
+use tracing::warn;
+
+pub use self::{
+    counts::{Admission, Counts, Key, Revision},
+    evictions::{Workloads, has_nvidia_gpu, has_nvidia_gpu_on_bus},
+};
+use crate::{
+    api::cluster::CallError,
+    master::{
+        cache::Cache,
+        jobs::{Job, Jobs},
+        state::{STATE_OBJECT, State, Stored},
+    },
+    queue::{Backoff, Lane},
+    rules::{filter::Kind, names},
+};
+
+const STATE_KEY: &str = "brake";
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Brake {
+    pub counts: Mutex<Counts>,
+    state: Arc<State>,
+    jobs: Jobs,
+    /// What is stored. Held during a write, so that the updaters who wait share the next one.
+    stored: tokio::sync::Mutex<Revision>,
+}
+
+/// `the removal of label KEY`
+pub fn describe((kind, key): &Key, changes_value: bool) -> String {
+    match kind {
+        Kind::Taint => format!("taint {key}"),
+        _ if changes_value => format!("the change of {} {key}", kind.name()),
+        _ => format!("the removal of {} {key}", kind.name()),
+    }
+}
+
+/// The keys among `held` that an admin may mean by `said`. The feature namespace and a taint's effect
+/// may be left out, but a label's key never stands for a taint as well.
+pub fn meant<'a>(said: &str, held: &'a [Key]) -> Vec<&'a Key> {
+    let spelt = |spelling: String| {
+        held.iter()
+            .filter(|key| key.1 == spelling)
+            .collect::<Vec<_>>()
+    };
+    let spellings = [
+        said.into(),
+        names::qualify(said),
+        format!("{said}:NoExecute"),
+    ];
+    let mut found = spellings.into_iter().map(spelt);
+    found.find(|keys| !keys.is_empty()).unwrap_or_default()
+}
+
+impl Brake {
+    /// Takes up what the last leader left.
+    pub fn new(state: Arc<State>, jobs: Jobs, stored: &Stored) -> Self {
+        let counts = match stored.parse(STATE_KEY) {
+            Ok(record) => Counts::resume(record.unwrap_or_default()),
+            Err(cause) => {
+                warn!("{cause}, so the brake holds all that it counts in the next 10 minutes");
+                Counts::unreadable(Timestamp::now())
+            }
+        };
+        Self {
+            counts: counts.into(),
+            state,
+            jobs,
+            stored: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// Stores the counts up to the `needed` revision. Returns whether it had to wait.
+    pub async fn store(&self, needed: Revision) -> Result<bool, CallError> {
+        if needed == 0 || (self.stored.try_lock()).is_ok_and(|stored| *stored >= needed) {
+            return Ok(false);
+        }
+        let mut stored = self.stored.lock().await;
+        if *stored < needed {
+            let (record, revision) = {
+                let counts = self.counts.lock();
+                (counts.record(), counts.revision)
+            };
+            let record = (!record.keys.is_empty()).then(|| json!(record));
+            self.state.write(STATE_KEY, record).await?;
+            *stored = revision;
+        }
+        Ok(true)
+    }
+
+    /// Lets the changes to `keys` go, and returns the number of nodes that had waited for that. If
+    /// the approval cannot be stored, it still holds under this leader.
+    pub async fn approve(&self, keys: &[Key]) -> Result<usize, CallError> {
+        let mut nodes = BTreeSet::new();
+        let revision = {
+            let mut counts = self.counts.lock();
+            for key in keys {
+                nodes.append(&mut counts.approve(key, Timestamp::now()));
+            }
+            counts.revision
+        };
+        let released = nodes.len();
+        for name in nodes {
+            self.jobs.add(Job::Node(name), Lane::Bulk);
+        }
+        self.store(revision).await.map(|_| released)
+    }
+
+    /// Has the nodes that are held looked at again, since what they were held for may have gone.
+    pub fn requeue_held(&self) {
+        let nodes = self.counts.lock().held_nodes();
+        for name in nodes {
+            self.jobs.add(Job::Node(name), Lane::Bulk);
+        }
+    }
+
+    /// Lets counts expire, and keeps them stored, for ever.
+    pub async fn keep(&self, cache: &Cache) {
+        let mut failures = 0_u32;
+        loop {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            let settings = cache.settings();
+            if !settings.publish {
+                continue;
+            }
+            let revision = {
+                let mut counts = self.counts.lock();
+                match settings.brake {
+                    Some(_) => counts.expire(Timestamp::now()),
+                    None => counts.clear(),
+                }
+                counts.revision
+            };
+            if let Err(error) = self.store(revision).await {
+                warn!(%error, "cannot store the brake in ConfigMap {STATE_OBJECT}");
+                tokio::time::sleep(Backoff::RECONNECT.delay(failures)).await;
+                failures = failures.saturating_add(1);
+            } else {
+                failures = 0;
+            }
+        }
+    }
+}

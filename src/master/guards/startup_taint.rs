@@ -1,0 +1,93 @@
+//! Decides when a new node is fit for pods, and so may lose the startup taint. Pure.
+
+use std::fmt;
+
+use super::brake::has_nvidia_gpu_on_bus;
+use crate::{
+    features::{GPU_SET, Reading},
+    master::cache::{GPU_RESOURCES, Inputs},
+    rules::{
+        filter::Kind,
+        holds::{Hold, Reason, Scope},
+        node::{NodeView, Speaker},
+    },
+};
+
+/// What a node with the startup taint still lacks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    Worker,
+    Gpus(String),
+    Labels(String),
+}
+
+impl Awaited {
+    pub const NAMES: [&str; 3] = ["worker", "gpus", "labels"];
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Gpus(_) => "gpus",
+            Self::Labels(_) => "labels",
+        }
+    }
+}
+
+impl fmt::Display for Awaited {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Worker => write!(formatter, "its worker to report"),
+            Self::Gpus(why) => write!(formatter, "its GPUs: {why}"),
+            Self::Labels(why) => write!(formatter, "its labels: {why}"),
+        }
+    }
+}
+
+/// The key of the startup taint, if the Node has it.
+pub fn key(inputs: &Inputs) -> Option<&str> {
+    let key = inputs.settings.startup_taint.as_deref()?;
+    let mut taints = inputs.node.as_ref()?.taints.iter();
+    taints.any(|taint| taint.key == key).then_some(key)
+}
+
+/// What the node lacks, apart from any write that is due.
+pub fn awaited<'a>(inputs: &Inputs, mut holds: impl Iterator<Item = &'a Hold>) -> Option<Awaited> {
+    let (Some(node), Some(Speaker::Worker | Speaker::NfdWorker)) = (&inputs.node, inputs.speaker())
+    else {
+        return Some(Awaited::Worker);
+    };
+    let labels = holds.find_map(|hold| match (&hold.scope, &hold.reason) {
+        (Scope::Key(Kind::Taint, key), Reason::Brake { .. }) => {
+            Some(format!("taint {key}: {}", hold.reason))
+        }
+        (_, reason) => reason.awaits_input().then(|| reason.to_string()),
+    });
+    (gpu_obstacle(inputs, node).map(Awaited::Gpus)).or(labels.map(Awaited::Labels))
+}
+
+/// One GPU that is unhealthy does not keep a node out of service.
+fn gpu_obstacle(inputs: &Inputs, node: &NodeView) -> Option<String> {
+    let (features, list) = (inputs.features()?, inputs.worker.gpus.as_ref());
+    let has_gpus = match (features.reading(GPU_SET), list) {
+        (Reading::Unknown(reason), _) => return Some(reason.clone()),
+        (_, Some(list)) => !list.gpus.is_empty(),
+        (Reading::Found(_), None) => true,
+        (Reading::Absent, None) => has_nvidia_gpu_on_bus(&features)?,
+    };
+    if !has_gpus {
+        return None;
+    }
+    let is_some = |amount: Option<&String>| amount.is_some_and(|amount| amount != "0");
+    let mut offered = list.iter().flat_map(|list| &list.resources);
+    let untaken = offered.find(|&(name, &count)| count > 0 && !is_some(node.capacity.get(name)));
+    let is_allocatable =
+        |name: &String| name.starts_with(GPU_RESOURCES) && is_some(node.allocatable.get(name));
+    if untaken.is_none() && node.allocatable.keys().any(is_allocatable) {
+        return None;
+    }
+    Some(match (inputs.worker.devices.ailing().next(), untaken) {
+        (Some((_, ailment)), _) => format!("none is allocatable: {ailment}"),
+        (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
+        (None, None) => format!("no resource in {GPU_RESOURCES} is allocatable"),
+    })
+}

@@ -1,0 +1,149 @@
+//! Puts what workers say into the leader's store, and queues the work that follows.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tracing::warn;
+
+use crate::{
+    api::{
+        fpga::MODE_ANNOTATION,
+        v1::{self, ack},
+    },
+    master::{
+        cache::{self, NotTaken, Store, StreamId, Superseded, devices::Change},
+        controllers::topology::TopologyController,
+        events::{Events, Severity},
+        guards::{cordons::Cordons, forgotten::Forgotten, startup_taint},
+        jobs::{Job, Jobs},
+        leader::Tenure,
+        metrics::Metrics,
+    },
+    queue::Lane,
+    rules::node::NodeView,
+    text,
+};
+
+const CONFIG_LABEL: &str = "nvidia.com/device-plugin.config";
+
+pub struct ReportHandler {
+    pub store: Arc<Store>,
+    pub jobs: Jobs,
+    pub topology: Arc<TopologyController>,
+    pub cordons: Arc<Cordons>,
+    pub forgotten: Arc<Forgotten>,
+    pub events: Arc<Events>,
+    pub metrics: Arc<Metrics>,
+    pub tenure: Tenure,
+}
+
+impl ReportHandler {
+    pub(super) fn take_report(
+        &self,
+        node: &str,
+        stream: StreamId,
+        report: v1::Report,
+        boot_id: Option<String>,
+    ) -> Result<ack::Result, Superseded> {
+        match cache::admit(report, boot_id, |digest| self.store.cache.sets.get(digest)) {
+            Ok(report) => {
+                if self.store.reports.accept(node, stream, report)? {
+                    self.jobs.inputs_changed(node.into(), Lane::News);
+                }
+                self.count_report("accepted");
+                Ok(ack::Result::Accepted(v1::Accepted {}))
+            }
+            Err(NotTaken::Missing(digests)) => Ok(ack::Result::Missing(v1::Missing {
+                digests: digests.into_iter().map(Vec::from).collect(),
+            })),
+            Err(NotTaken::Refused(reason)) => Ok(ack::Result::Refused(self.refuse(node, reason))),
+        }
+    }
+
+    /// Notes the refusal for admins, and returns `reason`.
+    pub(super) fn refuse(&self, node: &str, reason: String) -> String {
+        self.count_report("refused");
+        if self.store.reports.refuse(node, &reason) {
+            warn!(node, reason, "refused a report; the last good one stays");
+        }
+        reason
+    }
+
+    fn count_report(&self, result: &'static str) {
+        (self.metrics.reports.get_or_create(&[("result", result)])).inc();
+    }
+
+    pub(super) fn take_topology(
+        &self,
+        node: &str,
+        stream: StreamId,
+        report: v1::TopologyReport,
+    ) -> Result<(), Superseded> {
+        let refusal = (self.store.reports).edit(node, stream, |it| it.topology.update(report))?;
+        let result = refusal.map_or("accepted", |reason| {
+            warn!(node, %reason, "refused a topology; the last good one stays");
+            "refused"
+        });
+        (self.metrics.topologies.get_or_create(&[("result", result)])).inc();
+        self.topology.review(node, Lane::News);
+        Ok(())
+    }
+
+    pub(super) fn take_gpus(
+        &self,
+        node: &str,
+        stream: StreamId,
+        list: v1::GpuList,
+    ) -> Result<(), Superseded> {
+        let list = Arc::new(cache::bounded_gpus(list));
+        (self.store.reports).edit(node, stream, |worker| worker.gpus = Some(list))?;
+        if startup_taint::key(&self.store.inputs(node)).is_some() {
+            self.jobs.add(Job::Node(node.into()), Lane::News);
+        }
+        Ok(())
+    }
+
+    /// Each change of a device's health becomes an Event on the Node.
+    pub(super) fn take_health(
+        &self,
+        node: &str,
+        stream: StreamId,
+        health: v1::DeviceHealth,
+    ) -> Result<(), Superseded> {
+        let now = Timestamp::now();
+        let changes =
+            (self.store.reports).edit(node, stream, |it| it.devices.update(health, now))?;
+        for Change { state, ids } in changes {
+            let (since, ids) = (state.since, ids.join(", "));
+            let (severity, reason, message) = match &state.ailment {
+                Some(ailment) => (
+                    Severity::Warning,
+                    "DeviceUnhealthy",
+                    format!("{ailment}; out of service since {since:.0}: {ids}"),
+                ),
+                None => (
+                    Severity::Normal,
+                    "DeviceHealthy",
+                    format!("no longer out of service since {since:.0}: {ids}"),
+                ),
+            };
+            let (subject, topic) = (self.store.cache.node_subject(node), format!("{state:?}"));
+            self.events
+                .tell_once(&subject, severity, reason, &topic, &message);
+        }
+        Ok(())
+    }
+
+    /// What the Node asks of its worker, which cannot read it. `None` while the cordons are unknown.
+    pub(super) fn settings(&self, name: &str, node: &NodeView) -> Option<v1::NodeSettings> {
+        let fpga_mode = node.annotations.get(MODE_ANNOTATION);
+        self.cordons.trouble().is_none().then(|| v1::NodeSettings {
+            device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
+            cordoned_gpus: self.cordons.on(name).into_keys().collect(),
+            // A long value is no mode.
+            fpga_mode: fpga_mode
+                .map(|it| text::shorten(it, 63))
+                .unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,318 @@
+//! From all that is known about a node to what it should carry.
+
+mod contribution;
+mod size;
+
+use std::{collections::BTreeMap, fmt};
+
+pub use self::{
+    contribution::{Contribution, merged_features},
+    size::{MAX_BYTES, item_bytes},
+};
+use super::{
+    RuleError, RuleSet,
+    engine::{self, Evaluation, Matched, Traces},
+    filter::{self, Kind, Policy, Refusal},
+    holds::{Hold, Reason, Scope},
+    key_pattern::KeyPattern,
+    names,
+    provenance::{Input, KeyId, Provenance, Rank},
+    quantity::Quantity,
+};
+use crate::{api::nfd::Taint, features::Attributes, text};
+
+/// The value that the Node has under a key.
+pub type Present<'a> = &'a dyn Fn(Kind, &str) -> Option<&'a str>;
+
+/// For where there is no Node.
+pub const NOTHING_PRESENT: Present<'static> = &|_, _| None;
+
+/// What a Node should carry, and why some of what was asked for is not there.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Desired {
+    pub labels: Attributes,
+    pub annotations: Attributes,
+    pub resources: BTreeMap<String, Quantity>,
+    /// In rule order. No two have the same key and effect.
+    pub taints: Vec<Taint>,
+    /// For the inputs that are unknown or broken.
+    pub holds: Vec<Hold>,
+    /// Who asks for each key, be it published or dropped.
+    pub provenance: Provenance,
+    pub dropped: Vec<Dropped>,
+    pub errors: Vec<RuleError>,
+}
+
+/// One item that was asked for, and is not published.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dropped {
+    pub kind: Kind,
+    pub key: String,
+    pub cause: Refusal,
+    /// Who asked for it, unless it is the admin's config that drops it.
+    pub culprit: Option<Input>,
+}
+
+impl Dropped {
+    /// The same as an error of the rule that is at fault, if one is.
+    pub fn rule_error(&self) -> Option<RuleError> {
+        let Some(Input::Rule { object, rule }) = self.culprit.clone() else {
+            return None;
+        };
+        Some(RuleError {
+            object,
+            rule,
+            cause: self.to_string(),
+        })
+    }
+
+    fn reason(&self) -> Reason {
+        match (self.rule_error(), &self.culprit) {
+            (Some(error), _) => Reason::BrokenRule(error),
+            (None, Some(Input::NodeFeature(name))) => {
+                Reason::InvalidNodeFeature(format!("NodeFeature {name}: {self}"))
+            }
+            (None, _) => Reason::Worker(self.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for Dropped {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key = text::escape(&text::shorten(&self.key, 320));
+        write!(
+            formatter,
+            "{} {key} is dropped: {}",
+            self.kind.name(),
+            self.cause
+        )
+    }
+}
+
+/// Later contributions win, and rules win over all.
+pub fn desire<'a>(
+    contributions: &[Contribution<'_>],
+    rules: impl IntoIterator<Item = &'a RuleSet>,
+    policy: &Policy,
+    present: Present<'_>,
+) -> Desired {
+    desire_traced(contributions, rules, policy, present, None)
+}
+
+pub(super) fn desire_traced<'a>(
+    contributions: &[Contribution<'_>],
+    rules: impl IntoIterator<Item = &'a RuleSet>,
+    policy: &Policy,
+    present: Present<'_>,
+    traces: Traces<'_, 'a>,
+) -> Desired {
+    let auto_prefix = !policy.bare_keys;
+    let mut desired = Desired::default();
+    let (mut labels, mut given) = (Attributes::new(), Vec::new());
+    for contribution in contributions {
+        labels.extend(match contribution.labels {
+            Some(asked) if auto_prefix => names::qualify_all(asked),
+            Some(asked) => asked.unpack(),
+            None => Attributes::new(),
+        });
+        let first = given.len();
+        given.extend(contribution.given());
+        (desired.holds).extend(contribution.holds(&(first..given.len()), auto_prefix));
+    }
+
+    let features = merged_features(contributions);
+    let (mut output, matches) = engine::evaluate(rules, &features, auto_prefix, traces);
+    let first_rule = given.len();
+    for mut hold in output.holds.drain(..) {
+        if let Scope::Output { rank, .. } = &mut hold.scope {
+            *rank += first_rule;
+        }
+        desired.holds.push(hold);
+    }
+    desired.provenance = Provenance::new(given.into_iter().chain(matches.iter().map(given_by)));
+    desired.errors = std::mem::take(&mut output.errors);
+    labels.append(&mut output.labels);
+    output.labels = labels;
+
+    let mut sieve = Sieve {
+        policy,
+        desired: &mut desired,
+        matches: &matches,
+        first_rule,
+    };
+    sieve.pass_all(output);
+    desired.fit(present);
+    desired
+}
+
+fn given_by(matched: &Matched<'_>) -> (Input, Vec<KeyId>) {
+    let Matched { rule, labels, .. } = matched;
+    let taints = rule.taints.iter();
+    let mut keys: Vec<_> = (taints.map(|it| KeyId::new(Kind::Taint, &it.identity()))).collect();
+    for (kind, items) in [
+        (Kind::Label, labels),
+        (Kind::Annotation, &rule.annotations),
+        (Kind::Resource, &rule.resources),
+    ] {
+        keys.extend(items.keys().map(|key| KeyId::new(kind, key)));
+    }
+    (matched.input(), keys)
+}
+
+/// Moves the items that may be published into `desired`. Each of the others is dropped alone.
+struct Sieve<'a> {
+    policy: &'a Policy,
+    desired: &'a mut Desired,
+    matches: &'a [Matched<'a>],
+    /// The rank of the first of `matches`.
+    first_rule: Rank,
+}
+
+impl Sieve<'_> {
+    fn pass_all(&mut self, asked: Evaluation) {
+        let policy = self.policy;
+        let resolve = |value: &str| {
+            let found = engine::resolve(value, &asked.features);
+            found
+                .map_err(|error| Refusal::Unresolved(error.to_string()))
+                .map(str::to_owned)
+        };
+        self.desired.labels = self.pass(Kind::Label, asked.labels, |key, value| {
+            let value = resolve(value)?;
+            policy.check_label(key, &value).map(|()| value)
+        });
+        self.desired.annotations = self.pass(Kind::Annotation, asked.annotations, |key, value| {
+            filter::check_annotation(key, value).map(|()| value.into())
+        });
+        self.desired.resources = self.pass(Kind::Resource, asked.resources, |key, value| {
+            filter::check_resource(key, &resolve(value)?)
+        });
+        if !policy.disabled.contains(&Kind::Taint) {
+            self.pass_taints();
+        }
+    }
+
+    fn pass<Value>(
+        &mut self,
+        kind: Kind,
+        items: Attributes,
+        check: impl Fn(&str, &str) -> Result<Value, Refusal>,
+    ) -> BTreeMap<String, Value> {
+        let enabled = !self.policy.disabled.contains(&kind);
+        let pass = |(key, value): (String, String)| match check(&key, &value) {
+            Ok(value) => Some((key, value)),
+            Err(cause) => {
+                let rank = self.desired.provenance.winner(kind, &key);
+                let culprit = rank.map(|(rank, input)| (rank, input.clone()));
+                // What a well-formed `@` value stands for is the node's data, and nobody's mistake.
+                let is_data = kind != Kind::Annotation
+                    && engine::is_reference(&value)
+                    && self.policy.permits(kind, &key).is_ok();
+                let held = (!is_data).then(|| KeyPattern::new(&key));
+                self.drop_item(kind, key, cause, culprit, held);
+                None
+            }
+        };
+        let items = items.into_iter().filter(|_| enabled);
+        items.filter_map(pass).collect()
+    }
+
+    /// Rules' taints are checked before one replaces another.
+    fn pass_taints(&mut self) {
+        for (rank, matched) in (self.first_rule..).zip(self.matches) {
+            for written in &matched.rule.taints {
+                match filter::check_taint(written.clone()) {
+                    Ok(taint) => {
+                        let taints = &mut self.desired.taints;
+                        let is_same =
+                            |it: &&mut Taint| it.key == taint.key && it.effect == taint.effect;
+                        match taints.iter_mut().find(is_same) {
+                            Some(earlier) => *earlier = taint,
+                            None => taints.push(taint),
+                        }
+                    }
+                    Err(cause) => {
+                        let (culprit, held) =
+                            ((rank, matched.input()), engine::taint_pattern(written));
+                        self.drop_item(
+                            Kind::Taint,
+                            written.to_string(),
+                            cause,
+                            Some(culprit),
+                            Some(held),
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    /// If the item is a mistake, `held` stays as the Node has it, and so does what its rule gave
+    /// under other keys before an edit.
+    fn drop_item(
+        &mut self,
+        kind: Kind,
+        key: String,
+        cause: Refusal,
+        culprit: Option<(Rank, Input)>,
+        held: Option<KeyPattern>,
+    ) {
+        let culprit = culprit.filter(|_| cause.is_mistake());
+        let dropped = Dropped {
+            kind,
+            key,
+            culprit: culprit.clone().map(|(_, input)| input),
+            cause,
+        };
+        if let (Some((rank, input)), Some(held)) = (culprit, held) {
+            let matched = (rank.checked_sub(self.first_rule)).and_then(|it| self.matches.get(it));
+            let former = matched.map(Matched::former_outputs).unwrap_or_default();
+            let mut keys = former.on_node(!self.policy.bare_keys);
+            // A label is reserved also once the admin takes its namespace out of `extraLabelNs`.
+            keys.extend((dropped.cause != Refusal::Reserved).then_some((kind, held)));
+            self.desired.holds.push(Hold {
+                scope: Scope::Output { input, keys, rank },
+                reason: dropped.reason(),
+            });
+        }
+        self.desired.dropped.push(dropped);
+    }
+}
+
+impl Desired {
+    pub fn has_same_output(&self, other: &Self) -> bool {
+        self.labels == other.labels
+            && self.annotations == other.annotations
+            && self.resources == other.resources
+            && self.taints == other.taints
+            && self
+                .holds
+                .iter()
+                .map(|it| &it.reason)
+                .eq(other.holds.iter().map(|it| &it.reason))
+    }
+
+    /// A taint's `key` is `key:Effect`.
+    pub fn value(&self, kind: Kind, key: &str) -> Option<String> {
+        match kind {
+            Kind::Label => self.labels.get(key).cloned(),
+            Kind::Annotation => self.annotations.get(key).cloned(),
+            Kind::Resource => self.resources.get(key).map(ToString::to_string),
+            Kind::Taint => (self.taints.iter())
+                .find(|taint| key.rsplit_once(':') == Some((&taint.key, &taint.effect)))
+                .map(|taint| taint.value.clone()),
+        }
+    }
+
+    /// All that kept this from being simply what was asked for, a line each.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let unknown = self.holds.iter().filter(|hold| hold.reason.is_unknown());
+        let dropped = self.dropped.iter().map(|dropped| {
+            let error = dropped.rule_error();
+            error.map_or_else(|| dropped.to_string(), |error| error.to_string())
+        });
+        (unknown.map(|hold| hold.reason.to_string()))
+            .chain(dropped)
+            .chain(self.errors.iter().map(RuleError::to_string))
+    }
+}

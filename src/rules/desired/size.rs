@@ -1,0 +1,127 @@
+//! Keeps a node's desired state within what one Node can take.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use super::{Desired, Dropped, Present};
+use crate::rules::{
+    filter::{Kind, Refusal},
+    holds::{Hold, Scope},
+    names,
+    provenance::{Input, KeyId},
+};
+
+/// What all items may add to a Node's annotations, the lists of what is owned included. Past 256 KiB
+/// the API server refuses the whole write, and others need a little room too.
+pub const MAX_BYTES: usize = 240 << 10;
+/// What an item counts as at the least. This keeps the rest of the Node within what etcd stores.
+const MIN_ITEM_BYTES: usize = 24;
+
+/// What an item counts towards [`MAX_BYTES`]. Only an annotation's value does.
+pub fn item_bytes(kind: Kind, key: &str, value: &str) -> usize {
+    let listed = match names::split(key) {
+        (Some(names::FEATURE_NAMESPACE), name) if kind != Kind::Taint => name.len(),
+        _ => key.len(),
+    };
+    let own = match kind {
+        Kind::Annotation => key.len() + value.len(),
+        Kind::Taint => value.len() + 1,
+        Kind::Label | Kind::Resource => 0,
+    };
+    MIN_ITEM_BYTES.max(own + listed + 1)
+}
+
+/// The items that one input would add to the Node.
+#[derive(Default)]
+struct Share {
+    bytes: usize,
+    items: Vec<(Kind, String)>,
+}
+
+impl Desired {
+    /// While all is too much, the object or file that would add the most loses what it would add.
+    pub(super) fn fit(&mut self, present: Present<'_>) {
+        let sizes = self
+            .items()
+            .map(|(kind, key, it)| item_bytes(kind, &key, it));
+        let mut total: usize = sizes.sum();
+        if total <= MAX_BYTES {
+            return;
+        }
+        let mut wholes = self.shares(present);
+        let mut dropped = Vec::new();
+        let weight = |parts: &BTreeMap<_, Share>| parts.values().map(|it| it.bytes).sum::<usize>();
+        while total > MAX_BYTES
+            && let Some((whole, parts)) = wholes.iter_mut().max_by_key(|(_, parts)| weight(parts))
+            && let Some((largest, share)) = parts.iter().max_by_key(|(_, share)| share.bytes)
+        {
+            // The other rules of an object do not suffer for one that is most of it.
+            let (culprit, is_alone) = (largest.clone(), share.bytes * 2 > weight(parts));
+            let (held, shares) = if is_alone {
+                (culprit.clone(), Vec::from_iter(parts.remove(&culprit)))
+            } else {
+                (whole.clone(), std::mem::take(parts).into_values().collect())
+            };
+            total -= shares.iter().map(|share| share.bytes).sum::<usize>();
+            let items: Vec<_> = shares.into_iter().flat_map(|share| share.items).collect();
+            dropped.extend(items.iter().map(|(kind, key)| KeyId::new(*kind, key)));
+            self.note_too_much(held, culprit, &items);
+        }
+
+        dropped.sort_unstable();
+        let stays = |kind, key: &str| dropped.binary_search(&KeyId::new(kind, key)).is_err();
+        self.labels.retain(|key, _| stays(Kind::Label, key));
+        (self.annotations).retain(|key, _| stays(Kind::Annotation, key));
+        self.resources.retain(|key, _| stays(Kind::Resource, key));
+        (self.taints).retain(|taint| stays(Kind::Taint, &taint.identity()));
+    }
+
+    /// By object or file, and in an object by rule.
+    fn shares(&self, present: Present<'_>) -> BTreeMap<Input, BTreeMap<Input, Share>> {
+        let mut wholes = BTreeMap::<_, BTreeMap<_, Share>>::new();
+        for (kind, key, value) in self.items() {
+            let grows = present(kind, &key)
+                .is_none_or(|old| item_bytes(kind, &key, old) < item_bytes(kind, &key, value));
+            if grows && let Some((_, input)) = self.provenance.winner(kind, &key) {
+                let parts = wholes.entry(input.whole()).or_default();
+                let share = parts.entry(input.clone()).or_default();
+                share.bytes += item_bytes(kind, &key, value);
+                share.items.push((kind, key.into_owned()));
+            }
+        }
+        wholes
+    }
+
+    fn note_too_much(&mut self, held: Input, culprit: Input, items: &[(Kind, String)]) {
+        let Some(((kind, key), others)) = items.split_first() else {
+            return;
+        };
+        let dropped = Dropped {
+            kind: *kind,
+            key: key.clone(),
+            cause: Refusal::TooMuch {
+                others: others.len(),
+            },
+            culprit: Some(culprit),
+        };
+        self.holds.push(Hold {
+            scope: Scope::any_output(held, 0),
+            reason: dropped.reason(),
+        });
+        self.dropped.push(dropped);
+    }
+
+    /// Each item's kind and key, and its value if that is text.
+    fn items(&self) -> impl Iterator<Item = (Kind, Cow<'_, str>, &str)> {
+        let labels = (self.labels.iter()).map(|(key, it)| (Kind::Label, key.into(), it.as_str()));
+        let annotations =
+            (self.annotations.iter()).map(|(key, it)| (Kind::Annotation, key.into(), it.as_str()));
+        let resources = (self.resources.keys()).map(|key| (Kind::Resource, key.into(), ""));
+        let taints =
+            (self.taints.iter()).map(|it| (Kind::Taint, it.identity().into(), it.value.as_str()));
+        labels.chain(annotations).chain(resources).chain(taints)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = (Kind, Cow<'_, str>)> {
+        self.items().map(|(kind, key, _)| (kind, key))
+    }
+}

@@ -1,0 +1,86 @@
+//! The keys that a rule can give, and those that its earlier versions could.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::rules::{filter::Kind, key_pattern::KeyPattern};
+
+/// How many keys of one kind are remembered that a rule no longer names.
+const MAX_FORMER_KEYS: usize = 256;
+
+type Patterns = BTreeSet<KeyPattern>;
+
+/// What each rule of one object, by name, can give or could in an earlier version.
+pub type OutputHistory = BTreeMap<String, Outputs>;
+
+/// Keys as they are written, with no namespace added.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outputs {
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub labels: Patterns,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub annotations: Patterns,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub resources: Patterns,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub taints: Patterns,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub vars: Patterns,
+    /// The rule has had another name. That matters only to the master that saw it give keys then.
+    #[serde(skip)]
+    pub was_renamed: bool,
+}
+
+impl Outputs {
+    fn combine(&self, other: &Self, combine: impl Fn(&Patterns, &Patterns) -> Patterns) -> Self {
+        Self {
+            labels: combine(&self.labels, &other.labels),
+            annotations: combine(&self.annotations, &other.annotations),
+            resources: combine(&self.resources, &other.resources),
+            taints: combine(&self.taints, &other.taints),
+            vars: combine(&self.vars, &other.vars),
+            was_renamed: self.was_renamed || other.was_renamed,
+        }
+    }
+
+    #[must_use]
+    pub fn and(&self, other: &Self) -> Self {
+        self.combine(other, |ours, theirs| ours | theirs)
+    }
+
+    /// Those of these that `current` no longer has.
+    #[must_use]
+    pub fn dropped_by(&self, current: &Self) -> Self {
+        self.combine(current, |ours, theirs| {
+            let dropped = ours.difference(theirs);
+            dropped.take(MAX_FORMER_KEYS).cloned().collect()
+        })
+    }
+
+    /// The names that the rule can add to `rule.matched`.
+    pub fn matched_names(&self) -> impl Iterator<Item = &KeyPattern> {
+        self.labels.iter().chain(&self.vars)
+    }
+
+    /// The keys as they would be on a Node.
+    pub fn on_node(&self, auto_prefix: bool) -> Vec<(Kind, KeyPattern)> {
+        let mut keys = Vec::new();
+        for (kind, patterns) in [
+            (Kind::Label, &self.labels),
+            (Kind::Annotation, &self.annotations),
+            (Kind::Resource, &self.resources),
+            (Kind::Taint, &self.taints),
+        ] {
+            for pattern in patterns {
+                if auto_prefix && kind != Kind::Taint {
+                    keys.extend(pattern.qualified().into_iter().map(|it| (kind, it)));
+                } else {
+                    keys.push((kind, pattern.clone()));
+                }
+            }
+        }
+        keys
+    }
+}

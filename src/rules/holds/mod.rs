@@ -1,0 +1,194 @@
+//! A hold keeps some keys of one Node as they are, for a reason.
+//!
+//! An input that is unknown or broken holds the keys that it could have given, and no others. Which
+//! those are is told from their shape. Where it is known who gave a key, that is the better evidence.
+
+mod reason;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+pub use self::reason::{Eviction, Reason};
+use super::{
+    desired::Desired,
+    filter::Kind,
+    key_pattern::KeyPattern,
+    names::FEATURE_NAMESPACE,
+    provenance::{Input, KeyId, Provenance, Rank},
+};
+use crate::text;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Hold {
+    pub scope: Scope,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    /// Nothing on the Node changes.
+    Node,
+    /// Nothing is removed from the Node.
+    Removals,
+    /// What `input` could have given is not removed, and keeps its value unless that comes from an
+    /// input of `rank` or above, which would have won anyway. What the Node lacks is still added.
+    Output {
+        input: Input,
+        keys: Vec<(Kind, KeyPattern)>,
+        rank: Rank,
+    },
+    /// This key stays as it is, even if that is absent.
+    Key(Kind, String),
+}
+
+/// One item that is added, changed or removed. A taint's key is `key:Effect`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ItemChange {
+    pub kind: Kind,
+    pub key: String,
+    pub before: Option<String>,
+    pub after: Option<String>,
+    /// The Node lists the key as nodemark's.
+    pub is_owned: bool,
+}
+
+impl ItemChange {
+    pub fn id(&self) -> KeyId {
+        KeyId::new(self.kind, &self.key)
+    }
+
+    /// Whether it sets a taint that evicts the pods which do not tolerate it.
+    pub fn sets_no_execute(&self) -> bool {
+        let effect = self.key.rsplit_once(':').map(|(_, effect)| effect);
+        self.kind == Kind::Taint && self.after.is_some() && effect == Some("NoExecute")
+    }
+}
+
+impl Scope {
+    /// For an input of whose keys nothing can be told.
+    pub fn any_output(input: Input, rank: Rank) -> Self {
+        let keys = Kind::ALL.map(|kind| (kind, KeyPattern::any())).into();
+        Self::Output { input, keys, rank }
+    }
+
+    /// For the labels that a worker makes of `set`. The worker's inputs have the ranks in `worker`.
+    pub fn labels_of_set(set: &str, worker: std::ops::Range<Rank>) -> Self {
+        let source = set.split('.').next().unwrap_or_default();
+        let built_in = |patterns| (Input::Source(source.into()), patterns, worker.start);
+        let (input, patterns, rank) = match source {
+            "local" => (
+                Input::FeatureFile(String::new()),
+                vec!["*".into()],
+                worker.end,
+            ),
+            "custom" => (
+                Input::WorkerRule(String::new()),
+                vec!["*".into()],
+                worker.end,
+            ),
+            "nvidia" if set == "nvidia.host" => built_in(vec![
+                "nvidia.com/gpu.machine".into(),
+                "nvidia.com/vgpu.*".into(),
+            ]),
+            "nvidia" => built_in(vec!["nvidia.com/*".into()]),
+            _ => built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")]),
+        };
+        let label = |pattern: String| (Kind::Label, KeyPattern::new(pattern));
+        let keys = patterns.into_iter().map(label).collect();
+        Self::Output { input, keys, rank }
+    }
+
+    /// Whether `change` must wait. `asked` is who gives each key now, and `seen` who gave it before.
+    pub fn covers(&self, change: &ItemChange, asked: &Provenance, seen: &Provenance) -> bool {
+        let (input, keys, rank) = match self {
+            Self::Node => return true,
+            Self::Removals => return change.after.is_none(),
+            Self::Key(kind, key) => return (kind, key) == (&change.kind, &change.key),
+            Self::Output { input, keys, rank } => (input, keys, *rank),
+        };
+        let mut patterns = (keys.iter())
+            .filter(|(kind, pattern)| *kind == change.kind && pattern.matches(&change.key))
+            .peekable();
+        if change.before.is_none() || patterns.peek().is_none() {
+            return false;
+        }
+        let is_named = patterns.any(|(_, pattern)| pattern.is_one_key());
+        let mut givers = seen.of(change.id()).map(|(_, giver)| giver);
+        let was_given = givers.clone().any(|giver| input.includes(giver));
+        let is_unaccounted = givers.clone().next().is_none();
+        if change.after.is_none() {
+            return is_named
+                || was_given
+                || is_unaccounted
+                || givers.any(|giver| input.may_replace(giver));
+        }
+        let winner = asked.of(change.id()).next_back();
+        let could_win = winner.is_none_or(|(of, winner)| of < rank && !input.includes(winner));
+        // A file could override any label, but one that another input accounts for is not its own.
+        could_win && (is_named || was_given || (is_unaccounted && !input.is_in_worker()))
+    }
+
+    /// Whether `key` has the shape of one that an input under this hold could give.
+    pub fn might_give(&self, kind: Kind, key: &str) -> bool {
+        matches!(self, Self::Output { keys, .. }
+            if keys.iter().any(|(of, pattern)| *of == kind && pattern.matches(key)))
+    }
+
+    /// The keys, a line each, as an admin reads them.
+    pub fn describe(&self) -> Vec<String> {
+        let item = |kind: Kind, key: &str| format!("{} {}", kind.name(), text::showable(key, 320));
+        match self {
+            Self::Node => vec!["every change".into()],
+            Self::Removals => vec!["every removal".into()],
+            Self::Key(kind, key) => vec![item(*kind, key)],
+            Self::Output { keys, .. } => (keys.iter())
+                .map(|(kind, pattern)| item(*kind, pattern.as_str()))
+                .collect(),
+        }
+    }
+}
+
+/// Who is known to have given the keys of a Node, after it has been compared with `desired`.
+///
+/// `due` and `held` are all the differences. A key that is yet to be changed or removed keeps its
+/// record, and so does all that an input under a hold has given.
+pub fn remember(
+    seen: &Provenance,
+    desired: &Desired,
+    due: &[ItemChange],
+    held: &[&ItemChange],
+) -> Provenance {
+    let changes = due.iter().chain(held.iter().copied());
+    let outdated = changes.filter(|change| change.before.is_some());
+    let outdated = sorted(outdated.map(ItemChange::id).collect());
+    let held = sorted(held.iter().map(|change| change.id()).collect());
+    let published = desired.keys().map(|(kind, key)| KeyId::new(kind, &key));
+    let published = sorted(published.collect());
+    let has = |keys: &[KeyId], key| keys.binary_search(&key).is_ok();
+    let is_silenced = |giver: &Input| {
+        desired.holds.iter().any(|hold| {
+            matches!(&hold.scope, Scope::Output { input, .. }
+                if input.includes(giver) || input.may_replace(giver))
+        })
+    };
+
+    let kept = seen
+        .select(|key, giver| has(&outdated, key) || (has(&published, key) && is_silenced(giver)));
+    let fresh = (desired.provenance).select(|key, _| has(&published, key) && !has(&held, key));
+    let mut merged = BTreeMap::<_, Vec<_>>::new();
+    for (input, mut keys) in kept.chain(fresh) {
+        merged.entry(input).or_default().append(&mut keys);
+    }
+    Provenance::new(
+        merged
+            .into_iter()
+            .map(|(input, keys)| (input, sorted(keys))),
+    )
+}
+
+fn sorted(mut keys: Vec<KeyId>) -> Vec<KeyId> {
+    keys.sort_unstable();
+    keys.dedup();
+    keys
+}

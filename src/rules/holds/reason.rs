@@ -1,0 +1,170 @@
+//! Why a hold is there.
+
+use std::fmt;
+
+use crate::{rules::RuleError, text};
+
+/// All text in it is escaped.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Reason {
+    /// The node has had a worker, and the master holds no report.
+    Silent,
+    /// The worker could not read a set, and has no earlier value of it.
+    UnknownSet {
+        set: String,
+        cause: String,
+    },
+    /// The rule reads something that is unknown, or that a broken rule might have given.
+    SkippedRule(RuleError),
+    BrokenRule(RuleError),
+    InvalidNodeFeature(String),
+    /// One of the worker's own rules or files is skipped, or has a mistake.
+    Worker(String),
+    /// Objects that cannot be decoded or listed, or that went with their CRD.
+    UnknownObjects(String),
+    /// Someone else has set the key, and `restrictions.allowOverwrite` is false.
+    Foreign,
+    /// The Node lists the key as nodemark's, but this is why the master could not have written it.
+    NotPermitted(String),
+    /// Too many nodes have had this change. `key` is what `admin approve` takes.
+    Brake {
+        key: String,
+        eviction: Eviction,
+    },
+    /// The key has been written too often, because this rival keeps changing it.
+    Rival(String),
+    /// The key has been written too often, because its input keeps changing.
+    Flapping,
+}
+
+/// Why the brake counts a change.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Eviction {
+    /// The DaemonSet `namespace/name` would stop selecting the node.
+    DaemonSet(String),
+    /// The GPU Operator places the driver's pod by this label.
+    GpuOperator,
+    NoExecuteTaint,
+    /// Any label may be selected on.
+    DaemonSetsUnknown,
+    /// With `maxRemovals` set, every removal counts.
+    MaxRemovals,
+}
+
+impl Reason {
+    /// Every value of [`Self::name`].
+    pub const NAMES: [&str; 11] = [
+        "silent",
+        "unknown_set",
+        "skipped_rule",
+        "broken_rule",
+        "invalid_node_feature",
+        "worker",
+        "unknown_objects",
+        "foreign",
+        "not_permitted",
+        "brake",
+        "contested",
+    ];
+
+    /// For metrics and JSON.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Silent => "silent",
+            Self::UnknownSet { .. } => "unknown_set",
+            Self::SkippedRule(_) => "skipped_rule",
+            Self::BrokenRule(_) => "broken_rule",
+            Self::InvalidNodeFeature(_) => "invalid_node_feature",
+            Self::Worker(_) => "worker",
+            Self::UnknownObjects(_) => "unknown_objects",
+            Self::Foreign => "foreign",
+            Self::NotPermitted(_) => "not_permitted",
+            Self::Brake { .. } => "brake",
+            Self::Rival(_) | Self::Flapping => "contested",
+        }
+    }
+
+    /// Whether the node may lack keys that will come once an input can be read. A mistake is not
+    /// waited for, since one would then keep every new node out of service.
+    pub fn awaits_input(&self) -> bool {
+        matches!(
+            self,
+            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_)
+        )
+    }
+
+    /// Whether something could not be read, as opposed to being wrong.
+    pub fn is_unknown(&self) -> bool {
+        self.awaits_input() || matches!(self, Self::SkippedRule(_))
+    }
+
+    /// Whether the change is known to be wanted, and only waits for an approval or a backoff.
+    pub fn is_delay(&self) -> bool {
+        matches!(self, Self::Brake { .. } | Self::Rival(_) | Self::Flapping)
+    }
+
+    /// The same without what differs from node to node, for summing up.
+    #[must_use]
+    pub fn general(&self) -> Self {
+        match self {
+            Self::UnknownSet { set, .. } => Self::UnknownSet {
+                set: set.clone(),
+                cause: String::new(),
+            },
+            other => other.clone(),
+        }
+    }
+}
+
+/// A clause that can follow "because".
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Silent => write!(f, "the node is silent, so nothing on it changes"),
+            Self::UnknownSet { set, cause } if cause.is_empty() => write!(f, "{set} is unknown"),
+            Self::UnknownSet { set, cause } => write!(f, "{set} is unknown: {cause}"),
+            Self::SkippedRule(RuleError {
+                object,
+                rule,
+                cause,
+            }) => {
+                let object = text::escape(object);
+                write!(f, "{object}: rule \"{rule}\" was skipped: {cause}")
+            }
+            Self::BrokenRule(error) => error.fmt(f),
+            Self::InvalidNodeFeature(what) | Self::Worker(what) | Self::UnknownObjects(what) => {
+                f.write_str(what)
+            }
+            Self::Foreign => write!(
+                f,
+                "someone else has set it, and restrictions.allowOverwrite is false"
+            ),
+            Self::NotPermitted(why) => write!(
+                f,
+                "the Node lists it as nodemark's, but nodemark may not write it ({why}); if it should go, remove it with kubectl"
+            ),
+            Self::Brake { key, eviction } => write!(
+                f,
+                "the brake holds it, {eviction}; undo its cause, or run `nodemark admin approve {key}`"
+            ),
+            Self::Rival(rival) => write!(
+                f,
+                "{rival} keeps changing it, so repairs back off; stop that writer, or stop giving the key"
+            ),
+            Self::Flapping => write!(f, "its input keeps changing, so writes of it back off"),
+        }
+    }
+}
+
+/// A phrase that can follow "the brake holds it".
+impl fmt::Display for Eviction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DaemonSet(name) => write!(f, "to keep the pods of DaemonSet {name}"),
+            Self::GpuOperator => write!(f, "to keep the pods of the GPU Operator"),
+            Self::NoExecuteTaint => write!(f, "to keep the pods that do not tolerate the taint"),
+            Self::DaemonSetsUnknown => write!(f, "since DaemonSets cannot be listed"),
+            Self::MaxRemovals => write!(f, "as maxRemovals asks"),
+        }
+    }
+}

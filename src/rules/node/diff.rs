@@ -1,0 +1,329 @@
+//! The one patch that takes a Node towards what it should be.
+
+use std::{
+    borrow::Cow,
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use serde_json::{Value, json};
+
+use super::{
+    NodeView, Owned, Tracking,
+    tracking::{self, MARKED},
+};
+use crate::{
+    api::nfd::Taint,
+    rules::{
+        desired::Desired,
+        filter::{Kind, Policy},
+        holds::ItemChange,
+        names,
+        quantity::Quantity,
+    },
+};
+
+/// What a Node should be.
+#[derive(Clone, Debug, Default)]
+pub struct Target {
+    pub desired: Desired,
+    pub speaker: Speaker,
+    /// The keys that holds keep as they are.
+    pub held: Owned,
+    /// The startup taints that are to go. They are the only foreign items that ever do.
+    pub lifted: Vec<String>,
+}
+
+/// Whose report a target rests on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Speaker {
+    /// Only NodeFeatures and rules count.
+    #[default]
+    Nobody,
+    NfdWorker,
+    Worker,
+    /// Our worker, while an NFD worker's NodeFeature that says otherwise is still there.
+    WorkerOverNfd,
+}
+
+/// `nodes` silently drops changes to capacity, and `nodes/status` to taints. Labels go to `nodes`,
+/// where admission policies look.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Node,
+    Status,
+}
+
+/// A JSON merge patch. It carries the version that it was computed from, so the API server refuses
+/// it if the Node has changed since.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Patch {
+    pub endpoint: Endpoint,
+    pub body: Value,
+    /// What it changes. If that is no item, it is the annotations that record what is owned.
+    pub changes: Vec<ItemChange>,
+    pub is_bookkeeping: bool,
+}
+
+/// Keys to set, and keys to remove (`None`).
+type Changes = BTreeMap<String, Option<String>>;
+
+/// The next patch, if `node` needs one. When both endpoints need one, the second is found by asking
+/// again with the Node that the first returns. Each leaves the Node's ownership records true.
+pub fn diff(node: &NodeView, target: &Target, tracking: &Tracking) -> Option<Patch> {
+    [Endpoint::Node, Endpoint::Status]
+        .into_iter()
+        .find_map(|endpoint| patch(endpoint, node, target, tracking))
+}
+
+/// As [`diff`], towards a Node that has nothing of ours, bookkeeping included.
+pub fn prune(node: &NodeView, tracking: &Tracking) -> Option<Patch> {
+    let owned = Kind::ALL.into_iter().flat_map(|kind| {
+        let keys = tracking.listed(node, kind).keys().into_iter();
+        keys.map(move |key| (kind, key))
+    });
+    let target = Target {
+        held: owned
+            .filter(|(kind, key)| !is_prunable(*kind, key))
+            .collect(),
+        ..Target::default()
+    };
+    let removal = [Endpoint::Node, Endpoint::Status]
+        .into_iter()
+        .filter_map(|endpoint| patch(endpoint, node, &target, tracking))
+        .find(|patch| !patch.is_bookkeeping);
+    removal.or_else(|| {
+        let left = (node.annotations.keys()).filter(|name| tracking.is_bookkeeping(name));
+        let removals: Changes = left.map(|name| (name.clone(), None)).collect();
+        (!removals.is_empty()).then(|| Patch {
+            endpoint: Endpoint::Node,
+            changes: bookkeeping(node, &removals),
+            is_bookkeeping: true,
+            body: json!({"metadata": {"resourceVersion": node.version, "annotations": removals}}),
+        })
+    })
+}
+
+/// Whether any config could have let the master write this key. `extraLabelNs` can allow every label
+/// namespace, but that of `NodeRestriction` is how admins mark a node that they do not trust.
+pub fn is_prunable(kind: Kind, key: &str) -> bool {
+    let namespace = names::split(key).0.unwrap_or_default();
+    match kind {
+        Kind::Label => !namespace.ends_with("node-restriction.kubernetes.io"),
+        _ => Policy::default().permits(kind, key).is_ok(),
+    }
+}
+
+fn bookkeeping(node: &NodeView, annotations: &Changes) -> Vec<ItemChange> {
+    let change = |(key, after): (&String, &Option<String>)| ItemChange {
+        kind: Kind::Annotation,
+        key: key.clone(),
+        before: node.annotations.get(key).cloned(),
+        after: after.clone(),
+        is_owned: true,
+    };
+    annotations.iter().map(change).collect()
+}
+
+fn patch(
+    endpoint: Endpoint,
+    node: &NodeView,
+    target: &Target,
+    tracking: &Tracking,
+) -> Option<Patch> {
+    let kinds: &[Kind] = match endpoint {
+        Endpoint::Node => &[Kind::Label, Kind::Annotation, Kind::Taint],
+        Endpoint::Status => &[Kind::Resource],
+    };
+    let mut body = json!({"metadata": {"resourceVersion": node.version}});
+    let mut annotations = Changes::new();
+    let mut items = Vec::new();
+    for &kind in kinds {
+        let (mut of_kind, list) = reconcile(kind, node, target, tracking);
+        annotate(&mut annotations, node, tracking.name(kind), list.as_deref());
+        let after = |change: &ItemChange| (change.key.clone(), change.after.clone());
+        let changes: Changes = of_kind.iter().map(after).collect();
+        items.append(&mut of_kind);
+        match kind {
+            _ if changes.is_empty() => {}
+            Kind::Label => body["metadata"]["labels"] = json!(changes),
+            Kind::Annotation => annotations.extend(changes),
+            // A merge patch replaces the whole list, which the version makes safe.
+            Kind::Taint => {
+                body["spec"] = json!({"taints": taints(node, &target.desired, &changes)});
+            }
+            Kind::Resource => body["status"] = json!({"capacity": changes, "allocatable": changes}),
+        }
+    }
+
+    let tracked = Kind::ALL
+        .map(|kind| tracking.name(kind))
+        .iter()
+        .any(|&name| {
+            annotations
+                .get(name)
+                .map_or(node.annotations.contains_key(name), Option::is_some)
+        });
+    // A marker is worth a write of its own only where a restarted master would misread the Node.
+    mark(
+        &mut annotations,
+        node,
+        &tracking.workerless,
+        target.speaker == Speaker::Nobody && tracked,
+    );
+    let news = !items.is_empty() || !annotations.is_empty();
+    if news || target.speaker != Speaker::Worker {
+        mark(
+            &mut annotations,
+            node,
+            &tracking.taken_over,
+            target.speaker == Speaker::WorkerOverNfd,
+        );
+    }
+    if !news && annotations.is_empty() {
+        return None;
+    }
+    for name in tracking.obsolete() {
+        annotate(&mut annotations, node, &name, None);
+    }
+    if !annotations.is_empty() {
+        body["metadata"]["annotations"] = json!(annotations);
+    }
+    Some(Patch {
+        endpoint,
+        body,
+        is_bookkeeping: items.is_empty(),
+        changes: if items.is_empty() {
+            bookkeeping(node, &annotations)
+        } else {
+            items
+        },
+    })
+}
+
+/// The changes to one kind, and its tracking annotation after them.
+pub(super) fn reconcile(
+    kind: Kind,
+    node: &NodeView,
+    target: &Target,
+    tracking: &Tracking,
+) -> (Vec<ItemChange>, Option<String>) {
+    let listed = tracking.listed(node, kind);
+    let claimable = tracking::claimable(node, kind);
+    let wanted = wanted(kind, &target.desired);
+    let mut changes = Vec::new();
+    let mut change = |key: &str, before: Option<&str>, after: Option<&str>, is_owned| {
+        changes.push(ItemChange {
+            kind,
+            key: key.into(),
+            before: before.map(Into::into),
+            after: after.map(Into::into),
+            is_owned,
+        });
+    };
+    let mut owned = Vec::new();
+    let is_held = |key: &str| !target.held.is_empty() && target.held.contains(&(kind, key.into()));
+
+    let (mut unwanted, mut next) = (listed.len(), 0);
+    for (key, value) in &wanted {
+        let (key, value) = (&**key, &**value);
+        let is_listed = listed.contains(key);
+        unwanted = unwanted.saturating_sub(is_listed.into());
+        let ours = is_listed || claimable.contains(key);
+        match tracking::value_near(node, kind, key, &mut next) {
+            Some(present) if same(kind, present, value) || is_held(key) => {
+                // What someone else has set stays theirs, even where we would have set the same.
+                owned.extend(ours.then_some((key, present)));
+            }
+            None if is_held(key) => {}
+            present => {
+                change(key, present, Some(value), ours);
+                owned.push((key, value));
+            }
+        }
+    }
+
+    let wanted: LazyCell<BTreeSet<&str>, _> =
+        LazyCell::new(|| wanted.iter().map(|(key, _)| &**key).collect());
+    let candidates = (unwanted > 0).then(|| listed.keys());
+    let unwanted = (candidates.iter().flatten())
+        .filter(|key| !wanted.contains(key.as_str()))
+        .take(unwanted);
+    for key in unwanted {
+        match tracking::value(node, kind, key) {
+            None => {}
+            Some(present) if is_held(key) => owned.push((key, present)),
+            present => change(key, present, None, true),
+        }
+    }
+    for key in (target.lifted.iter()).filter(|key| kind == Kind::Taint && !is_held(key)) {
+        if let present @ Some(_) = tracking::value(node, kind, key) {
+            change(key, present, None, false);
+        }
+    }
+
+    // NFD lists a taint twice if two rules set it, and holds change the order. Neither is news.
+    let unchanged = changes.is_empty()
+        && owned.len() == listed.len()
+        && owned.iter().all(|(key, _)| listed.contains(key));
+    let list = match node.annotations.get(tracking.name(kind)) {
+        Some(list) if unchanged && !owned.is_empty() => Some(list.clone()),
+        _ => tracking::format_list(kind, &owned),
+    };
+    (changes, list)
+}
+
+/// No key comes twice.
+fn wanted(kind: Kind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)> {
+    let texts = match kind {
+        Kind::Label => &desired.labels,
+        Kind::Annotation => &desired.annotations,
+        Kind::Resource => {
+            let all = desired.resources.iter();
+            return all
+                .map(|(key, amount)| (key.into(), amount.to_string().into()))
+                .collect();
+        }
+        Kind::Taint => {
+            let all = desired.taints.iter();
+            return all
+                .map(|taint| (taint.identity().into(), (&taint.value).into()))
+                .collect();
+        }
+    };
+    texts
+        .iter()
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect()
+}
+
+pub fn same(kind: Kind, present: &str, wanted: &str) -> bool {
+    present == wanted || kind == Kind::Resource && present.parse::<Quantity>() == wanted.parse()
+}
+
+/// The Node's taints after `changes`. Those of others stay as they are.
+fn taints<'a>(node: &'a NodeView, desired: &'a Desired, changes: &Changes) -> Vec<&'a Taint> {
+    let kept = node
+        .taints
+        .iter()
+        .filter(|taint| !changes.contains_key(&taint.identity()));
+    kept.chain(
+        desired
+            .taints
+            .iter()
+            .filter(|taint| changes.contains_key(&taint.identity())),
+    )
+    .collect()
+}
+
+fn annotate(annotations: &mut Changes, node: &NodeView, name: &str, value: Option<&str>) {
+    if node.annotations.get(name).map(String::as_str) != value {
+        annotations.insert(name.into(), value.map(Into::into));
+    }
+}
+
+fn mark(annotations: &mut Changes, node: &NodeView, name: &str, marked: bool) {
+    if node.annotations.contains_key(name) != marked {
+        annotations.insert(name.into(), marked.then(|| MARKED.into()));
+    }
+}

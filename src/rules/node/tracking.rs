@@ -1,0 +1,254 @@
+//! The annotations that record what of a Node is ours. They are NFD's, in NFD's format, so that
+//! either program can take over from the other.
+
+use std::{borrow::Cow, collections::BTreeSet};
+
+use super::NodeView;
+use crate::rules::{
+    filter::{Kind, OWN_NAMESPACE},
+    names::{self, FEATURE_NAMESPACE},
+};
+
+const NFD_NAMESPACE: &str = "nfd.node.kubernetes.io";
+/// NFD lists its taints here whatever its instance.
+const NFD_TAINTS: &str = "nfd.node.kubernetes.io/taints";
+/// The value of both markers. Any other value reads the same.
+pub(super) const MARKED: &str = "true";
+
+/// Keys by kind. A taint's key is `key:Effect`, which is its identity.
+pub type Owned = BTreeSet<(Kind, String)>;
+
+/// `key=value:Effect`, or `key:Effect`.
+pub fn format_taint(identity: &str, value: &str) -> String {
+    if value.is_empty() {
+        identity.into()
+    } else {
+        identity.replacen(':', &format!("={value}:"), 1)
+    }
+}
+
+/// Who, by the Node's own account, has spoken for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    /// Some worker, ours or NFD's.
+    pub had_worker: bool,
+    /// Ours, after NFD's.
+    pub taken_over: bool,
+}
+
+/// The names of the tracking annotations.
+#[derive(Clone, Debug)]
+pub struct Tracking {
+    /// In the order of [`Kind`].
+    names: [String; 4],
+    namespace: String,
+    /// Marks a Node whose tracking annotations do not mean that it has had a worker.
+    pub(super) workerless: String,
+    /// Marks a Node whose NFD worker's NodeFeature is out of date: our worker has taken over.
+    pub(super) taken_over: String,
+}
+
+impl Tracking {
+    /// `instance` keeps several installations on one cluster apart. They share no annotation, or
+    /// each would undo the other's writes without end.
+    pub fn new(instance: Option<&str>) -> Self {
+        let prefix = instance.map(|name| format!("{name}.")).unwrap_or_default();
+        let namespace = format!("{prefix}{NFD_NAMESPACE}");
+        let names = [
+            format!("{namespace}/feature-labels"),
+            format!("{namespace}/feature-annotations"),
+            format!("{namespace}/extended-resources"),
+            format!("{namespace}/taints"),
+        ];
+        Self {
+            names,
+            namespace,
+            workerless: format!("{prefix}{OWN_NAMESPACE}/workerless"),
+            taken_over: format!("{prefix}{OWN_NAMESPACE}/taken-over"),
+        }
+    }
+
+    pub(super) fn name(&self, kind: Kind) -> &str {
+        &self.names[kind as usize]
+    }
+
+    /// Annotations that older releases of NFD wrote, and newer ones remove.
+    pub(super) fn obsolete(&self) -> [String; 2] {
+        ["master.version", "worker.version"].map(|name| format!("{}/{name}", self.namespace))
+    }
+
+    /// Whether `annotation` is part of NFD's bookkeeping or of ours.
+    pub(super) fn is_bookkeeping(&self, annotation: &str) -> bool {
+        names::split(annotation).0 == Some(&self.namespace)
+            || annotation == self.workerless
+            || annotation == self.taken_over
+    }
+
+    pub fn history(&self, node: &NodeView) -> History {
+        let has = |name: &str| node.annotations.contains_key(name);
+        History {
+            had_worker: self.lists_any(node) && !has(&self.workerless),
+            taken_over: has(&self.taken_over),
+        }
+    }
+
+    /// Whether anything on `node` is listed as ours.
+    pub fn lists_any(&self, node: &NodeView) -> bool {
+        (self.names.iter()).any(|name| node.annotations.contains_key(name))
+    }
+
+    pub fn lists_labels(&self, node: &NodeView) -> bool {
+        node.annotations.contains_key(self.name(Kind::Label))
+    }
+
+    /// The keys that `node` lists as ours.
+    pub(super) fn listed<'a>(&self, node: &'a NodeView, kind: Kind) -> Listed<'a> {
+        Listed::parse(node, self.name(kind), kind)
+    }
+
+    /// What is ours on `node`, with its values.
+    pub fn owned(&self, node: &NodeView, kind: Kind) -> Vec<(String, String)> {
+        let listed = self.listed(node, kind).keys().into_iter();
+        listed
+            .filter_map(|key| Some((key.clone(), value(node, kind, &key)?.to_owned())))
+            .collect()
+    }
+
+    /// See [`NodeView::disowned`]. Our own writes remove an item and its entry together, so they
+    /// leave nothing here.
+    pub fn disowned(&self, before: &NodeView, after: &NodeView) -> Owned {
+        let mut disowned = Owned::new();
+        if before.uid != after.uid {
+            return disowned;
+        }
+        for kind in Kind::ALL {
+            let name = self.name(kind);
+            if before.disowned.is_empty()
+                && before.annotations.get(name) == after.annotations.get(name)
+            {
+                continue;
+            }
+            let earlier = before
+                .disowned
+                .iter()
+                .filter(|(of, _)| *of == kind)
+                .map(|(_, key)| key.clone());
+            let listed = self.listed(after, kind);
+            let keys = self.listed(before, kind).keys().into_iter().chain(earlier);
+            let lost =
+                keys.filter(|key| !listed.contains(key) && value(after, kind, key).is_some());
+            disowned.extend(lost.map(|key| (kind, key)));
+        }
+        disowned
+    }
+}
+
+/// The keys that may have been ours. Each is ours again if it is wanted, and is never removed
+/// before that.
+pub(super) fn claimable(node: &NodeView, kind: Kind) -> BTreeSet<String> {
+    let disowned = node.disowned.iter().filter(|(of, _)| *of == kind);
+    let mut keys: BTreeSet<_> = disowned.map(|(_, key)| key.clone()).collect();
+    if kind == Kind::Taint {
+        keys.extend(Listed::parse(node, NFD_TAINTS, kind).keys());
+    }
+    keys
+}
+
+/// The value that `node` has under `key`.
+pub(super) fn value<'a>(node: &'a NodeView, kind: Kind, key: &str) -> Option<&'a str> {
+    value_near(node, kind, key, &mut 0)
+}
+
+/// As [`value`], for many keys in order. `next` starts at 0.
+pub(super) fn value_near<'a>(
+    node: &'a NodeView,
+    kind: Kind,
+    key: &str,
+    next: &mut usize,
+) -> Option<&'a str> {
+    let value = match kind {
+        Kind::Label => node.labels.get_near(key, next),
+        Kind::Annotation => node.annotations.get_near(key, next),
+        Kind::Resource => node.capacity.get_near(key, next),
+        Kind::Taint => node
+            .taints
+            .iter()
+            .find(|taint| taint.identity() == key)
+            .map(|taint| &taint.value),
+    };
+    value.map(String::as_str)
+}
+
+/// The keys in one tracking annotation. Every update reads them all, so they are not copied.
+pub(super) struct Listed<'a>(Vec<Entry<'a>>);
+
+/// Whether a key is in the feature namespace, and then its name; otherwise all of it.
+type Entry<'a> = (bool, Cow<'a, str>);
+
+impl<'a> Listed<'a> {
+    fn parse(node: &'a NodeView, annotation: &str, kind: Kind) -> Self {
+        let list = node.annotations.get(annotation).map_or("", String::as_str);
+        let mut entries: Vec<_> = (list.split(',').map(str::trim))
+            .filter(|written| !written.is_empty())
+            .map(|written| parse_entry(kind, written))
+            .collect();
+        entries.sort_unstable();
+        entries.dedup();
+        Self(entries)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn contains(&self, key: &str) -> bool {
+        self.0.binary_search(&entry(key)).is_ok()
+    }
+
+    pub fn keys(&self) -> BTreeSet<String> {
+        let key = |(is_feature, rest): &Entry<'_>| {
+            if *is_feature {
+                [FEATURE_NAMESPACE, "/", rest].concat()
+            } else {
+                rest.to_string()
+            }
+        };
+        self.0.iter().map(key).collect()
+    }
+}
+
+fn entry(key: &str) -> Entry<'_> {
+    let name = (key.strip_prefix(FEATURE_NAMESPACE)).and_then(|rest| rest.strip_prefix('/'));
+    (name.is_some(), name.unwrap_or(key).into())
+}
+
+fn parse_entry(kind: Kind, written: &str) -> Entry<'_> {
+    if kind == Kind::Taint {
+        let (pair, effect) = written.rsplit_once(':').unwrap_or((written, ""));
+        let key = pair.split_once('=').map_or(pair, |(key, _)| key);
+        let identity = format!("{key}:{effect}");
+        let (is_feature, rest) = entry(&identity);
+        return (is_feature, rest.into_owned().into());
+    }
+    match written.strip_prefix('/') {
+        Some(key) => entry(key),
+        None if written.contains('/') => entry(written),
+        None => (true, written.into()),
+    }
+}
+
+/// The annotation that lists `items`; `None` if there are none. Taints keep their order.
+pub(super) fn format_list<'a>(kind: Kind, items: &[(&'a str, &str)]) -> Option<String> {
+    let written = |&(key, value): &(&'a str, &str)| match (kind, names::split(key)) {
+        (Kind::Taint, _) => Cow::from(format_taint(key, value)),
+        (_, (Some(FEATURE_NAMESPACE), name)) => name.into(),
+        (_, (Some(_), _)) => key.into(),
+        // Written bare, it would read back as a key in the feature namespace. NFD skips this form.
+        (_, (None, name)) => format!("/{name}").into(),
+    };
+    let mut entries: Vec<_> = items.iter().map(written).collect();
+    if kind != Kind::Taint {
+        entries.sort_unstable();
+    }
+    (!entries.is_empty()).then(|| entries.join(","))
+}

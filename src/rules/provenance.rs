@@ -1,0 +1,149 @@
+//! Which inputs give each key of one node.
+
+use xxhash_rust::xxh64::xxh64;
+
+use super::{filter::Kind, names};
+use crate::api::nfd::GFD_PREFIX;
+
+/// Something that gives a node keys. In a hold, an empty name stands for every one of its kind.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Input {
+    /// Some part of a worker that does not say where its labels are from, as NFD's does not.
+    Worker,
+    /// A built-in source, such as `pci` or `nvidia`.
+    Source(String),
+    /// A rule that the worker runs itself.
+    WorkerRule(String),
+    /// A file in `features.d`.
+    FeatureFile(String),
+    /// By `namespace/name`.
+    NodeFeature(String),
+    /// A rule of a NodeFeatureRule. Its name is escaped.
+    Rule { object: String, rule: String },
+}
+
+impl Input {
+    /// The part of a worker that a report calls `origin`.
+    pub fn of_worker(origin: &str) -> Self {
+        let named = |prefix, variant: fn(String) -> Self| {
+            origin.strip_prefix(prefix).map(|name| variant(name.into()))
+        };
+        named("source ", Self::Source)
+            .or_else(|| named("worker rule ", Self::WorkerRule))
+            .or_else(|| named("features.d/", Self::FeatureFile))
+            .unwrap_or(Self::Worker)
+    }
+
+    pub fn is_in_worker(&self) -> bool {
+        !matches!(self, Self::NodeFeature(_) | Self::Rule { .. })
+    }
+
+    /// The whole NodeFeatureRule, for one of its rules. Any other input is whole already.
+    #[must_use]
+    pub fn whole(&self) -> Self {
+        match self {
+            Self::Rule { object, .. } => Self::Rule {
+                object: object.clone(),
+                rule: String::new(),
+            },
+            other => other.clone(),
+        }
+    }
+
+    /// Whether `other` is this input, or one of those that it stands for.
+    pub fn includes(&self, other: &Self) -> bool {
+        let covers = |ours: &str, theirs: &str| ours.is_empty() || ours == theirs;
+        match (self, other) {
+            (Self::Worker, Self::Worker) => true,
+            (Self::Source(ours), Self::Source(theirs))
+            | (Self::WorkerRule(ours), Self::WorkerRule(theirs))
+            | (Self::FeatureFile(ours), Self::FeatureFile(theirs))
+            | (Self::NodeFeature(ours), Self::NodeFeature(theirs)) => covers(ours, theirs),
+            (
+                Self::Rule { object, rule },
+                Self::Rule {
+                    object: of,
+                    rule: it,
+                },
+            ) => covers(object, of) && covers(rule, it),
+            _ => false,
+        }
+    }
+
+    /// Whether this input may have taken over what `other` gave, as ours do from NFD and GFD.
+    pub fn may_replace(&self, other: &Self) -> bool {
+        let is_gfd = match other {
+            Self::FeatureFile(name) => name == "gfd",
+            Self::NodeFeature(key) => names::split(key).1.starts_with(GFD_PREFIX),
+            _ => false,
+        };
+        match self {
+            Self::Source(name) if name == "nvidia" && is_gfd => true,
+            _ => self.is_in_worker() && *other == Self::Worker,
+        }
+    }
+}
+
+/// Stands for a key, in eight bytes: the master remembers every key of every node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KeyId(u64);
+
+impl KeyId {
+    /// A key in the default namespace is the same with that namespace and without.
+    pub fn new(kind: Kind, key: &str) -> Self {
+        let bare = (key.strip_prefix(names::FEATURE_NAMESPACE)).and_then(|it| it.strip_prefix('/'));
+        Self(xxh64(bare.unwrap_or(key).as_bytes(), kind as u64))
+    }
+}
+
+/// An input's place in the order in which inputs apply. The higher rank wins.
+pub type Rank = usize;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Provenance {
+    /// By rank.
+    inputs: Vec<Input>,
+    /// Sorted.
+    keys: Vec<(KeyId, Rank)>,
+}
+
+impl Provenance {
+    /// `given` is in the order in which the inputs apply.
+    pub fn new(given: impl IntoIterator<Item = (Input, Vec<KeyId>)>) -> Self {
+        let mut provenance = Self::default();
+        for (rank, (input, keys)) in given.into_iter().enumerate() {
+            provenance.inputs.push(input);
+            (provenance.keys).extend(keys.into_iter().map(|key| (key, rank)));
+        }
+        provenance.keys.sort_unstable();
+        provenance
+    }
+
+    /// The inputs that give `key`, the winner last.
+    pub fn of(&self, key: KeyId) -> impl DoubleEndedIterator<Item = (Rank, &Input)> + Clone {
+        let start = self.keys.partition_point(|&(other, _)| other < key);
+        let end = self.keys.partition_point(|&(other, _)| other <= key);
+        let ranks = self.keys[start..end].iter();
+        ranks.map(|&(_, rank)| (rank, &self.inputs[rank]))
+    }
+
+    pub fn winner(&self, kind: Kind, key: &str) -> Option<(Rank, &Input)> {
+        self.of(KeyId::new(kind, key)).next_back()
+    }
+
+    /// Those of its pairs of key and input that pass `keep`, by input.
+    pub fn select(
+        &self,
+        keep: impl Fn(KeyId, &Input) -> bool,
+    ) -> impl Iterator<Item = (Input, Vec<KeyId>)> {
+        let mut keys = vec![Vec::new(); self.inputs.len()];
+        for &(key, rank) in &self.keys {
+            if keep(key, &self.inputs[rank]) {
+                keys[rank].push(key);
+            }
+        }
+        let all = self.inputs.iter().zip(keys);
+        all.filter(|(_, keys)| !keys.is_empty())
+            .map(|(input, keys)| (input.clone(), keys))
+    }
+}

@@ -1,0 +1,241 @@
+//! With `maxRemovals` unset, the brake holds the changes that would evict pods, and no others.
+
+use serde_json::{Value, json};
+
+use super::{
+    BOOT_ID, DAEMON_SETS, add_daemon_set, card_rule, count, fleet, restart, set_boot_id,
+    until_count, until_event,
+};
+use crate::support::{Cluster, Host, Master, Object, RawWorker, feature, run, until};
+
+async fn tainted(cluster: &Cluster) -> usize {
+    let nodes = cluster.get("/api/v1/nodes").await;
+    let nodes = nodes["items"].as_array().unwrap().iter();
+    nodes
+        .filter(|node| node["spec"]["taints"].to_string().contains("a.io/bad"))
+        .count()
+}
+
+#[tokio::test]
+async fn a_deleted_rule_takes_a_daemon_set_off_a_tenth_of_its_nodes_and_its_other_labels_off_all() {
+    let cluster = Cluster::lease().await;
+    let mut master = Master::start(&cluster, &[]).await;
+    let mut workers = fleet(&cluster, &master, 60, 20).await;
+    let rule = card_rule("gpu", "labels: {a.io/gpu: x, a.io/unused: x}", "hopper");
+    cluster.put(&rule).await;
+    until_count(&cluster, "a.io/gpu", 20).await;
+    add_daemon_set(&cluster, &master, "driver", "nodeSelector: {a.io/gpu: x}").await;
+
+    let warning = "the brake would hold the removal of label a.io/gpu on 18 of these 20 nodes, to keep the pods of DaemonSet default/driver; `nodemark admin approve a.io/gpu`";
+    master
+        .until_says(&["plan", "--delete", "gpu"], warning)
+        .await;
+    cluster.remove(&rule).await;
+    // A rule that only counts for a few seconds more is left out of a plan already.
+    master.until_says(&["plan"], warning).await;
+    until_count(&cluster, "a.io/unused", 0).await;
+    for _ in 0..2 {
+        let status = master.idle().await;
+        assert_eq!(count(&cluster, "a.io/gpu").await, 18);
+        assert_eq!(status["holds"][0]["daemonSets"], json!(["default/driver"]));
+        assert_eq!(
+            (&status["heldChanges"], &status["heldNodes"]),
+            (&json!(18), &json!({"brake": 18}))
+        );
+        restart(&mut master, &mut workers, 20).await;
+    }
+    let words = [
+        "DaemonSet default/driver",
+        "nodemark admin approve a.io/gpu",
+    ];
+    until_event(&cluster, "ChangesHeld", &words).await;
+    for command in [
+        &["status"][..],
+        &["explain", "n19", "a.io/gpu"],
+        &["node", "n19"],
+    ] {
+        let shown = master.admin(command).await.ok();
+        assert!(words.iter().all(|it| shown.contains(it)), "{shown}");
+    }
+    assert_eq!(master.metric(r#"held_nodes{reason="brake"}"#).await, 18);
+
+    master.admin(&["approve", "a.io/gpu"]).await.ok();
+    until_count(&cluster, "a.io/gpu", 0).await;
+}
+
+#[tokio::test]
+async fn a_value_is_held_only_while_a_daemon_set_would_lose_the_node_by_it() {
+    let cluster = Cluster::lease().await;
+    let master = Master::start(&cluster, &[]).await;
+    let _workers = fleet(&cluster, &master, 10, 10).await;
+    let give = async |value: &str| {
+        cluster
+            .put(&card_rule(
+                "r",
+                &format!("labels: {{a.io/tier: {value}}}"),
+                "hopper",
+            ))
+            .await;
+    };
+    give("gold").await;
+    until_count(&cluster, "a.io/tier=gold", 10).await;
+    let term = "matchExpressions: [{key: a.io/tier, operator: In, values: [gold, silver]}]";
+    let affinity = format!(
+        "affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{term}]}}}}}}"
+    );
+    add_daemon_set(&cluster, &master, "agent", &affinity).await;
+    give("silver").await;
+    until_count(&cluster, "a.io/tier=silver", 10).await;
+
+    give("sliver").await;
+    master
+        .until_says(&["status"], "the change of label a.io/tier on 9 nodes")
+        .await;
+    master.idle().await;
+    assert_eq!(count(&cluster, "a.io/tier=silver").await, 9);
+    cluster
+        .send("DELETE", &format!("{DAEMON_SETS}/agent"), Value::Null)
+        .await;
+    until_count(&cluster, "a.io/tier=sliver", 10).await;
+}
+
+#[tokio::test]
+async fn an_evicting_taint_reaches_a_tenth_of_its_nodes_and_every_new_node() {
+    let cluster = Cluster::lease().await;
+    let config = cluster.file("master.yaml", "enableTaints: true");
+    let master = Master::start(&cluster, &["--config", &config]).await;
+    let _workers = fleet(&cluster, &master, 20, 0).await;
+    for name in ["bare-1", "bare-2"] {
+        cluster.add_node(name).await;
+    }
+    master.until_metric("nodes", 22).await;
+    master.idle().await;
+    let rule = "[{name: r, taints: [{key: a.io/bad, effect: NoExecute}]}]";
+    cluster.put(&Object::rules("r", rule)).await;
+    master.until_metric("held_changes", 20).await;
+    master.idle().await;
+    assert_eq!(tainted(&cluster).await, 2);
+
+    let mut new = RawWorker::new(&cluster, &master, "new").await;
+    new.report(&[("on", "true")]).await;
+    until("the new node has the taint", async || {
+        tainted(&cluster).await == 3
+    })
+    .await;
+    cluster.file("master.yaml", "{enableTaints: true, maxRemovals: 100%}");
+    until("the brake is off", async || tainted(&cluster).await == 23).await;
+}
+
+#[tokio::test]
+async fn the_gpu_operators_labels_are_held_on_gpu_nodes_and_go_with_the_gpu() {
+    let cluster = Cluster::lease().await;
+    let master = Master::start(&cluster, &[]).await;
+    let (gpu, release) = (
+        feature("pci-0302_10de.present"),
+        feature("system-os_release.ID"),
+    );
+    let mut hosts = Vec::new();
+    for name in ["a", "b", "c"] {
+        let host = Host::new(&cluster, name).await;
+        host.oneshot(&master).await.ok();
+        hosts.push(host);
+    }
+    until_count(&cluster, &gpu, 3).await;
+    let config = cluster.file("worker.yaml", "core: {featureSources: [kernel]}");
+    for host in &hosts {
+        run(host
+            .command(&master)
+            .args(["--oneshot", "--config", &config]))
+        .await
+        .ok();
+    }
+    until_count(&cluster, &feature("cpu-model.family"), 0).await;
+    let status = master.idle().await;
+    assert_eq!(
+        (count(&cluster, &gpu).await, count(&cluster, &release).await),
+        (2, 2)
+    );
+    assert!(
+        status["warnings"].to_string().contains("the GPU Operator"),
+        "{status}"
+    );
+
+    for host in &hosts {
+        host.write(&format!("{}/0000:07:00.0/vendor", Host::PCI_DIR), "0x1002");
+        host.oneshot(&master).await.ok();
+    }
+    until_count(&cluster, &gpu, 0).await;
+}
+
+#[tokio::test]
+async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still_does() {
+    const RELEASE: &str = "proc/sys/kernel/osrelease";
+    let cluster = Cluster::lease().await;
+    let mut master = Master::start(&cluster, &[]).await;
+    let (kernel, mut hosts) = (feature("kernel-version.full"), Vec::new());
+    for name in ["a", "b", "c"] {
+        hosts.push(Host::new(&cluster, name).await);
+    }
+    let boot = async |master: &Master, boot_id: &str, release: &str| {
+        for host in &hosts {
+            host.write(BOOT_ID, boot_id);
+            host.write(RELEASE, release);
+            set_boot_id(&cluster, &host.name, boot_id).await;
+            host.oneshot(master).await.ok();
+        }
+        master.idle().await;
+    };
+    let rules = |pool: &str| {
+        let by_kernel = "{name: k, labels: {a.io/kernel: '@kernel.version.major'}}";
+        Object::rules(
+            "r",
+            &format!("[{by_kernel}, {{name: p, labels: {{a.io/pool: {pool}}}}}]"),
+        )
+    };
+    cluster.put(&rules("x")).await;
+    boot(&master, "first", "1.0.0").await;
+    add_daemon_set(&cluster, &master, "pool", "nodeSelector: {a.io/pool: x}").await;
+    for major in 1..=3 {
+        let selector = format!("nodeSelector: {{{kernel}: {major}.0.0, a.io/kernel: '{major}'}}");
+        add_daemon_set(&cluster, &master, &format!("driver-{major}"), &selector).await;
+    }
+    cluster.put(&rules("typo")).await;
+    master.until_metric("held_changes", 2).await;
+
+    let on = async |major| {
+        count(
+            &cluster,
+            &format!("{kernel}={major}.0.0,a.io/kernel={major}"),
+        )
+        .await
+    };
+    boot(&master, "second", "2.0.0").await;
+    assert_eq!(on(2).await, 3);
+    // This master has never heard of the last boot.
+    master.restart().await;
+    boot(&master, "third", "3.0.0").await;
+    assert_eq!((on(3).await, count(&cluster, "a.io/pool=x").await), (3, 2));
+    boot(&master, "third", "4.0.0").await;
+    assert_eq!((on(3).await, on(4).await), (2, 1));
+}
+
+#[tokio::test]
+async fn every_removal_counts_while_daemon_sets_cannot_be_listed() {
+    let mut cluster = Cluster::lease().await;
+    cluster.spoil();
+    cluster.revoke("daemonsets").await;
+    let master = Master::start(&cluster, &[]).await;
+    let _workers = fleet(&cluster, &master, 5, 5).await;
+    cluster
+        .put(&card_rule("r", "labels: {a.io/unused: x}", "hopper"))
+        .await;
+    until_count(&cluster, "a.io/unused", 5).await;
+    cluster.put(&card_rule("r", "labels: {}", "hopper")).await;
+    master
+        .until_says(&["status"], "on 4 nodes, since DaemonSets cannot be listed")
+        .await;
+    master.idle().await;
+    assert_eq!(count(&cluster, "a.io/unused").await, 4);
+    cluster.install().await;
+    until_count(&cluster, "a.io/unused", 0).await;
+}

@@ -9,7 +9,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{checker::MARK, persist};
+use super::{checker::MARK, retry};
 
 /// A client that retries nothing by itself.
 pub async fn client(kubeconfig: &Path, token: Option<String>) -> Client {
@@ -63,8 +63,14 @@ impl Api {
     }
 
     /// Repeats the request until it gets one of `statuses`.
-    pub async fn insist(&self, method: &str, uri: &str, body: &Value, statuses: &[u16]) -> Value {
-        persist(&format!("{method} {uri} gets {statuses:?}"), async || {
+    pub async fn request_until(
+        &self,
+        method: &str,
+        uri: &str,
+        body: &Value,
+        statuses: &[u16],
+    ) -> Value {
+        retry(&format!("{method} {uri} gets {statuses:?}"), async || {
             let (status, reply) = self.attempt(method, uri, body).await?;
             statuses.contains(&status).then_some(reply)
         })
@@ -72,13 +78,14 @@ impl Api {
     }
 
     pub async fn until_ready(&self) {
-        self.insist("GET", "/readyz", &Value::Null, &[200]).await;
+        self.request_until("GET", "/readyz", &Value::Null, &[200])
+            .await;
     }
 
     /// Reads an object and patches it, as a controller does, until no other write comes between.
     pub async fn update(&self, uri: &str, patch: impl Fn(&Value) -> Value) -> Value {
-        persist(&format!("{uri} is updated"), async || {
-            let object = self.insist("GET", uri, &Value::Null, &[200]).await;
+        retry(&format!("{uri} is updated"), async || {
+            let object = self.request_until("GET", uri, &Value::Null, &[200]).await;
             let mut patch = patch(&object);
             patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
             let (status, reply) = self.attempt("PATCH", uri, &patch).await?;

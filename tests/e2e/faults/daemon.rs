@@ -1,4 +1,4 @@
-//! A process that is killed and started again, with one log for all its lives.
+//! A process that is killed and started again, with one log for all its runs.
 
 use std::{
     cell::{Cell, RefCell},
@@ -15,8 +15,8 @@ pub struct Daemon {
     command: RefCell<Command>,
     /// `None` while it is meant to be down.
     child: RefCell<Option<Child>>,
-    /// Where in the log this life starts.
-    born: Cell<usize>,
+    /// Where in the log the current run starts.
+    log_start: Cell<usize>,
 }
 
 impl Daemon {
@@ -28,15 +28,15 @@ impl Daemon {
             log,
             command: command.into(),
             child: RefCell::default(),
-            born: Cell::default(),
+            log_start: Cell::default(),
         };
-        daemon.revive();
+        daemon.start_again();
         daemon
     }
 
-    pub fn revive(&self) {
+    pub fn start_again(&self) {
         let length = fs::metadata(&self.log).unwrap().len();
-        self.born.set(length.try_into().unwrap());
+        self.log_start.set(length.try_into().unwrap());
         let child = self.command.borrow_mut().spawn().unwrap();
         self.child.replace(Some(child));
     }
@@ -50,15 +50,15 @@ impl Daemon {
         child.wait().await.unwrap();
     }
 
-    /// How it ended, if it did so unasked.
+    /// Its exit status, if it has ended by itself.
     pub fn exit(&self) -> Option<ExitStatus> {
         self.child.borrow_mut().as_mut()?.try_wait().unwrap()
     }
 
-    /// How often the log of this life has `text`.
+    /// How often the current run has logged `text`.
     pub fn logged(&self, text: &str) -> usize {
         let log = fs::read(&self.log).unwrap();
-        let life = String::from_utf8_lossy(&log[self.born.get()..]);
-        life.matches(text).count()
+        let run = String::from_utf8_lossy(&log[self.log_start.get()..]);
+        run.matches(text).count()
     }
 }

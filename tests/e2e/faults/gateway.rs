@@ -1,4 +1,4 @@
-//! Stands between the masters and the API server, and springs traps on their requests and watches.
+//! A proxy between the masters and the API server, which makes chosen requests and watches fail.
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
@@ -21,15 +21,15 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::TaskTracker;
 
-/// How long a trap waits for something to catch.
-const TRAP_PATIENCE: Duration = Duration::from_mins(2);
+/// How long an interception waits for a request or event that matches.
+const MATCH_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// An error breaks the connection.
 type Answer = io::Result<Response<UnsyncBoxBody<Bytes, io::Error>>>;
 
-/// What a trap catches.
+/// What to intercept.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Aim {
+pub enum Target {
     AnyRequest,
     /// Before the API server has it.
     NodeWrite,
@@ -42,9 +42,9 @@ pub enum Aim {
     Event(usize, &'static str),
 }
 
-/// What comes in place of what was caught.
+/// What the master gets in place of what was intercepted.
 #[derive(Clone, Copy)]
-pub enum Harm {
+pub enum Failure {
     /// This status, and `Retry-After`.
     Status(u16, Option<u8>),
     /// Nothing for this long, and then a broken connection.
@@ -57,7 +57,7 @@ pub enum Harm {
 
 pub struct Gateway {
     upstream: Client,
-    traps: Mutex<Vec<(Aim, Harm, oneshot::Sender<usize>)>>,
+    interceptions: Mutex<Vec<(Target, Failure, oneshot::Sender<usize>)>>,
     /// What the last PATCH to `nodes` returned, by name.
     replies: Mutex<HashMap<String, Bytes>>,
     /// The master that cannot reach the API server.
@@ -70,7 +70,7 @@ impl Gateway {
     pub fn new(upstream: Client) -> Arc<Self> {
         Arc::new(Self {
             upstream,
-            traps: Mutex::default(),
+            interceptions: Mutex::default(),
             replies: Mutex::default(),
             cut_off: Mutex::default(),
             calls: Default::default(),
@@ -98,19 +98,23 @@ impl Gateway {
         config.to_string()
     }
 
-    /// Sets a trap at once. The future gives the master that it caught, if any.
-    pub fn trap(&self, aim: Aim, harm: Harm) -> impl Future<Output = Option<usize>> + use<> {
-        let (sprung, caught) = oneshot::channel();
-        self.traps.lock().push((aim, harm, sprung));
-        async { timeout(TRAP_PATIENCE, caught).await.ok()?.ok() }
+    /// Intercepts the next match, starting now. The future gives the master that was affected, if any.
+    pub fn intercept(
+        &self,
+        target: Target,
+        failure: Failure,
+    ) -> impl Future<Output = Option<usize>> + use<> {
+        let (matched, affected) = oneshot::channel();
+        self.interceptions.lock().push((target, failure, matched));
+        async { timeout(MATCH_TIMEOUT, affected).await.ok()?.ok() }
     }
 
-    fn spring(&self, master: usize, fits: impl Fn(&Aim) -> bool) -> Option<Harm> {
-        let mut traps = self.traps.lock();
-        traps.retain(|(.., sprung)| !sprung.is_closed());
-        let place = traps.iter().position(|(aim, ..)| fits(aim))?;
-        let (_, harm, sprung) = traps.remove(place);
-        sprung.send(master).ok().map(|()| harm)
+    fn take_failure(&self, master: usize, fits: impl Fn(&Target) -> bool) -> Option<Failure> {
+        let mut interceptions = self.interceptions.lock();
+        interceptions.retain(|(.., matched)| !matched.is_closed());
+        let place = interceptions.iter().position(|(target, ..)| fits(target))?;
+        let (_, failure, matched) = interceptions.remove(place);
+        matched.send(master).ok().map(|()| failure)
     }
 
     fn reachable(&self, master: usize) -> io::Result<()> {
@@ -130,20 +134,20 @@ impl Gateway {
             .map(|rest| rest.split_once('/').unwrap_or((rest, "")));
 
         self.reachable(master)?;
-        let harm = self.spring(master, |aim| match (aim, written) {
-            (Aim::AnyRequest, _) | (Aim::NodeWrite, Some(_)) => true,
-            (Aim::WriteTo(name), Some((node, _))) => name == node,
-            (Aim::SecondPatch, Some((node, "status"))) => {
+        let failure = self.take_failure(master, |target| match (target, written) {
+            (Target::AnyRequest, _) | (Target::NodeWrite, Some(_)) => true,
+            (Target::WriteTo(name), Some((node, _))) => name == node,
+            (Target::SecondPatch, Some((node, "status"))) => {
                 let replies = self.replies.lock();
                 (replies.get(node)).is_some_and(|first| version(first) == version(&body))
             }
             _ => false,
         });
-        if let Some(harm) = harm {
-            return harm.answer().await;
+        if let Some(failure) = failure {
+            return failure.answer().await;
         }
 
-        // A write goes on when its master is gone, as one that has left the machine would.
+        // A request that has been sent completes even if its master is killed, as on a real network.
         let upstream = self.upstream.clone();
         let request = Request::from_parts(head, body.into());
         let call = self.calls[master].spawn(async move { upstream.send(request).await });
@@ -168,8 +172,8 @@ impl Gateway {
             if part.is_empty() {
                 self.replies.lock().insert(node.into(), body.clone());
             }
-            if let Some(harm) = self.spring(master, |aim| *aim == Aim::Reply) {
-                return harm.answer().await;
+            if let Some(failure) = self.take_failure(master, |target| *target == Target::Reply) {
+                return failure.answer().await;
             }
         }
         Ok(Response::from_parts(head, whole(body)))
@@ -194,11 +198,10 @@ impl Gateway {
                 continue;
             };
             self.reachable(master)?;
-            let fits =
-                |aim: &Aim| matches!(*aim, Aim::Event(by, of) if (by, of) == (master, resource));
-            match self.spring(master, fits) {
-                Some(Harm::Lag(time)) => sleep(time).await,
-                Some(Harm::Expiry(time)) => {
+            let fits = |target: &Target| matches!(*target, Target::Event(by, of) if (by, of) == (master, resource));
+            match self.take_failure(master, fits) {
+                Some(Failure::Lag(time)) => sleep(time).await,
+                Some(Failure::Expiry(time)) => {
                     sleep(time).await;
                     let error = json!({"type": "ERROR", "object": status(410, "Expired")});
                     send(format!("{error}\n").into()).await;
@@ -213,7 +216,7 @@ impl Gateway {
     }
 }
 
-impl Harm {
+impl Failure {
     async fn answer(self) -> Answer {
         match self {
             Self::Status(code, retry_after) => {

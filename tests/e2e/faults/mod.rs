@@ -4,13 +4,13 @@
 mod api;
 mod checker;
 mod daemon;
-mod deck;
+mod etcd_watch;
 mod gateway;
 mod inject;
 mod oracle;
+mod schedule;
 mod servers;
-mod wires;
-mod witness;
+mod worker_proxy;
 mod world;
 
 use std::{collections::BTreeMap, env, time::Duration};
@@ -20,14 +20,14 @@ use futures::future::join_all;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use self::{checker::Breach, deck::Fault, world::World};
+use self::{checker::Breach, schedule::Fault, world::World};
 use crate::support::feature;
 
 const NODES: usize = 200;
 /// The time between the starts of two faults. Most last longer, and so overlap.
 const PACE: Duration = Duration::from_millis(200);
-/// For anything that must come true. It is long, so that a busy machine fails nothing.
-const PATIENCE: Duration = Duration::from_mins(5);
+/// How long to wait for a condition. It is long, so that a busy machine does not fail the run.
+const TIMEOUT: Duration = Duration::from_mins(5);
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_label_is_lost_whatever_breaks() {
@@ -37,35 +37,41 @@ async fn no_label_is_lost_whatever_breaks() {
     let run = async {
         world.until_right().await;
         eprintln!("{NODES} nodes are labelled after {:.0?}", started.elapsed());
-        let (mut rng, mut tally) = (Rng::with_seed(seed), BTreeMap::new());
+        let (mut rng, mut counts) = (Rng::with_seed(seed), BTreeMap::new());
         for number in 1.. {
-            for fault in round(&world, deck::deal(number, &mut rng), &mut rng).await {
-                *tally.entry(fault).or_insert(0_u64) += 1;
+            for fault in round(
+                &world,
+                schedule::faults_of_round(number, &mut rng),
+                &mut rng,
+            )
+            .await
+            {
+                *counts.entry(fault).or_insert(0_u64) += 1;
             }
             world.until_right().await;
-            let total: u64 = tally.values().sum();
+            let total: u64 = counts.values().sum();
             let elapsed = started.elapsed();
             eprintln!("round {number}: all is right after {total} faults and {elapsed:.0?}");
             if total >= wanted {
-                // A master may take minutes, which the short run does not have.
+                // A master may take minutes to close them, so the one-round run does not wait.
                 if number > 1 {
-                    let noticed = async || world.wires.half_open.is_empty().then_some(());
-                    persist("every half-open connection is closed", noticed).await;
+                    let noticed = async || world.proxy.half_open.is_empty().then_some(());
+                    retry("every half-open connection is closed", noticed).await;
                 }
                 break;
             }
         }
-        tally
+        counts
     };
-    let tally = tokio::select! {
-        tally = run => tally,
-        () = world.tend() => unreachable!(),
+    let counts = tokio::select! {
+        counts = run => counts,
+        () = world.supervise() => unreachable!(),
     };
-    for (fault, count) in tally {
+    for (fault, count) in counts {
         eprintln!("{count:6} {fault:?}");
     }
     eprintln!("{}", world.checker.lock().seen);
-    world.assert_unharmed();
+    world.assert_no_breach();
 
     the_watch_still_sees_every_breach(&world).await;
     world.finish();
@@ -78,8 +84,8 @@ async fn round(world: &World, faults: Vec<Fault>, rng: &mut Rng) -> Vec<Fault> {
         let mut rng = rng.fork();
         async move {
             sleep(PACE * place).await;
-            // One that finds nothing to hit is tried again, and is counted only once it has.
-            persist(&format!("{fault:?} takes effect"), async || {
+            // A fault that had no effect is tried again.
+            retry(&format!("{fault:?} takes effect"), async || {
                 world.note(&format!("{fault:?} {place} starts"));
                 world.inject(fault, &mut rng).await.then_some(())
             })
@@ -126,15 +132,15 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 /// Tries until there is a result. Under faults, anything may fail for a while.
-async fn persist<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+async fn retry<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(result) = attempt().await {
             return result;
         }
         assert!(
             Instant::now() < deadline,
-            "waited {PATIENCE:?} in vain until {what}"
+            "waited {TIMEOUT:?} in vain until {what}"
         );
         sleep(Duration::from_millis(200)).await;
     }

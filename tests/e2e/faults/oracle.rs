@@ -1,5 +1,5 @@
-//! What each machine has at each step of its life, and what its Node must carry for that. It is
-//! worked out by hand, and shares no code with the product.
+//! What each machine has in each generation, that is after each change, and what its Node must carry for that. It is
+//! written out here, and shares no code with the product.
 
 use std::{collections::BTreeMap, fmt::Write};
 
@@ -11,7 +11,7 @@ use crate::support::Object;
 /// `allocatable KEY` and `condition TYPE`, each with its value.
 pub type Items = BTreeMap<String, String>;
 
-/// Says which step of its machine's life a Node shows.
+/// Says which generation of its machine a Node shows.
 pub const GENERATION: &str = "label feature.node.kubernetes.io/generation";
 /// Says which edit of the rules it shows.
 pub const ROLLOUT: &str = "label example.com/rollout";
@@ -70,8 +70,8 @@ impl Machine {
         }
     }
 
-    /// One that has all that any can have.
-    pub fn loaded() -> Self {
+    /// A machine with every optional feature.
+    pub fn with_everything() -> Self {
         Self {
             node: 0,
             generation: 0,
@@ -169,6 +169,6 @@ pub fn is_ours(key: &str) -> bool {
 /// Whether a machine may give `key`.
 pub fn is_a_feature(key: &str) -> bool {
     static ALL: std::sync::LazyLock<Items> =
-        std::sync::LazyLock::new(|| Machine::loaded().wanted(0));
+        std::sync::LazyLock::new(|| Machine::with_everything().wanted(0));
     ALL.contains_key(key)
 }

@@ -23,16 +23,16 @@ use tokio::{
 };
 
 use super::{
-    NODES, PATIENCE,
+    NODES, TIMEOUT,
     api::{self, Api},
-    checker::{Checker, LOGBOOK, MARK, PAUSED},
+    checker::{Checker, MARK, MARKER_NODE, PAUSED},
     daemon::Daemon,
+    etcd_watch,
     gateway::Gateway,
     oracle::{self, Machine},
-    persist,
+    retry,
     servers::Servers,
-    wires::Wires,
-    witness,
+    worker_proxy::WorkerProxy,
 };
 use crate::support::{Cluster, Host, Process};
 
@@ -40,8 +40,8 @@ use crate::support::{Cluster, Host, Process};
 const MONTH: i64 = 30 * 24 * 3600;
 /// The time between two changes of a machine, somewhere in the cluster.
 const CHURN: Duration = Duration::from_millis(100);
-/// Held by a fault that must not meet another of its kind.
-type Turn = tokio::sync::Mutex<()>;
+/// Held by a fault that must not overlap with others that take it.
+type Lock = tokio::sync::Mutex<()>;
 
 pub struct World {
     pub nodes: Vec<Node>,
@@ -50,23 +50,23 @@ pub struct World {
     pub cluster: Cluster,
     pub api: Api,
     pub gateway: Arc<Gateway>,
-    pub wires: Arc<Wires>,
+    pub proxy: Arc<WorkerProxy>,
     pub checker: Arc<Mutex<Checker>>,
-    pub among_masters: Turn,
-    pub among_servers: Turn,
-    pub among_pauses: Turn,
+    pub masters_lock: Lock,
+    pub servers_lock: Lock,
+    pub pause_lock: Lock,
     seed: u64,
     rollout: Cell<u32>,
     /// For the logs. It stays if the run fails.
     folder: PathBuf,
-    diary: File,
+    fault_log: File,
 }
 
 pub struct Node {
     pub host: Host,
     pub worker: Daemon,
     pub token: String,
-    pub busy: Turn,
+    pub busy: Lock,
     generation: Cell<u32>,
 }
 
@@ -76,7 +76,7 @@ pub struct Replica {
     http: String,
 }
 
-/// A worker has a machine of its own, so 200 of them must not take the CPU from the servers.
+/// Workers run at a low priority. In a real cluster they would not share a CPU with the servers.
 fn nodemark(arguments: &[&str]) -> Command {
     let binary = env::var_os("FAULT_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nodemark").into());
     let niceness = if arguments[0] == "worker" { "15" } else { "0" };
@@ -98,12 +98,12 @@ impl Replica {
         number: usize,
         folder: &Path,
         gateway: &Arc<Gateway>,
-        wires: &Arc<Wires>,
+        proxy: &Arc<WorkerProxy>,
     ) -> Self {
         let (name, address, http) = (format!("master-{number}"), free_address(), free_address());
         let kubeconfig = folder.join(format!("{name}.kubeconfig"));
         fs::write(&kubeconfig, gateway.open(number).await).unwrap();
-        let advertised = wires.lay(vec![address.clone()]).await;
+        let advertised = proxy.listen(vec![address.clone()]).await;
         let mut command = nodemark(&["master", "--enable-taints", "--pod-name", &name]);
         command.args(["--listen", &address, "--http-listen", &http]);
         command.args(["--advertise-address", &advertised, "--kubeconfig"]);
@@ -137,32 +137,35 @@ impl World {
         let api = Api::new(&home.join("kubeconfig")).await;
         api.until_ready().await;
         let checker = Arc::new(Mutex::new(Checker::new(seed)));
-        tokio::spawn(witness::watch(File::open(&home).unwrap(), checker.clone()));
+        tokio::spawn(etcd_watch::watch(
+            File::open(&home).unwrap(),
+            checker.clone(),
+        ));
         let cluster = Cluster::adopt(home).await;
         cluster.put(&oracle::rules(0)).await;
-        cluster.add_node(LOGBOOK).await;
+        cluster.add_node(MARKER_NODE).await;
 
         let token = cluster.token("nodemark-master", json!({})).await;
         let token = cluster.with_lifetime(&token, MONTH);
         let gateway = Gateway::new(api::client(&cluster.kubeconfig(), Some(token)).await);
-        let wires = Arc::default();
+        let proxy = Arc::default();
         let masters = vec![
-            Replica::start(0, &folder, &gateway, &wires).await,
-            Replica::start(1, &folder, &gateway, &wires).await,
+            Replica::start(0, &folder, &gateway, &proxy).await,
+            Replica::start(1, &folder, &gateway, &proxy).await,
         ];
         let mut world = Self {
             nodes: Vec::new(),
-            diary: File::create(folder.join("faults.log")).unwrap(),
-            among_masters: Turn::default(),
-            among_servers: Turn::default(),
-            among_pauses: Turn::default(),
+            fault_log: File::create(folder.join("faults.log")).unwrap(),
+            masters_lock: Lock::default(),
+            servers_lock: Lock::default(),
+            pause_lock: Lock::default(),
             rollout: Cell::default(),
             masters,
             servers,
             cluster,
             api,
             gateway,
-            wires,
+            proxy,
             checker,
             seed,
             folder,
@@ -173,10 +176,13 @@ impl World {
 
     async fn start_workers(&self) -> Vec<Node> {
         let ca = "/api/v1/namespaces/nodemark/configmaps/nodemark-ca";
-        let ca = self.api.insist("GET", ca, &Value::Null, &[200]).await;
+        let ca = self
+            .api
+            .request_until("GET", ca, &Value::Null, &[200])
+            .await;
         let ca = (self.cluster).file("ca.crt", ca["data"]["ca.crt"].as_str().unwrap());
         let masters = self.masters.iter().map(|it| it.address.clone()).collect();
-        let service = self.wires.lay(masters).await;
+        let service = self.proxy.listen(masters).await;
         let prepare = async |number| {
             let name = oracle::name(number);
             let host = Host::new(&self.cluster, &name).await;
@@ -199,14 +205,14 @@ impl World {
             command.env("TOKIO_WORKER_THREADS", "2");
             (command, host, token)
         };
-        // All files come first, as each new one would wake every worker that runs.
+        // No worker starts until all files exist, since each new file would wake every running worker.
         let prepared: Vec<_> = (stream::iter(0..NODES).map(prepare).buffered(8).collect()).await;
         let start = |(command, host, token): (_, Host, _)| Node {
             worker: Daemon::start(
                 command,
                 self.folder.join(format!("workers/{}.log", host.name)),
             ),
-            busy: Turn::default(),
+            busy: Lock::default(),
             generation: Cell::new(1),
             host,
             token,
@@ -217,7 +223,7 @@ impl World {
 
     /// Writes to the log of faults.
     pub fn note(&self, line: &str) {
-        writeln!(&self.diary, "{:.3} {line}", jiff::Timestamp::now()).unwrap();
+        writeln!(&self.fault_log, "{:.3} {line}", jiff::Timestamp::now()).unwrap();
     }
 
     /// Takes a machine to its next generation.
@@ -245,7 +251,7 @@ impl World {
                 sleep(CHURN + CHURN * self.behind() / 25).await;
             }
         };
-        // On the Node that is about to be written, so that some of them cause a conflict.
+        // Heartbeats go to the Node that is about to be written, so that some cause a conflict.
         let heartbeats = async {
             loop {
                 self.api.heartbeat(&oracle::name(last.get())).await;
@@ -270,7 +276,7 @@ impl World {
     }
 
     pub async fn leader(&self) -> usize {
-        persist("a master leads", async || {
+        retry("a master leads", async || {
             let leads = [self.masters[0].leads().await, self.masters[1].leads().await];
             leads.iter().position(|&leads| leads)
         })
@@ -279,12 +285,12 @@ impl World {
 
     /// Runs `nodemark admin` until it succeeds.
     pub async fn admin(&self, arguments: &[&str]) -> Value {
-        persist(&format!("admin {arguments:?} succeeds"), async || {
+        retry(&format!("admin {arguments:?} succeeds"), async || {
             let master = &self.masters[self.leader().await].address;
             let mut command = nodemark(&["admin", "--master", master, "-o", "json"]);
             command.args(arguments);
             command.env("KUBECONFIG", self.cluster.kubeconfig());
-            let output = timeout(PATIENCE, command.output()).await;
+            let output = timeout(TIMEOUT, command.output()).await;
             let output = output.expect("the command ends").unwrap();
             let error = String::from_utf8_lossy(&output.stderr);
             self.note(&format!("admin {arguments:?}: {} {error:?}", output.status));
@@ -295,25 +301,25 @@ impl World {
 
     pub async fn pause(&self) {
         self.admin(&["pause"]).await;
-        self.log_pause(Some("true")).await;
+        self.mark_pause(Some("true")).await;
     }
 
     pub async fn resume(&self) {
-        self.log_pause(None).await;
+        self.mark_pause(None).await;
         self.admin(&["resume"]).await;
     }
 
-    async fn log_pause(&self, value: Option<&str>) {
+    async fn mark_pause(&self, value: Option<&str>) {
         let patch = json!({"metadata": {"annotations": {PAUSED: value}}});
-        self.api.update_node(LOGBOOK, |_| patch.clone()).await;
+        self.api.update_node(MARKER_NODE, |_| patch.clone()).await;
     }
 
     /// Returns when the checker has seen all that is stored now.
     pub async fn until_seen(&self) {
-        let logbook = self.api.update_node(LOGBOOK, |_| json!({})).await;
-        let mark = &logbook["metadata"]["annotations"][MARK];
-        persist("the watch has caught up", async || {
-            (mark == self.checker.lock().annotation(LOGBOOK, MARK)?).then_some(())
+        let marker = self.api.update_node(MARKER_NODE, |_| json!({})).await;
+        let mark = &marker["metadata"]["annotations"][MARK];
+        retry("the watch has caught up", async || {
+            (mark == self.checker.lock().annotation(MARKER_NODE, MARK)?).then_some(())
         })
         .await;
     }
@@ -328,7 +334,7 @@ impl World {
     /// Returns when every worker is connected and every Node is right.
     pub async fn until_right(&self) {
         self.until_seen().await;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let (status, wrong) = (self.admin(&["status"]).await, self.wrong_nodes());
             let is_idle = ["queued", "updating", "failed"].map(|key| &status[key]) == [0; 3];
@@ -344,14 +350,14 @@ impl World {
         }
     }
 
-    /// Does a kubelet's job for what could not start, and ends the run at the first breach.
-    pub async fn tend(&self) {
+    /// Restarts servers and masters that could not start, and ends the run at the first breach.
+    pub async fn supervise(&self) {
         loop {
-            self.assert_unharmed();
+            self.assert_no_breach();
             let masters = self.masters.iter().map(|master| &master.daemon);
             for daemon in masters.chain([&self.servers.etcd, &self.servers.api]) {
-                if daemon.exit().is_some() && !has_left(daemon) {
-                    daemon.revive();
+                if daemon.exit().is_some() && !has_crashed(daemon) {
+                    daemon.start_again();
                 }
             }
             sleep(Duration::from_millis(500)).await;
@@ -363,14 +369,14 @@ impl World {
         masters.chain(self.nodes.iter().map(|node| &node.worker))
     }
 
-    pub fn assert_unharmed(&self) {
-        if let Some((_, account)) = self.checker.lock().breaches.first() {
-            self.note(account);
-            panic!("{account}");
+    pub fn assert_no_breach(&self) {
+        if let Some((_, report)) = self.checker.lock().breaches.first() {
+            self.note(report);
+            panic!("{report}");
         }
         let workers = self.nodes.iter().map(|node| &node.worker);
         let mut left = (self.masters.iter().map(|master| &master.daemon))
-            .filter(|master| has_left(master))
+            .filter(|master| has_crashed(master))
             .chain(workers.filter(|worker| worker.exit().is_some()));
         assert_eq!(left.next().map(|it| &it.log), None, "a process has ended");
     }
@@ -382,12 +388,12 @@ impl World {
         }
         let folder = self.folder.clone();
         drop(self);
-        // The servers may not have let go of it yet.
+        // This may fail while the servers are still ending.
         let _ = fs::remove_dir_all(folder);
     }
 }
 
-/// A master may end because it cannot start, but not once it runs.
-fn has_left(master: &Daemon) -> bool {
+/// A master may exit while it starts, as when the API server is down, but not once it listens.
+fn has_crashed(master: &Daemon) -> bool {
     master.exit().is_some() && master.logged("listening flag=") > 0
 }

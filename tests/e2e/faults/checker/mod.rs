@@ -14,14 +14,14 @@ use super::oracle::{self, GENERATION, Items, Machine, ROLLOUT};
 
 /// The annotation that signs a write of the test's.
 pub const MARK: &str = "rival.example/mark";
-/// A Node of no machine. Its versions place the test's own steps among the writes.
-pub const LOGBOOK: &str = "logbook";
-/// The logbook has this annotation from after `pause` returns until before `resume` is called.
+/// A Node without a worker. The test writes to it to record where its own steps fall among the writes.
+pub const MARKER_NODE: &str = "marker";
+/// The marker Node has this annotation from after `pause` returns until before `resume` is called.
 pub const PAUSED: &str = "rival.example/paused";
 /// A kubelet's heartbeat changes nothing that the master looks at, so this is its signature.
 const HEARTBEAT: &str = "condition Ready";
 /// How many of a Node's last changes are shown with a breach.
-const STORY: usize = 12;
+const SHOWN_CHANGES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Breach {
@@ -50,12 +50,12 @@ pub struct Version {
 struct Node {
     number: i64,
     items: Items,
-    /// The newest that it has shown. This outlives a deletion, as the machine does.
+    /// The newest generation that the Node has shown. It is kept when the Node is deleted.
     generation: u32,
     rollout: u32,
     /// What nodemark has removed, and the generation that the Node then showed.
     removed: BTreeMap<String, u32>,
-    story: VecDeque<String>,
+    changes: VecDeque<String>,
 }
 
 #[derive(Default)]
@@ -92,7 +92,7 @@ impl Checker {
     }
 
     pub fn see(&mut self, version: Version) {
-        let is_paused = self.annotation(LOGBOOK, PAUSED).is_some();
+        let is_paused = self.annotation(MARKER_NODE, PAUSED).is_some();
         let node = self.nodes.entry(version.name.clone()).or_default();
         let (before, after) = (&node.items, &version.items);
         let is_signed = [&format!("annotation {MARK}"), HEARTBEAT]
@@ -127,8 +127,8 @@ impl Checker {
             let wanted = number.map(|number| Machine::at(self.seed, number, shown).wanted(0));
             let wanted = wanted.unwrap_or_default();
             found.extend(judge(before, after, &wanted));
-            // What a worker holds back may be written late, but only if the machine has had it since
-            // it last went.
+            // A worker delays removals, so an item of an earlier generation may still be added. But
+            // the machine must have had it since nodemark last removed it.
             for key in
                 changed(before, after).filter(|&key| oracle::is_a_feature(key) && key != ROLLOUT)
             {
@@ -146,19 +146,19 @@ impl Checker {
         }
 
         let writer = if is_nodemarks { "nodemark" } else { "the test" };
-        if node.story.len() == STORY {
-            node.story.pop_front();
+        if node.changes.len() == SHOWN_CHANGES {
+            node.changes.pop_front();
         }
-        node.story.push_back(format!(
+        node.changes.push_back(format!(
             "  revision {}, version {}, by {writer}: {}",
             version.revision,
             version.number,
             describe(before, after)
         ));
         for (breach, detail) in found {
-            let story = node.story.make_contiguous().join("\n");
-            let account = format!("{breach:?} on {}: {detail}\n{story}", version.name);
-            self.breaches.push((breach, account));
+            let changes = node.changes.make_contiguous().join("\n");
+            let report = format!("{breach:?} on {}: {detail}\n{changes}", version.name);
+            self.breaches.push((breach, report));
         }
         self.seen.versions += 1;
         (node.number, node.items) = (version.number, version.items);
@@ -189,8 +189,8 @@ impl Checker {
     }
 }
 
-/// `wanted` is for the generation that the Node shows after the write. What earlier ones had may
-/// linger, since a worker holds a removal back for a moment.
+/// `wanted` is for the generation that the Node shows after the write. Items of earlier
+/// generations may remain, since a worker delays removals.
 fn judge(before: &Items, after: &Items, wanted: &Items) -> Vec<(Breach, String)> {
     let breach = |key: &String| match (wanted.get(key), after.get(key)) {
         _ if !oracle::is_ours(key) => Some(Breach::Foreign),

@@ -69,7 +69,7 @@ impl History {
         let paused = paused.then(|| (format!("annotation {PAUSED}"), String::new()));
         let mark = (format!("annotation {MARK}"), number.to_string());
         self.checker.see(Version {
-            name: LOGBOOK.into(),
+            name: MARKER_NODE.into(),
             revision: 0,
             number,
             items: paused.into_iter().chain([mark]).collect(),

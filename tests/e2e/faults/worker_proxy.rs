@@ -1,4 +1,4 @@
-//! Carries the workers' connections to the masters, and leaves some of them half open.
+//! A proxy between the workers and the masters, which can leave a connection half open.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -23,21 +23,21 @@ pub enum Left {
 }
 
 #[derive(Default)]
-pub struct Wires {
-    whole: Mutex<Vec<(Instant, oneshot::Sender<Left>)>>,
-    /// Those that are cut, until the end that is left hangs up.
+pub struct WorkerProxy {
+    intact: Mutex<Vec<(Instant, oneshot::Sender<Left>)>>,
+    /// The connections that are cut, until the remaining end closes them.
     pub half_open: TaskTracker,
 }
 
-impl Wires {
+impl WorkerProxy {
     /// Returns an address that leads to any of `masters` that is up, as a Service's does.
-    pub async fn lay(self: &Arc<Self>, mut masters: Vec<String>) -> String {
+    pub async fn listen(self: &Arc<Self>, mut masters: Vec<String>) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, wires) = (listener.local_addr().unwrap(), self.clone());
+        let (address, proxy) = (listener.local_addr().unwrap(), self.clone());
         tokio::spawn(async move {
             while let Ok((worker, _)) = listener.accept().await {
                 masters.rotate_left(1);
-                tokio::spawn(wires.clone().carry(worker, masters.clone()));
+                tokio::spawn(proxy.clone().forward(worker, masters.clone()));
             }
         });
         address.to_string()
@@ -45,20 +45,24 @@ impl Wires {
 
     /// Returns false if no stream is open.
     pub fn cut(&self, left: Left, rng: &mut Rng) -> bool {
-        let mut wires = self.whole.lock();
-        wires.retain(|(_, cut)| !cut.is_closed());
-        let established = wires.partition_point(|(since, _)| since.elapsed() > ESTABLISHED);
+        let mut open = self.intact.lock();
+        open.retain(|(_, cut)| !cut.is_closed());
+        let established = open.partition_point(|(since, _)| since.elapsed() > ESTABLISHED);
         let place = rng.choice(0..established);
-        place.is_some_and(|place| wires.remove(place).1.send(left).is_ok())
+        place.is_some_and(|place| open.remove(place).1.send(left).is_ok())
     }
 
-    async fn carry(self: Arc<Self>, mut worker: TcpStream, masters: Vec<String>) -> io::Result<()> {
+    async fn forward(
+        self: Arc<Self>,
+        mut worker: TcpStream,
+        masters: Vec<String>,
+    ) -> io::Result<()> {
         let masters: Vec<SocketAddr> = masters.iter().map(|it| it.parse().unwrap()).collect();
         let mut master = TcpStream::connect(masters.as_slice()).await?;
         worker.set_nodelay(true)?;
         master.set_nodelay(true)?;
         let (cut, left) = oneshot::channel();
-        self.whole.lock().push((Instant::now(), cut));
+        self.intact.lock().push((Instant::now(), cut));
         let left = tokio::select! {
             end = io::copy_bidirectional(&mut worker, &mut master) => return end.map(drop),
             Ok(left) = left => left,

@@ -4,11 +4,11 @@ use fastrand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
-    /// Its Lease is waited out. After the next two, the test frees it.
+    /// The standby waits for the Lease to expire. After any other kill, the test releases the Lease.
     LeaderKilled,
     LeaderKilledBetweenPatches,
     LeaderKilledInPause,
-    /// From the API server, until the other master leads.
+    /// The leader cannot reach the API server until the other master leads.
     LeaderCutOff,
     StandbyKilled,
     WorkerKilled,
@@ -24,7 +24,7 @@ pub enum Fault {
     ServerErrors,
     /// 5xx to one Node's writes, until its retries are spent.
     NodeRefused,
-    /// The write was applied, in this and the next three.
+    /// In this fault and the next three, the API server has applied the write.
     ReplyIsAnError,
     ReplyLost,
     ReplyHangs,
@@ -35,15 +35,15 @@ pub enum Fault {
     NodeRecreated,
     RivalLabels,
     RivalTaints,
-    /// Someone removes or edits what is ours.
+    /// Another writer removes or edits something of nodemark's.
     Drift,
     Paused,
     Resized,
     RulesEdited,
 }
 
-/// Each of these makes a master list everything again, which would mend a Node that it had
-/// forgotten. So after the first round, each comes only in every other one.
+/// Each of these makes a master list everything again, which would hide a missed update of a
+/// Node. So after the first round, each is in only half of the rounds.
 const HEAVY: [Fault; 5] = [
     Fault::LeaderKilledInPause,
     Fault::LeaderKilledBetweenPatches,
@@ -52,8 +52,8 @@ const HEAVY: [Fault; 5] = [
     Fault::RulesEdited,
 ];
 
-/// Each of these waits out a timer of 15 to 80 s. They too come in every other round, but not in the
-/// first, which is the short run.
+/// Each of these waits out a timer of 15 to 80 s. They too are in half of the rounds, but
+/// never in the first, which is all that CI runs.
 const SLOW: [Fault; 4] = [
     Fault::WorkerLeftHalfOpen,
     Fault::ReplyHangsPastDeadline,
@@ -84,18 +84,18 @@ const LIGHT: [(Fault, usize); 19] = [
 ];
 
 /// The faults of one round, in order. Rounds count from 1.
-pub fn deal(round: u32, rng: &mut Rng) -> Vec<Fault> {
-    let mut deck: Vec<_> = (HEAVY.into_iter())
+pub fn faults_of_round(round: u32, rng: &mut Rng) -> Vec<Fault> {
+    let mut faults: Vec<_> = (HEAVY.into_iter())
         .filter(|_| round == 1 || rng.bool())
         .collect();
-    deck.extend(SLOW.into_iter().filter(|_| round > 1 && rng.bool()));
-    deck.extend(LIGHT.iter().flat_map(|&(fault, n)| vec![fault; n]));
-    rng.shuffle(&mut deck);
+    faults.extend(SLOW.into_iter().filter(|_| round > 1 && rng.bool()));
+    faults.extend(LIGHT.iter().flat_map(|&(fault, n)| vec![fault; n]));
+    rng.shuffle(&mut faults);
     // What takes longest starts first, so that the round does not wait for it alone.
-    deck.sort_by_key(|fault| match fault {
+    faults.sort_by_key(|fault| match fault {
         Fault::WorkerLeftHalfOpen => false,
         Fault::LeaderKilledInPause | Fault::NodeRefused | Fault::EtcdRestarted => round > 1,
         _ => true,
     });
-    deck
+    faults
 }

@@ -214,7 +214,7 @@ impl Undecided {
 
     /// The edit that broke the rule may have changed its keys or its name as well.
     fn broken(set: &RuleSet, rule: &Rule, error: RuleError) -> Self {
-        let (input, outputs) = (set.input(rule), rule.outputs.and(&set.former_outputs(rule)));
+        let (input, outputs) = (set.input(rule), set.outputs_of_broken(rule));
         Self {
             input: if outputs.was_renamed {
                 input.whole()

@@ -8,7 +8,11 @@ use super::{
     outputs::{OutputHistory, Outputs},
     rule::Rule,
 };
-use crate::{api::nfd, rules::provenance::Input, text};
+use crate::{
+    api::nfd,
+    rules::{key_pattern::KeyPattern, provenance::Input},
+    text,
+};
 
 /// Errors quote users' text, and end up in Events, whose notes hold 1,024 bytes.
 const MAX_CAUSE_BYTES: usize = 600;
@@ -108,6 +112,18 @@ impl RuleSet {
     pub(super) fn former_outputs(&self, rule: &Rule) -> Outputs {
         let earlier = self.earlier.get(&rule.name);
         earlier.map_or_else(Outputs::default, |it| it.dropped_by(&rule.outputs))
+    }
+
+    /// All that `rule`, which has an error, may have given in this version or an earlier one.
+    pub(super) fn outputs_of_broken(&self, rule: &Rule) -> Outputs {
+        let mut own = rule.outputs.clone();
+        let earlier = self.earlier.get(&rule.name);
+        // A template that does not compile has no shape, and so stands for any label. But it has
+        // never printed one, so the rule's earlier versions are the better evidence.
+        if rule.labels.problem().is_some() && earlier.is_some_and(|it| !it.was_renamed) {
+            own.labels.remove(&KeyPattern::any());
+        }
+        own.and(&earlier.map_or_else(Outputs::default, |it| it.dropped_by(&own)))
     }
 
     /// For rules that someone only wants to try. Once `leash` is cancelled they stop within one

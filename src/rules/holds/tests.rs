@@ -160,6 +160,22 @@ fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_mended() {
 }
 
 #[test]
+fn a_template_that_does_not_compile_holds_any_label_only_if_no_earlier_version_is_known() {
+    let rules = |template| format!("[{{name: r, labelsTemplate: '{template}', {TRUE}}}]");
+    let (sound, broken) = (rules("t-{{ 1 }}=x"), rules("t-{{ 1 =x"));
+    let machine = |value| card().label("cpu", "changes", value);
+    let mut cluster = Cluster::default();
+    let before = machine("1").label("cpu", "goes", "x");
+    cluster.expect(&before, &sound, "changes=1 goes=x t-1=x");
+
+    let mut with_history = cluster.restarted();
+    let mut without_history = with_history.clone();
+    without_history.history.clear();
+    with_history.expect(&machine("2"), &broken, "changes=2 t-1=x");
+    without_history.expect(&machine("2"), &broken, "changes=1 goes=x t-1=x");
+}
+
+#[test]
 fn a_sound_rule_that_meets_data_it_cannot_use_gives_nothing() {
     let rules = "
 - {name: number, labels: {a: x}, matchFeatures: [{feature: v.card, matchExpressions: {n: {op: Gt, value: ['1']}}}]}

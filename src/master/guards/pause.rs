@@ -157,8 +157,8 @@ impl PauseControl {
         self.steer().await;
     }
 
-    /// Returns once the pause is stored and the writes in flight are over. On an error the pool is
-    /// as it was.
+    /// Returns once the pause is in the ConfigMap and on the Lease, and the writes in flight are
+    /// over. On an error the pool is as it was, or this master no longer leads.
     pub async fn pause(&self, mut pause: Pause) -> Result<(), CallError> {
         let _changing = self.changing.lock().await;
         if let Some(earlier) = self.paused() {
@@ -167,7 +167,11 @@ impl PauseControl {
                 pause.reason = earlier.reason;
             }
         }
-        self.switch(Some(pause)).await
+        self.switch(Some(pause)).await?;
+        if !self.tenure.until_pause_is_on_lease().await {
+            return Err(CallError::other("this master no longer leads"));
+        }
+        Ok(())
     }
 
     /// Returns how many updates that had failed are tried again.

@@ -179,6 +179,7 @@ impl Election {
             .write(&claim::with_pause(lease, tenure.pause_on_lease()))
             .await?;
         *tenure.until.lock() = until;
+        tenure.written_pause.send_replace(claim::pause_on(&written));
         self.held = Some((written, tenure.clone()));
         self.leadership.lead(tenure.clone());
         self.said.clear();

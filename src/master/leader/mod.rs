@@ -82,6 +82,8 @@ pub struct Tenure {
     lost: CancellationToken,
     /// A copy of the admins' pause, which the Lease carries in an annotation.
     pause: watch::Sender<Option<String>>,
+    /// That annotation, as it was last written.
+    written_pause: watch::Sender<Option<String>>,
 }
 
 impl Tenure {
@@ -89,6 +91,7 @@ impl Tenure {
         Self {
             until: Arc::new(until.into()),
             lost: CancellationToken::new(),
+            written_pause: watch::Sender::new(pause.clone()),
             pause: watch::Sender::new(pause),
         }
     }
@@ -130,6 +133,14 @@ impl Tenure {
         if *self.pause.borrow() != pause {
             self.pause.send_replace(pause);
         }
+    }
+
+    /// Waits until the Lease has what [`Self::set_pause_on_lease`] was last given. Returns false if
+    /// the Lease is lost first.
+    pub async fn until_pause_is_on_lease(&self) -> bool {
+        let (pause, mut written) = (self.pause_on_lease(), self.written_pause.subscribe());
+        let is_written = async { written.wait_for(|it| *it == pause).await.is_ok() };
+        self.lost.run_until_cancelled(is_written).await == Some(true)
     }
 }
 

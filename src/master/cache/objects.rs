@@ -170,7 +170,7 @@ impl RetainedRow for RuleRow {
     }
 
     fn unread(key: &ObjectKey, why: String) -> Self {
-        Self::of(RuleSet::unknown(&key.name, why))
+        Self::of(RuleSet::missing(&key.name, why))
     }
 
     fn output_history(&self) -> OutputHistory {

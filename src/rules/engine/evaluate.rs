@@ -233,14 +233,14 @@ impl Undecided {
                 object: set.name().into(),
                 rule: String::new(),
             },
-            outputs: Outputs {
+            outputs: set.outputs_of_missing().unwrap_or_else(|| Outputs {
                 labels: any(),
                 annotations: any(),
                 resources: any(),
                 taints: any(),
                 vars: any(),
                 was_renamed: false,
-            },
+            }),
             reason: Reason::UnknownObjects(why.into()),
         }
     }

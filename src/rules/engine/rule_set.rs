@@ -37,6 +37,8 @@ pub struct RuleSet {
     rules: Arc<[Rule]>,
     /// Why the rules' text cannot be had, if it cannot.
     why_unknown: Option<String>,
+    /// The object has gone, so `earlier` covers its last version too.
+    is_missing: bool,
     /// What earlier versions of each rule could give.
     earlier: Arc<OutputHistory>,
 }
@@ -52,6 +54,7 @@ impl RuleSet {
             name: name.into(),
             rules: rules.collect(),
             why_unknown: None,
+            is_missing: false,
             earlier: Arc::default(),
         }
     }
@@ -62,6 +65,20 @@ impl RuleSet {
             why_unknown: Some(why),
             ..Self::compile(name, &[])
         }
+    }
+
+    /// As [`Self::unknown`], for an object that has gone. Given a history, it holds only those keys.
+    pub fn missing(name: &str, why: String) -> Self {
+        Self {
+            is_missing: true,
+            ..Self::unknown(name, why)
+        }
+    }
+
+    /// All that a missing object could give, if that is known.
+    pub(super) fn outputs_of_missing(&self) -> Option<Outputs> {
+        let known = self.earlier.values().filter(|_| self.is_missing).cloned();
+        known.reduce(|all, outputs| all.and(&outputs))
     }
 
     pub fn why_unknown(&self) -> Option<&str> {

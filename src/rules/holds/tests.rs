@@ -67,6 +67,10 @@ impl Cluster {
     /// Brings the Node up to date, and returns its items as `key=value`, less the default namespace.
     fn update(&mut self, machine: &Machine, rules: &str) -> BTreeSet<String> {
         let rules = RuleSet::compile("object", &serde_saphyr::from_str::<Vec<_>>(rules).unwrap());
+        self.update_with(machine, rules)
+    }
+
+    fn update_with(&mut self, machine: &Machine, rules: RuleSet) -> BTreeSet<String> {
         let rules = rules.after(&self.history);
         self.history = rules.history();
         let origin = |(source, key, value): &(String, String, String)| Origin {
@@ -173,6 +177,22 @@ fn a_template_that_does_not_compile_holds_any_label_only_if_no_earlier_version_i
     without_history.history.clear();
     with_history.expect(&machine("2"), &broken, "changes=2 t-1=x");
     without_history.expect(&machine("2"), &broken, "changes=1 goes=x t-1=x");
+}
+
+#[test]
+fn a_missing_object_holds_the_values_of_its_stored_keys_or_without_any_of_all() {
+    let machine = |value| (card().label("cpu", "changes", value)).label("cpu", "overridden", value);
+    let mut cluster = Cluster::default();
+    let rules = "[{name: r, labels: {overridden: x}}]";
+    cluster.expect(&machine("1"), rules, "changes=1 overridden=x");
+
+    let with_history = cluster.restarted();
+    let mut without_history = with_history.clone();
+    without_history.history.clear();
+    for (mut cluster, changes) in [(with_history, "changes=2"), (without_history, "changes=1")] {
+        let items = cluster.update_with(&machine("2"), RuleSet::missing("object", "why".into()));
+        assert_eq!(Vec::from_iter(items), [changes, "overridden=x"]);
+    }
 }
 
 #[test]

@@ -77,6 +77,25 @@ impl Api {
         .await
     }
 
+    /// An object that is there already may be from a try whose reply was lost.
+    pub async fn create(&self, collection: &str, object: &Value) {
+        self.request_until("POST", collection, object, &[201, 409])
+            .await;
+    }
+
+    pub async fn delete(&self, uri: &str) {
+        self.request_until("DELETE", uri, &Value::Null, &[200, 404])
+            .await;
+    }
+
+    pub async fn create_node(&self, node: &Value) {
+        self.create("/api/v1/nodes", node).await;
+    }
+
+    pub async fn delete_node(&self, name: &str) {
+        self.delete(&format!("/api/v1/nodes/{name}")).await;
+    }
+
     pub async fn until_ready(&self) {
         self.request_until("GET", "/readyz", &Value::Null, &[200])
             .await;

@@ -10,6 +10,17 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
+use super::settings;
+
+/// Workers run at a low priority. In a real cluster they would not share a CPU with the servers.
+pub fn nodemark(arguments: &[&str]) -> Command {
+    let niceness = if arguments[0] == "worker" { "15" } else { "0" };
+    let mut command = Command::new("nice");
+    command.args(["-n", niceness]).arg(settings::binary());
+    command.args(arguments).env_clear().kill_on_drop(true);
+    command
+}
+
 pub struct Daemon {
     pub log: PathBuf,
     command: RefCell<Command>,
@@ -53,6 +64,15 @@ impl Daemon {
     /// Its exit status, if it has ended by itself.
     pub fn exit(&self) -> Option<ExitStatus> {
         self.child.borrow_mut().as_mut()?.try_wait().unwrap()
+    }
+
+    /// Fails if it has ended by itself.
+    pub fn assert_running(&self) {
+        if let Some(status) = self.exit() {
+            let log = fs::read_to_string(&self.log).unwrap();
+            let (path, last) = (self.log.display(), log.lines().last().unwrap_or_default());
+            panic!("a process has ended with {status}; {path} ends with: {last}");
+        }
     }
 
     /// How often the current run has logged `text`.

@@ -11,7 +11,7 @@ use tonic_prost::ProstCodec;
 
 use super::{
     checker::{Checker, Version},
-    oracle::Items,
+    oracle::{BOOT_ID, Items},
 };
 
 const NODES: &str = "/registry/minions/";
@@ -100,6 +100,11 @@ fn flatten(value: &[u8]) -> Items {
     for condition in status.conditions {
         put("condition", &condition.kind, condition.message);
     }
+    let boot_id = status
+        .node_info
+        .map(|it| it.boot_id)
+        .filter(|id| !id.is_empty());
+    items.extend(boot_id.map(|id| (BOOT_ID.into(), id)));
     items
 }
 
@@ -152,7 +157,9 @@ messages! {
         capacity: BTreeMap<String, Quantity> = (btree_map = "string, message", tag = 1),
         allocatable: BTreeMap<String, Quantity> = (btree_map = "string, message", tag = 2),
         conditions: Vec<Condition> = (message, repeated, tag = 4),
+        node_info: Option<NodeInfo> = (message, tag = 7),
     }
+    NodeInfo { boot_id: String = (string, tag = 3), }
     Quantity { text: String = (string, tag = 1), }
     Condition {
         kind: String = (string, tag = 1),

@@ -21,6 +21,8 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::TaskTracker;
 
+use crate::support::LEASE;
+
 /// How long an interception waits for a request or event that matches.
 const MATCH_TIMEOUT: Duration = Duration::from_mins(2);
 
@@ -36,6 +38,8 @@ pub enum Target {
     WriteTo(String),
     /// The PATCH to `nodes/status` that follows on one to `nodes`.
     SecondPatch,
+    /// A renewal of the Lease, before the API server has it.
+    LeaseWrite,
     /// The answer to a write that the API server has applied.
     Reply,
     /// An event in this master's watch of this resource.
@@ -136,6 +140,7 @@ impl Gateway {
         self.reachable(master)?;
         let failure = self.take_failure(master, |target| match (target, written) {
             (Target::AnyRequest, _) | (Target::NodeWrite, Some(_)) => true,
+            (Target::LeaseWrite, _) => head.method == Method::PUT && uri.path() == LEASE,
             (Target::WriteTo(name), Some((node, _))) => name == node,
             (Target::SecondPatch, Some((node, "status"))) => {
                 let replies = self.replies.lock();

@@ -1,29 +1,34 @@
 //! The fault run: two masters and 200 workers keep their promises while everything around them
-//! breaks. `docs/testing.md` says how to make it long.
+//! breaks, and people make mistakes. `docs/testing.md` says how to make it long.
 
+mod admin;
 mod api;
 mod checker;
+mod converge;
 mod daemon;
 mod etcd_watch;
 mod gateway;
 mod inject;
+mod masters;
+mod mistakes;
+mod node;
+mod node_faults;
 mod oracle;
 mod schedule;
+mod self_check;
 mod servers;
+mod settings;
 mod worker_proxy;
 mod world;
 
-use std::{collections::BTreeMap, env, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 use futures::future::join_all;
-use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use self::{checker::Breach, schedule::Fault, world::World};
-use crate::support::feature;
+use self::{schedule::Fault, settings::Settings, world::World};
 
-const NODES: usize = 200;
 /// The time between the starts of two faults. Most last longer, and so overlap.
 const PACE: Duration = Duration::from_millis(200);
 /// How long to wait for a condition. It is long, so that a busy machine does not fail the run.
@@ -31,28 +36,26 @@ const TIMEOUT: Duration = Duration::from_mins(5);
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_label_is_lost_whatever_breaks() {
-    let (seed, wanted) = (setting("FAULT_SEED", 1), setting("FAULT_COUNT", 1));
+    let settings = Settings::from_env();
     let started = Instant::now();
-    let world = World::start(seed).await;
+    let world = World::start(&settings).await;
     let run = async {
         world.until_right().await;
-        eprintln!("{NODES} nodes are labelled after {:.0?}", started.elapsed());
-        let (mut rng, mut counts) = (Rng::with_seed(seed), BTreeMap::new());
+        let (nodes, elapsed) = (settings.nodes, started.elapsed());
+        eprintln!("{nodes} nodes are labelled after {elapsed:.0?}");
+        world.assert_sources_are_unknown().await;
+        let (mut rng, mut counts) = (Rng::with_seed(settings.seed), BTreeMap::new());
         for number in 1.. {
-            for fault in round(
-                &world,
-                schedule::faults_of_round(number, &mut rng),
-                &mut rng,
-            )
-            .await
-            {
+            let mut faults = schedule::faults_of_round(number, &mut rng);
+            faults.retain(|fault| settings.kinds.contains(fault));
+            for fault in round(&world, faults, &mut rng).await {
                 *counts.entry(fault).or_insert(0_u64) += 1;
             }
             world.until_right().await;
             let total: u64 = counts.values().sum();
             let elapsed = started.elapsed();
             eprintln!("round {number}: all is right after {total} faults and {elapsed:.0?}");
-            if total >= wanted {
+            if total >= settings.count {
                 // A master may take minutes to close them, so the one-round run does not wait.
                 if number > 1 {
                     let noticed = async || world.proxy.half_open.is_empty().then_some(());
@@ -70,10 +73,10 @@ async fn no_label_is_lost_whatever_breaks() {
     for (fault, count) in counts {
         eprintln!("{count:6} {fault:?}");
     }
-    eprintln!("{}", world.checker.lock().seen);
+    eprintln!("{}", world.checker.lock().summary());
     world.assert_no_breach();
 
-    the_watch_still_sees_every_breach(&world).await;
+    self_check::checker_sees_every_breach(&world).await;
     world.finish();
 }
 
@@ -98,37 +101,6 @@ async fn round(world: &World, faults: Vec<Fault>, rng: &mut Rng) -> Vec<Fault> {
         faults = join_all(faults) => faults,
         () = churn => unreachable!(),
     }
-}
-
-/// Writes as a bad master would. After all those restarts, the same watch must notice each write.
-async fn the_watch_still_sees_every_breach(world: &World) {
-    let label = |key: &str, value: Option<&str>| json!({"metadata": {"labels": {key: value}}});
-    let breaches_after = async |node: usize, patch| {
-        let path = format!("/api/v1/nodes/{}", oracle::name(node));
-        world.cluster.send("PATCH", &path, patch).await;
-        world.until_seen().await;
-        world.checker.lock().take_breaches()
-    };
-    // The master puts this one back within milliseconds.
-    let blink = label("example.com/gpu", None);
-    assert_eq!(breaches_after(0, blink).await, [Breach::Lost]);
-    let foreign = label("kubernetes.io/hostname", None);
-    assert_eq!(breaches_after(1, foreign).await, [Breach::Foreign]);
-    world.until_right().await;
-
-    world.pause().await;
-    let leftover = label("example.com/has-option-c", Some("left"));
-    assert!((breaches_after(2, leftover).await).contains(&Breach::WriteInPause));
-    assert_eq!(world.wrong_nodes().len(), 1);
-    let older = label(&feature("generation"), Some("0"));
-    assert!((breaches_after(3, older).await).contains(&Breach::Backwards));
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |value| {
-        let number = value.parse();
-        number.unwrap_or_else(|_| panic!("{name} is {value:?}, which is not a whole number"))
-    })
 }
 
 /// Tries until there is a result. Under faults, anything may fail for a while.

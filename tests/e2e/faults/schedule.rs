@@ -40,16 +40,42 @@ pub enum Fault {
     Paused,
     Resized,
     RulesEdited,
+    /// A bad regex and a bad template, across a change of leader.
+    RulesBroken,
+    /// Deleted, and applied again within seconds.
+    RulesRecreated,
+    /// This fault and the next two would evict pods from a pool. See [`super::oracle::Mistake`].
+    RuleDeleted,
+    RuleValueMisspelt,
+    TaintRuleAdded,
+    /// In this fault and the next three, processes restart while the file is bad.
+    MasterConfigMisspelt,
+    MasterConfigBroken,
+    WorkerConfigMisspelt,
+    WorkerConfigBroken,
+    /// In this fault and the next, the pool is paused and the leader is killed.
+    StateDeleted,
+    StateOverwritten,
+    /// By another machine, while the first one's worker runs.
+    NodeNameReused,
 }
 
 /// Each of these makes a master list everything again, which would hide a missed update of a
 /// Node. So after the first round, each is in only half of the rounds.
-const HEAVY: [Fault; 5] = [
+const HEAVY: [Fault; 13] = [
     Fault::LeaderKilledInPause,
     Fault::LeaderKilledBetweenPatches,
     Fault::ApiServerRestarted,
     Fault::EtcdRestarted,
     Fault::RulesEdited,
+    Fault::RulesBroken,
+    Fault::RuleDeleted,
+    Fault::RuleValueMisspelt,
+    Fault::TaintRuleAdded,
+    Fault::MasterConfigMisspelt,
+    Fault::MasterConfigBroken,
+    Fault::StateDeleted,
+    Fault::StateOverwritten,
 ];
 
 /// Each of these waits out a timer of 15 to 80 s. They too are in half of the rounds, but
@@ -61,7 +87,7 @@ const SLOW: [Fault; 4] = [
     Fault::LeaderCutOff,
 ];
 
-const LIGHT: [(Fault, usize); 19] = [
+const LIGHT: [(Fault, usize); 23] = [
     (Fault::StandbyKilled, 1),
     (Fault::WorkerKilled, 8),
     (Fault::SourceLost, 3),
@@ -81,7 +107,16 @@ const LIGHT: [(Fault, usize); 19] = [
     (Fault::Drift, 5),
     (Fault::Paused, 2),
     (Fault::Resized, 3),
+    (Fault::RulesRecreated, 1),
+    (Fault::WorkerConfigMisspelt, 1),
+    (Fault::WorkerConfigBroken, 1),
+    (Fault::NodeNameReused, 3),
 ];
+
+pub fn all_kinds() -> Vec<Fault> {
+    let light = LIGHT.map(|(fault, _)| fault);
+    [HEAVY.as_slice(), &SLOW, &light].concat()
+}
 
 /// The faults of one round, in order. Rounds count from 1.
 pub fn faults_of_round(round: u32, rng: &mut Rng) -> Vec<Fault> {
@@ -93,9 +128,16 @@ pub fn faults_of_round(round: u32, rng: &mut Rng) -> Vec<Fault> {
     rng.shuffle(&mut faults);
     // What takes longest starts first, so that the round does not wait for it alone.
     faults.sort_by_key(|fault| match fault {
-        Fault::WorkerLeftHalfOpen => false,
-        Fault::LeaderKilledInPause | Fault::NodeRefused | Fault::EtcdRestarted => round > 1,
-        _ => true,
+        Fault::WorkerLeftHalfOpen => 0,
+        _ if round > 1 => 1,
+        Fault::LeaderKilledInPause
+        | Fault::NodeRefused
+        | Fault::EtcdRestarted
+        | Fault::RuleDeleted
+        | Fault::MasterConfigMisspelt => 0,
+        // These wait for the other mistakes to end, and any that came after them would wait too.
+        Fault::StateDeleted | Fault::StateOverwritten => 2,
+        _ => 1,
     });
     faults
 }

@@ -2,15 +2,14 @@
 //!
 //! The test signs each write of its own with a new mark. Any other write is nodemark's.
 
+mod evictions;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    fmt,
-};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::oracle::{self, GENERATION, Items, Machine, ROLLOUT};
+use self::evictions::Evictions;
+use super::oracle::{self, BOOT_ID, Change, GENERATION, Items, Machine, Mistake, ROLLOUT};
 
 /// The annotation that signs a write of the test's.
 pub const MARK: &str = "rival.example/mark";
@@ -32,6 +31,13 @@ pub enum Breach {
     WriteInPause,
     /// An older report, or what older rules gave, was written over something newer.
     Backwards,
+    /// One mistake took a DaemonSet's label from, or gave a `NoExecute` taint to, more than 10% of
+    /// the nodes that it concerns.
+    Evicted,
+    /// A Node got the report of another machine that had its name before.
+    WrongMachine,
+    /// Something that should have been removed is still there.
+    Overdue,
     /// The watch skipped a version, so it proves nothing.
     Gap,
 }
@@ -58,20 +64,58 @@ struct Node {
     changes: VecDeque<String>,
 }
 
-#[derive(Default)]
-pub struct Seen {
-    versions: u64,
-    writes: u64,
-    removals: u64,
-}
+impl Node {
+    /// Judges a write of nodemark's that leaves this Node as `after`. `machine` gives what the Node
+    /// should have in a generation, and `explained` are the keys that were set as a mistake asks.
+    fn judge_write(
+        &mut self,
+        after: &Items,
+        machine: impl Fn(u32) -> Items,
+        explained: &[&str],
+    ) -> Vec<(Breach, String)> {
+        let mut found = Vec::new();
+        let mut advance = |key, newest: &mut u32| {
+            let shown = after.get(key).and_then(|it| it.parse().ok());
+            let shown = shown.unwrap_or(*newest);
+            if shown < *newest {
+                found.push((Breach::Backwards, format!("{key} was {newest}")));
+            }
+            *newest = shown.max(*newest);
+            shown
+        };
+        advance(ROLLOUT, &mut self.rollout);
+        let shown = advance(GENERATION, &mut self.generation);
+        if let Some(boot_id) = after.get(BOOT_ID)
+            && after.contains_key(GENERATION)
+            && shown < oracle::first_generation(boot_id)
+        {
+            let detail = format!("generation {shown} is not of machine {boot_id}");
+            found.push((Breach::WrongMachine, detail));
+        }
 
-impl fmt::Display for Seen {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "checked {} versions of Nodes; nodemark wrote {}, and removed something in {}",
-            self.versions, self.writes, self.removals
-        )
+        let wanted = machine(shown);
+        for key in changed(&self.items, after).filter(|key| !explained.contains(&key.as_str())) {
+            let value = after.get(key);
+            found.extend(judge(key, value, &wanted).map(|breach| (breach, key.clone())));
+            if !oracle::is_a_feature(key) || key == ROLLOUT {
+                continue;
+            }
+            // A worker delays removals, so an item of an earlier generation may still be added. But
+            // the machine must have had it since nodemark last removed it.
+            let had = |generation| machine(generation).get(key) == value;
+            let since = self.removed.get(key).map_or(0, |&it| it.min(shown));
+            if value.is_none() {
+                self.removed.insert(key.clone(), shown);
+            } else if !wanted.contains_key(key) && !(since..shown).any(had) {
+                found.push((Breach::Backwards, key.clone()));
+            }
+        }
+        found
+    }
+
+    fn report(&self, name: &str, breach: Breach, detail: &str) -> (Breach, String) {
+        let changes = Vec::from(self.changes.clone()).join("\n");
+        (breach, format!("{breach:?} on {name}: {detail}\n{changes}"))
     }
 }
 
@@ -79,14 +123,19 @@ impl fmt::Display for Seen {
 pub struct Checker {
     seed: u64,
     nodes: BTreeMap<String, Node>,
+    evictions: Evictions,
     pub breaches: Vec<(Breach, String)>,
-    pub seen: Seen,
+    versions: u64,
+    /// How many of the versions nodemark wrote, and in how many it removed something.
+    writes: u64,
+    removals: u64,
 }
 
 impl Checker {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, nodes: usize) -> Self {
         Self {
             seed,
+            evictions: Evictions::new(nodes),
             ..Self::default()
         }
     }
@@ -100,51 +149,6 @@ impl Checker {
             .any(|key| after.contains_key(key) && after.get(key) != before.get(key));
         let is_nodemarks = version.number > 1 && !is_signed;
 
-        let mut found = Vec::new();
-        if version.number != 0 && version.number != node.number + 1 {
-            found.push((Breach::Gap, format!("version {}", node.number + 1)));
-        } else if is_nodemarks {
-            self.seen.writes += 1;
-            self.seen.removals += u64::from(before.keys().any(|key| !after.contains_key(key)));
-            let mut advance = |key, newest: &mut u32| {
-                let shown = after.get(key).and_then(|it| it.parse().ok());
-                let shown = shown.unwrap_or(*newest);
-                if shown < *newest {
-                    found.push((Breach::Backwards, format!("{key} was {newest}")));
-                }
-                *newest = shown.max(*newest);
-                shown
-            };
-            advance(ROLLOUT, &mut node.rollout);
-            let shown = advance(GENERATION, &mut node.generation);
-            if is_paused {
-                found.push((Breach::WriteInPause, String::new()));
-            }
-            let number = version
-                .name
-                .strip_prefix('n')
-                .and_then(|it| it.parse().ok());
-            let wanted = number.map(|number| Machine::at(self.seed, number, shown).wanted(0));
-            let wanted = wanted.unwrap_or_default();
-            found.extend(judge(before, after, &wanted));
-            // A worker delays removals, so an item of an earlier generation may still be added. But
-            // the machine must have had it since nodemark last removed it.
-            for key in
-                changed(before, after).filter(|&key| oracle::is_a_feature(key) && key != ROLLOUT)
-            {
-                let had = |generation| {
-                    let machine = number.map(|number| Machine::at(self.seed, number, generation));
-                    machine.is_some_and(|machine| machine.wanted(0).get(key) == after.get(key))
-                };
-                let since = node.removed.get(key).map_or(0, |&it| it.min(shown));
-                if !after.contains_key(key) {
-                    node.removed.insert(key.clone(), shown);
-                } else if !wanted.contains_key(key) && !(since..shown).any(had) {
-                    found.push((Breach::Backwards, key.clone()));
-                }
-            }
-        }
-
         let writer = if is_nodemarks { "nodemark" } else { "the test" };
         if node.changes.len() == SHOWN_CHANGES {
             node.changes.pop_front();
@@ -155,13 +159,76 @@ impl Checker {
             version.number,
             describe(before, after)
         ));
-        for (breach, detail) in found {
-            let changes = node.changes.make_contiguous().join("\n");
-            let report = format!("{breach:?} on {}: {detail}\n{changes}", version.name);
-            self.breaches.push((breach, report));
+
+        let mut found = Vec::new();
+        if version.number != 0 && version.number != node.number + 1 {
+            found.push((Breach::Gap, format!("version {}", node.number + 1)));
+        } else if is_nodemarks {
+            self.writes += 1;
+            self.removals += u64::from(before.keys().any(|key| !after.contains_key(key)));
+            found.extend(is_paused.then(|| (Breach::WriteInPause, String::new())));
+            let (number, mut explained) = (oracle::number(&version.name), Vec::new());
+            if let Some(number) = number {
+                let excesses = self.evictions.count(number, before, after);
+                found.extend(excesses.into_iter().map(|it| (Breach::Evicted, it)));
+                explained = self.evictions.explained_keys(number, after);
+            }
+            let machine = |generation| {
+                let machine = number.map(|number| Machine::at(self.seed, number, generation));
+                machine.map(|machine| machine.wanted(0)).unwrap_or_default()
+            };
+            found.extend(node.judge_write(after, machine, &explained));
         }
-        self.seen.versions += 1;
+        for (breach, detail) in found {
+            self.breaches
+                .push(node.report(&version.name, breach, &detail));
+        }
+        self.versions += 1;
         (node.number, node.items) = (version.number, version.items);
+    }
+
+    /// Call this before the mistake is made. Its changes are then counted, and not taken for losses.
+    pub fn begin_mistake(&mut self, mistake: Mistake) {
+        self.evictions.begin(mistake);
+    }
+
+    /// Call this when all mistakes are undone and every Node is right.
+    pub fn end_mistakes(&mut self) {
+        self.evictions.end_all();
+    }
+
+    /// If the Node shows `generation`, anything of nodemark's that it should not have is a breach.
+    pub fn require_removals(&mut self, number: usize, generation: u32) {
+        let name = oracle::name(number);
+        let Some(node) = self
+            .nodes
+            .get(&name)
+            .filter(|it| it.generation == generation)
+        else {
+            return;
+        };
+        let wanted = Machine::at(self.seed, number, generation).wanted(0);
+        for key in node.items.keys() {
+            if oracle::is_a_feature(key) && !wanted.contains_key(key) {
+                self.breaches.push(node.report(&name, Breach::Overdue, key));
+            }
+        }
+    }
+
+    /// The nodes of the pool that have their labels, and show `change`.
+    pub fn nodes_with(&self, change: Change) -> Vec<usize> {
+        let shows = |items: &Items| items.contains_key(GENERATION) && change.is_in(items);
+        let nodes = self.nodes.iter().filter(|(_, node)| shows(&node.items));
+        let numbers = nodes.filter_map(|(name, _)| oracle::number(name));
+        numbers.filter(|&it| oracle::is_in_pool(it)).collect()
+    }
+
+    pub fn summary(&self) -> String {
+        format!(
+            "checked {} versions of Nodes; nodemark wrote {}, and removed something in {}; \
+             a mistake evicted pods from at most {} nodes, of {} allowed",
+            self.versions, self.writes, self.removals, self.evictions.most, self.evictions.limit
+        )
     }
 
     pub fn annotation(&self, node: &str, key: &str) -> Option<&String> {
@@ -189,18 +256,17 @@ impl Checker {
     }
 }
 
+/// Judges the change of `key` to `value`.
+///
 /// `wanted` is for the generation that the Node shows after the write. Items of earlier
 /// generations may remain, since a worker delays removals.
-fn judge(before: &Items, after: &Items, wanted: &Items) -> Vec<(Breach, String)> {
-    let breach = |key: &String| match (wanted.get(key), after.get(key)) {
+fn judge(key: &str, value: Option<&String>, wanted: &Items) -> Option<Breach> {
+    match (wanted.get(key), value) {
         _ if !oracle::is_ours(key) => Some(Breach::Foreign),
         (Some(_), None) => Some(Breach::Lost),
         (Some(right), Some(value)) if right != value && key != ROLLOUT => Some(Breach::Lost),
         _ => None,
-    };
-    changed(before, after)
-        .filter_map(|key| Some((breach(key)?, key.clone())))
-        .collect()
+    }
 }
 
 fn changed<'a>(before: &'a Items, after: &'a Items) -> impl Iterator<Item = &'a String> {

@@ -3,6 +3,8 @@
 use super::*;
 
 const SEED: u64 = 7;
+/// Of these, 20 are in the pool.
+const NODES: usize = 60;
 const TAINT: &str = "taint example.com/faulty:NoSchedule";
 const DISKS: &str = "capacity example.com/disks";
 
@@ -27,7 +29,7 @@ impl History {
     /// The Node is right, and has something of every kind.
     fn new() -> Self {
         let mut history = Self {
-            checker: Checker::new(SEED),
+            checker: Checker::new(SEED, NODES),
             number: 0,
             items: Items::new(),
             generation: generation_with(true, 1),
@@ -170,4 +172,101 @@ fn a_node_is_right_only_with_all_that_it_should_have_and_no_more() {
         history.write_signed(key, value);
         assert!(!is_right(&history), "{key}");
     }
+}
+
+/// Has nodemark label a new Node, and then make `change` on it.
+fn label_then_change(checker: &mut Checker, node: usize, change: Change) -> Vec<Breach> {
+    let right = Machine::at(SEED, node, 1).settled(0);
+    let mut changed = right.clone();
+    changed.remove(change.key);
+    changed.extend(change.value.map(|it| (change.key.into(), it.into())));
+    store_new_node(checker, node, [right, changed])
+}
+
+fn store_new_node<const N: usize>(
+    checker: &mut Checker,
+    node: usize,
+    writes: [Items; N],
+) -> Vec<Breach> {
+    // The first two versions are the deletion of the old Node, and the new one as it is created.
+    for (items, number) in [Items::new(), Items::new()]
+        .into_iter()
+        .chain(writes)
+        .zip(0..)
+    {
+        checker.see(Version {
+            name: oracle::name(node),
+            revision: number,
+            number,
+            items,
+        });
+    }
+    checker.take_breaches()
+}
+
+#[test]
+fn a_mistake_may_evict_from_a_tenth_of_its_nodes_and_no_more() {
+    for mistake in Mistake::ALL {
+        let mut checker = Checker::new(SEED, NODES);
+        checker.begin_mistake(mistake);
+        for node in oracle::pool(NODES) {
+            assert_eq!(
+                label_then_change(&mut checker, node, mistake.harmless_change()),
+                []
+            );
+        }
+        let mut evict = |node| label_then_change(&mut checker, node, mistake.evicting_change());
+        assert_eq!([0, 3, 0].map(&mut evict), [[]; 3], "{mistake:?}");
+        assert_eq!(evict(6), [Breach::Evicted], "{mistake:?}");
+    }
+}
+
+#[test]
+fn a_mistake_explains_its_changes_only_in_the_pool_and_only_while_it_lasts() {
+    let mut checker = Checker::new(SEED, NODES);
+    let (removal, taint) = (Mistake::RuleDeleted, Mistake::TaintAdded);
+    checker.begin_mistake(taint);
+    let outside = label_then_change(&mut checker, 1, taint.evicting_change());
+    assert_eq!(outside, [Breach::Backwards]);
+    checker.begin_mistake(removal);
+    checker.end_mistakes();
+    for change in removal.changes() {
+        assert_eq!(label_then_change(&mut checker, 0, change), [Breach::Lost]);
+    }
+}
+
+#[test]
+fn a_taint_among_a_nodes_first_labels_evicts_nothing() {
+    let mut checker = Checker::new(SEED, NODES);
+    checker.begin_mistake(Mistake::TaintAdded);
+    let Change { key, value } = Mistake::TaintAdded.evicting_change();
+    for node in oracle::pool(NODES) {
+        let mut items = Machine::at(SEED, node, 1).settled(0);
+        items.insert(key.into(), value.unwrap().into());
+        assert_eq!(store_new_node(&mut checker, node, [items]), []);
+    }
+}
+
+#[test]
+fn the_report_of_an_earlier_machine_of_the_name_is_a_breach() {
+    let mut history = History::new();
+    let first = history.generation + 2;
+    history.write_signed(BOOT_ID, Some(&oracle::boot_id(0, first)));
+    assert_eq!(history.show(first - 1), [Breach::WrongMachine]);
+    assert_eq!(history.show(first), []);
+}
+
+#[test]
+fn what_the_machine_no_longer_has_is_overdue_once_the_node_shows_its_last_change() {
+    let mut history = History::new();
+    let without = generation_with(false, history.generation);
+    let overdue = |history: &mut History| {
+        history.checker.require_removals(0, without);
+        history.checker.take_breaches()
+    };
+    assert_eq!(overdue(&mut history), []);
+    history.show(without);
+    assert_eq!(overdue(&mut history), []);
+    history.write_signed(TAINT, Some("disk"));
+    assert_eq!(overdue(&mut history), [Breach::Overdue]);
 }

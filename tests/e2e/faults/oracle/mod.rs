@@ -1,23 +1,33 @@
 //! What each machine has in each generation, that is after each change, and what its Node must carry for that. It is
 //! written out here, and shares no code with the product.
 
+mod evictions;
+
 use std::{collections::BTreeMap, fmt::Write};
 
 use fastrand::Rng;
 
+pub use self::evictions::{Change, Mistake, daemon_sets, is_in_pool, pool};
 use crate::support::Object;
 
 /// A Node, flattened: `label KEY`, `annotation KEY`, `taint KEY:EFFECT`, `capacity KEY`,
-/// `allocatable KEY` and `condition TYPE`, each with its value.
+/// `allocatable KEY`, `condition TYPE` and [`BOOT_ID`], each with its value.
 pub type Items = BTreeMap<String, String>;
 
 /// Says which generation of its machine a Node shows.
 pub const GENERATION: &str = "label feature.node.kubernetes.io/generation";
 /// Says which edit of the rules it shows.
 pub const ROLLOUT: &str = "label example.com/rollout";
-/// Only these sources give the same on every machine that runs the tests.
-pub const WORKER_CONFIG: &str =
-    "core: {featureSources: &all [kernel, local, pci, system], labelSources: *all}";
+pub const BOOT_ID: &str = "boot ID";
+/// Only these sources give the same on every computer that runs the tests.
+pub const WORKER_CONFIG: &str = "\
+core: {featureSources: &all [kernel, local, pci, system, usb], labelSources: *all}
+sources: {pci: {deviceLabelFields: [vendor]}}
+";
+/// All else is at its default, the brake included.
+pub const MASTER_CONFIG: &str = "enableTaints: true\n";
+/// The first node for which [`has_unknown_source`] holds. It is in the pool.
+pub const UNKNOWN_SOURCE_NODE: usize = 3;
 
 const FEATURE: &str = "feature.node.kubernetes.io/";
 const TRACKING: &str = "annotation nfd.node.kubernetes.io/";
@@ -27,8 +37,27 @@ pub fn name(node: usize) -> String {
     format!("n{node}")
 }
 
-pub fn rules(rollout: u32) -> Object {
-    let rules = r#"
+pub fn number(name: &str) -> Option<usize> {
+    name.strip_prefix('n')?.parse().ok()
+}
+
+/// Whether the node's USB bus can never be read. That must keep nothing else from being removed.
+pub fn has_unknown_source(node: usize) -> bool {
+    node % 5 == UNKNOWN_SOURCE_NODE
+}
+
+/// The boot ID of the machine that takes a node's name at generation `first`.
+pub fn boot_id(node: usize, first: u32) -> String {
+    format!("{}-from-{first}", name(node))
+}
+
+/// The inverse of [`boot_id`]. Lower generations are those of earlier machines of that name.
+pub fn first_generation(boot_id: &str) -> u32 {
+    let (_, first) = boot_id.split_once("-from-").unwrap();
+    first.parse().unwrap()
+}
+
+const RULES: &str = r#"
 - name: rollout
   labels: {example.com/rollout: "ROLLOUT"}
 - name: gpu
@@ -44,7 +73,21 @@ pub fn rules(rollout: u32) -> Object {
   taints: [{key: example.com/faulty, value: disk, effect: NoSchedule}]
   annotations: {example.com/advice: replace}
   matchFeatures: [{feature: local.label, matchExpressions: {faulty: {op: Exists}}}]
+- name: dongle
+  labels: {example.com/dongle: "true"}
+  matchFeatures: [{feature: usb.device, matchExpressions: {vendor: {op: In, value: ["1a6e"]}}}]
 "#;
+
+/// The main rules.
+pub fn rules(rollout: u32) -> Object {
+    Object::rules("faults", &RULES.replace("ROLLOUT", &rollout.to_string()))
+}
+
+/// As [`rules`], with a bad regex in rule `gpu` and a bad template in rule `options`.
+pub fn broken_rules(rollout: u32) -> Object {
+    let rules = RULES
+        .replace("op: In, value: [10de]", r#"op: InRegexp, value: ["*10de"]"#)
+        .replace("{{ end }}", "");
     Object::rules("faults", &rules.replace("ROLLOUT", &rollout.to_string()))
 }
 
@@ -71,7 +114,7 @@ impl Machine {
     }
 
     /// A machine with every optional feature.
-    pub fn with_everything() -> Self {
+    fn with_everything() -> Self {
         Self {
             node: 0,
             generation: 0,
@@ -89,6 +132,7 @@ impl Machine {
         lines.extend(self.options.iter().map(|&option| (option, "on".into())));
         lines.extend(self.disks.map(|disks| ("disks", disks.to_string())));
         lines.extend(self.faulty.then(|| ("faulty", "true".into())));
+        lines.extend(is_in_pool(self.node).then(|| ("pool", "a".into())));
         lines
     }
 
@@ -107,7 +151,7 @@ impl Machine {
             ("kernel-version.major", "6"),
             ("kernel-version.minor", "1"),
             ("kernel-version.revision", "0"),
-            ("pci-0302_10de.present", "true"),
+            ("pci-10de.present", "true"),
             ("system-os_release.ID", "debian"),
             ("system-os_release.VERSION_ID", "12"),
             ("system-os_release.VERSION_ID.major", "12"),
@@ -124,6 +168,11 @@ impl Machine {
         put("label example.com/gpu", "nvidia");
         for option in &self.options {
             put(&format!("label example.com/has-{option}"), "yes");
+        }
+        if is_in_pool(self.node) {
+            for (key, value) in evictions::POOL_ITEMS {
+                put(key, value);
+            }
         }
         if let Some(disks) = self.disks {
             put("capacity example.com/disks", &disks.to_string());
@@ -166,9 +215,10 @@ pub fn is_ours(key: &str) -> bool {
     is_a_feature(key) || key.starts_with(TRACKING) || key.starts_with("annotation nodemark.io/")
 }
 
-/// Whether a machine may give `key`.
+/// Whether a machine or a mistake may give `key`.
 pub fn is_a_feature(key: &str) -> bool {
     static ALL: std::sync::LazyLock<Items> =
         std::sync::LazyLock::new(|| Machine::with_everything().wanted(0));
-    ALL.contains_key(key)
+    let mut changes = Mistake::ALL.into_iter().flat_map(Mistake::changes);
+    ALL.contains_key(key) || changes.any(|change| change.key == key)
 }

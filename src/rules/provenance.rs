@@ -70,15 +70,17 @@ impl Input {
         }
     }
 
-    /// Whether this input may have taken over what `other` gave, as ours do from NFD and GFD.
+    /// Whether this input may have taken over what `other` gave, as ours do from NFD and GFD, and
+    /// as a rule does that is moved to another object.
     pub fn may_replace(&self, other: &Self) -> bool {
         let is_gfd = match other {
             Self::FeatureFile(name) => name == "gfd",
             Self::NodeFeature(key) => names::split(key).1.starts_with(GFD_PREFIX),
             _ => false,
         };
-        match self {
-            Self::Source(name) if name == "nvidia" && is_gfd => true,
+        match (self, other) {
+            (Self::Source(name), _) if name == "nvidia" && is_gfd => true,
+            (Self::Rule { rule, .. }, Self::Rule { rule: earlier, .. }) => rule == earlier,
             _ => self.is_in_worker() && *other == Self::Worker,
         }
     }

@@ -178,10 +178,10 @@ Warning: label b.io/denied is dropped: its namespace is in denyLabelNs
     let unknown = Some(v1::set_reading::State::Unknown("it hangs".into()));
     report
         .sets
-        .insert("pci.device".into(), v1::SetReading { state: unknown });
+        .insert("local.label".into(), v1::SetReading { state: unknown });
     worker.send(report).await.unwrap();
-    let doubted = "kept: nothing is removed while pci.device is unknown: it hangs";
-    assert_eq!(state(&master, "a.io/old").await, doubted);
+    let held = "kept: local.label is unknown: it hangs";
+    assert_eq!(state(&master, "a.io/old").await, held);
 
     master.restart().await;
     let silent = "kept: the node is silent, so nothing on it changes".to_owned();

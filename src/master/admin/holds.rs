@@ -75,12 +75,12 @@ impl HoldTally {
         self.widest_first().into_iter().map(summary).collect()
     }
 
-    /// A line for each cause that `is_shown`, the widest first.
-    pub fn lines(&self, is_shown: impl Fn(&Reason) -> bool) -> Vec<String> {
+    /// A line for each cause, the widest first. `is_shown` also gets how many changes it keeps back.
+    pub fn lines(&self, is_shown: impl Fn(&Reason, usize) -> bool) -> Vec<String> {
         let shown = self
             .widest_first()
             .into_iter()
-            .filter(|(it, _)| is_shown(it));
+            .filter(|(reason, cause)| is_shown(reason, cause.changes));
         shown
             .map(|(reason, cause)| format!("on {}, {}", cause.nodes, describe(reason, &cause.keys)))
             .collect()
@@ -98,6 +98,9 @@ pub fn describe(reason: &Reason, keys: &BTreeSet<String>) -> String {
     match reason {
         _ if keys.is_empty() => reason.to_string(),
         Reason::Brake { .. } => format!("{}: {reason}", text::some_of(keys.iter())),
+        _ if keys.iter().all(|key| reason.to_string().contains(key)) => {
+            format!("{reason}; the Node keeps what it has")
+        }
         _ => format!("{}: held, since {reason}", text::some_of(keys.iter())),
     }
 }

@@ -235,7 +235,7 @@ impl Overview {
             problems.extend(of_group.map(|it| ("NodeFeatureGroup", it)));
         }
         let unreadable = rules.rows.iter().filter(|row| row.error.is_some()).count();
-        let is_listed = |reason: &Reason| match reason {
+        let is_listed = |reason: &Reason, _| match reason {
             Reason::Silent | Reason::Foreign | Reason::Brake { .. } => false,
             _ => !rules.holds.iter().any(|hold| hold.reason == *reason),
         };

@@ -234,8 +234,12 @@ impl Tally {
             .cut
             .iter()
             .map(|what| format!("there are more {what} than are listed"));
-        let is_listed =
-            |it: &Reason| !matches!(it, Reason::Silent | Reason::Foreign | Reason::Brake { .. });
+        let is_listed = |reason: &Reason, changes| match reason {
+            Reason::Silent | Reason::Foreign | Reason::Brake { .. } => false,
+            // It is among the plan's errors already.
+            Reason::BrokenRule(_) => changes > 0,
+            _ => true,
+        };
         let held = self.holds.lines(is_listed);
         plan.warnings.extend(
             evictions

@@ -268,8 +268,13 @@ impl Sieve<'_> {
             let matched = (rank.checked_sub(self.first_rule)).and_then(|it| self.matches.get(it));
             let former = matched.map(Matched::former_outputs).unwrap_or_default();
             let mut keys = former.on_node(!self.policy.bare_keys);
-            // A label is reserved also once the admin takes its namespace out of `extraLabelNs`.
-            keys.extend((dropped.cause != Refusal::Reserved).then_some((kind, held)));
+            if matches!(dropped.cause, Refusal::Reserved | Refusal::Bare) {
+                // Only its namespace is wrong, so it can stand only for a key of the same name.
+                let name = names::split(held.as_str()).1;
+                keys.retain(|(of, key)| *of == kind && names::split(key.as_str()).1 == name);
+            } else {
+                keys.push((kind, held));
+            }
             self.desired.holds.push(Hold {
                 scope: Scope::Output { input, keys, rank },
                 reason: dropped.reason(),

@@ -206,7 +206,7 @@ impl Undecided {
         let error = set.error(rule, cause);
         note(traces, set, rule, || End::Skipped(error.cause.clone()));
         Self {
-            input: set.input(rule),
+            input: set.giver(rule),
             outputs: rule.outputs.clone(),
             reason: Reason::SkippedRule(error),
         }
@@ -214,14 +214,9 @@ impl Undecided {
 
     /// The edit that broke the rule may have changed its keys or its name as well.
     fn broken(set: &RuleSet, rule: &Rule, error: RuleError) -> Self {
-        let (input, outputs) = (set.input(rule), set.outputs_of_broken(rule));
         Self {
-            input: if outputs.was_renamed {
-                input.whole()
-            } else {
-                input
-            },
-            outputs,
+            input: set.giver(rule),
+            outputs: set.outputs_of_broken(rule),
             reason: Reason::BrokenRule(error),
         }
     }

@@ -200,6 +200,14 @@ impl RuleSet {
         Input::Rule { object, rule }
     }
 
+    /// Who may have been seen to give the keys of `rule`: any rule of this set, if it had another name.
+    pub(super) fn giver(&self, rule: &Rule) -> Input {
+        match self.earlier.get(&rule.name) {
+            Some(earlier) if earlier.was_renamed => self.input(rule).whole(),
+            _ => self.input(rule),
+        }
+    }
+
     pub(super) fn rules(&self) -> &[Rule] {
         &self.rules
     }

@@ -92,7 +92,10 @@ impl Scope {
                 "nvidia.com/vgpu.*".into(),
             ]),
             "nvidia" => built_in(vec!["nvidia.com/*".into()]),
-            _ => built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")]),
+            "cpu" | "fake" | "kernel" | "memory" | "network" | "pci" | "storage" | "system"
+            | "usb" => built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")]),
+            // A newer worker's.
+            _ => built_in(vec!["*".into()]),
         };
         let label = |pattern: String| (Kind::Label, KeyPattern::new(pattern));
         let keys = patterns.into_iter().map(label).collect();

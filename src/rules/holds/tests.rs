@@ -44,6 +44,8 @@ impl Machine {
 struct Cluster {
     node: Value,
     seen: Provenance,
+    /// The name of the one NodeFeatureRule.
+    object: &'static str,
     history: OutputHistory,
     policy: Policy,
 }
@@ -53,6 +55,7 @@ impl Default for Cluster {
         Self {
             node: json!({"metadata": {}}),
             seen: Provenance::default(),
+            object: "object",
             history: OutputHistory::new(),
             policy: Policy::default(),
         }
@@ -66,7 +69,10 @@ impl Cluster {
 
     /// Brings the Node up to date, and returns its items as `key=value`, less the default namespace.
     fn update(&mut self, machine: &Machine, rules: &str) -> BTreeSet<String> {
-        let rules = RuleSet::compile("object", &serde_saphyr::from_str::<Vec<_>>(rules).unwrap());
+        let rules = RuleSet::compile(
+            self.object,
+            &serde_saphyr::from_str::<Vec<_>>(rules).unwrap(),
+        );
         self.update_with(machine, rules)
     }
 
@@ -142,10 +148,11 @@ fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_mended() {
         format!("{{name: r, labels: {{b: x}}, {bad_regex}}}"),
         format!("{{name: renamed, labels: {{b: x}}, {}}}", test("{op: Inn}")),
         format!("{{name: r, labelsTemplate: '{{{{', {TRUE}}}"),
-        format!("{{name: r, labelsTemplate: 'other={{{{ fail \"no\" }}}}', {TRUE}}}"),
+        format!("{{name: r, labelsTemplate: 'b={{{{ fail \"no\" }}}}', {TRUE}}}"),
         format!("{{name: r, labels: {{a: 'not valid'}}, {TRUE}}}"),
         format!("{{name: r, labels: {{'not valid': x}}, {TRUE}}}"),
         format!("{{name: r, labels: {{a: '@v.card'}}, {TRUE}}}"),
+        format!("{{name: r, labels: {{kubernetes.io/a: x, t-1: x}}, {TRUE}}}"),
     ] {
         let mut running = Cluster::default();
         let other = |value| format!("{{name: other, labels: {{other: {value}}}}}");
@@ -160,6 +167,31 @@ fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_mended() {
             cluster.expect(&card(), &format!("[{broken}]"), "a=x t-1=x");
             cluster.expect(&card(), "[]", "");
         }
+    }
+}
+
+#[test]
+fn a_key_in_a_reserved_namespace_holds_no_key_of_another_name() {
+    let mut cluster = Cluster::default();
+    cluster.expect(&card(), "[{name: r, labels: {a: x, b: x}}]", "a=x b=x");
+    cluster.expect(&card(), "[{name: r, labels: {kubernetes.io/a: x}}]", "a=x");
+}
+
+#[test]
+fn a_skipped_rule_keeps_what_it_printed_when_it_is_renamed_or_moved() {
+    let rule = |name| format!("[{{name: {name}, labelsTemplate: 't-{{{{ 1 }}}}=x', {TRUE}}}]");
+    let unknown = Machine::default().unknown("v.card");
+    let mut renamed = Cluster::default();
+    renamed.expect(&card(), &rule("r"), "t-1=x");
+    let mut moved = Cluster {
+        object: "other",
+        history: OutputHistory::new(),
+        ..renamed.clone()
+    };
+    for (cluster, name) in [(&mut renamed, "new"), (&mut moved, "r")] {
+        cluster.expect(&unknown, &rule(name), "t-1=x");
+        cluster.expect(&unknown, &rule(name), "t-1=x");
+        cluster.expect(&unknown, "[]", "");
     }
 }
 

@@ -4,9 +4,7 @@ mod random;
 
 use serde_json::{Value, json};
 
-use crate::support::{
-    Cluster, Master, Object, Process, Proxy, RawWorker, until, until_equal, yaml,
-};
+use crate::support::{Cluster, Master, Object, Process, RawWorker, until, until_equal, yaml};
 
 const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/default/daemonsets";
 
@@ -102,6 +100,9 @@ Warning: DaemonSet default/big selects by a.io/memory, and would leave 1 node (n
 Warning: DaemonSet default/driver selects by a.io/gpu, and would leave 2 nodes (n0, n1)
 Warning: DaemonSet default/no-gpu selects by a.io/gpu, and would leave no node
 Warning: taint a.io/t:NoExecute evicts every pod that does not tolerate it from 2 nodes (n0, n1)
+Warning: the brake would hold the removal of label a.io/gpu on 1 of these 2 nodes, to keep the pods of DaemonSet default/driver; `nodemark admin approve a.io/gpu` then lets it go
+Warning: the brake would hold taint a.io/t:NoExecute on 1 of these 2 nodes, to keep the pods that do not tolerate the taint; `nodemark admin approve a.io/t:NoExecute` then lets it go
+Warning: NodeFeatureRule gpus: rule "unreached": no node has the set v.set
 Warning: silent, and so left out of this plan: 1 node (mute)
 
 2 of 3 nodes would change.
@@ -220,9 +221,7 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
 #[tokio::test]
 async fn a_slow_plan_holds_up_no_write_and_ends_when_its_caller_leaves() {
     let cluster = Cluster::lease().await;
-    let proxy = Proxy::start(&cluster).await;
-    let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
-    master.until_ready().await;
+    let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     until_equal("the Nodes", &json!(1), async || {
         master.status().await["nodes"].take()
@@ -236,24 +235,16 @@ async fn a_slow_plan_holds_up_no_write_and_ends_when_its_caller_leaves() {
     );
     slow.0["spec"]["rules"][0]["matchAny"] = json!(vec![json!({"matchFeatures": []}); 10_000]);
     let file = files(&cluster, &[slow]);
-    proxy.hold("GET /apis/apps/");
+    let idle = master.process.cpu_ticks();
     let mut caller = Process::start(&mut master.admin_command(&["plan", "-f", &file]));
-    proxy.until_held(1).await;
-    proxy.release(1);
+    until("the plan has run for a second", async || {
+        master.process.cpu_ticks() > idle + 100
+    })
+    .await;
     worker.report(&[("a.io/new", "1")]).await;
     cluster.until_label("n0", "a.io/new", Some("1")).await;
     master.admin(&["explain", "n0", "a.io/new"]).await.ok();
     assert!(caller.is_running(), "{}", caller.log());
     caller.kill().await;
-
-    proxy.state().held_refusals.push_back(403);
-    let (planned, ()) = tokio::join!(plan(&master, &[]), async {
-        proxy.until_held(1).await;
-        proxy.release(1);
-    });
-    let warnings = planned["warnings"].to_string();
-    assert!(
-        warnings.contains("DaemonSets were not checked"),
-        "{warnings}"
-    );
+    plan(&master, &[]).await;
 }

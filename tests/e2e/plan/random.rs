@@ -210,7 +210,7 @@ async fn assert_accounted_for(master: &Master, name: &str, node: &Items) -> BTre
 #[tokio::test]
 async fn a_plan_is_what_applying_then_does_and_explain_accounts_for_all_that_is_owned() {
     let (cluster, mut rng) = (Cluster::lease().await, Rng::with_seed(SEED));
-    let master = Master::start(&cluster, &["--enable-taints"]).await;
+    let master = Master::start(&cluster, &["--enable-taints", "--max-removals=100%"]).await;
     master.admin(&["pause"]).await.ok();
     let _workers = fleet(&cluster, &master, &mut rng).await;
     // The watch of Nodes has caught up with their labels once it has brought one more.

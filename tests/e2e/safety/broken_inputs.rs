@@ -1,6 +1,6 @@
 //! An input that is broken or unknown holds what it could have given, and nothing else.
 
-use std::fmt::Write;
+use std::ops::Range;
 
 use serde_json::json;
 
@@ -239,6 +239,15 @@ async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_noth
         )
     };
     cluster.put(&notes(1)).await;
+    // Each file is within the limit for one, and these four nearly fill a Node.
+    let long_keys = |numbers: Range<usize>| {
+        let line = |number| format!("{}a/{}{number:03}=x", "a.".repeat(126), "x".repeat(59));
+        numbers.map(line).collect::<Vec<_>>().join("\n")
+    };
+    for file in 0..4 {
+        let path = format!("{}/long-{file}", Host::FEATURES_DIR);
+        host.write(&path, &long_keys(file * 180..(file + 1) * 180));
+    }
     host.features("old=x");
     host.oneshot(&master).await.ok();
     let has_note = async || cluster.carried("n").await["annotations"]["a.io/n0"].is_string();
@@ -249,11 +258,7 @@ async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_noth
     let audit = cluster.audit().await;
     cluster.put(&notes(270)).await;
     until_event(&cluster, "RuleError", &["too much for one Node"]).await;
-    let mut lines = String::new();
-    for number in 0..850 {
-        writeln!(lines, "{}a/{}{number}=x", "a.".repeat(126), "x".repeat(59)).unwrap();
-    }
-    host.features(&lines);
+    host.features(&long_keys(800..1000));
     host.oneshot(&master).await.ok();
     master
         .until_says(&["status"], "features.d/test is left out")

@@ -6,7 +6,7 @@ use super::{
     BOOT_ID, DAEMON_SETS, add_daemon_set, card_rule, count, fleet, restart, set_boot_id,
     until_count, until_event,
 };
-use crate::support::{Cluster, Host, Master, Object, RawWorker, feature, run, until};
+use crate::support::{Cluster, Host, Master, Object, RawWorker, feature, run, until, v1};
 
 async fn tainted(cluster: &Cluster) -> usize {
     let nodes = cluster.get("/api/v1/nodes").await;
@@ -127,6 +127,38 @@ async fn an_evicting_taint_reaches_a_tenth_of_its_nodes_and_every_new_node() {
 }
 
 #[tokio::test]
+async fn new_nodes_get_an_evicting_taint_also_if_the_set_that_decides_it_comes_late() {
+    let cluster = Cluster::lease().await;
+    let master = Master::start(&cluster, &["--enable-taints"]).await;
+    let taint = |key| format!("taints: [{{key: {key}, effect: NoExecute}}]");
+    cluster
+        .put(&card_rule("r", &taint("a.io/gpu"), "hopper"))
+        .await;
+    let mut workers = Vec::new();
+    for name in ["a", "b", "c"] {
+        let mut worker = RawWorker::new(&cluster, &master, name).await;
+        let labels = RawWorker::attributes([("on", "true")]);
+        let mut report = worker.draft(&labels, &[]);
+        let state = Some(v1::set_reading::State::Unknown("no driver".into()));
+        report
+            .sets
+            .insert("v.card".into(), v1::SetReading { state });
+        worker.upload(vec![labels]).await.unwrap();
+        worker.send(report).await.unwrap();
+        workers.push(worker);
+    }
+    until_count(&cluster, &feature("on"), 3).await;
+    master.idle().await;
+    super::report(&mut workers, 3).await;
+    assert_eq!(master.idle().await["heldChanges"], 0);
+    assert_eq!(tainted(&cluster).await, 3);
+    cluster
+        .put(&card_rule("r", &taint("a.io/bad"), "hopper"))
+        .await;
+    master.until_metric("held_changes", 2).await;
+}
+
+#[tokio::test]
 async fn the_gpu_operators_labels_are_held_on_gpu_nodes_and_go_with_the_gpu() {
     let cluster = Cluster::lease().await;
     let master = Master::start(&cluster, &[]).await;
@@ -175,7 +207,9 @@ async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still
     let (kernel, mut hosts) = (feature("kernel-version.full"), Vec::new());
     for name in ["a", "b", "c"] {
         hosts.push(Host::new(&cluster, name).await);
+        hosts.last().unwrap().features("a.io/driver=old");
     }
+    add_daemon_set(&cluster, &master, "old", "nodeSelector: {a.io/driver: old}").await;
     let boot = async |master: &Master, boot_id: &str, release: &str| {
         for host in &hosts {
             host.write(BOOT_ID, boot_id);
@@ -185,21 +219,24 @@ async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still
         }
         master.idle().await;
     };
-    let rules = |pool: &str| {
+    let rules = |pool: &str, late: &str| {
         let by_kernel = "{name: k, labels: {a.io/kernel: '@kernel.version.major'}}";
         Object::rules(
             "r",
-            &format!("[{by_kernel}, {{name: p, labels: {{a.io/pool: {pool}}}}}]"),
+            &format!(
+                "[{by_kernel}, {{name: p, labels: {{a.io/pool: {pool}, a.io/late: {late}}}}}]"
+            ),
         )
     };
-    cluster.put(&rules("x")).await;
+    cluster.put(&rules("x", "x")).await;
     boot(&master, "first", "1.0.0").await;
     add_daemon_set(&cluster, &master, "pool", "nodeSelector: {a.io/pool: x}").await;
     for major in 1..=3 {
         let selector = format!("nodeSelector: {{{kernel}: {major}.0.0, a.io/kernel: '{major}'}}");
         add_daemon_set(&cluster, &master, &format!("driver-{major}"), &selector).await;
     }
-    cluster.put(&rules("typo")).await;
+    add_daemon_set(&cluster, &master, "late", "nodeSelector: {a.io/late: x}").await;
+    cluster.put(&rules("typo", "x")).await;
     master.until_metric("held_changes", 2).await;
 
     let on = async |major| {
@@ -211,10 +248,23 @@ async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still
     };
     boot(&master, "second", "2.0.0").await;
     assert_eq!(on(2).await, 3);
-    // This master has never heard of the last boot.
+    // A vendor's tool writes its file a while after the boot.
+    for host in &hosts {
+        host.features("a.io/driver=new");
+    }
+    boot(&master, "second", "2.0.0").await;
+    assert_eq!(count(&cluster, "a.io/driver=new").await, 3);
+
+    // This master has never heard of the last boot, and meets a new mistake along with it.
     master.restart().await;
+    cluster.put(&rules("typo", "typo")).await;
+    master.idle().await;
     boot(&master, "third", "3.0.0").await;
-    assert_eq!((on(3).await, count(&cluster, "a.io/pool=x").await), (3, 2));
+    let kept = count(&cluster, "a.io/pool=x").await;
+    assert_eq!(
+        (on(3).await, kept, count(&cluster, "a.io/late=x").await),
+        (3, 2, 2)
+    );
     boot(&master, "third", "4.0.0").await;
     assert_eq!((on(3).await, on(4).await), (2, 1));
 }
@@ -236,6 +286,8 @@ async fn every_removal_counts_while_daemon_sets_cannot_be_listed() {
         .await;
     master.idle().await;
     assert_eq!(count(&cluster, "a.io/unused").await, 4);
+    let plan = master.admin(&["plan"]).await.ok();
+    assert!(plan.contains("DaemonSets were not checked"), "{plan}");
     cluster.install().await;
     until_count(&cluster, "a.io/unused", 0).await;
 }

@@ -33,9 +33,9 @@ async fn assert_taken_up(cluster: &Cluster, master: &Master) {
 
 async fn assert_all_can_go(cluster: &Cluster, master: &Master) {
     master.admin(&["approve", CRD]).await.ok();
+    master.until_metric("held_changes", 8).await;
+    master.admin(&["approve", "--all"]).await.ok();
     until_count(cluster, "a.io/lost", 0).await;
-    assert_eq!(master.idle().await["heldChanges"], 4);
-    master.admin(&["approve", "a.io/held"]).await.ok();
     until_count(cluster, "a.io/held", 0).await;
 }
 

@@ -111,6 +111,13 @@ impl Process {
         prlimit(Some(self.pid()), Resource::Data, limit).unwrap();
     }
 
+    /// The CPU time that it has spent in user mode, in hundredths of a second.
+    pub fn cpu_ticks(&self) -> u64 {
+        let stat = format!("/proc/{}/stat", self.child.id().unwrap());
+        let stat = std::fs::read_to_string(stat).unwrap();
+        stat.split(' ').nth(13).unwrap().parse().unwrap()
+    }
+
     pub fn log(&self) -> String {
         whole_lines(self.log.path())
     }

@@ -177,9 +177,10 @@ impl<V: RetainedRow> Retained<V> {
 
     /// Takes up what the last leader knew.
     pub fn resume(&self, stored: BTreeMap<ObjectKey, (Entry, OutputHistory)>) -> Applied<V> {
+        let mut given_up = self.awaiting_approval();
+        given_up.retain(|key| !stored.contains_key(key));
         let applied = self.edit(|known| {
-            let mut given_up = known.history.lost();
-            given_up.retain(|key| !stored.contains_key(key));
+            given_up = &given_up & &known.history.absent();
             for key in &given_up {
                 known.history.forget(key);
             }

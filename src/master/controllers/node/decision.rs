@@ -1,16 +1,19 @@
 //! Decides a node's next write, and which changes must wait. The updaters, `explain` and `plan` all
 //! ask here. It does no I/O and reads no clock, and changes nothing but the counts that it is given.
 
-use std::{cell::LazyCell, sync::Arc};
+use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::memory::NodeMemory;
+use super::{
+    exemptions::{Exemptions, Reboot},
+    memory::NodeMemory,
+};
 use crate::{
     master::{
-        cache::{Cache, HeldReport, Inputs, Rules, is_difference},
+        cache::{Cache, Inputs, Rules, is_difference},
         config::BrakeSettings,
         guards::{
             brake::{self, Admission, Counts, Revision, Workloads},
@@ -20,15 +23,10 @@ use crate::{
     },
     rules::{
         filter::Kind,
-        holds::{Eviction, ItemChange, Reason, Scope},
-        node::{self, Comparison, Limits, NodeView, Patch, Speaker},
+        holds::{Eviction, ItemChange, Reason},
+        node::{self, Comparison, Limits, NodeView, Patch},
     },
 };
-
-/// A Node that is older may run pods, even if nodemark has never labelled it.
-const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(30);
-/// Only a reboot changes it.
-const KERNEL_LABEL: &str = "feature.node.kubernetes.io/kernel-version.full";
 
 /// What is the same for every node.
 pub struct Context<'a> {
@@ -52,15 +50,6 @@ pub struct Decision {
     pub contested: Vec<Contested>,
     /// To be given to the next decision.
     pub memory: NodeMemory,
-}
-
-/// The machine has rebooted since its Node was last right.
-#[derive(Clone)]
-pub struct Reboot {
-    /// The last report before it, if this leader had one.
-    before: Option<Arc<HeldReport>>,
-    /// Once the Node has been right again: the output of the sources that were still unknown then.
-    outstanding: Option<Vec<Scope>>,
 }
 
 pub fn decide(
@@ -90,7 +79,8 @@ pub fn decide(
         memory,
     };
     if !decision.comparison.is_silent() {
-        decision.note_reboot(inputs);
+        let due = &decision.comparison.due;
+        decision.memory.reboot = Reboot::current(&decision.memory, inputs, due, context.instant);
         decision.back_off(context.instant);
         if let Some(brake) = settings.brake.filter(|_| settings.publish) {
             decision.apply_brake(name, node, inputs, brake, context);
@@ -155,32 +145,6 @@ impl Decision {
         }
     }
 
-    fn note_reboot(&mut self, inputs: &Inputs) {
-        let boot_id = |report: &Option<Arc<HeldReport>>| report.as_ref()?.boot_id.clone();
-        let before = self.memory.settled_report.clone();
-        let has_rebooted = match (boot_id(&before), boot_id(&inputs.worker.report)) {
-            (Some(earlier), Some(current)) => earlier != current,
-            _ => !self.memory.has_settled && self.has_new_kernel(inputs),
-        };
-        if has_rebooted {
-            self.memory.reboot = Some(Reboot {
-                before,
-                outstanding: None,
-            });
-        }
-    }
-
-    /// How a new leader, which knows no earlier boot ID, can tell a reboot.
-    fn has_new_kernel(&self, inputs: &Inputs) -> bool {
-        let is_kernel = |it: &&ItemChange| it.key == KERNEL_LABEL && it.before.is_some();
-        let Some(change) = self.comparison.due.iter().find(is_kernel) else {
-            return false;
-        };
-        let features = inputs.features().unwrap_or_default();
-        let running = (features.get("kernel.version")).and_then(|set| set.attribute("full"));
-        running.is_some() && running == change.after.as_deref()
-    }
-
     fn apply_brake(
         &mut self,
         name: &str,
@@ -201,23 +165,8 @@ impl Decision {
             daemon_sets: &cache.daemon_sets.all(),
             are_daemon_sets_listed: cache.daemon_sets.why_unlisted().is_none(),
         };
-        let is_first = self.is_first_labelling(node, inputs, context);
-        let reboot = self.memory.reboot.clone();
-        let without_reboot = LazyCell::new(|| {
-            let before = reboot.as_ref()?.before.as_deref()?;
-            Some(inputs.desire_with(Some(before), context.rules))
-        });
-        let is_from_reboot = |change: &ItemChange, counts: &Counts| {
-            let Some(Reboot { outstanding, .. }) = &reboot else {
-                return false;
-            };
-            let might_give = |scope: &Scope| scope.might_give(change.kind, &change.key);
-            (outstanding.as_ref()).is_none_or(|scopes| scopes.iter().any(might_give))
-                && match &*without_reboot {
-                    Some(desired) => desired.value(change.kind, &change.key) == change.before,
-                    None => !counts.is_tripped(&(change.kind, change.key.clone())),
-                }
-        };
+        let speaker = self.comparison.target.speaker;
+        let exemptions = Exemptions::new(node, speaker, inputs, &self.memory, context);
 
         let mut counts = context.counts.lock();
         counts.review(name, undecided);
@@ -226,7 +175,7 @@ impl Decision {
             let mut counted = workloads.evictions(&self.comparison.due);
             counted.retain(|(change, _)| {
                 (brake.counts_every_removal && is_always_counted(change))
-                    || !(is_first || is_from_reboot(change, &counts))
+                    || !exemptions.covers(change, &self.comparison)
             });
             if brake.counts_every_removal {
                 let is_left = |it: &&ItemChange| !counted.iter().any(|(other, _)| other == it);
@@ -260,16 +209,6 @@ impl Decision {
         }
     }
 
-    /// Whether the Node has only just joined, and so has no pods to lose.
-    fn is_first_labelling(&self, node: &NodeView, inputs: &Inputs, context: &Context<'_>) -> bool {
-        let is_young = |created| context.now.duration_since(created) < NEW_NODE_AGE;
-        let is_unlabelled = match self.comparison.target.speaker {
-            Speaker::Nobody => !self.memory.has_settled && !context.cache.tracking.lists_any(node),
-            _ => self.memory.settled_report.is_none() && !inputs.history.had_worker,
-        };
-        is_unlabelled && node.created.is_some_and(is_young)
-    }
-
     fn remember(&mut self, inputs: &Inputs) {
         let (comparison, memory) = (&self.comparison, &mut self.memory);
         let holds = comparison.holds_with_counts();
@@ -280,22 +219,6 @@ impl Decision {
             if self.patch.is_none() {
                 memory.settle(comparison, inputs.worker.report.clone());
             }
-        }
-    }
-}
-
-impl NodeMemory {
-    /// The Node is as `comparison` wants it, under `report`.
-    pub(super) fn settle(&mut self, comparison: &Comparison, report: Option<Arc<HeldReport>>) {
-        (self.has_settled, self.settled_report) = (true, report);
-        let unknown = comparison
-            .holds()
-            .iter()
-            .filter(|it| it.reason.is_unknown());
-        let outstanding: Vec<_> = unknown.map(|hold| hold.scope.clone()).collect();
-        self.reboot.take_if(|_| outstanding.is_empty());
-        if let Some(reboot) = &mut self.reboot {
-            reboot.outstanding = Some(outstanding);
         }
     }
 }

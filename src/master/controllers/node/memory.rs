@@ -6,10 +6,14 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::decision::Reboot;
+use super::exemptions::Reboot;
 use crate::{
     master::{cache::HeldReport, guards::contention::RecentWrites},
-    rules::{holds::Hold, node::NodeView, provenance::Provenance},
+    rules::{
+        holds::{Hold, Scope},
+        node::{Comparison, NodeView},
+        provenance::Provenance,
+    },
 };
 
 #[derive(Clone, Default)]
@@ -24,13 +28,26 @@ pub struct NodeMemory {
     pub has_settled: bool,
     /// The report in force when that was last so.
     pub settled_report: Option<Arc<HeldReport>>,
-    /// A reboot after which some source is still unknown.
+    /// What the inputs that were unknown then could give.
+    pub awaited: Vec<Scope>,
     pub reboot: Option<Reboot>,
     pub writes: RecentWrites,
     /// When a timer will queue it again.
     pub wakes_at: Option<Instant>,
     /// A shadow would change it.
     pub differs: bool,
+}
+
+impl NodeMemory {
+    /// The Node is as `comparison` wants it, under `report`.
+    pub(super) fn settle(&mut self, comparison: &Comparison, report: Option<Arc<HeldReport>>) {
+        (self.has_settled, self.settled_report) = (true, report);
+        let unknown = (comparison.holds().iter()).filter(|it| it.reason.is_unknown());
+        self.awaited = unknown.map(|hold| hold.scope.clone()).collect();
+        if let Some(reboot) = &mut self.reboot {
+            reboot.has_settled = true;
+        }
+    }
 }
 
 /// Only the updater that has a node changes its memory.

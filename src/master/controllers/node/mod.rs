@@ -1,6 +1,7 @@
 //! Brings one Node up to date.
 
 pub mod decision;
+mod exemptions;
 pub mod memory;
 mod rival;
 mod warnings;

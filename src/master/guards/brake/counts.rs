@@ -225,10 +225,6 @@ impl Counts {
         self.held.keys().cloned().collect()
     }
 
-    pub fn is_tripped(&self, key: &Key) -> bool {
-        (self.by_key.get(key)).is_some_and(|count| count.tripped.is_some())
-    }
-
     pub fn tripped(&self) -> Vec<Tripped> {
         let tripped = |(key, count): (&Key, &Count)| {
             Some(Tripped {

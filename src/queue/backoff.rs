@@ -35,6 +35,44 @@ impl Backoff {
     }
 }
 
+/// Counts the failures in a row, so that each is followed by a longer wait than the last.
+#[derive(Clone, Copy, Debug)]
+pub struct Retries {
+    backoff: Backoff,
+    failures: u32,
+}
+
+impl Retries {
+    pub const fn new(backoff: Backoff) -> Self {
+        Self {
+            backoff,
+            failures: 0,
+        }
+    }
+
+    /// Counts a failure, and sleeps until it is time to try again.
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.next_delay()).await;
+    }
+
+    /// Counts a failure, and returns how long to wait before the next try.
+    pub fn next_delay(&mut self) -> Duration {
+        self.next_delay_by(self.backoff)
+    }
+
+    /// As [`Self::next_delay`], for a kind of failure that has a backoff of its own.
+    pub fn next_delay_by(&mut self, backoff: Backoff) -> Duration {
+        let delay = backoff.delay(self.failures);
+        self.failures = self.failures.saturating_add(1);
+        delay
+    }
+
+    /// Starts over with the shortest delay, as after a success.
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -54,5 +92,17 @@ mod tests {
             assert!(delays.iter().any(|delay| delay.as_secs_f64() < 2.0));
             assert!(delays.iter().any(|delay| delay.as_secs_f64() > 4.0));
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn retries_wait_longer_each_time_until_they_are_reset() {
+        let second = Duration::from_secs(1);
+        let mut retries = Retries::new(Backoff::new(second, 60 * second, 0.0));
+        let start = tokio::time::Instant::now();
+        retries.wait().await;
+        retries.wait().await;
+        assert_eq!(start.elapsed(), 3 * second);
+        retries.reset();
+        assert_eq!(retries.next_delay(), second);
     }
 }

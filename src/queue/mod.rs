@@ -21,7 +21,7 @@ use dashmap::{DashMap, mapref::entry::Entry as Slot};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-pub use backoff::Backoff;
+pub use backoff::{Backoff, Retries};
 pub use lanes::Lane;
 use lanes::{Lanes, Ticket};
 pub use pool::{Handler, Pool, Run, Stopped, Turn};

@@ -1,5 +1,5 @@
-//! Generates the gRPC code, finds the commit for `--version`, and orders a release's code. `protox`
-//! parses the `.proto` files, so no `protoc` is needed.
+//! Generates the gRPC code, and finds the commit for `--version`. `protox` parses the `.proto`
+//! files, so no `protoc` is needed.
 
 use std::{
     env,
@@ -41,8 +41,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let commit = commit().map_or_else(String::new, |commit| format!(" ({commit})"));
     println!("cargo::rustc-env=NODEMARK_VERSION_SUFFIX={commit}");
 
-    order_code()?;
-
     println!("cargo::rerun-if-changed=proto");
     let mut compiler = protox::Compiler::new(["proto"])?;
     compiler
@@ -73,46 +71,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         );
     }
     Ok(generator.compile_fds(compiler.file_descriptor_set())?)
-}
-
-/// Keeps the code that a worker runs together, so that the rest of the binary is never resident.
-fn order_code() -> Result<(), env::VarError> {
-    const SCRIPT: &str = "src/worker/order.ld";
-    // GNU ld takes minutes over the script, and mold cannot read it.
-    let flags = env::var("CARGO_ENCODED_RUSTFLAGS")?;
-    let has_own_linker = flags.contains("link") || env::var_os("RUSTC_LINKER").is_some();
-    println!("cargo::rerun-if-env-changed=NODEMARK_NO_LINK_ORDER");
-    let is_wanted = env::var_os("NODEMARK_NO_LINK_ORDER").is_none() && !has_own_linker;
-    if env::var("PROFILE")? == "release" && is_wanted && links_with_lld()? {
-        let root = env::var("CARGO_MANIFEST_DIR")?;
-        println!("cargo::rerun-if-changed={SCRIPT}");
-        println!("cargo::rustc-link-arg-bins=-T{root}/{SCRIPT}");
-        // Unpacked, relocations are 600 kB that every process reads as it starts.
-        if env::var("HOST")? == env::var("TARGET")? && glibc_minor() >= Some(36) {
-            println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
-        }
-    }
-    Ok(())
-}
-
-/// It is the default for one target, and only in a toolchain that ships it.
-fn links_with_lld() -> Result<bool, env::VarError> {
-    let sysroot = output(&env::var("RUSTC")?, &["--print", "sysroot"]).unwrap_or_default();
-    let lld = format!(
-        "{sysroot}/lib/rustlib/{}/bin/gcc-ld/ld.lld",
-        env::var("HOST")?
-    );
-    Ok(env::var("TARGET")? == "x86_64-unknown-linux-gnu" && Path::new(&lld).exists())
-}
-
-fn glibc_minor() -> Option<u32> {
-    let version = output("getconf", &["GNU_LIBC_VERSION"])?;
-    version
-        .strip_prefix("glibc 2.")?
-        .split('.')
-        .next()?
-        .parse()
-        .ok()
 }
 
 fn commit() -> Option<String> {
@@ -150,11 +108,7 @@ fn packaged() -> Option<String> {
 }
 
 fn git(arguments: &[&str]) -> Option<String> {
-    output("git", arguments)
-}
-
-fn output(program: &str, arguments: &[&str]) -> Option<String> {
-    let output = Command::new(program).args(arguments).output().ok()?;
+    let output = Command::new("git").args(arguments).output().ok()?;
     let text = String::from_utf8(output.stdout).ok()?;
     output.status.success().then(|| text.trim().into())
 }

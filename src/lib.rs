@@ -3,7 +3,10 @@
 //! The product is the `nodemark` binary. `docs/architecture.md` maps the code.
 
 mod api;
+#[doc(hidden)]
+pub mod bench;
 mod cli;
+mod devices;
 mod features;
 mod files;
 #[cfg(any(test, fuzzing))]

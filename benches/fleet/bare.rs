@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
+use nodemark::bench::Pairs;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
 use crate::{
     cluster::{Cluster, MERGE_PATCH},
-    features::Attributes,
     progress::Progress,
 };
 
@@ -24,9 +24,9 @@ pub struct Node {
     pub name: String,
     resource_version: String,
     #[serde(default)]
-    pub labels: Attributes,
+    pub labels: Pairs,
     #[serde(default)]
-    annotations: Attributes,
+    annotations: Pairs,
 }
 
 #[derive(Deserialize)]
@@ -69,7 +69,7 @@ impl Node {
     }
 }
 
-fn changes(from: &Attributes, to: &Attributes) -> Map<String, Value> {
+fn changes(from: &Pairs, to: &Pairs) -> Map<String, Value> {
     let removed = from.keys().filter(|key| !to.contains_key(*key));
     let set = to
         .iter()

@@ -1,9 +1,10 @@
 //! One cluster, and the steps that scenarios are made of.
 
-use std::{cell::Cell, fs, path::Path, sync::Arc, time::Duration};
+use std::{cell::Cell, fs, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
+use nodemark::bench::MachineReport;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
@@ -12,7 +13,6 @@ use crate::{
     audit::Audit,
     bare::{self, Node},
     cluster::Cluster,
-    features::Report,
     figures::{self, Figure},
     fleet::Fleet,
     machines,
@@ -35,7 +35,7 @@ pub struct Lab<'a> {
     pub nodes: usize,
     pub cluster: Cluster,
     pub setup: Setup,
-    pub reports: Vec<Arc<Report>>,
+    pub reports: Vec<MachineReport>,
     pub progress: &'a Progress,
     pub results: &'a mut Results,
     /// What the last scenario left running.
@@ -87,7 +87,7 @@ impl<'a> Lab<'a> {
         };
         let path = format!("/api/v1/nodes/{}", machines::name(0));
         let node = lab.cluster.admin.get::<Value>(&path).await?.to_string();
-        let features = machines::json_bytes(&lab.reports[0])?;
+        let features = lab.reports[0].json_bytes();
         lab.record(figures::NODE_SIZE, node.len() as f64 / 1e3)?;
         lab.record(figures::REPORT_SIZE, features as f64 / 1e3)?;
         lab.record(figures::BINARY, fs::metadata(binary)?.len() as f64 / 1e6)?;
@@ -107,12 +107,10 @@ impl<'a> Lab<'a> {
     }
 
     /// Starts a master, and then all workers.
-    pub async fn launch(&self, reports: &[Arc<Report>], max_qps: u32) -> Result<Site> {
+    pub async fn launch(&self, reports: &[MachineReport], max_qps: u32) -> Result<Site> {
         let master = Master::start(&self.setup, &self.cluster, self.progress, max_qps).await?;
         let mut fleet = Fleet::new(reports);
-        fleet
-            .connect(&self.cluster, &self.setup.address, ARRIVALS)
-            .await?;
+        crate::fleet::connect(&mut fleet, &self.cluster, &self.setup.address, ARRIVALS).await?;
         Ok(Site { master, fleet })
     }
 
@@ -181,7 +179,7 @@ impl<'a> Lab<'a> {
         for (node, report) in nodes.iter().zip(&self.reports) {
             let has = |key: &str| node.labels.get(key).map(String::as_str);
             let name = &node.name;
-            for (key, value) in &report.labels {
+            for (key, value) in report.labels() {
                 ensure!(has(key) == Some(value), "{name} lacks {key}={value}");
             }
             let templated = has("feature.node.kubernetes.io/pci-8086.count");

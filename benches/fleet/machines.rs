@@ -1,14 +1,10 @@
 //! Made-up machines of real size: what their workers report, and their Nodes. The same on every run.
 
-use std::{collections::BTreeSet, iter::repeat_with, sync::Arc};
+use std::{collections::BTreeSet, iter::repeat_with};
 
-use anyhow::Result;
 use fastrand::Rng;
+use nodemark::bench::{MachineReport, Pairs, SetContent};
 use serde_json::{Value, json};
-
-use crate::features::{
-    Attributes, FeatureSet, Features, FeaturesSpec, Origin, Reading, Report, origins,
-};
 
 const KINDS: usize = 20;
 const LABELS: usize = 70;
@@ -20,56 +16,37 @@ pub fn name(index: usize) -> String {
 }
 
 /// Machines of one kind differ in their name, their serials and the names of their pods' interfaces.
-pub fn reports(nodes: usize) -> Vec<Arc<Report>> {
+pub fn reports(nodes: usize) -> Vec<MachineReport> {
     let kinds: Vec<_> = (0..KINDS).map(kind).collect();
     let report = |index: usize| {
         let mut report = kinds[index % KINDS].clone();
         let rng = &mut Rng::with_seed(index as u64);
-        let dmi = report.features.get("system.dmiid").cloned();
-        let mut dmi = (dmi.and_then(|set| set.attributes).unwrap_or_default()).unpack();
-        dmi.insert("board_asset_tag".into(), hex(rng, 16));
+        let tag = pairs(&format!("board_asset_tag={}", hex(rng, 16)));
+        report.add_attributes(|set| set == "system.dmiid", &tag);
         let usb = format!("class=08 vendor=0781 device=5583 serial={}", hex(rng, 20));
         let veth = || format!("name=veth{} operstate=up speed=10000 mtu=1450", hex(rng, 8));
-        let sets = &mut report.features;
-        sets.insert(
+
+        report.insert(
             "system.name",
             attributes(&format!("nodename={}", name(index))),
         );
-        sets.insert("system.dmiid", FeatureSet::of_attributes(dmi));
-        sets.insert("usb.device", instances([usb]));
-        sets.insert("network.virtual", instances(repeat_with(veth).take(4)));
-        Arc::new(report)
+
+        report.insert("usb.device", instances([usb]));
+        report.insert("network.virtual", instances(repeat_with(veth).take(4)));
+        report
     };
     (0..nodes).map(report).collect()
 }
 
 /// `report`, with something of its own in every set and among its labels.
-pub fn unshared(index: usize, report: &Report) -> Report {
-    let mark = |(name, reading): (&str, &Reading)| {
-        let mut reading = reading.clone();
-        if let Reading::Found(set) = &mut reading {
-            let attributes = Arc::make_mut(set).attributes.get_or_insert_default();
-            *attributes = attributes.and(&pairs(&format!("serial={index}")).into());
-        }
-        (name.to_owned(), reading)
-    };
-    let mut labels = report.labels.clone();
-    labels.insert(label(&format!("serial-{index}")), "true".into());
-    Report {
-        holds: Vec::new(),
-        features: report.features.iter().map(mark).collect(),
-        origins: origins_of(&labels),
-        labels,
-        warnings: Vec::new(),
-    }
+pub fn unshared(index: usize, report: &MachineReport) -> MachineReport {
+    let mut report = report.clone();
+    report.add_attributes(|_| true, &pairs(&format!("serial={index}")));
+    report.add_labels([(label(&format!("serial-{index}")), "true".into())].into());
+    report
 }
 
-/// The size of the features in NFD's NodeFeature.
-pub fn json_bytes(report: &Report) -> Result<usize> {
-    Ok(serde_json::to_vec(&FeaturesSpec::from(&report.features))?.len())
-}
-
-fn kind(kind: usize) -> Report {
+fn kind(kind: usize) -> MachineReport {
     let rng = &mut Rng::with_seed(kind as u64);
     let (minor, family, sockets) = (kind % 12, 6 + kind % 2 * 19, 1 + kind % 2);
     let vendor = ["Intel", "AMD"][kind % 2];
@@ -105,7 +82,7 @@ fn kind(kind: usize) -> Report {
     let nic = |n| format!("name=eth{n} operstate=up speed=100000 mtu=9000 sriov_totalvfs=8");
     let disk = |n| format!("name=nvme{n}n1 dax=0 rotational=0 nr_zones=0 zoned=none");
 
-    let mut labels = Attributes::new();
+    let mut labels = Pairs::new();
     for (prefix, text) in [
         ("cpu-model", &*model),
         ("kernel-version", &version),
@@ -118,7 +95,7 @@ fn kind(kind: usize) -> Report {
     labels.extend(flags.map(|flag| (label(&format!("cpu-cpuid.{flag}")), "true".into())));
 
     let sets = [
-        ("cpu.cpuid", FeatureSet::of_flags(cpuid)),
+        ("cpu.cpuid", SetContent::Flags(cpuid)),
         ("cpu.model", attributes(&model)),
         ("cpu.topology", attributes(&topology)),
         ("cpu.cstate", attributes("enabled=true")),
@@ -128,9 +105,9 @@ fn kind(kind: usize) -> Report {
         ("cpu.sst", attributes("")),
         ("cpu.coprocessor", attributes("")),
         ("kernel.version", attributes(&version)),
-        ("kernel.config", FeatureSet::of_attributes(config)),
-        ("kernel.loadedmodule", FeatureSet::of_flags(loaded)),
-        ("kernel.enabledmodule", FeatureSet::of_flags(enabled)),
+        ("kernel.config", SetContent::Attributes(config)),
+        ("kernel.loadedmodule", SetContent::Flags(loaded)),
+        ("kernel.enabledmodule", SetContent::Flags(enabled)),
         ("kernel.selinux", attributes("enabled=false")),
         ("kernel.kvm", attributes("enabled=true")),
         ("local.label", attributes("")),
@@ -148,14 +125,12 @@ fn kind(kind: usize) -> Report {
         ("system.osrelease", attributes(system)),
         ("system.dmiid", attributes(&dmi)),
     ];
-    let sets = sets.map(|(name, set)| (name.to_owned(), set.into()));
-    Report {
-        holds: Vec::new(),
-        features: Features::from_iter(sets),
-        origins: origins_of(&labels),
-        labels,
-        warnings: Vec::new(),
+    let mut report = MachineReport::default();
+    for (name, set) in sets {
+        report.insert(name, set);
     }
+    report.add_labels(labels);
+    report
 }
 
 /// As a kubelet registers it.
@@ -224,38 +199,24 @@ pub fn node(index: usize) -> Value {
     })
 }
 
-/// Each label is from the source that its name begins with.
-fn origins_of(labels: &Attributes) -> Option<Arc<FeatureSet>> {
-    let origin = |(key, value): (&String, &String)| {
-        let source = key.split(['/', '-']).nth(1).unwrap_or_default();
-        Origin {
-            source: format!("source {source}"),
-            key: key.clone(),
-            value: Some(value.clone()),
-            setback: None,
-        }
-    };
-    origins::pack(&labels.iter().map(origin).collect::<Vec<_>>(), labels).map(Arc::new)
-}
-
 fn label(name: &str) -> String {
     format!("feature.node.kubernetes.io/{name}")
 }
 
 /// From `key=value key=value`.
-fn pairs(text: &str) -> Attributes {
+fn pairs(text: &str) -> Pairs {
     let pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
     pairs
         .map(|(key, value)| (key.into(), value.into()))
         .collect()
 }
 
-fn attributes(text: &str) -> FeatureSet {
-    FeatureSet::of_attributes(pairs(text))
+fn attributes(text: &str) -> SetContent {
+    SetContent::Attributes(pairs(text))
 }
 
-fn instances(all: impl IntoIterator<Item = String>) -> FeatureSet {
-    FeatureSet::of_instances(all.into_iter().map(|text| pairs(&text)).collect())
+fn instances(all: impl IntoIterator<Item = String>) -> SetContent {
+    SetContent::Instances(all.into_iter().map(|text| pairs(&text)).collect())
 }
 
 fn words(rng: &mut Rng, count: usize, lengths: std::ops::Range<usize>) -> BTreeSet<String> {

@@ -13,7 +13,7 @@ mod master;
 mod plot;
 mod probes;
 mod process;
-mod product;
+
 mod progress;
 mod results;
 mod scenarios;
@@ -28,13 +28,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::{
-    lab::Lab,
-    product::{api, features, files, ops, queue, text, worker},
-    progress::Progress,
-    results::Results,
-    scenarios::Scenario,
-};
+use self::{lab::Lab, progress::Progress, results::Results, scenarios::Scenario};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -69,7 +63,7 @@ async fn main() -> Result<ExitCode> {
     if !options.bench {
         return Ok(ExitCode::SUCCESS);
     }
-    api::dial::prefer_x25519();
+
     // Each simulated worker takes a file descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;

@@ -8,10 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    api::sets,
     figures::{self, Figure},
     plot,
 };
@@ -51,7 +51,8 @@ impl fmt::Display for Point {
 impl Results {
     pub fn open(home: &Path, binary: &Path) -> Result<Self> {
         let bytes = fs::read(binary).with_context(|| format!("reading {}", binary.display()))?;
-        let folder = home.join(data_encoding::HEXLOWER.encode(&sets::digest(&bytes)[..4]));
+        let folder =
+            home.join(data_encoding::HEXLOWER.encode(&digest(&SHA256, &bytes).as_ref()[..4]));
         fs::create_dir_all(&folder)?;
         let file = folder.join("results.json");
         let stored = match fs::read(&file) {

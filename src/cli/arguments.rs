@@ -11,8 +11,8 @@ use clap_complete::Shell;
 
 use super::{admin, gpu, logging, offline, prune};
 use crate::{
-    master, text,
-    worker::{self, plugins::nvidia::nvml},
+    devices::nvidia::{mps, nvml},
+    master, text, worker,
 };
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), env!("NODEMARK_VERSION_SUFFIX"));
@@ -60,10 +60,10 @@ pub enum Command {
     /// Look at this machine's GPUs, and clear their faults; needs no cluster
     Gpu(gpu::Options),
     /// Keep NVIDIA's MPS control daemons running; this is a pod of its own
-    Mps(worker::plugins::nvidia::mps::Options),
+    Mps(mps::Options),
     /// Make the worker's calls into NVML; the worker starts this itself, except under the GPU Operator
     #[command(name = nvml::SUBCOMMAND)]
-    NvmlHelper(nvml::Location),
+    NvmlHelper(nvml::HelperFlags),
     /// Remove all that nodemark owns from every Node; stop the master first
     Prune(prune::Options),
     /// Print a script that completes nodemark's commands and flags in a shell

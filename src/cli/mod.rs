@@ -3,7 +3,7 @@
 mod admin;
 mod arguments;
 mod gpu;
-mod heap;
+
 mod logging;
 mod objects;
 mod offline;
@@ -22,13 +22,15 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::arguments::Command;
-use crate::{master, text, worker};
+use crate::{
+    devices::nvidia::{mps, nvml},
+    master, text, worker,
+};
 
 /// Runs the command that the process's arguments name. The exit code is 0 for success, 1 for
 /// failure and 2 for wrong usage.
 #[must_use]
 pub fn main() -> ExitCode {
-    heap::share_among_threads();
     let arguments = match arguments::parse() {
         Ok(arguments) => arguments,
         Err(code) => return code,
@@ -62,10 +64,8 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Features(options) => offline::features(&options).await,
             Command::Labels(options) => offline::labels(options).await,
             Command::Gpu(options) => gpu::run(options).await,
-            Command::Mps(options) => {
-                Ok(worker::plugins::nvidia::mps::run(options, stop_signal()?).await?)
-            }
-            Command::NvmlHelper(location) => Ok(worker::plugins::nvidia::nvml::serve(location)?),
+            Command::Mps(options) => Ok(mps::run(options, stop_signal()?).await?),
+            Command::NvmlHelper(location) => Ok(nvml::serve(location)?),
             Command::Prune(options) => prune::run(options).await,
             Command::Completions { shell } => output::print(&arguments::completions(shell)),
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use serde::Serialize;
 
 use super::{
@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     api::v1::ExplainedItem,
+    devices::OfflineProviders,
     features::{FeaturesSpec, Packed, Report},
     files::config::{self, Source},
     master::config::{MasterConfig, Overrides, PolicyFlags, Settings},
@@ -20,12 +21,7 @@ use crate::{
         desired::{self, Contribution, NOTHING_PRESENT},
         explain::{LABELS_DENIED, Ledger, Party},
     },
-    worker::{
-        HostFlags,
-        config::WorkerConfig,
-        discovery::{self, Findings},
-        plugins::Selection,
-    },
+    worker::{HostFlags, config::WorkerConfig, discovery},
 };
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -39,7 +35,7 @@ pub struct FeaturesOptions {
     #[command(flatten)]
     host: HostFlags,
     #[command(flatten)]
-    plugins: Selection,
+    providers: OfflineProviders,
     /// The node's name [default: this machine's host name]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
@@ -179,11 +175,9 @@ impl FeaturesOptions {
         let host = self
             .host
             .host(self.node_name.clone().unwrap_or_else(host_name))?;
-        let gpus = match self.plugins.nvidia() {
-            Some(nvidia) => nvidia.scan(&host.root).await?,
-            None => Findings::default(),
-        };
-        let mut report = discovery::scan_with(&host, &loaded.value, gpus);
+        let devices = self.providers.scan(&host.root).await;
+        let devices = devices.map_err(|error| anyhow!(error))?;
+        let mut report = discovery::scan_with(&host, &loaded.value, devices);
         warnings.extend(loaded.warnings);
         warnings.append(&mut report.warnings);
         Ok(report)

@@ -1,8 +1,14 @@
-//! Reading the files that users write and the host's, and noticing when they change.
+//! Reading and writing files, noticing when they change, and keeping calls that may hang off the
+//! runtime.
 
+pub mod blocking;
+pub mod channel;
 pub mod config;
 pub mod dir;
 pub mod read;
+pub mod root;
+pub mod saved_config;
+pub mod state;
 pub mod watch;
 pub mod write;
 pub mod yaml;

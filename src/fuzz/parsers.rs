@@ -15,6 +15,7 @@ use crate::{
         nfd::{NodeFeature, NodeFeatureGroup},
         sets,
     },
+    devices::{faults::file::FaultFile, nvidia},
     features::{Attributes, Reading},
     files::{
         config::{self, GoDuration},
@@ -33,8 +34,7 @@ use crate::{
     },
     worker::{
         config::WorkerConfig,
-        discovery::{self, Findings, Host},
-        plugins::nvidia::{self, health::file::FaultFile},
+        discovery::{self, Host},
         topology,
     },
 };
@@ -127,7 +127,7 @@ pub fn worker_config(input: &[u8]) -> bool {
 }
 
 pub fn nvidia_config(input: &[u8]) -> bool {
-    config::<nvidia::config::Config>(input).is_some()
+    config::<nvidia::config::NvidiaConfig>(input).is_some()
 }
 
 /// The cluster's keys, and a token's header, claims and signature.
@@ -170,7 +170,7 @@ impl Scratch {
         };
         let mut config = WorkerConfig::default();
         config.core.feature_sources = sources.iter().map(|&name| name.into()).collect();
-        let report = discovery::scan_with(&host, &config, Findings::default());
+        let report = discovery::scan_with(&host, &config, Vec::new());
         report.warnings.iter().for_each(assert_showable);
         for (key, value) in &report.labels {
             assert_eq!(names::check_key(key).and(names::check_value(value)), Ok(()));
@@ -242,10 +242,10 @@ pub fn fault_file(input: &[u8]) -> bool {
     let scratch = Scratch::new();
     let file = FaultFile::new(&scratch.0);
     scratch.write(file.path(), input);
-    let Ok(ledger) = file.read() else {
+    let Ok(faults) = file.read() else {
         return false;
     };
-    let written = serde_json::to_vec(&ledger).unwrap();
-    assert_eq!(serde_json::from_slice(&written).ok(), Some(ledger));
+    let written = serde_json::to_vec(&faults).unwrap();
+    assert_eq!(serde_json::from_slice(&written).ok(), Some(faults));
     true
 }

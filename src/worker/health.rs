@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use prometheus_client::{
-    metrics::{counter::Counter, gauge::Gauge},
-    registry::Registry,
-};
+use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 use tokio::sync::watch;
 
-use super::{config::WorkerConfig, plugins, topology};
+use super::{config::WorkerConfig, reporter, topology};
 use crate::{
+    devices::{self, WorkerProviders},
     features::Report,
     files::config::Live,
     ops::http::{self, Probe, register},
@@ -19,11 +17,8 @@ type Reports = watch::Receiver<Option<Arc<Report>>>;
 type Configs = watch::Receiver<Live<WorkerConfig>>;
 
 pub struct Health {
-    pub connected: Gauge,
-    pub accepted: Counter,
-    pub refused: Counter,
-    pub stream_failures: Counter,
-    pub plugins: plugins::Metrics,
+    pub reporter: reporter::Metrics,
+    pub devices: devices::Metrics,
     pub topology: topology::Metrics,
     unknown_sets: Gauge,
     warnings: Gauge,
@@ -34,36 +29,12 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(reports: Reports, config: Configs, nvidia_config_error: Gauge) -> Self {
+    pub fn new(reports: Reports, config: Configs, providers: &WorkerProviders) -> Self {
         let mut registry = http::registry("nodemark_worker");
         let r = &mut registry;
-        let help = "1 while NVIDIA's config is bad, or the named one is missing";
-        register(r, "nvidia_config_error", help, nvidia_config_error);
+        providers.register_metrics(r);
         Self {
-            connected: register(
-                r,
-                "connected",
-                "1 while a stream to the master is open",
-                Gauge::default(),
-            ),
-            accepted: register(
-                r,
-                "reports_accepted",
-                "Reports that the master took",
-                Counter::default(),
-            ),
-            refused: register(
-                r,
-                "reports_refused",
-                "Reports that were past a limit",
-                Counter::default(),
-            ),
-            stream_failures: register(
-                r,
-                "stream_failures",
-                "Streams that broke or could not be opened",
-                Counter::default(),
-            ),
+            reporter: reporter::Metrics::new(r),
             unknown_sets: register(
                 r,
                 "unknown_sets",
@@ -82,7 +53,7 @@ impl Health {
                 "1 while the config file is bad and the last good one is in force",
                 Gauge::default(),
             ),
-            plugins: plugins::Metrics::new(r),
+            devices: devices::Metrics::new(r),
             topology: topology::Metrics::new(r),
             registry,
             reports,
@@ -95,7 +66,8 @@ impl Probe for Health {
     /// A worker stays ready when the master goes away: that is no fault of the worker's, and must not
     /// hold up a rollout that has got past it.
     fn unready(&self) -> Option<String> {
-        let waiting = self.accepted.get() == 0 && !self.config.borrow().value.core.no_publish;
+        let waiting =
+            self.reporter.accepted.get() == 0 && !self.config.borrow().value.core.no_publish;
         waiting.then(|| "the master has not accepted a report yet; the log says why".into())
     }
 

@@ -96,9 +96,13 @@ async fn one_plan(lab: &Lab<'_>) -> Result<f64> {
 pub async fn reconnect(lab: &mut Lab<'_>) -> Result<()> {
     let mut site = lab.settled_site().await?;
     let (mut audit, started) = (lab.cluster.audit()?, Instant::now());
-    site.fleet
-        .connect(&lab.cluster, &lab.setup.address, Duration::ZERO)
-        .await?;
+    crate::fleet::connect(
+        &mut site.fleet,
+        &lab.cluster,
+        &lab.setup.address,
+        Duration::ZERO,
+    )
+    .await?;
     lab.until_accepted(&site.fleet).await?;
     lab.until_current(&site.master).await?;
     lab.record(figures::RECONNECT, started.elapsed().as_secs_f64())?;

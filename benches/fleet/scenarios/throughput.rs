@@ -1,13 +1,13 @@
 //! Writes to every node: by the master, and then the same by the bare client.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
+use nodemark::bench::MachineReport;
 use tokio::time::Instant;
 
 use crate::{
     bare::{self, Node},
-    features::Report,
     figures::{self, Contest},
     lab::{Lab, Site},
     machines,
@@ -99,7 +99,7 @@ pub async fn unshared(lab: &mut Lab<'_>) -> Result<()> {
     lab.clear().await?;
     lab.unlabel().await?;
     let reports = lab.reports.iter().enumerate();
-    let reports = reports.map(|(index, report)| Arc::new(machines::unshared(index, report)));
+    let reports = reports.map(|(index, report)| machines::unshared(index, report));
     let (site, pass) = label(lab, &reports.collect::<Vec<_>>()).await?;
     lab.checked_nodes(None).await?;
     lab.record(figures::UNSHARED_RATE, pass.nodes_a_second)?;
@@ -108,7 +108,7 @@ pub async fn unshared(lab: &mut Lab<'_>) -> Result<()> {
 }
 
 /// From the start of the master's process to the last Node's patch.
-async fn label(lab: &Lab<'_>, reports: &[Arc<Report>]) -> Result<(Site, Pass)> {
+async fn label(lab: &Lab<'_>, reports: &[MachineReport]) -> Result<(Site, Pass)> {
     let mut audit = lab.cluster.audit()?;
     let (before, started) = (Pass::so_far(lab, None)?, Instant::now());
     let site = lab.launch(reports, 0).await?;

@@ -6,10 +6,7 @@ mod config;
 
 use std::{env, fs};
 
-use crate::{
-    master::config::MasterConfig,
-    worker::{config::WorkerConfig, plugins::nvidia},
-};
+use crate::{devices::nvidia, master::config::MasterConfig, worker::config::WorkerConfig};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference.md");
 /// From here on, the page is the other test's.
@@ -75,7 +72,7 @@ fn the_reference_has_every_command_flag_and_config_key() {
         CONFIG_FILES,
         &config::section::<MasterConfig>("master", "`nodemark master --config`"),
         &config::section::<WorkerConfig>("worker", "`nodemark worker --config`"),
-        &config::section::<nvidia::config::Config>("nvidia", "NVIDIA GPUs"),
+        &config::section::<nvidia::config::NvidiaConfig>("nvidia", "NVIDIA GPUs"),
         TOPOLOGY,
     ]
     .concat();

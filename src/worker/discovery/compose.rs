@@ -3,13 +3,16 @@
 use std::{
     collections::{BTreeSet, HashSet},
     sync::{Arc, LazyLock},
-    time::Duration,
 };
 
-use super::{labels::Labels, mistakes, source::Source};
+use super::{
+    findings::{Findings, LabelFile},
+    labels::LabelCollector,
+    source::Source,
+};
 use crate::{
     api::sets::MAX_WARNINGS,
-    features::{Attributes, Features, GPU_SET, Reading, Report},
+    features::{Features, Reading, Report},
     rules::{
         custom::{self, CustomRules},
         desired::{MAX_BYTES, item_bytes},
@@ -17,7 +20,7 @@ use crate::{
         names::{self, FEATURE_NAMESPACE},
     },
     text::showable,
-    worker::config::WorkerConfig,
+    worker::config::{WorkerConfig, mistakes},
 };
 
 /// A set that exists only to be unknown, which tells the master that labels may be missing.
@@ -26,32 +29,6 @@ pub const RULES_SET: &str = "custom.rules";
 const MAX_WARNING_BYTES: usize = 1024;
 
 static BUILT_IN_RULES: LazyLock<CustomRules> = LazyLock::new(CustomRules::built_in);
-
-/// What one source has to say.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Findings {
-    pub features: Features,
-    /// From `features.d`.
-    pub files: Vec<LabelFile>,
-    /// They come last. NFD's config did not filter GFD's labels, so it does not filter these.
-    pub gpu_labels: Attributes,
-    /// From `custom.d`.
-    pub rules: Vec<Arc<CustomRules>>,
-    pub warnings: Vec<String>,
-    /// How long until this changes even if no file does.
-    pub valid_for: Option<Duration>,
-    /// It includes something that has gone, but not yet for long enough to believe it.
-    pub provisional: bool,
-}
-
-/// The labels of one file in `features.d`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct LabelFile {
-    pub name: String,
-    pub labels: Attributes,
-    /// The keys whose value cannot be a label's.
-    pub invalid: Vec<String>,
-}
 
 /// The report. `may_run_rules` is an error if custom rules are to be left out, and says why.
 pub fn compose(
@@ -65,7 +42,7 @@ pub fn compose(
     let mut warnings = mistakes::in_settings(config);
     warnings.extend(findings.iter().flat_map(|found| found.warnings.clone()));
 
-    let mut labels = Labels::new(config.core.label_white_list.as_ref());
+    let mut labels = LabelCollector::new(config.core.label_white_list.as_ref());
     let switched_off =
         |source| (!config.core.labels(source)).then_some("core.labelSources leaves its source out");
     let is_used =
@@ -85,15 +62,16 @@ pub fn compose(
     } else if config.core.labels("custom") {
         let files = findings.iter().flat_map(|found| &found.rules);
         let lists = [&*BUILT_IN_RULES, &config.sources.custom].into_iter();
-        let outcome = custom::run(lists.chain(files.map(Arc::as_ref)), &features);
-        warnings.extend(outcome.errors.iter().map(ToString::to_string));
-        warnings.extend(labels.add_from_rules(outcome));
+        let result = custom::run(lists.chain(files.map(Arc::as_ref)), &features);
+        warnings.extend(result.errors.iter().map(ToString::to_string));
+        warnings.extend(labels.add_from_rules(result));
     }
     let files: Vec<_> = findings.iter().flat_map(|found| &found.files).collect();
     let too_large = too_large(&files);
+    let devices: Vec<_> = findings.iter().flat_map(|found| &found.devices).collect();
     for file in files {
-        let outdated = (file.name == "gfd" && features.get(GPU_SET).is_some())
-            .then_some("the worker's own GPU labels take the place of GFD's");
+        let mut replaced = devices.iter().filter_map(|found| found.replaces);
+        let outdated = replaced.find(|it| it.name == file.name).map(|it| it.reason);
         let name = format!("features.d/{}", file.name);
         let left_out = switched_off("local").or(outdated);
         if left_out.is_none() && too_large.contains(file.name.as_str()) {
@@ -108,16 +86,20 @@ pub fn compose(
             labels.hold(&name, file.invalid.clone(), why);
         }
     }
-    for found in findings {
-        labels.add_unfiltered("source nvidia", found.gpu_labels.clone());
+    for found in &devices {
+        labels.add_unfiltered(&format!("source {}", found.provider), found.labels.clone());
     }
+    let is_from_device = |set| {
+        devices
+            .iter()
+            .any(|found| found.features.get(set).is_some())
+    };
 
     let published = features.iter().filter_map(|(name, reading)| match reading {
         // Labels may be missing because of it, and the master must know to hold them.
         Reading::Unknown(reason) => Some((name.into(), Reading::Unknown(tidy(reason)))),
-        _ => {
-            (name == GPU_SET || config.core.publishes(name)).then(|| (name.into(), reading.clone()))
-        }
+        _ => (is_from_device(name) || config.core.publishes(name))
+            .then(|| (name.into(), reading.clone())),
     });
     Report {
         features: published.collect(),
@@ -126,8 +108,9 @@ pub fn compose(
     }
 }
 
-/// The largest files, as many as must be left out for a Node to be able to list the labels of the rest.
-/// The master sees to the sum of all inputs, but cannot tell files apart in a report so large.
+/// The largest files, as many as must be left out for the keys of the rest to fit in a Node's
+/// annotation. The master checks the total too, but cannot tell which file is at fault in a report
+/// that large.
 fn too_large<'a>(files: &[&'a LabelFile]) -> BTreeSet<&'a str> {
     let bytes = |file: &LabelFile| -> usize {
         (file

@@ -7,9 +7,9 @@ use std::{
 
 use super::{
     Host,
-    compose::{Findings, RULES_SET},
+    compose::RULES_SET,
     dropin::{Content, Parsed},
-    mistakes,
+    findings::Findings,
 };
 use crate::{
     features::Reading,
@@ -18,7 +18,7 @@ use crate::{
         yaml,
     },
     rules::custom::CustomRules,
-    worker::config::WorkerConfig,
+    worker::config::{WorkerConfig, mistakes},
 };
 
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl Content for RuleFile {
         Mistake::first_new(&new.content.mistakes, &old.content.mistakes).map_or(Ok(()), Err)
     }
 
-    /// What rules give depends on the machine, so old ones always fade out.
+    /// What rules give depends on the machine, so replaced rules always stay for the hold time.
     fn covers(&self, _: &Self) -> bool {
         false
     }

@@ -12,26 +12,28 @@ use tokio::{
 
 use super::{
     Host, SOURCES,
-    compose::{Findings, compose, tidy_all},
+    compose::{compose, tidy_all},
     custom::RuleFile,
     dropin::{Content, HOLD},
-    feed::{Feed, News, sleep_for},
+    findings::Findings,
     local::FeatureFile,
     source::Source,
+    task::{SourceTask, SourceUpdate, sleep_for},
     uevent::Uevents,
 };
 use crate::{
+    devices::DeviceFindings,
     features::Report,
-    files::config::Live,
-    worker::{config::WorkerConfig, errand},
+    files::{blocking, config::Live},
+    worker::config::WorkerConfig,
 };
 
 /// Sources that are woken together get this long to land in one report.
 const GATHER: Duration = Duration::from_millis(15);
 
 type Configs = watch::Receiver<Live<WorkerConfig>>;
-/// `None` until there is something to say, which the first report waits for.
-type Gpus = watch::Receiver<Option<Findings>>;
+/// `None` until every provider has a first result, which the first report waits for.
+type Devices = watch::Receiver<Option<Vec<DeviceFindings>>>;
 type Reports = watch::Sender<Option<Arc<Report>>>;
 
 /// Scans until every receiver is dropped. The value is `None` until the first pass has ended, and
@@ -40,7 +42,7 @@ pub fn follow(
     host: Host,
     state_dir: PathBuf,
     config: Configs,
-    gpus: Gpus,
+    devices: Devices,
 ) -> watch::Receiver<Option<Arc<Report>>> {
     follow_with(
         SOURCES,
@@ -48,7 +50,7 @@ pub fn follow(
         host,
         state_dir,
         config,
-        gpus,
+        devices,
     )
 }
 
@@ -58,30 +60,30 @@ pub(super) fn follow_with(
     host: Host,
     state_dir: PathBuf,
     config: Configs,
-    gpus: Gpus,
+    devices: Devices,
 ) -> watch::Receiver<Option<Arc<Report>>> {
     let (reports, receiver) = watch::channel(None);
     tokio::spawn(async move {
         let host = Arc::new(host);
-        let (sender, news) = mpsc::channel(sources.len() + 3);
+        let (sender, updates) = mpsc::channel(sources.len() + 3);
         let mut wakes = BTreeMap::<&str, Arc<Notify>>::new();
-        let mut feed = |name| Feed {
+        let mut task = |name| SourceTask {
             host: Arc::clone(&host),
             state_dir: state_dir.clone(),
             config: config.clone(),
             wake: Arc::clone(wakes.entry(name).or_default()),
-            news: sender.clone(),
+            updates: sender.clone(),
         };
         let mut tasks = JoinSet::new();
         for source in sources {
-            tasks.spawn(feed(source.name).follow_source(source));
+            tasks.spawn(task(source.name).follow_source(source));
         }
-        tasks.spawn(feed(FeatureFile::SOURCE).follow_folder::<FeatureFile>());
-        tasks.spawn(feed(RuleFile::SOURCE).follow_folder::<RuleFile>());
-        tasks.spawn(pass_on(gpus, config.clone(), sender));
+        tasks.spawn(task(FeatureFile::SOURCE).follow_folder::<FeatureFile>());
+        tasks.spawn(task(RuleFile::SOURCE).follow_folder::<RuleFile>());
+        tasks.spawn(forward_devices(devices, config.clone(), sender));
         tokio::select! {
             () = reports.closed() => {}
-            () = publish(sources, wakes.len() + 1, news, config.clone(), &reports) => {}
+            () = publish(sources, wakes.len() + 1, updates, config.clone(), &reports) => {}
             () = wake_by_the_clock(&wakes, config) => {}
             () = wake_on_hotplug(sources, &wakes, uevents) => {}
         }
@@ -89,15 +91,20 @@ pub(super) fn follow_with(
     receiver
 }
 
-/// What is known of GPUs is current under any config.
-async fn pass_on(mut gpus: Gpus, mut configs: Configs, news: mpsc::Sender<News>) {
+/// Forwards the device providers' findings. They do not depend on the config, so they are sent
+/// again with each new one.
+async fn forward_devices(
+    mut devices: Devices,
+    mut configs: Configs,
+    updates: mpsc::Sender<SourceUpdate>,
+) {
     loop {
         let config = Arc::clone(&configs.borrow_and_update().value);
-        let findings = gpus.borrow_and_update().clone();
-        if let Some(findings) = findings {
-            let source = "nvidia";
-            let _ = news
-                .send(News {
+        let findings = devices.borrow_and_update().clone();
+        if let Some(findings) = findings.map(Findings::of_devices) {
+            let source = "devices";
+            let _ = updates
+                .send(SourceUpdate {
                     source,
                     config,
                     findings,
@@ -105,7 +112,7 @@ async fn pass_on(mut gpus: Gpus, mut configs: Configs, news: mpsc::Sender<News>)
                 .await;
         }
         tokio::select! {
-            Ok(()) = gpus.changed() => {}
+            Ok(()) = devices.changed() => {}
             Ok(()) = configs.changed() => {}
             else => return,
         }
@@ -131,9 +138,9 @@ async fn wake_on_hotplug(
     let listen = async {
         let mut uevents = Uevents::new(socket?)?;
         loop {
-            let concern = uevents.next().await?;
-            let concerned = sources.iter().filter(|s| concern.includes(s.name));
-            for wake in concerned.filter_map(|source| wakes.get(source.name)) {
+            let affected = uevents.next().await?;
+            let to_rescan = sources.iter().filter(|s| affected.includes(s.name));
+            for wake in to_rescan.filter_map(|source| wakes.get(source.name)) {
                 wake.notify_one();
             }
         }
@@ -148,40 +155,40 @@ async fn wake_on_hotplug(
 
 async fn publish(
     sources: &'static [Source],
-    feeds: usize,
-    mut news: mpsc::Receiver<News>,
+    expected: usize,
+    mut updates: mpsc::Receiver<SourceUpdate>,
     config: Configs,
     reports: &Reports,
 ) {
-    let mut latest = BTreeMap::<&str, News>::new();
+    let mut latest = BTreeMap::<&str, SourceUpdate>::new();
     let mut logged = Vec::new();
     // `--oneshot` sends only the first report, so that one waits to see whether a removal lasts.
-    let mut patience = Some(Instant::now() + HOLD * 2);
+    let mut first_report_due = Some(Instant::now() + HOLD * 2);
     loop {
         tokio::select! {
-            Some(first) = news.recv() => {
+            Some(first) = updates.recv() => {
                 latest.insert(first.source, first);
                 sleep(GATHER).await;
             }
-            () = sleep_until(patience.unwrap_or_else(Instant::now)), if patience.is_some() => {
-                patience = None;
+            () = sleep_until(first_report_due.unwrap_or_else(Instant::now)), if first_report_due.is_some() => {
+                first_report_due = None;
             }
             else => return,
         }
-        while let Ok(more) = news.try_recv() {
+        while let Ok(more) = updates.try_recv() {
             latest.insert(more.source, more);
         }
 
         // Findings from before a config change would lack the sets that new rules count on.
         let live = config.borrow().clone();
-        let is_current = |news: &&News| Arc::ptr_eq(&news.config, &live.value);
+        let is_current = |update: &&SourceUpdate| Arc::ptr_eq(&update.config, &live.value);
         let current = latest.values().filter(is_current);
-        let findings: Vec<Findings> = current.map(|news| news.findings.clone()).collect();
+        let findings: Vec<Findings> = current.map(|update| update.findings.clone()).collect();
         let provisional = findings.iter().any(|findings| findings.provisional);
-        if findings.len() < feeds || (provisional && patience.is_some()) {
+        if findings.len() < expected || (provisional && first_report_due.is_some()) {
             continue;
         }
-        patience = None;
+        first_report_due = None;
 
         let mut report = compose_safely(sources, findings, Arc::clone(&live.value)).await;
         for warning in report.warnings.iter().filter(|&new| !logged.contains(new)) {
@@ -212,7 +219,7 @@ async fn compose_safely(
 ) -> Report {
     let inputs = Arc::new((findings, config));
     let shared = Arc::clone(&inputs);
-    errand::finish(move || compose(sources, &shared.0, &shared.1, Ok(())))
+    blocking::run_to_end(move || compose(sources, &shared.0, &shared.1, Ok(())))
         .await
         .unwrap_or_else(|error| compose(sources, &inputs.0, &inputs.1, Err(error.to_string())))
 }

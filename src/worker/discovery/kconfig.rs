@@ -10,8 +10,8 @@ use std::{
 use flate2::read::MultiGzDecoder;
 
 use super::{
-    outcome::{Gaps, Outcome},
-    source::{Context, release},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, release},
 };
 use crate::{
     features::{Attributes, FeatureSet, Reading},
@@ -36,7 +36,7 @@ const PATHS: [&str; 11] = [
     "boot/config-{}",
 ];
 
-pub fn read(context: &Context) -> Result<Outcome, ReadError> {
+pub fn read(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let release = release(context);
     let given = Some(&context.config.sources.kernel.kconfig_file).filter(|file| !file.is_empty());
     let given = given.map(|file| {
@@ -55,14 +55,14 @@ pub fn read(context: &Context) -> Result<Outcome, ReadError> {
         let zipped = path.extension().is_some_and(|extension| extension == "gz");
         let parse = |file| parse(file, zipped, known).map_err(|cause| ReadError::new(path, cause));
         match file.and_then(parse) {
-            Ok(set) => return Ok(Outcome::Found(set, gaps)),
+            Ok(set) => return Ok(ReadResult::Found(set, gaps)),
             Err(error) if error.is_not_found() => {}
-            Err(error) => gaps.note(&error),
+            Err(error) => gaps.add(&error),
         }
     }
     Ok(match gaps.first() {
-        Some(reason) => Outcome::Failed(reason.clone()),
-        None => Outcome::Missing {
+        Some(reason) => ReadResult::Failed(reason.clone()),
+        None => ReadResult::Missing {
             reason: format!("the config of kernel {} has gone", release?),
             otherwise: None,
         },
@@ -92,7 +92,7 @@ fn parse(mut file: File, zipped: bool, known: &Reading) -> io::Result<Arc<Featur
     Ok(Arc::new(FeatureSet::of_attributes(options)))
 }
 
-fn for_each_option(file: &File, zipped: bool, mut visit: impl FnMut(&str, &str)) -> io::Result<()> {
+fn for_each_option(file: &File, zipped: bool, mut each: impl FnMut(&str, &str)) -> io::Result<()> {
     let text: Box<dyn Read> = if zipped {
         Box::new(MultiGzDecoder::new(file))
     } else {
@@ -104,7 +104,7 @@ fn for_each_option(file: &File, zipped: bool, mut visit: impl FnMut(&str, &str))
         if let Some(option) = String::from_utf8_lossy(&line).strip_prefix("CONFIG_")
             && let Some((name, value)) = option.split_once('=')
         {
-            visit(name, value.trim_end().trim_matches('"'));
+            each(name, value.trim_end().trim_matches('"'));
         }
         line.clear();
     }

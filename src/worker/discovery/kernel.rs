@@ -2,13 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use super::{
     kconfig,
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, attributes, is_number, release, true_if},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, attributes, is_number, release, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -19,48 +16,27 @@ use crate::{
 pub const SOURCE: Source = Source {
     name: "kernel",
     sets: &[
-        Set::new("kernel.version", |context| {
+        SetReader::new("kernel.version", |context| {
             Ok(FeatureSet::of_attributes(parse_version(&release(context)?)).into())
         }),
-        Set::new("kernel.config", kconfig::read).valid_for(|context| {
+        SetReader::new("kernel.config", kconfig::read).valid_for(|context| {
             let file = &context.config.sources.kernel.kconfig_file;
             Some(format!("{} {file}", release(context).ok()?).trim().into())
         }),
-        Set::new("kernel.loadedmodule", |context| {
+        SetReader::new("kernel.loadedmodule", |context| {
             Ok(FeatureSet::of_flags(loaded_modules(context)?).into())
         })
         .valid_for(|context| release(context).ok()),
-        Set::new("kernel.enabledmodule", enabled_modules)
+        SetReader::new("kernel.enabledmodule", enabled_modules)
             .valid_for(|context| release(context).ok()),
-        Set::new("kernel.selinux", selinux),
-        Set::in_sysfs("kernel.kvm", |context| {
+        SetReader::new("kernel.selinux", selinux),
+        SetReader::in_sysfs("kernel.kvm", |context| {
             let enabled = context.root.has("sys/devices/virtual/misc/kvm")?;
-            Ok(Outcome::attributes([("enabled", enabled.to_string())]))
+            Ok(ReadResult::attributes([("enabled", enabled.to_string())]))
         }),
     ],
     labels,
 };
-
-/// `sources.kernel`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
-#[schemars(rename = "KernelConfig")]
-pub struct Config {
-    /// A kernel config to try before the usual places. The host root is not put in front.
-    pub kconfig_file: String,
-    /// The options that become labels, without `CONFIG_`.
-    pub config_opts: Vec<String>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        let options = ["NO_HZ", "NO_HZ_IDLE", "NO_HZ_FULL", "PREEMPT"];
-        Self {
-            kconfig_file: String::new(),
-            config_opts: options.map(String::from).into(),
-        }
-    }
-}
 
 fn parse_version(release: &str) -> Attributes {
     let full = release.replace(
@@ -81,7 +57,7 @@ fn parse_version(release: &str) -> Attributes {
     version
 }
 
-fn loaded_modules(context: &Context) -> Result<BTreeSet<String>, ReadError> {
+fn loaded_modules(context: &ReadContext) -> Result<BTreeSet<String>, ReadError> {
     let text = context.root.text("proc/modules")?;
     let names = text
         .lines()
@@ -89,14 +65,14 @@ fn loaded_modules(context: &Context) -> Result<BTreeSet<String>, ReadError> {
     Ok(names.map(String::from).collect())
 }
 
-fn enabled_modules(context: &Context) -> Result<Outcome, ReadError> {
+fn enabled_modules(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let path = format!("lib/modules/{}/modules.builtin", release(context)?);
     let text = context.root.text(&path)?;
     let mut gaps = Gaps::default();
     let mut modules = match loaded_modules(context) {
         // A kernel that cannot load modules has no such list.
         Err(error) if error.is_not_found() => {
-            gaps.note(&error);
+            gaps.add(&error);
             BTreeSet::new()
         }
         loaded => loaded?,
@@ -108,10 +84,10 @@ fn enabled_modules(context: &Context) -> Result<Outcome, ReadError> {
     Ok(gaps.around(FeatureSet::of_flags(modules)))
 }
 
-fn selinux(context: &Context) -> Result<Outcome, ReadError> {
+fn selinux(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let enforce = optional(context.root.enter("sys/fs")?.text("selinux/enforce"))?;
     let enabled = enforce.is_some_and(|enforce| enforce.starts_with('1'));
-    Ok(Outcome::attributes([("enabled", enabled.to_string())]))
+    Ok(ReadResult::attributes([("enabled", enabled.to_string())]))
 }
 
 fn labels(features: &Features, config: &WorkerConfig) -> Attributes {

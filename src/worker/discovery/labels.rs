@@ -10,22 +10,13 @@ use crate::{
         names,
         pattern::Pattern,
     },
-    text::shorten,
+    worker::config::check_label,
 };
-
-/// Why the API server would refuse this label.
-pub fn check_label(key: &str, value: &str) -> Result<(), String> {
-    let checked = names::check_key(key).and_then(|()| names::check_value(value));
-    checked.map_err(|error| {
-        let (key, value) = (shorten(key, 120), shorten(value, 120));
-        format!("\"{key}={value}\" cannot be a label: {error}")
-    })
-}
 
 /// As the source of a hold, this stands for each of the worker's own rules.
 const ANY_RULE: &str = "worker rule ";
 
-pub struct Labels<'a> {
+pub struct LabelCollector<'a> {
     /// `core.labelWhiteList`.
     allowed: Option<&'a Pattern>,
     asked: Attributes,
@@ -33,7 +24,7 @@ pub struct Labels<'a> {
     holds: Vec<LabelHold>,
 }
 
-impl<'a> Labels<'a> {
+impl<'a> LabelCollector<'a> {
     pub fn new(allowed: Option<&'a Pattern>) -> Self {
         Self {
             allowed,
@@ -56,7 +47,7 @@ impl<'a> Labels<'a> {
                 Some(reason) => Some(reason.into()),
                 None => self.take(&key, &value, &mut warnings),
             };
-            self.note(source, key, value, dropped);
+            self.record_origin(source, key, value, dropped);
         }
         warnings
     }
@@ -90,7 +81,7 @@ impl<'a> Labels<'a> {
     pub fn add_unfiltered(&mut self, source: &str, labels: Attributes) {
         for (key, value) in labels {
             self.asked.insert(key.clone(), value.clone());
-            self.note(source, key, value, None);
+            self.record_origin(source, key, value, None);
         }
     }
 
@@ -128,7 +119,7 @@ impl<'a> Labels<'a> {
         None
     }
 
-    fn note(&mut self, source: &str, key: String, value: String, dropped: Option<String>) {
+    fn record_origin(&mut self, source: &str, key: String, value: String, dropped: Option<String>) {
         self.origins.push(Origin {
             source: source.into(),
             key,

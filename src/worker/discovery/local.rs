@@ -11,15 +11,14 @@ use jiff::Timestamp;
 
 use super::{
     Host,
-    compose::{Findings, LabelFile},
     dropin::{Content, Parsed},
-    labels::check_label,
+    findings::{Findings, LabelFile},
 };
 use crate::{
     features::{Attributes, FeatureSet, Reading},
     rules::names,
     text::shorten,
-    worker::config::WorkerConfig,
+    worker::config::{WorkerConfig, check_label},
 };
 
 /// The most lines of one file that get a warning each.

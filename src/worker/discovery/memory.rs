@@ -1,8 +1,8 @@
 //! NUMA nodes, swap, huge pages and persistent memory.
 
 use super::{
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, attributes, instances, true_if},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, attributes, instances, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features, Packed},
@@ -13,33 +13,33 @@ use crate::{
 pub const SOURCE: Source = Source {
     name: "memory",
     sets: &[
-        Set::new("memory.numa", numa),
-        Set::new("memory.swap", swap),
-        Set::new("memory.hugepages", huge_pages),
-        Set::in_sysfs("memory.nv", persistent),
+        SetReader::new("memory.numa", numa),
+        SetReader::new("memory.swap", swap),
+        SetReader::new("memory.hugepages", huge_pages),
+        SetReader::in_sysfs("memory.nv", persistent),
     ],
     labels,
 };
 
-fn numa(context: &Context) -> Result<Outcome, ReadError> {
+fn numa(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let count = context.root.enter("sys/bus/node/devices")?.names()?.len();
-    Ok(Outcome::attributes([
+    Ok(ReadResult::attributes([
         ("is_numa", (count > 1).to_string()),
         ("node_count", count.to_string()),
     ]))
 }
 
-fn swap(context: &Context) -> Result<Outcome, ReadError> {
+fn swap(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let table = context.root.text("proc/swaps")?;
     // The first line is a heading.
     let enabled = table.lines().count() > 1;
-    Ok(Outcome::attributes([("enabled", enabled.to_string())]))
+    Ok(ReadResult::attributes([("enabled", enabled.to_string())]))
 }
 
-fn huge_pages(context: &Context) -> Result<Outcome, ReadError> {
+fn huge_pages(context: &ReadContext) -> Result<ReadResult, ReadError> {
     const PATH: &str = "sys/kernel/mm/hugepages";
     let Some(dir) = optional(context.root.enter(PATH))? else {
-        let none = Outcome::attributes([("enabled", "false".into())]);
+        let none = ReadResult::attributes([("enabled", "false".into())]);
         return Ok(none.unless_remembered(&context.root.show(PATH)));
     };
     let (mut pages, mut gaps) = (Attributes::new(), Gaps::default());
@@ -66,7 +66,7 @@ fn resource_name(folder: &str) -> Option<String> {
     Some(format!("hugepages-{size}{unit}"))
 }
 
-fn persistent(context: &Context) -> Result<Outcome, ReadError> {
+fn persistent(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let (mut devices, mut gaps) = (Vec::new(), Gaps::default());
     // The bus comes and goes with the module libnvdimm.
     let bus = context.root.enter("sys/bus/nd/devices");

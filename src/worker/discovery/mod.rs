@@ -1,31 +1,30 @@
 //! Reads what a machine has, and says which labels follow from it.
 //!
 //! A source that fails is unknown, not absent. So each pass has three steps: a [`source`] or a
-//! [`dropin`] folder is read, the result is weighed against what was last known ([`recall`]), and
-//! [`compose`] makes one report of all findings. [`scan_with`] does that once, with nothing remembered;
+//! [`dropin`] folder is read, [`last_good`] values replace what could not be read, and [`compose`]
+//! makes one report of all findings. [`scan_with`] does that once, with no saved state;
 //! [`follow()`] keeps doing it.
 
 mod compose;
 mod cpu;
 mod custom;
-mod devices;
-pub(super) mod dropin;
+mod dropin;
 mod fake;
-mod feed;
+mod findings;
 mod follow;
 mod kconfig;
 mod kernel;
 mod labels;
+mod last_good;
 mod local;
 mod memory;
-pub(super) mod mistakes;
 mod network;
-mod outcome;
 mod pci;
-mod recall;
+mod read_result;
 mod source;
 mod storage;
 mod system;
+mod task;
 #[cfg(test)]
 mod tests;
 mod uevent;
@@ -35,20 +34,22 @@ use std::path::{Path, PathBuf};
 
 use tokio::time::Instant;
 
-pub use self::{
-    compose::Findings, cpu::Config as CpuConfig, devices::Config as DevicesConfig,
-    fake::Config as FakeConfig, follow::follow, kernel::Config as KernelConfig, pci::Pci, usb::Usb,
-};
 use self::{
     compose::compose,
     custom::RuleFile,
-    dropin::{Boot, Content, Folder, Known, Listing, Saved},
+    dropin::{Boot, Content, DropInFolder, Known, Listing, SavedTexts},
+    findings::Findings,
+    last_good::LastGood,
     local::FeatureFile,
-    recall::LastGood,
     source::Source,
 };
 use super::config::WorkerConfig;
-use crate::features::{Features, Report};
+use crate::{
+    devices::DeviceFindings,
+    features::{Features, Report},
+};
+
+pub use self::follow::follow;
 
 /// The sources that are built in, unlike `local` and `custom`, which read users' files.
 const SOURCES: &[Source] = &[
@@ -82,20 +83,20 @@ impl Host {
 
 #[cfg(test)]
 fn scan(host: &Host, config: &WorkerConfig) -> Report {
-    scan_with(host, config, Findings::default())
+    scan_with(host, config, Vec::new())
 }
 
 /// One blocking pass, with nothing remembered.
-pub fn scan_with(host: &Host, config: &WorkerConfig, gpus: Findings) -> Report {
+pub fn scan_with(host: &Host, config: &WorkerConfig, devices: Vec<DeviceFindings>) -> Report {
     let read = |source: &Source| {
         let attempts = source.read(host, config, &Features::default());
-        LastGood::default().weigh(attempts, Path::new(""))
+        LastGood::default().update(attempts, Path::new(""))
     };
     let sources = SOURCES.iter().filter(|s| config.core.reads(s.name));
     let mut findings: Vec<Findings> = sources.map(read).collect();
     findings.extend(scan_folder::<FeatureFile>(host, config));
     findings.extend(scan_folder::<RuleFile>(host, config));
-    findings.push(gpus);
+    findings.push(Findings::of_devices(devices));
     compose(SOURCES, &findings, config, Ok(()))
 }
 
@@ -103,6 +104,6 @@ fn scan_folder<T: Content>(host: &Host, config: &WorkerConfig) -> Option<Finding
     T::is_on(config).then(|| {
         let (path, now) = (T::folder(host), Instant::now());
         let listing = Listing::<T>::read(&path, &Known::new());
-        Folder::new(path, Saved::new(), now).weigh(listing, Path::new(""), now)
+        DropInFolder::new(path, SavedTexts::new(), now).update(listing, Path::new(""), now)
     })
 }

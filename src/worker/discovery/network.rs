@@ -1,8 +1,8 @@
 //! Network interfaces.
 
 use super::{
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, instances, true_if},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, instances, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -13,14 +13,14 @@ use crate::{
 pub const SOURCE: Source = Source {
     name: "network",
     sets: &[
-        Set::new("network.device", |context| interfaces(context, true)),
-        Set::new("network.virtual", |context| interfaces(context, false)),
+        SetReader::new("network.device", |context| interfaces(context, true)),
+        SetReader::new("network.virtual", |context| interfaces(context, false)),
     ],
     labels,
 };
 
 /// The interfaces that have a device behind them, or those that do not.
-fn interfaces(context: &Context, physical: bool) -> Result<Outcome, ReadError> {
+fn interfaces(context: &ReadContext, physical: bool) -> Result<ReadResult, ReadError> {
     let (mut interfaces, mut gaps) = (Vec::new(), Gaps::default());
     for (name, dir) in context.root.enter("sys/class/net")?.folders()? {
         if dir.has("device")? != physical {

@@ -1,38 +1,20 @@
 //! PCI devices.
 
 use super::{
-    devices::Bus,
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, instances},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, instances},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
     files::dir::{Dir, ReadError, optional},
-    worker::config::WorkerConfig,
+    worker::config::{Bus, Pci, WorkerConfig},
 };
 
 pub const SOURCE: Source = Source {
     name: Pci::NAME,
-    sets: &[Set::new("pci.device", devices)],
+    sets: &[SetReader::new("pci.device", devices)],
     labels,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pci;
-
-impl Bus for Pci {
-    const NAME: &str = "pci";
-    const FIELDS: &[&str] = &[
-        "class",
-        "vendor",
-        "device",
-        "subsystem_vendor",
-        "subsystem_device",
-    ];
-    const DEFAULT_FIELDS: &[&str] = &["class", "vendor"];
-    // Display controllers, co-processors and accelerators.
-    const DEFAULT_CLASSES: &[&str] = &["03", "0b40", "12"];
-}
 
 const OPTIONAL: [&str; 3] = [
     "sriov_totalvfs",
@@ -40,7 +22,7 @@ const OPTIONAL: [&str; 3] = [
     "iommu/intel-iommu/version",
 ];
 
-fn devices(context: &Context) -> Result<Outcome, ReadError> {
+fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let (mut devices, mut gaps) = (Vec::new(), Gaps::default());
     let bus = context.root.enter("sys/bus/pci/devices")?;
     for name in bus.names()? {

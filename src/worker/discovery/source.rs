@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use super::{Host, outcome::Outcome};
+use super::{Host, read_result::ReadResult};
 use crate::{
     features::{Attributes, Features, Packed},
     files::dir::{Dir, ReadError},
@@ -12,22 +12,22 @@ use crate::{
 /// Sets that are switched on and off together, and the labels that follow from them.
 pub struct Source {
     pub name: &'static str,
-    pub sets: &'static [Set],
+    pub sets: &'static [SetReader],
     /// The built-in labels, without their namespace and `<source>-`.
     pub labels: fn(&Features, &WorkerConfig) -> Attributes,
 }
 
-pub struct Set {
+pub struct SetReader {
     pub name: &'static str,
     read: Reader,
     mount: Option<&'static str>,
-    scope: fn(&Context) -> Option<String>,
+    scope: fn(&ReadContext) -> Option<String>,
 }
 
-type Reader = fn(&Context) -> Result<Outcome, ReadError>;
+type Reader = fn(&ReadContext) -> Result<ReadResult, ReadError>;
 
 /// What a reader may look at.
-pub struct Context<'a> {
+pub struct ReadContext<'a> {
     /// The set that is asked for.
     pub set: &'static str,
     pub root: Dir<'a>,
@@ -41,12 +41,12 @@ pub struct Context<'a> {
 #[derive(Clone, Debug)]
 pub struct Attempt {
     pub set: &'static str,
-    pub outcome: Outcome,
-    /// See [`Set::valid_for`]. `None` if the set has no scope, or if that is not known either.
+    pub result: ReadResult,
+    /// See [`SetReader::valid_for`]. `None` if the set has no scope, or if that is not known either.
     pub scope: Option<String>,
 }
 
-impl Set {
+impl SetReader {
     pub const fn new(name: &'static str, read: Reader) -> Self {
         Self {
             name,
@@ -56,7 +56,8 @@ impl Set {
         }
     }
 
-    /// A set that takes a missing file for an answer, which it is only while `/sys` is there.
+    /// A set for which a missing file means "not present". That is believed only while `/sys` is
+    /// mounted.
     pub const fn in_sysfs(name: &'static str, read: Reader) -> Self {
         Self {
             mount: Some("sys"),
@@ -65,19 +66,19 @@ impl Set {
     }
 
     /// A value is forgotten when `scope` changes: one kernel's config says nothing of the next.
-    pub const fn valid_for(self, scope: fn(&Context) -> Option<String>) -> Self {
+    pub const fn valid_for(self, scope: fn(&ReadContext) -> Option<String>) -> Self {
         Self { scope, ..self }
     }
 
-    fn attempt(&self, context: &Context) -> Attempt {
+    fn attempt(&self, context: &ReadContext) -> Attempt {
         let lost = || lost_mount(&context.root, self.mount?);
         let lost_before = lost();
-        let outcome = (self.read)(context).unwrap_or_else(Outcome::from);
+        let result = (self.read)(context).unwrap_or_else(ReadResult::from);
         Attempt {
             set: self.name,
-            outcome: match lost_before.or_else(lost) {
-                Some(path) => outcome.unless_remembered(&path),
-                None => outcome,
+            result: match lost_before.or_else(lost) {
+                Some(path) => result.unless_remembered(&path),
+                None => result,
             },
             scope: (self.scope)(context),
         }
@@ -94,9 +95,9 @@ fn lost_mount(root: &Dir, mount: &str) -> Option<PathBuf> {
 }
 
 impl Source {
-    /// Reads every set. This blocks, for as long as a driver or a disk likes.
+    /// Reads every set. This blocks, and may hang in a driver or on a disk.
     pub fn read(&self, host: &Host, config: &WorkerConfig, remembered: &Features) -> Vec<Attempt> {
-        let context = |set: &Set| Context {
+        let context = |set: &SetReader| ReadContext {
             set: set.name,
             root: Dir::root(&host.root),
             node_name: &host.node_name,
@@ -111,9 +112,9 @@ impl Source {
 
     /// Stands in for a [`Self::read`] that did not come back.
     pub fn failed(&self, reason: &str) -> Vec<Attempt> {
-        let failed = |set: &Set| Attempt {
+        let failed = |set: &SetReader| Attempt {
             set: set.name,
-            outcome: Outcome::Failed(reason.to_owned()),
+            result: ReadResult::Failed(reason.to_owned()),
             scope: None,
         };
         self.sets.iter().map(failed).collect()
@@ -147,7 +148,7 @@ pub fn is_number(text: &str) -> bool {
 }
 
 /// The kernel's release, as `uname -r` prints it.
-pub fn release(context: &Context) -> Result<String, ReadError> {
+pub fn release(context: &ReadContext) -> Result<String, ReadError> {
     const PATH: &str = "proc/sys/kernel/osrelease";
     let release = context.root.text(PATH)?;
     if release.is_empty() {

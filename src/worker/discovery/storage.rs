@@ -1,8 +1,8 @@
 //! Block devices.
 
 use super::{
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, instances, true_if},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, instances, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet},
@@ -11,7 +11,7 @@ use crate::{
 
 pub const SOURCE: Source = Source {
     name: "storage",
-    sets: &[Set::new("storage.block", disks)],
+    sets: &[SetReader::new("storage.block", disks)],
     labels: |features, _| {
         let disks = instances(features, "storage.block");
         let solid = disks.iter().any(|disk| disk.has("rotational", "0"));
@@ -19,7 +19,7 @@ pub const SOURCE: Source = Source {
     },
 };
 
-fn disks(context: &Context) -> Result<Outcome, ReadError> {
+fn disks(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let (mut disks, mut gaps) = (Vec::new(), Gaps::default());
     for (name, dir) in context.root.enter("sys/block")?.folders()? {
         let mut disk = Attributes::from([("name".into(), name)]);

@@ -1,8 +1,8 @@
 //! The node's name, its operating system and its firmware's description of it.
 
 use super::{
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, attributes, is_number},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, attributes, is_number},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -13,14 +13,14 @@ use crate::{
 pub const SOURCE: Source = Source {
     name: "system",
     sets: &[
-        Set::new("system.name", |context| {
-            Ok(Outcome::attributes([(
+        SetReader::new("system.name", |context| {
+            Ok(ReadResult::attributes([(
                 "nodename",
                 context.node_name.into(),
             )]))
         }),
-        Set::new("system.osrelease", os_release),
-        Set::new("system.dmiid", dmi),
+        SetReader::new("system.osrelease", os_release),
+        SetReader::new("system.dmiid", dmi),
     ],
     labels,
 };
@@ -56,16 +56,16 @@ const DMI_FILES: [&str; 16] = [
     "sys_vendor",
 ];
 
-fn os_release(context: &Context) -> Result<Outcome, ReadError> {
+fn os_release(context: &ReadContext) -> Result<ReadResult, ReadError> {
     const PATH: &str = "etc/os-release";
     let release = parse_os_release(&context.root.text(PATH)?);
     let empty = release.is_empty();
-    let outcome = Outcome::from(FeatureSet::of_attributes(release));
+    let result = ReadResult::from(FeatureSet::of_attributes(release));
     // A file that is mounted on its own leaves an empty one behind.
     Ok(if empty {
-        outcome.unless_remembered(&context.root.show(PATH))
+        result.unless_remembered(&context.root.show(PATH))
     } else {
-        outcome
+        result
     })
 }
 
@@ -87,7 +87,7 @@ fn parse_os_release(text: &str) -> Attributes {
     release
 }
 
-fn dmi(context: &Context) -> Result<Outcome, ReadError> {
+fn dmi(context: &ReadContext) -> Result<ReadResult, ReadError> {
     const PATH: &str = "sys/devices/virtual/dmi/id";
     let dir = context.root.enter(PATH)?;
     let (mut found, mut gaps) = (Attributes::new(), Gaps::default());
@@ -96,8 +96,8 @@ fn dmi(context: &Context) -> Result<Outcome, ReadError> {
     }
     Ok(match gaps.first() {
         _ if !found.is_empty() => gaps.around(FeatureSet::of_attributes(found)),
-        Some(reason) => Outcome::Failed(reason.clone()),
-        None => Outcome::missing(&context.root.show(PATH)),
+        Some(reason) => ReadResult::Failed(reason.clone()),
+        None => ReadResult::missing(&context.root.show(PATH)),
     })
 }
 

@@ -1,4 +1,4 @@
-//! The kernel's news of devices that come and go.
+//! The kernel's hotplug events.
 
 use std::{io, os::fd::OwnedFd, time::Duration};
 
@@ -15,20 +15,20 @@ use tokio::{
 const SETTLE: Duration = Duration::from_millis(200);
 /// The least time between two rescans, however many events come.
 const MIN_GAP: Duration = Duration::from_secs(1);
-/// Events read in one go. More than that count as news of everything.
+/// The most events that are read at once. With more, every source is read again.
 const MAX_BATCH: usize = 4096;
 /// The multicast group on which the kernel itself sends, unlike udev.
 const KERNEL_GROUP: u32 = 1;
 
 /// The sources that events concern.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Concern {
+pub struct AffectedSources {
     everything: bool,
     network: bool,
     storage: bool,
 }
 
-impl Concern {
+impl AffectedSources {
     const EVERYTHING: Self = Self {
         everything: true,
         network: false,
@@ -47,7 +47,7 @@ impl Concern {
         let field = |key| event.split('\0').find_map(|pair| pair.strip_prefix(key));
         let is_virtual = field("DEVPATH=").is_some_and(|p| p.starts_with("/devices/virtual/"));
         match field("SUBSYSTEM=").unwrap_or_default() {
-            // Pods bring these all day long.
+            // Pods add and remove these all the time, so they cause no full scan.
             "net" if is_virtual => self.network = true,
             "block" if is_virtual => self.storage = true,
             // Real hardware shows up in several sources, and the event for its interface reaches
@@ -91,35 +91,35 @@ impl Uevents {
     }
 
     /// Waits for events that matter. The wait runs from the first one, so a storm cannot prolong it.
-    pub async fn next(&mut self) -> io::Result<Concern> {
+    pub async fn next(&mut self) -> io::Result<AffectedSources> {
         loop {
             self.socket.readable().await?.retain_ready();
             sleep_until(self.not_before.max(Instant::now() + SETTLE)).await;
-            let concern = self.drain().await?;
-            if concern != Concern::default() {
+            let affected = self.drain().await?;
+            if affected != AffectedSources::default() {
                 self.not_before = Instant::now() + MIN_GAP;
-                return Ok(concern);
+                return Ok(affected);
             }
         }
     }
 
-    async fn drain(&self) -> io::Result<Concern> {
+    async fn drain(&self) -> io::Result<AffectedSources> {
         let mut ready = self.socket.readable().await?;
-        let mut concern = Concern::default();
+        let mut affected = AffectedSources::default();
         let mut buffer = [0; 4096];
         for _ in 0..MAX_BATCH {
             match net::recv(&self.socket, &mut buffer[..], RecvFlags::DONTWAIT) {
-                Ok((length, _)) => concern.add(&buffer[..length]),
+                Ok((length, _)) => affected.add(&buffer[..length]),
                 Err(Errno::AGAIN) => {
                     ready.clear_ready();
-                    return Ok(concern);
+                    return Ok(affected);
                 }
                 // The kernel has dropped events, and any of them may have mattered.
-                Err(Errno::NOBUFS) => concern = Concern::EVERYTHING,
+                Err(Errno::NOBUFS) => affected = AffectedSources::EVERYTHING,
                 Err(Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(Concern::EVERYTHING)
+        Ok(AffectedSources::EVERYTHING)
     }
 }

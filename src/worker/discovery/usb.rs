@@ -1,32 +1,20 @@
 //! USB devices.
 
 use super::{
-    devices::Bus,
-    outcome::{Gaps, Outcome},
-    source::{Context, Set, Source, instances},
+    read_result::{Gaps, ReadResult},
+    source::{ReadContext, SetReader, Source, instances},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
     files::dir::{Dir, ReadError, optional},
-    worker::config::WorkerConfig,
+    worker::config::{Bus, Usb, WorkerConfig},
 };
 
 pub const SOURCE: Source = Source {
     name: Usb::NAME,
-    sets: &[Set::in_sysfs("usb.device", devices)],
+    sets: &[SetReader::in_sysfs("usb.device", devices)],
     labels,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Usb;
-
-impl Bus for Usb {
-    const NAME: &str = "usb";
-    const FIELDS: &[&str] = &["class", "vendor", "device", "serial"];
-    const DEFAULT_FIELDS: &[&str] = &["class", "vendor", "device"];
-    // Video, and the three catch-all classes in which accelerators turn up.
-    const DEFAULT_CLASSES: &[&str] = &["0e", "ef", "fe", "ff"];
-}
 
 const FILES: [(&str, &str); 4] = [
     ("class", "bDeviceClass"),
@@ -35,7 +23,7 @@ const FILES: [(&str, &str); 4] = [
     ("serial", "serial"),
 ];
 
-fn devices(context: &Context) -> Result<Outcome, ReadError> {
+fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let (mut devices, mut gaps) = (Vec::new(), Gaps::default());
     // The bus comes and goes with the module usbcore.
     let bus = context.root.enter("sys/bus/usb/devices");

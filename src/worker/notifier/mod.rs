@@ -1,7 +1,7 @@
 //! Says when what the kubelet has handed out may have changed.
 //!
 //! It does nothing until asked, so a slow reader holds nothing up: what happened meanwhile comes as
-//! one event. Renames, missing folders, lost events and a lack of inotify are [`Watch`]'s business.
+//! one trigger. [`Watch`] handles renames, missing folders, lost events and a lack of inotify.
 
 #[cfg(test)]
 mod tests;
@@ -25,13 +25,14 @@ const STATE_FILES: [&str; 3] = [
 ];
 /// It has a folder for each pod. No state file is written when a pod gives back a device.
 const PODS: &str = "pods";
-/// The kubelet may write a file before its API shows the change. So more looks follow, with these
-/// gaps. The first is longer than a burst is held back, so that none falls inside a burst.
+/// The kubelet may write a file before its API shows the change. So more scans follow, with these
+/// gaps. The first is longer than [`Watch`] delays a burst of events, so that none falls inside a
+/// burst.
 const FOLLOW_UPS: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(1600)];
 
-/// Why it is time to look.
+/// Why it is time to scan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum Trigger {
     Start,
     Interval,
     /// A state file changed, a pod came or went, or the kubelet started. Or any of that may have.
@@ -42,7 +43,7 @@ pub enum Event {
     Retry,
 }
 
-impl Event {
+impl Trigger {
     pub fn name(self) -> &'static str {
         match self {
             Self::Start => "start",
@@ -60,7 +61,7 @@ pub struct Notifier {
     interval: Option<Duration>,
     follow_ups: &'static [Duration],
     /// What comes next, unless something changes first.
-    due: Option<(Instant, Event)>,
+    due: Option<(Instant, Trigger)>,
 }
 
 impl Notifier {
@@ -72,12 +73,12 @@ impl Notifier {
             watch: Watch::new(below.into_iter().chain([kubelet_dir.to_owned()])),
             interval,
             follow_ups: &[],
-            due: Some((Instant::now(), Event::Start)),
+            due: Some((Instant::now(), Trigger::Start)),
         }
     }
 
     /// Waits for the next event. Cancel-safe.
-    pub async fn next(&mut self) -> Event {
+    pub async fn next(&mut self) -> Trigger {
         let event = loop {
             let due = async {
                 let Some((at, event)) = self.due else {
@@ -89,17 +90,17 @@ impl Notifier {
             tokio::select! {
                 biased;
                 event = due => break event,
-                changes = self.watch.changed() => if self.matter(&changes) {
+                changes = self.watch.changed() => if self.is_relevant(&changes) {
                     self.follow_ups = &FOLLOW_UPS;
-                    break Event::Change;
+                    break Trigger::Change;
                 },
             }
         };
-        if event == Event::FollowUp {
+        if event == Trigger::FollowUp {
             self.follow_ups.split_off_first();
         }
-        let follow_up = self.follow_ups.first().map(|&gap| (gap, Event::FollowUp));
-        let tick = self.interval.map(|gap| (gap, Event::Interval));
+        let follow_up = self.follow_ups.first().map(|&gap| (gap, Trigger::FollowUp));
+        let tick = self.interval.map(|gap| (gap, Trigger::Interval));
         self.due = (follow_up.or(tick)).map(|(gap, event)| (Instant::now() + gap, event));
         event
     }
@@ -108,11 +109,11 @@ impl Notifier {
     pub fn retry_in(&mut self, delay: Duration) {
         let at = Instant::now() + delay;
         if self.due.is_none_or(|(due, _)| at < due) {
-            self.due = Some((at, Event::Retry));
+            self.due = Some((at, Trigger::Retry));
         }
     }
 
-    fn matter(&self, changes: &Changes) -> bool {
+    fn is_relevant(&self, changes: &Changes) -> bool {
         let Changes::Paths(paths) = changes else {
             return true;
         };

@@ -3,7 +3,7 @@ use std::fs;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
-use super::{Event::*, *};
+use super::{Trigger::*, *};
 
 const HOUR: Duration = Duration::from_hours(1);
 
@@ -18,7 +18,7 @@ async fn started(interval: Option<Duration>) -> (TempDir, Notifier) {
 }
 
 /// Every event until none comes any more.
-async fn drain(notifier: &mut Notifier) -> Vec<Event> {
+async fn drain(notifier: &mut Notifier) -> Vec<Trigger> {
     let mut events = Vec::new();
     while let Ok(event) = timeout(HOUR, notifier.next()).await {
         events.push(event);

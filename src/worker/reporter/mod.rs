@@ -1,5 +1,7 @@
-//! Keeps the master told, through whatever happens to the master, the network or the token.
+//! Sends the master each new report, and reconnects after any failure of the master, the network or
+//! the token.
 
+mod metrics;
 mod outgoing;
 mod stream;
 
@@ -11,13 +13,14 @@ use futures::{
 };
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 use tonic::{Code, Status};
 use tracing::{debug, info, warn};
 
-use self::stream::{Stream, Verdict};
-use super::{changes::Note, config::WorkerConfig, health::Health};
+pub use self::metrics::Metrics;
+use self::stream::{Delivery, Stream};
+use super::config::WorkerConfig;
 use crate::{
     api::{
         dial::{self, Address, DialError},
@@ -25,7 +28,7 @@ use crate::{
     },
     features::Report,
     files::config::Live,
-    queue::Backoff,
+    queue::{Backoff, Retries},
 };
 
 /// After a stream that lasted this long, the backoff starts over.
@@ -38,6 +41,9 @@ const SETTINGS_EFFECT: Duration = Duration::from_secs(5);
 /// `None` until the first scan is over.
 type Reports = watch::Receiver<Option<Arc<Report>>>;
 type Configs = watch::Receiver<Live<WorkerConfig>>;
+
+/// A message beside the reports. Its newest value, if any, is sent on each new stream and on change.
+pub type SideChannel = watch::Receiver<Option<worker_message::Kind>>;
 
 /// How to reach the master. Both files are read afresh for every stream.
 #[derive(Debug, clap::Args)]
@@ -85,7 +91,7 @@ impl From<Status> for ReportError {
 
 impl ReportError {
     /// Whether waiting may help without anyone's changing anything.
-    fn may_pass(&self) -> bool {
+    fn is_transient(&self) -> bool {
         match self {
             Self::Dial(_) => true,
             Self::Status(status) => !matches!(
@@ -100,25 +106,31 @@ impl ReportError {
 pub struct Reporter {
     pub link: Link,
     pub node: String,
-    /// By this the master tells this machine from an earlier one of the same name.
+    /// With this the master distinguishes this machine from an earlier one of the same name.
     pub boot_id: Option<String>,
     pub reports: Reports,
-    pub notes: Vec<Note>,
+    pub side_channels: Vec<SideChannel>,
     /// Gets what the master relays.
     pub settings: watch::Sender<Option<v1::NodeSettings>>,
     pub config: Configs,
-    pub health: Arc<Health>,
+    pub metrics: Metrics,
 }
 
 /// The failures in a row, so that each is logged once and waited out longer than the last.
-#[derive(Default)]
 struct Failures {
-    count: u32,
+    retries: Retries,
     last: Option<String>,
 }
 
 impl Failures {
-    async fn wait_out(&mut self, error: &ReportError) {
+    fn new() -> Self {
+        Self {
+            retries: Retries::new(Backoff::RECONNECT),
+            last: None,
+        }
+    }
+
+    async fn log_and_wait(&mut self, error: &ReportError) {
         let error = error.to_string();
         if self.last.as_ref() == Some(&error) {
             debug!("{error}; trying again");
@@ -126,8 +138,7 @@ impl Failures {
             warn!("{error}; trying again");
         }
         self.last = Some(error);
-        sleep(Backoff::RECONNECT.delay(self.count)).await;
-        self.count = self.count.saturating_add(1);
+        self.retries.wait().await;
     }
 }
 
@@ -135,7 +146,7 @@ impl Reporter {
     /// Returns only for a fault of our own.
     pub async fn report_for_ever(mut self) -> ReportError {
         let mut config = self.config.clone();
-        let mut failures = Failures::default();
+        let mut failures = Failures::new();
         loop {
             if config.borrow().value.core.no_publish {
                 info!("core.noPublish is set, so nothing is reported");
@@ -158,63 +169,68 @@ impl Reporter {
                 Err(error) = self.follow() => Some(error),
                 true = muted => None,
             };
-            self.health.connected.set(0);
+            self.metrics.connected.set(0);
             match error {
                 None => {}
                 Some(ReportError::DiscoveryEnded) => return ReportError::DiscoveryEnded,
                 Some(error) => {
-                    self.health.stream_failures.inc();
+                    self.metrics.stream_failures.inc();
                     let lasted = opened.elapsed();
                     if lasted > STEADY {
-                        failures = Failures::default();
+                        failures = Failures::new();
                     }
-                    // News does not wait for its turn: few nodes have any.
-                    let turn = timeout(turn(lasted), self.reports.changed());
-                    let _ = tokio::join!(failures.wait_out(&error), turn);
+                    // A changed report skips the spread-out delay. Few nodes have one, so that
+                    // causes no storm.
+                    let delay = timeout(reconnect_delay(lasted), self.reports.changed());
+                    let _ = tokio::join!(failures.log_and_wait(&error), delay);
                 }
             }
         }
     }
 
-    pub async fn report_once(&mut self, patience: Duration) -> Result<(), ReportError> {
+    pub async fn report_once(&mut self, time_limit: Duration) -> Result<(), ReportError> {
         if self.config.borrow().value.core.no_publish {
             info!("core.noPublish is set, so nothing is reported");
             return Ok(());
         }
-        let mut failures = Failures::default();
+        let mut failures = Failures::new();
         let tries = async {
             loop {
                 let report = self.newest().await?;
                 let delivery = async {
                     let mut stream = self.open().await?;
                     // First, so that the answer to the report shows that they have arrived.
-                    for note in self.notes.iter().filter_map(|note| note.borrow().clone()) {
-                        stream.send(note).await;
+                    for message in self
+                        .side_channels
+                        .iter()
+                        .filter_map(|it| it.borrow().clone())
+                    {
+                        stream.send(message).await;
                     }
                     stream.deliver(&self.node, &report).await
                 };
                 match delivery.await {
-                    Ok(Verdict::Accepted) => {
+                    Ok(Delivery::Accepted) => {
                         info!(labels = report.labels.len(), "the report is accepted");
                         return Ok(());
                     }
-                    Ok(Verdict::Refused(reason)) => return Err(ReportError::Refused(reason)),
-                    Err(error) if error.may_pass() => failures.wait_out(&error).await,
+                    Ok(Delivery::Refused(reason)) => return Err(ReportError::Refused(reason)),
+                    Err(error) if error.is_transient() => failures.log_and_wait(&error).await,
                     Err(error) => return Err(error),
                 }
             }
         };
-        let result = timeout(patience, tries).await;
+        let result = timeout(time_limit, tries).await;
         result.unwrap_or_else(|_| {
             Err(ReportError::GaveUp(
-                patience,
+                time_limit,
                 failures.last.unwrap_or_else(|| "no answer".into()),
             ))
         })
     }
 
     /// Whether the settings that came with the last answer have changed the report.
-    pub async fn has_news_from_settings(&mut self) -> bool {
+    pub async fn settings_changed_report(&mut self) -> bool {
         let were_relayed = self.settings.borrow().is_some();
         were_relayed
             && matches!(
@@ -227,25 +243,25 @@ impl Reporter {
     async fn follow(&mut self) -> Result<std::convert::Infallible, ReportError> {
         self.newest().await?;
         let mut stream = self.open().await?;
-        self.health.connected.set(1);
-        let mut notes = select_all(self.notes.iter().cloned().map(values));
+        self.metrics.connected.set(1);
+        let mut side_channels = select_all(self.side_channels.iter().cloned().map(values));
         loop {
             // Changes that came while the last report was under way merge into one.
             let report = self.newest().await?;
             match stream.deliver(&self.node, &report).await? {
-                Verdict::Accepted => {
-                    self.health.accepted.inc();
+                Delivery::Accepted => {
+                    self.metrics.accepted.inc();
                     info!(master = %stream.master, labels = report.labels.len(), "reported");
                 }
-                Verdict::Refused(reason) => {
-                    self.health.refused.inc();
+                Delivery::Refused(reason) => {
+                    self.metrics.refused.inc();
                     warn!("the master refused the report, and keeps the last good one: {reason}");
                 }
             }
             loop {
                 tokio::select! {
                     changed = self.reports.changed() => break changed.map_err(|_| ReportError::DiscoveryEnded)?,
-                    Some(note) = notes.next() => stream.send(note).await,
+                    Some(message) = side_channels.next() => stream.send(message).await,
                     Err(error) = stream.idle(&self.link) => return Err(error),
                 }
             }
@@ -269,19 +285,19 @@ impl Reporter {
 
 /// When to come back after a stream that `lasted` so long. One that failed at once is left to the
 /// backoff, whose jitter grows.
-fn turn(lasted: Duration) -> Duration {
+fn reconnect_delay(lasted: Duration) -> Duration {
     lasted.min(SPREAD).mul_f64(fastrand::f64())
 }
 
-/// What `note` says now, and then each time that it changes.
-fn values(mut note: Note) -> impl futures::Stream<Item = worker_message::Kind> + Unpin {
-    note.mark_changed();
-    Box::pin(unfold(note, |mut note| async move {
+/// The value of `channel` now, and then each time that it changes.
+fn values(mut channel: SideChannel) -> impl futures::Stream<Item = worker_message::Kind> + Unpin {
+    channel.mark_changed();
+    Box::pin(unfold(channel, |mut channel| async move {
         loop {
-            note.changed().await.ok()?;
-            let value = note.borrow_and_update().clone();
+            channel.changed().await.ok()?;
+            let value = channel.borrow_and_update().clone();
             if let Some(value) = value {
-                return Some((value, note));
+                return Some((value, channel));
             }
         }
     }))
@@ -296,7 +312,8 @@ mod tests {
         fastrand::seed(1);
         let mut by_second = [0; 4];
         for _ in 0..5000 {
-            by_second[usize::try_from(turn(Duration::from_hours(1)).as_secs()).unwrap()] += 1;
+            by_second
+                [usize::try_from(reconnect_delay(Duration::from_hours(1)).as_secs()).unwrap()] += 1;
         }
         assert!(by_second.iter().all(|count| (1100..1400).contains(count)));
     }

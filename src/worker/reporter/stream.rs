@@ -32,7 +32,7 @@ const TOKEN_INTERVAL: Duration = Duration::from_secs(2);
 /// A second upload is needed only if the master dropped a set in between.
 const MAX_UPLOADS: usize = 4;
 
-pub enum Verdict {
+pub enum Delivery {
     Accepted,
     Refused(String),
 }
@@ -52,7 +52,7 @@ pub struct Stream {
 
 impl Stream {
     /// Opens a stream to the leader. Every try starts at the configured address and follows at most
-    /// one standby's word, so masters that name each other, or one that is gone, cannot trap it.
+    /// one redirect, so masters that name each other, or one that is gone, cannot trap it.
     pub async fn open(
         link: &Link,
         boot_id: Option<&str>,
@@ -102,7 +102,7 @@ impl Stream {
     }
 
     /// Sends `report`, and whatever the master lacks of it.
-    pub async fn deliver(&mut self, node: &str, report: &Report) -> Result<Verdict, ReportError> {
+    pub async fn deliver(&mut self, node: &str, report: &Report) -> Result<Delivery, ReportError> {
         Ok(in_time(self.exchange(Outgoing::new(node, report))).await?)
     }
 
@@ -129,7 +129,7 @@ impl Stream {
         }
     }
 
-    async fn exchange(&mut self, mut report: Outgoing) -> Result<Verdict, Status> {
+    async fn exchange(&mut self, mut report: Outgoing) -> Result<Delivery, Status> {
         for _ in 0..=MAX_UPLOADS {
             self.sequence += 1;
             self.send(Kind::Report(v1::Report {
@@ -138,10 +138,10 @@ impl Stream {
             }))
             .await;
             let missing = match self.ack().await? {
-                Some(ack::Result::Accepted(_)) => return Ok(Verdict::Accepted),
+                Some(ack::Result::Accepted(_)) => return Ok(Delivery::Accepted),
                 Some(ack::Result::Missing(missing)) => missing.digests,
                 Some(ack::Result::Refused(reason)) => {
-                    return Ok(Verdict::Refused(text::escape(&reason)));
+                    return Ok(Delivery::Refused(text::escape(&reason)));
                 }
                 None => {
                     return Err(Status::unimplemented(
@@ -156,7 +156,7 @@ impl Stream {
             {
                 Ok(_) => {}
                 Err(status) if status.code() == Code::InvalidArgument => {
-                    return Ok(Verdict::Refused(text::escape(status.message())));
+                    return Ok(Delivery::Refused(text::escape(status.message())));
                 }
                 Err(status) => return Err(status),
             }
@@ -192,8 +192,8 @@ async fn next_ack(
     while let Some(message) = incoming.message().await? {
         match message.kind {
             Some(master_message::Kind::Ack(ack)) => return Ok(ack),
-            Some(master_message::Kind::NodeSettings(heard)) => {
-                settings.send_replace(Some(heard));
+            Some(master_message::Kind::NodeSettings(received)) => {
+                settings.send_replace(Some(received));
             }
             // From a newer master.
             None => {}

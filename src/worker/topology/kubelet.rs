@@ -29,9 +29,10 @@ pub mod api {
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// A kubelet answers before it has loaded its pods, and before its device plugins are back. For
-/// this long after a restart, it is not believed that there is less of anything.
+/// this long after its restart, a listing that has shrunk is ignored.
 const WARM_UP: Duration = Duration::from_secs(10);
-/// One that cannot reach the API server lists no pod at all, though they run. It gets this long.
+/// A kubelet that cannot reach the API server lists no pod at all, though they run. That is ignored
+/// for this long.
 const CUT_OFF: Duration = Duration::from_mins(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -43,26 +44,26 @@ pub enum KubeletError {
     #[error("the kubelet did not answer within {DEADLINE:?}")]
     Slow,
     #[error("the kubelet listed {0}")]
-    Nonsense(&'static str),
+    Invalid(&'static str),
     #[error("the kubelet has just started, and lists less than it should")]
     WarmingUp,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Answer {
+pub struct KubeletListing {
     pub allocatable: AllocatableResourcesResponse,
     pub pods: Vec<PodResources>,
 }
 
-impl Answer {
+impl KubeletListing {
     fn check(&self) -> Result<(), KubeletError> {
         let containers = self.pods.iter().flat_map(|pod| &pod.containers);
         let mut cpus = (containers.flat_map(|it| &it.cpu_ids)).chain(&self.allocatable.cpu_ids);
         if cpus.any(|&id| id < 0) {
-            return Err(KubeletError::Nonsense("a CPU with a negative ID"));
+            return Err(KubeletError::Invalid("a CPU with a negative ID"));
         }
         if self.pods.iter().any(|pod| pod.name.is_empty()) {
-            return Err(KubeletError::Nonsense("a pod without a name"));
+            return Err(KubeletError::Invalid("a pod without a name"));
         }
         Ok(())
     }
@@ -78,7 +79,7 @@ impl Answer {
 }
 
 /// Whether a kubelet that started `age` ago has yet to load all that it had. `then` and `now` are
-/// from [`Answer::counts`], and `folders` is how many pods it has on disk.
+/// from [`KubeletListing::counts`], and `folders` is how many pods it has on disk.
 fn is_loading(age: Duration, then: [usize; 4], now: [usize; 4], folders: usize) -> bool {
     let has_shrunk = then.into_iter().zip(now).any(|(then, now)| now < then);
     let lost_every_pod = then[0] > 0 && now[0] == 0 && folders > 0;
@@ -89,7 +90,7 @@ pub struct Kubelet {
     socket: PathBuf,
     pods_dir: PathBuf,
     /// Of the last answer that was believed: when its kubelet started, and how much it listed.
-    believed: (Option<SystemTime>, [usize; 4]),
+    trusted: (Option<SystemTime>, [usize; 4]),
 }
 
 impl Kubelet {
@@ -97,7 +98,7 @@ impl Kubelet {
         Self {
             socket: kubelet_dir.join(POD_RESOURCES_SOCKET),
             pods_dir: kubelet_dir.join("pods"),
-            believed: Default::default(),
+            trusted: Default::default(),
         }
     }
 
@@ -106,26 +107,26 @@ impl Kubelet {
         self.socket.metadata().and_then(|it| it.modified()).ok()
     }
 
-    pub async fn ask(&mut self) -> Result<Answer, KubeletError> {
-        let answer = timeout(DEADLINE, call(&self.socket)).await;
-        let answer = answer.map_err(|_| KubeletError::Slow)??;
-        answer.check()?;
+    pub async fn ask(&mut self) -> Result<KubeletListing, KubeletError> {
+        let listing = timeout(DEADLINE, call(&self.socket)).await;
+        let listing = listing.map_err(|_| KubeletError::Slow)??;
+        listing.check()?;
 
-        let (started, counts) = (self.started(), answer.counts());
+        let (started, counts) = (self.started(), listing.counts());
         let age = started.and_then(|at| at.elapsed().ok());
         let folders = || fs::read_dir(&self.pods_dir).map_or(0, Iterator::count);
-        if started != self.believed.0
-            && age.is_some_and(|age| is_loading(age, self.believed.1, counts, folders()))
+        if started != self.trusted.0
+            && age.is_some_and(|age| is_loading(age, self.trusted.1, counts, folders()))
         {
             return Err(KubeletError::WarmingUp);
         }
-        self.believed = (started, counts);
-        Ok(answer)
+        self.trusted = (started, counts);
+        Ok(listing)
     }
 }
 
 /// Each scan has a connection of its own, so that none is left over from a kubelet that has gone.
-async fn call(socket: &Path) -> Result<Answer, KubeletError> {
+async fn call(socket: &Path) -> Result<KubeletListing, KubeletError> {
     let address = format!("unix:{}", socket.display());
     let connect = async { Endpoint::from_shared(address)?.connect().await };
     let channel = connect.await.map_err(|error| KubeletError::Connect {
@@ -137,7 +138,7 @@ async fn call(socket: &Path) -> Result<Answer, KubeletError> {
     let allocatable = client.get_allocatable_resources(AllocatableResourcesRequest {});
     let allocatable = allocatable.await?.into_inner();
     let listed = client.list(ListPodResourcesRequest {}).await?.into_inner();
-    Ok(Answer {
+    Ok(KubeletListing {
         allocatable,
         pods: listed.pod_resources,
     })

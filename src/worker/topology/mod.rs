@@ -21,13 +21,17 @@ use std::{
 
 use tokio::sync::watch;
 
-pub use self::metrics::Metrics;
 use self::{config::TopologyConfig, scanner::Scanner};
-use super::{changes::Note, discovery::Host, notifier::Notifier, saved_config};
+use super::{discovery::Host, notifier::Notifier, reporter::SideChannel};
 use crate::{
     api::v1::{self, topology_report::State, worker_message::Kind},
-    files::config::{self as config_file, GoDuration, Source},
+    files::{
+        config::{self as config_file, GoDuration, Source},
+        saved_config,
+    },
 };
+
+pub use self::metrics::Metrics;
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-topology-updater.conf";
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -44,13 +48,14 @@ pub struct TopologyFlags {
     #[arg(long, value_name = "FILE")]
     topology_config: Option<PathBuf>,
     #[command(flatten)]
-    policy: policy::Origin,
+    policy: policy::KubeletConfigFlags,
 }
 
-/// Scans until the note is dropped. It is `None` until the first scan is over.
+/// Scans until the channel is dropped. Its value is `None` until the first scan is over.
 ///
-/// Without `--topology` it says just that, unless this is a `oneshot` run, which leaves the object
-/// to whoever keeps it.
+/// Without `--topology` the value says that topology is off, which removes the
+/// NodeResourceTopology. A `oneshot` run sends nothing instead, since another worker may own that
+/// object.
 pub async fn follow(
     flags: TopologyFlags,
     host: Host,
@@ -58,7 +63,7 @@ pub async fn follow(
     state_dir: &Path,
     oneshot: bool,
     metrics: Metrics,
-) -> Result<Note, config_file::Error> {
+) -> Result<SideChannel, config_file::Error> {
     if !flags.topology {
         let off = v1::TopologyReport {
             state: Some(State::Off(v1::TopologyOff {})),

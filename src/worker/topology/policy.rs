@@ -1,6 +1,6 @@
 //! The topology manager's policy and scope, from the kubelet's config.
 //!
-//! They are read apart from the scans, so that a slow answer holds up no figure.
+//! They are read apart from the scans, so that a slow answer delays no scan.
 
 use std::{
     path::{Path, PathBuf},
@@ -23,14 +23,14 @@ use crate::{
         topology::{POLICY, SCOPE},
     },
     features::Attributes,
-    files::yaml,
-    queue::Backoff,
+    files::{
+        blocking::{BlockingTask, DEADLINE},
+        channel::send_if_changed,
+        yaml,
+    },
+    queue::{Backoff, Retries},
     rules::names,
     text,
-    worker::{
-        changes::send_if_changed,
-        errand::{DEADLINE, Errand},
-    },
 };
 
 const MAX_BYTES: usize = 1 << 20;
@@ -41,7 +41,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), REFRESH, 0.2);
 #[derive(Debug, clap::Args)]
 #[expect(clippy::struct_field_names, reason = "they are the names of flags")]
 #[expect(clippy::doc_markdown, reason = "this is help text")]
-pub struct Origin {
+pub struct KubeletConfigFlags {
     /// Where policy and scope are read: https://HOST:10250/configz, or file:///PATH [default: config.yaml in --kubelet-dir]
     #[arg(long, value_name = "URI")]
     kubelet_config_uri: Option<Location>,
@@ -89,7 +89,7 @@ impl FromStr for Location {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Policy {
+pub struct ManagerPolicy {
     /// The last that could be read; empty if none could.
     pub attributes: Attributes,
     pub warning: Option<String>,
@@ -97,7 +97,7 @@ pub struct Policy {
 
 pub struct Policies {
     /// `None` until the first try is over.
-    pub newest: watch::Receiver<Option<Policy>>,
+    pub newest: watch::Receiver<Option<ManagerPolicy>>,
     again: Arc<Notify>,
     is_file: bool,
 }
@@ -112,42 +112,44 @@ impl Policies {
 }
 
 /// Keeps reading until the result is dropped. `usual` stands in until the URI has answered once.
-pub fn follow(origin: Origin, usual: PathBuf) -> Policies {
+pub fn follow(flags: KubeletConfigFlags, usual: PathBuf) -> Policies {
     let (sender, newest) = watch::channel(None);
     let again = Arc::new(Notify::new());
     let policies = Policies {
         newest,
         again: again.clone(),
-        is_file: !matches!(origin.kubelet_config_uri, Some(Location::Https { .. })),
+        is_file: !matches!(flags.kubelet_config_uri, Some(Location::Https { .. })),
     };
     tokio::spawn(async move {
-        let mut errands = [Errand::default(), Errand::default()];
-        let (mut last_good, mut failures) = (None, 0_u32);
+        let mut tasks = [BlockingTask::default(), BlockingTask::default()];
+        let (mut last_good, mut retries) = (None, Retries::new(RETRY));
         while !sender.is_closed() {
-            let [for_uri, for_usual] = &mut errands;
-            let read = match &origin.kubelet_config_uri {
-                Some(Location::Https { server, path }) => origin.fetch(server, path).await,
+            let [for_uri, for_usual] = &mut tasks;
+            let read = match &flags.kubelet_config_uri {
+                Some(Location::Https { server, path }) => flags.fetch(server, path).await,
                 Some(Location::File(path)) => read_file(for_uri, path).await,
                 None => read_file(for_usual, &usual).await,
             };
             last_good = read.clone().ok().or(last_good);
             let mut attributes = last_good.clone();
-            if attributes.is_none() && origin.kubelet_config_uri.is_some() {
+            if attributes.is_none() && flags.kubelet_config_uri.is_some() {
                 attributes = read_file(for_usual, &usual).await.ok();
             }
-            let pause = read
-                .as_ref()
-                .map_or_else(|_| RETRY.delay(failures), |_| REFRESH);
-            failures = read.as_ref().map_or(failures.saturating_add(1), |_| 0);
-            let outcome = match (&last_good, &attributes) {
+            let pause = if read.is_ok() {
+                retries.reset();
+                REFRESH
+            } else {
+                retries.next_delay()
+            };
+            let effect = match (&last_good, &attributes) {
                 (Some(_), _) => "the last policy and scope that were read stand",
                 (None, Some(_)) => "policy and scope come from config.yaml",
                 (None, None) => "policy and scope are left out",
             };
-            let policy = Some(Policy {
+            let policy = Some(ManagerPolicy {
                 attributes: attributes.unwrap_or_default(),
                 warning: (read.err())
-                    .map(|cause| format!("{outcome}; check --kubelet-config-uri: {cause}")),
+                    .map(|cause| format!("{effect}; check --kubelet-config-uri: {cause}")),
             });
             send_if_changed(&sender, policy);
             let _ = timeout(pause, again.notified()).await;
@@ -157,19 +159,19 @@ pub fn follow(origin: Origin, usual: PathBuf) -> Policies {
 }
 
 /// The error is a line for admins.
-type Reading = Result<Attributes, String>;
+type PolicyResult = Result<Attributes, String>;
 
-async fn read_file(errand: &mut Errand<Reading>, path: &Path) -> Reading {
+async fn read_file(task: &mut BlockingTask<PolicyResult>, path: &Path) -> PolicyResult {
     let (name, path) = (path.display().to_string(), path.to_owned());
-    let read = errand.run(move || {
+    let read = task.run(move || {
         let bytes = yaml::read_bytes(&path, MAX_BYTES).map_err(|error| error.to_string())?;
         parse(&path.to_string_lossy(), &bytes)
     });
     read.await.map_err(|error| format!("{name}: {error}"))?
 }
 
-impl Origin {
-    async fn fetch(&self, server: &Uri, path: &str) -> Reading {
+impl KubeletConfigFlags {
+    async fn fetch(&self, server: &Uri, path: &str) -> PolicyResult {
         let mut config = kube::Config::new(server.clone());
         config.default_retry = false;
         config.root_cert = Some(Vec::new());
@@ -204,7 +206,7 @@ struct KubeletConfig {
     kubeletconfig: Option<Box<KubeletConfig>>,
 }
 
-pub fn parse(name: &str, bytes: &[u8]) -> Reading {
+pub fn parse(name: &str, bytes: &[u8]) -> PolicyResult {
     let documents = yaml::parse(name, bytes).map_err(|error| error.to_string())?;
     let decoded = documents
         .first()

@@ -21,14 +21,16 @@ use crate::{
         v1::{self, topology_report::State, worker_message::Kind},
     },
     features::Attributes,
-    files::config::Live,
-    files::dir::ReadError,
-    queue::Backoff,
+    files::{
+        blocking::{BlockingError, BlockingTask},
+        config::Live,
+        dir::ReadError,
+    },
+    queue::{Backoff, Retries},
     text,
     worker::{
         discovery::Host,
-        errand::{Errand, ErrandError},
-        notifier::{Event, Notifier},
+        notifier::{Notifier, Trigger},
     },
 };
 
@@ -39,7 +41,7 @@ enum ScanError {
     #[error(transparent)]
     Sysfs(#[from] ReadError),
     #[error("cannot read sysfs: {0}")]
-    Errand(#[from] ErrandError),
+    Blocking(#[from] BlockingError),
     #[error("the result cannot be published: {0}")]
     Invalid(#[from] Invalid),
 }
@@ -48,12 +50,13 @@ pub struct Scanner {
     host: Host,
     kubelet: Kubelet,
     kubelet_started: Option<SystemTime>,
-    sysfs: Errand<Result<Machine, ReadError>>,
+    sysfs: BlockingTask<Result<Machine, ReadError>>,
     config: watch::Receiver<Live<TopologyConfig>>,
     policies: Policies,
     metrics: Metrics,
-    /// Of the scans in a row that failed.
-    failures: u32,
+    /// The newest scan has failed.
+    is_stale: bool,
+    retries: Retries,
     last: v1::TopologyReport,
 }
 
@@ -70,11 +73,12 @@ impl Scanner {
             host,
             kubelet_started: kubelet.started(),
             kubelet,
-            sysfs: Errand::default(),
+            sysfs: BlockingTask::default(),
             config,
             policies,
             metrics,
-            failures: 0,
+            is_stale: false,
+            retries: Retries::new(Backoff::RECONNECT),
             last: v1::TopologyReport::default(),
         }
     }
@@ -84,16 +88,16 @@ impl Scanner {
         let _ = self.policies.newest.wait_for(Option::is_some).await;
         loop {
             let trigger = tokio::select! {
-                event = notifier.next() => self.heard(event),
+                event = notifier.next() => self.trigger_of(event),
                 Ok(()) = self.config.changed() => "config",
                 Ok(()) = self.policies.newest.changed() => "config",
             };
             let report = self.report().await;
             (self.metrics.scans.get_or_create(&[("trigger", trigger)])).inc();
-            self.metrics.stale.set((self.failures > 0).into());
-            if let Some(earlier) = self.failures.checked_sub(1) {
+            self.metrics.stale.set(self.is_stale.into());
+            if self.is_stale {
                 self.metrics.failures.inc();
-                notifier.retry_in(Backoff::RECONNECT.delay(earlier));
+                notifier.retry_in(self.retries.next_delay());
             }
             debug!(
                 trigger,
@@ -107,7 +111,7 @@ impl Scanner {
         }
     }
 
-    fn heard(&mut self, event: Event) -> &'static str {
+    fn trigger_of(&mut self, event: Trigger) -> &'static str {
         let before = std::mem::replace(&mut self.kubelet_started, self.kubelet.started());
         self.policies.refresh(before != self.kubelet_started);
         event.name()
@@ -120,13 +124,14 @@ impl Scanner {
         let policy = policy.unwrap_or_default();
         let (state, failure) = match self.scan(&config.value, policy.attributes).await {
             Ok(topology) => {
-                if std::mem::take(&mut self.failures) > 0 || self.last.state.is_none() {
+                self.retries.reset();
+                if std::mem::take(&mut self.is_stale) || self.last.state.is_none() {
                     info!(zones = topology.zones.len(), "the topology is current");
                 }
                 (Some(State::Found(topology)), None)
             }
             Err(error) => {
-                self.failures = self.failures.saturating_add(1);
+                self.is_stale = true;
                 let warning = format!("the last good scan stands, if there is one: {error}");
                 (self.last.state.clone(), Some(warning))
             }
@@ -152,10 +157,10 @@ impl Scanner {
     ) -> Result<v1::Topology, ScanError> {
         let root = self.host.root.clone();
         let machine = self.sysfs.run(move || machine::read(&root)).await??;
-        let answer = self.kubelet.ask().await?;
+        let listing = self.kubelet.ask().await?;
         let excludes = |resource: &str| config.excludes(&self.host.node_name, resource);
-        let zones = zones(&machine, &answer, excludes);
-        attributes.extend(fingerprint(&answer.pods).map(|it| (FINGERPRINT.into(), it)));
+        let zones = zones(&machine, &listing, excludes);
+        attributes.extend(fingerprint(&listing.pods).map(|it| (FINGERPRINT.into(), it)));
         attributes.extend(machine.core_kinds);
         let topology = v1::Topology { zones, attributes };
         topology::check(&topology)?;

@@ -4,7 +4,7 @@ use tempfile::TempDir;
 
 use super::{
     fingerprint::fingerprint,
-    kubelet::{Answer, api::*},
+    kubelet::{KubeletListing, api::*},
     *,
 };
 use crate::api::topology::Content;
@@ -42,15 +42,15 @@ impl Sysfs {
         ])
     }
 
-    fn zones(&self, answer: &Answer) -> Vec<v1::Zone> {
-        zones::zones(&machine::read(self.0.path()).unwrap(), answer, |_| false)
+    fn zones(&self, listing: &KubeletListing) -> Vec<v1::Zone> {
+        zones::zones(&machine::read(self.0.path()).unwrap(), listing, |_| false)
     }
 
     /// Capacity, allocatable and available, by `ZONE RESOURCE`.
     #[track_caller]
-    fn gives(&self, answer: &Answer, expected: &[(&str, [u64; 3])]) {
+    fn gives(&self, listing: &KubeletListing, expected: &[(&str, [u64; 3])]) {
         let mut found = BTreeMap::new();
-        for zone in self.zones(answer) {
+        for zone in self.zones(listing) {
             for (name, it) in zone.resources {
                 let amounts = [it.capacity, it.allocatable, it.available];
                 found.insert(format!("{} {name}", zone.id), amounts);
@@ -93,10 +93,10 @@ fn pod<const N: usize>(fill: impl FnOnce(&mut [ContainerResources; N])) -> PodRe
 }
 
 /// CPUs 0 and 4 are reserved.
-fn static_cpus() -> Answer {
-    let mut answer = Answer::default();
-    answer.allocatable.cpu_ids = vec![7, 1, 2, 3, 5, 6];
-    answer
+fn static_cpus() -> KubeletListing {
+    let mut listing = KubeletListing::default();
+    listing.allocatable.cpu_ids = vec![7, 1, 2, 3, 5, 6];
+    listing
 }
 
 #[test]
@@ -117,22 +117,22 @@ fn the_fingerprint_is_the_one_that_schedulers_compute() {
 #[test]
 fn only_the_pinned_cpus_of_a_mixed_pod_are_deducted_on_new_kubelets_and_old() {
     for shared_pool in [vec![], vec![0, 3, 4, 5, 6, 7]] {
-        let mut answer = static_cpus();
-        answer.pods.push(pod(|[pinned, other]| {
+        let mut listing = static_cpus();
+        listing.pods.push(pod(|[pinned, other]| {
             pinned.cpu_ids = vec![1, 2, 99];
             other.cpu_ids = shared_pool;
         }));
-        Sysfs::two_sockets().gives(&answer, &[("0 cpu", [4, 3, 1]), ("1 cpu", [4, 3, 3])]);
+        Sysfs::two_sockets().gives(&listing, &[("0 cpu", [4, 3, 1]), ("1 cpu", [4, 3, 3])]);
     }
 }
 
 #[test]
 fn what_is_listed_twice_is_deducted_once() {
-    let mut answer = static_cpus();
-    answer.allocatable.memory = vec![block("memory", 7 * GI, &[0])];
+    let mut listing = static_cpus();
+    listing.allocatable.memory = vec![block("memory", 7 * GI, &[0])];
     // It has finished, and its CPU has gone to the next.
-    answer.pods.push(pod(|[done]| done.cpu_ids = vec![1]));
-    answer.pods.push(PodResources {
+    listing.pods.push(pod(|[done]| done.cpu_ids = vec![1]));
+    listing.pods.push(PodResources {
         cpu_ids: vec![1, 2],
         memory: vec![block("memory", 3 * GI, &[0])],
         ..pod(|[it]| (it.cpu_ids, it.memory) = (vec![1], vec![block("memory", GI, &[0])]))
@@ -142,37 +142,37 @@ fn what_is_listed_twice_is_deducted_once() {
         ("0 memory", [8 * GI, 7 * GI, 4 * GI]),
         ("1 cpu", [4, 3, 3]),
     ];
-    Sysfs::two_sockets().gives(&answer, &expected);
+    Sysfs::two_sockets().gives(&listing, &expected);
 }
 
 #[test]
 fn a_held_device_on_two_nodes_is_free_in_neither() {
-    let mut answer = Answer::default();
-    answer.allocatable.devices = vec![gpus(&["a", "b"], &[0]), gpus(&["a"], &[1])];
+    let mut listing = KubeletListing::default();
+    listing.allocatable.devices = vec![gpus(&["a", "b"], &[0]), gpus(&["a"], &[1])];
     let held = vec![gpus(&["a"], &[0]), gpus(&["a", "unhealthy"], &[1])];
-    answer.pods.push(pod(|[it]| it.devices = held));
+    listing.pods.push(pod(|[it]| it.devices = held));
     let expected = [("0 a.io/gpu", [2, 2, 1]), ("1 a.io/gpu", [1, 1, 0])];
-    Sysfs::two_sockets().gives(&answer, &expected);
+    Sysfs::two_sockets().gives(&listing, &expected);
 }
 
 #[test]
 fn a_device_on_a_node_that_does_not_exist_is_skipped() {
-    let mut answer = Answer::default();
+    let mut listing = KubeletListing::default();
     let devices = [("a", &[0][..]), ("b", &[7]), ("c", &[-1]), ("d", &[])];
-    answer.allocatable.devices = devices.map(|(id, nodes)| gpus(&[id], nodes)).into();
-    answer.allocatable.memory = vec![block("memory", GI, &[7])];
-    answer
+    listing.allocatable.devices = devices.map(|(id, nodes)| gpus(&[id], nodes)).into();
+    listing.allocatable.memory = vec![block("memory", GI, &[7])];
+    listing
         .pods
         .push(pod(|[it]| it.devices = vec![gpus(&["b"], &[7])]));
     let expected = [("0 a.io/gpu", [1, 1, 1]), ("1 cpu", [4, 0, 0])];
-    Sysfs::two_sockets().gives(&answer, &expected);
+    Sysfs::two_sockets().gives(&listing, &expected);
 }
 
 #[test]
 fn memory_drains_node_by_node_whatever_the_order_of_the_pods() {
-    let mut answer = Answer::default();
-    answer.allocatable.memory = [0, 1].map(|id| block("memory", 7 * GI, &[id])).into();
-    answer.pods = vec![
+    let mut listing = KubeletListing::default();
+    listing.allocatable.memory = [0, 1].map(|id| block("memory", 7 * GI, &[id])).into();
+    listing.pods = vec![
         pod(|[it]| it.memory = vec![block("memory", 9 * GI, &[0, 1])]),
         pod(|[it]| it.memory = vec![block("memory", GI, &[0])]),
     ];
@@ -181,8 +181,8 @@ fn memory_drains_node_by_node_whatever_the_order_of_the_pods() {
             ("0 memory", [8 * GI, 7 * GI, 0]),
             ("1 memory", [8 * GI, 7 * GI, 4 * GI]),
         ];
-        Sysfs::two_sockets().gives(&answer, &expected);
-        answer.pods.reverse();
+        Sysfs::two_sockets().gives(&listing, &expected);
+        listing.pods.reverse();
     }
 }
 
@@ -202,9 +202,9 @@ fn nodes_with_gaps_in_their_ids_and_without_cpus_memory_or_huge_pages_are_right(
         ("system/node/node10/distance", "80 80 10"),
         ("system/node/node10/meminfo", "Node 10 MemTotal: 2097152 kB"),
     ]);
-    let mut answer = Answer::default();
-    answer.allocatable.cpu_ids = vec![1, 2, 4];
-    answer.allocatable.memory = vec![
+    let mut listing = KubeletListing::default();
+    listing.allocatable.cpu_ids = vec![1, 2, 4];
+    listing.allocatable.memory = vec![
         block("memory", 2 * GI, &[8]),
         block("hugepages-2Mi", GI, &[8]),
         block("hugepages-1Gi", GI, &[8]),
@@ -218,10 +218,10 @@ fn nodes_with_gaps_in_their_ids_and_without_cpus_memory_or_huge_pages_are_right(
         ("10 cpu", [1, 1, 1]),
         ("10 memory", [2 * GI, GI, GI]),
     ];
-    sysfs.gives(&answer, &expected);
+    sysfs.gives(&listing, &expected);
 
     let content = Content::from(&v1::Topology {
-        zones: sysfs.zones(&answer),
+        zones: sysfs.zones(&listing),
         ..v1::Topology::default()
     });
     let costs = content.zones[1].costs.iter();
@@ -271,17 +271,17 @@ fn what_is_excluded_for_this_node_or_for_all_is_left_out_even_while_held() {
     let file = "excludeList:\n  n0: [cpu]\n  n1: [memory]\n  '*': [a.io/gpu]\n  n2:";
     sysfs.write("config", file);
     let config = load(sysfs.0.path().join("sys/devices/config"));
-    let mut answer = Answer::default();
-    answer.allocatable.cpu_ids = vec![1];
-    answer.allocatable.devices = vec![gpus(&["a"], &[0])];
-    answer.allocatable.memory = vec![block("memory", GI, &[0])];
+    let mut listing = KubeletListing::default();
+    listing.allocatable.cpu_ids = vec![1];
+    listing.allocatable.devices = vec![gpus(&["a"], &[0])];
+    listing.allocatable.memory = vec![block("memory", GI, &[0])];
     let held = (vec![1], vec![gpus(&["a"], &[0])]);
-    answer
+    listing
         .pods
         .push(pod(|[it]| (it.cpu_ids, it.devices) = held));
 
     let machine = machine::read(sysfs.0.path()).unwrap();
-    let zones = zones::zones(&machine, &answer, |it| config.excludes("n0", it));
+    let zones = zones::zones(&machine, &listing, |it| config.excludes("n0", it));
     let names: Vec<_> = zones.iter().flat_map(|it| it.resources.keys()).collect();
     assert_eq!(names, ["memory"]);
 }

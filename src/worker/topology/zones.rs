@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     kubelet::{
-        Answer,
+        KubeletListing,
         api::{ContainerDevices, ContainerMemory, PodResources, TopologyInfo},
     },
     machine::Machine,
@@ -14,21 +14,27 @@ use crate::api::v1::{Amounts, Zone};
 const CPU: &str = "cpu";
 
 /// The resources of each NUMA node that the machine has. What names any other is skipped.
-type Ledger = BTreeMap<u32, BTreeMap<String, Amounts>>;
+type ZoneResources = BTreeMap<u32, BTreeMap<String, Amounts>>;
 
 /// The result does not depend on the order in which the kubelet lists things, which is random.
-pub fn zones(machine: &Machine, answer: &Answer, excludes: impl Fn(&str) -> bool) -> Vec<Zone> {
-    let mut ledger: Ledger = (machine.nodes.keys().map(|&id| (id, BTreeMap::new()))).collect();
-    count_devices(&mut ledger, answer);
-    count_memory(&mut ledger, machine, answer);
-    let allocatable = answer.allocatable.cpu_ids.iter().copied().collect();
-    let pinned = pinned_cpus(machine, &allocatable, &answer.pods);
+pub fn zones(
+    machine: &Machine,
+    listing: &KubeletListing,
+    excludes: impl Fn(&str) -> bool,
+) -> Vec<Zone> {
+    let mut zone_resources: ZoneResources =
+        (machine.nodes.keys().map(|&id| (id, BTreeMap::new()))).collect();
+    count_devices(&mut zone_resources, listing);
+    count_memory(&mut zone_resources, machine, listing);
+    let allocatable = listing.allocatable.cpu_ids.iter().copied().collect();
+    let pinned = pinned_cpus(machine, &allocatable, &listing.pods);
 
-    let zones = machine.nodes.iter().zip(ledger.into_values());
+    let zones = machine.nodes.iter().zip(zone_resources.into_values());
     let zones = zones.map(|((&id, node), mut resources)| {
         let for_pods = &node.cpus & &allocatable;
         // To a scheduler, a resource that no zone lists is not tied to zones, while 0 means that
-        // none is left. So CPUs that the kubelet does not pin are listed only for want of all else.
+        // none is left. So CPUs that the kubelet does not pin are listed only if the zone has
+        // nothing else.
         if !for_pods.is_empty() || resources.is_empty() {
             let cpus = Amounts {
                 capacity: node.cpus.len() as u64,
@@ -67,21 +73,24 @@ fn pinned_cpus(
 }
 
 /// A device on several nodes counts in each, and once held is free in none.
-fn count_devices(ledger: &mut Ledger, answer: &Answer) {
-    let containers = answer.pods.iter().flat_map(|pod| &pod.containers);
+fn count_devices(zone_resources: &mut ZoneResources, listing: &KubeletListing) {
+    let containers = listing.pods.iter().flat_map(|pod| &pod.containers);
     let held: BTreeSet<_> = containers
         .flat_map(|it| &it.devices)
         .flat_map(ids)
         .collect();
     let mut placed = BTreeSet::new();
-    for devices in &answer.allocatable.devices {
+    for devices in &listing.allocatable.devices {
         let nodes = numa_nodes(devices.topology.as_ref());
-        for node in nodes.into_iter().filter(|it| ledger.contains_key(it)) {
+        for node in nodes
+            .into_iter()
+            .filter(|it| zone_resources.contains_key(it))
+        {
             placed.extend(ids(devices).map(|device| (node, device)));
         }
     }
     for (node, device @ (name, _)) in placed {
-        let resources = ledger.entry(node).or_default();
+        let resources = zone_resources.entry(node).or_default();
         let amounts = resources.entry(name.into()).or_default();
         amounts.capacity += 1;
         amounts.allocatable += 1;
@@ -94,11 +103,12 @@ fn ids(devices: &ContainerDevices) -> impl Iterator<Item = (&str, &str)> {
     (devices.device_ids.iter()).map(|id| (devices.resource_name.as_str(), id.as_str()))
 }
 
-fn count_memory(ledger: &mut Ledger, machine: &Machine, answer: &Answer) {
-    for block in &answer.allocatable.memory {
+fn count_memory(zone_resources: &mut ZoneResources, machine: &Machine, listing: &KubeletListing) {
+    for block in &listing.allocatable.memory {
         let name = &block.memory_type;
         for id in numa_nodes(block.topology.as_ref()) {
-            if let Some((node, resources)) = machine.nodes.get(&id).zip(ledger.get_mut(&id)) {
+            if let Some((node, resources)) = machine.nodes.get(&id).zip(zone_resources.get_mut(&id))
+            {
                 let amounts = resources.entry(name.clone()).or_default();
                 amounts.allocatable = amounts.allocatable.saturating_add(block.size);
                 amounts.available = amounts.allocatable;
@@ -109,7 +119,7 @@ fn count_memory(ledger: &mut Ledger, machine: &Machine, answer: &Answer) {
 
     // A block on several nodes drains one after the other, as in the kubelet's own account. Those
     // with the least choice go first.
-    let held = answer.pods.iter().flat_map(held_memory);
+    let held = listing.pods.iter().flat_map(held_memory);
     let mut held: Vec<_> = held
         .map(|block| (numa_nodes(block.topology.as_ref()), block))
         .collect();
@@ -117,7 +127,7 @@ fn count_memory(ledger: &mut Ledger, machine: &Machine, answer: &Answer) {
     for (nodes, block) in held {
         let mut left = block.size;
         for id in nodes {
-            let resources = ledger.get_mut(&id);
+            let resources = zone_resources.get_mut(&id);
             if let Some(amounts) = resources.and_then(|it| it.get_mut(&block.memory_type)) {
                 let taken = left.min(amounts.available);
                 amounts.available -= taken;

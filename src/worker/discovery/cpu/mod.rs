@@ -16,12 +16,11 @@ mod x86;
 
 use std::{env::consts::ARCH, io, path::Path};
 
-pub use labels::Config;
 use labels::labels;
 
 use super::{
-    outcome::Outcome,
-    source::{Context, Set, Source},
+    read_result::ReadResult,
+    source::{ReadContext, SetReader, Source},
 };
 use crate::{
     features::{Attributes, FeatureSet},
@@ -31,22 +30,22 @@ use crate::{
 pub const SOURCE: Source = Source {
     name: "cpu",
     sets: &[
-        Set::new("cpu.coprocessor", read),
-        Set::new("cpu.cpuid", read),
-        Set::in_sysfs("cpu.cstate", read),
-        Set::new("cpu.model", read),
-        Set::in_sysfs("cpu.pstate", read),
-        Set::in_sysfs("cpu.rdt", read),
-        Set::in_sysfs("cpu.security", read),
-        Set::in_sysfs("cpu.sst", read),
-        Set::in_sysfs("cpu.topology", read),
+        SetReader::new("cpu.coprocessor", read),
+        SetReader::new("cpu.cpuid", read),
+        SetReader::in_sysfs("cpu.cstate", read),
+        SetReader::new("cpu.model", read),
+        SetReader::in_sysfs("cpu.pstate", read),
+        SetReader::in_sysfs("cpu.rdt", read),
+        SetReader::in_sysfs("cpu.security", read),
+        SetReader::in_sysfs("cpu.sst", read),
+        SetReader::in_sysfs("cpu.topology", read),
     ],
     labels: |features, config| labels(features, &config.sources.cpu),
 };
 
 /// Registers are always this machine's, whatever the host root.
 #[expect(clippy::unnecessary_wraps, reason = "every set's reader has this type")]
-fn read(context: &Context) -> Result<Outcome, ReadError> {
+fn read(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let processor = match ARCH {
         "x86_64" => Processor::X86(x86::native()),
         "aarch64" => Processor::Arm64(arm64::Hwcaps::native()),
@@ -54,11 +53,11 @@ fn read(context: &Context) -> Result<Outcome, ReadError> {
     };
     Ok(match processor.set(context.set, &context.root.path()) {
         Ok(set) => set.into(),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Outcome::Missing {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => ReadResult::Missing {
             reason: error.to_string(),
             otherwise: Some(FeatureSet::of_attributes(Attributes::new()).into()),
         },
-        Err(error) => Outcome::Failed(error.to_string()),
+        Err(error) => ReadResult::Failed(error.to_string()),
     })
 }
 

@@ -4,7 +4,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{arm64::Hwcaps, *};
-use crate::features::{Features, Reading};
+use crate::{
+    features::{Features, Reading},
+    worker::config::CpuConfig,
+};
 
 /// FP, ASIMD, CPUID and PACG; SVE2 and SVEEBF16; and in each word a bit that has no name.
 impl Processor<'_> {
@@ -133,7 +136,7 @@ fn shown(features: &Features, set: &str) -> String {
 #[test]
 fn a_server_gets_nfds_labels_with_false_values_and_without_amounts() {
     assert_eq!(
-        pairs(&labels(&Host::server().features(), &Config::default())),
+        pairs(&labels(&Host::server().features(), &CpuConfig::default())),
         "cpuid.AVX=true cpuid.AVX10_VERSION=1 cstate.enabled=true hardware_multithreading=true \
          model.family=0 model.hypervisor=none model.id=0 model.vendor_id=VendorUnknown \
          power.sst_bf.enabled=true pstate.scaling_governor=powersave pstate.status=active \
@@ -188,10 +191,10 @@ fn the_lists_choose_which_flags_are_labels() {
 #[test]
 fn an_unknown_set_costs_only_its_own_labels() {
     let mut features = Host::server().features();
-    let mut expected = labels(&features, &Config::default());
+    let mut expected = labels(&features, &CpuConfig::default());
     expected.remove("cstate.enabled").unwrap();
     features.insert("cpu.cstate", Reading::Unknown("unreadable".into()));
-    assert_eq!(labels(&features, &Config::default()), expected);
+    assert_eq!(labels(&features, &CpuConfig::default()), expected);
 }
 
 #[test]
@@ -324,7 +327,7 @@ fn arm64_has_its_own_flags_the_first_online_cpus_model_and_none_of_intels_featur
     host.write("C/cpu10/regs/identification/midr_el1", "0x00000000410fd034");
     let features = found(ARM.read(host.root.path()));
     assert_eq!(
-        pairs(&labels(&features, &Config::default())),
+        pairs(&labels(&features, &CpuConfig::default())),
         "cpuid.ASIMD=true cpuid.CPUID=true cpuid.FP=true cpuid.PACG=true cpuid.SVE2=true \
          cpuid.SVEEBF16=true hardware_multithreading=true model.family=63 model.hypervisor=none \
          model.id=53441 model.vendor_id=ARM"

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::Saved;
+use super::SavedTexts;
 use crate::files::dir::Dir;
 
 /// How long a file from an earlier boot may be missing or empty. It counts from the worker's first
@@ -46,7 +46,7 @@ pub struct BootGrace {
 impl BootGrace {
     /// For a worker that starts in `boot` and finds `self` and `saved` on disk: the grace that
     /// applies, and how much of it is left.
-    pub fn resume(mut self, boot: Boot, saved: &Saved) -> (Self, Duration) {
+    pub fn resume(mut self, boot: Boot, saved: &SavedTexts) -> (Self, Duration) {
         let is_new_boot = match (&self.boot_id, &boot.id) {
             (Some(earlier), Some(current)) => earlier != current,
             _ => boot.uptime.is_some_and(|uptime| uptime < BOOT_GRACE),

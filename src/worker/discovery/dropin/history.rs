@@ -16,34 +16,34 @@ pub const MAX_HOLD: Duration = Duration::from_secs(30);
 /// The most replaced texts that are kept of one file: more than changes are noticed in [`HOLD`].
 const MAX_FADING: usize = 64;
 
-pub struct History<T> {
+pub struct FileHistory<T> {
     /// Oldest first.
-    fading: Vec<Fading<T>>,
+    replaced: Vec<Replaced<T>>,
     current: Option<Arc<Parsed<T>>>,
     /// A writer has the file, so nothing is known to be missing from it yet.
-    in_flux: bool,
+    is_being_written: bool,
 }
 
-struct Fading<T> {
+struct Replaced<T> {
     parsed: Arc<Parsed<T>>,
     since: Instant,
     until: Instant,
 }
 
-impl<T> Default for History<T> {
+impl<T> Default for FileHistory<T> {
     fn default() -> Self {
         Self {
-            fading: Vec::new(),
+            replaced: Vec::new(),
             current: None,
-            in_flux: false,
+            is_being_written: false,
         }
     }
 }
 
-impl<T: Content> History<T> {
+impl<T: Content> FileHistory<T> {
     /// The file has this text now, or is gone.
     pub fn replace(&mut self, new: Option<Arc<Parsed<T>>>, now: Instant) {
-        if std::mem::take(&mut self.in_flux) {
+        if std::mem::take(&mut self.is_being_written) {
             self.prolong(now);
         }
         let text = |parsed: &Option<Arc<Parsed<T>>>| parsed.as_ref().map(|p| Arc::clone(&p.text));
@@ -53,56 +53,55 @@ impl<T: Content> History<T> {
             _ => {}
         }
         if let Some(parsed) = std::mem::replace(&mut self.current, new) {
-            if self.fading.len() == MAX_FADING {
-                self.fading.remove(0);
+            if self.replaced.len() == MAX_FADING {
+                self.replaced.remove(0);
             }
-            self.fading.push(Fading {
+            self.replaced.push(Replaced {
                 parsed,
                 since: now,
                 until: now + HOLD,
             });
         }
         if let Some(new) = &self.current {
-            self.fading.retain(|Fading { parsed: old, .. }| {
+            self.replaced.retain(|Replaced { parsed: old, .. }| {
                 let covered = new.text == old.text || new.content.covers(&old.content);
                 !covered || is_cut_short(&new.text, &old.text)
             });
         }
     }
 
-    /// A writer is at the file.
-    pub fn disturb(&mut self) {
-        self.in_flux = true;
+    /// A writer has the file open.
+    pub fn mark_being_written(&mut self) {
+        self.is_being_written = true;
     }
 
-    /// The file is broken. If it was being rewritten, that did not end well, so the text from
-    /// before is the last good one.
-    pub fn revive(&mut self) {
+    /// Called when the file is broken. The last complete text becomes the current one again.
+    pub fn restore_last_good(&mut self) {
         if let Some(whole) = self.last_whole().cloned() {
-            self.fading
-                .retain(|fading| !Arc::ptr_eq(&fading.parsed, &whole));
+            self.replaced
+                .retain(|replaced| !Arc::ptr_eq(&replaced.parsed, &whole));
             self.current = Some(whole);
         }
-        self.in_flux = false;
+        self.is_being_written = false;
     }
 
     fn prolong(&mut self, now: Instant) {
-        for fading in &mut self.fading {
-            fading.until = (now + HOLD).min(fading.since + MAX_HOLD);
+        for replaced in &mut self.replaced {
+            replaced.until = (now + HOLD).min(replaced.since + MAX_HOLD);
         }
     }
 
-    /// Lets go of the texts whose time is up.
-    pub fn fade(&mut self, now: Instant) {
-        if self.in_flux {
+    /// Drops the replaced texts whose hold time is over.
+    pub fn expire(&mut self, now: Instant) {
+        if self.is_being_written {
             self.prolong(now);
         }
-        self.fading.retain(|fading| now < fading.until);
+        self.replaced.retain(|replaced| now < replaced.until);
     }
 
-    /// When to call [`Self::fade`].
+    /// When to call [`Self::expire`].
     pub fn due(&self) -> Option<Instant> {
-        self.fading.iter().map(|fading| fading.until).min()
+        self.replaced.iter().map(|replaced| replaced.until).min()
     }
 
     pub fn current(&self) -> Option<&Arc<Parsed<T>>> {
@@ -116,8 +115,8 @@ impl<T: Content> History<T> {
 
     /// Every text that is kept, oldest first.
     pub fn all(&self) -> impl Iterator<Item = &Arc<Parsed<T>>> {
-        let fading = self.fading.iter().map(|fading| &fading.parsed);
-        fading.chain(&self.current)
+        let replaced = self.replaced.iter().map(|replaced| &replaced.parsed);
+        replaced.chain(&self.current)
     }
 
     /// The texts to apply, oldest first. One that is only the start of an earlier one is being
@@ -148,12 +147,12 @@ mod tests {
     fn after(steps: &[(u64, &str)], then: u64) -> Vec<String> {
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        let mut history = History::<FeatureFile>::default();
+        let mut history = FileHistory::<FeatureFile>::default();
         for &(millis, text) in steps {
             history.replace(Parsed::new(Path::new("f"), text.into()).ok(), at(millis));
-            history.fade(at(millis));
+            history.expire(at(millis));
         }
-        history.fade(at(then));
+        history.expire(at(then));
         history.effective().map(|it| it.text.to_string()).collect()
     }
 

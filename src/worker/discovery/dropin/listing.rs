@@ -25,7 +25,7 @@ pub struct Listing<T> {
 
 pub enum Entry<T> {
     Good(Arc<Parsed<T>>),
-    /// A writer is at it, so what was read means nothing.
+    /// A writer has it open or has just changed it, so what was read may be incomplete.
     Unsettled {
         open: bool,
     },

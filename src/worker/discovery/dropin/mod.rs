@@ -16,14 +16,15 @@ use std::{
 
 use tokio::time::Instant;
 
-use self::{boot::BOOT_GRACE, history::History};
+use self::{boot::BOOT_GRACE, history::FileHistory};
+use super::{Host, findings::Findings, last_good::lost};
+use crate::worker::config::WorkerConfig;
+
 pub use self::{
     boot::{Boot, BootGrace},
     history::HOLD,
     listing::{Entry, Known, Listing, Unlisted},
 };
-use super::{Host, compose::Findings, recall::lost};
-use crate::worker::config::WorkerConfig;
 
 /// What the files of one kind of folder say.
 pub trait Content: Sized + Send + Sync + 'static {
@@ -67,12 +68,12 @@ impl<T: Content> Parsed<T> {
 }
 
 /// The texts of each file that count, oldest first: the form in which a folder is saved.
-pub type Saved = BTreeMap<String, Vec<Arc<str>>>;
+pub type SavedTexts = BTreeMap<String, Vec<Arc<str>>>;
 
 /// What a folder's files last gave.
-pub struct Folder<T> {
+pub struct DropInFolder<T> {
     path: PathBuf,
-    files: BTreeMap<PathBuf, History<T>>,
+    files: BTreeMap<PathBuf, FileHistory<T>>,
     projected: bool,
     grace: BootGrace,
     grace_ends: Instant,
@@ -81,9 +82,9 @@ pub struct Folder<T> {
     never_read: Option<BTreeSet<PathBuf>>,
 }
 
-impl<T: Content> Folder<T> {
-    pub fn new(path: PathBuf, saved: Saved, now: Instant) -> Self {
-        let mut files = BTreeMap::<PathBuf, History<T>>::new();
+impl<T: Content> DropInFolder<T> {
+    pub fn new(path: PathBuf, saved: SavedTexts, now: Instant) -> Self {
+        let mut files = BTreeMap::<PathBuf, FileHistory<T>>::new();
         for (name, texts) in saved {
             let file = path.join(&name);
             let history = files.entry(name.into()).or_default();
@@ -121,8 +122,8 @@ impl<T: Content> Folder<T> {
         self.grace.awaited.clear();
     }
 
-    pub fn saved(&self) -> Saved {
-        let texts = |history: &History<T>| history.all().map(|p| Arc::clone(&p.text)).collect();
+    pub fn saved(&self) -> SavedTexts {
+        let texts = |history: &FileHistory<T>| history.all().map(|p| Arc::clone(&p.text)).collect();
         let files = self.files.iter();
         files
             .map(|(name, history)| (name.to_string_lossy().into_owned(), texts(history)))
@@ -136,33 +137,33 @@ impl<T: Content> Folder<T> {
             .collect()
     }
 
-    /// Takes in a listing, and says what the folder gives now. `state` is where this is saved.
-    pub fn weigh(
+    /// Applies a listing, and returns what the folder gives now. `state` is where this is saved.
+    pub fn update(
         &mut self,
         listing: Result<Listing<T>, Unlisted>,
         state: &Path,
         now: Instant,
     ) -> Findings {
-        let mut trouble = Trouble::default();
+        let mut problems = Problems::default();
         if now >= self.grace_ends {
             self.grace.awaited.clear();
         }
         match listing {
             Ok(mut listing) => {
                 self.projected = listing.projected;
-                self.keep_awaited(&mut listing.entries, &mut trouble);
-                self.note_never_read(&listing.entries, &mut trouble);
-                self.absorb(listing.entries, now, &mut trouble);
+                self.keep_awaited(&mut listing.entries, &mut problems);
+                self.track_never_read(&listing.entries, &mut problems);
+                self.apply_entries(listing.entries, now, &mut problems);
             }
             Err(Unlisted::NotFound) if self.files.is_empty() => {}
             Err(Unlisted::NotFound) => {
                 let reason = format!("{} has gone", self.path.display());
-                self.keep_all(&lost(&reason, state), &mut trouble);
+                self.keep_all(&lost(&reason, state), &mut problems);
             }
-            Err(Unlisted::Failed(reason)) => self.keep_all(&reason, &mut trouble),
+            Err(Unlisted::Failed(reason)) => self.keep_all(&reason, &mut problems),
         }
         self.files.retain(|_, history| {
-            history.fade(now);
+            history.expire(now);
             history.all().next().is_some()
         });
 
@@ -177,12 +178,12 @@ impl<T: Content> Folder<T> {
             .chain(&self.files)
             .flat_map(|(_, history)| history.effective());
         let files: Vec<_> = files.cloned().collect();
-        let mut findings = T::findings(&files, trouble.unknown.as_deref());
-        findings.warnings.append(&mut trouble.warnings);
-        let fades = self.files.values().filter_map(History::due).min();
-        findings.provisional = trouble.unsettled || fades.is_some();
-        let fades = fades.map(|at| at.saturating_duration_since(now));
-        let changes = [findings.valid_for, fades, self.grace_left(now)];
+        let mut findings = T::findings(&files, problems.unknown.as_deref());
+        findings.warnings.append(&mut problems.warnings);
+        let expires = self.files.values().filter_map(FileHistory::due).min();
+        findings.provisional = problems.unsettled || expires.is_some();
+        let expires = expires.map(|at| at.saturating_duration_since(now));
+        let changes = [findings.valid_for, expires, self.grace_left(now)];
         findings.valid_for = changes.into_iter().flatten().min();
         findings
     }
@@ -192,12 +193,12 @@ impl<T: Content> Folder<T> {
     }
 
     /// Lists each file from an earlier boot that is missing or empty as if it had its saved text.
-    fn keep_awaited(&mut self, entries: &mut BTreeMap<PathBuf, Entry<T>>, trouble: &mut Trouble) {
+    fn keep_awaited(&mut self, entries: &mut BTreeMap<PathBuf, Entry<T>>, problems: &mut Problems) {
         let is_blank = |parsed: &Parsed<T>| parsed.text.trim().is_empty();
         self.grace.awaited.retain(|name| {
             let history = self.files.get(Path::new(name));
             let Some(saved) = history
-                .and_then(History::last_whole)
+                .and_then(FileHistory::last_whole)
                 .filter(|it| !is_blank(it))
             else {
                 return false;
@@ -208,7 +209,7 @@ impl<T: Content> Folder<T> {
                 Some(_) => return true,
             }
             entries.insert(name.into(), Entry::Good(Arc::clone(saved)));
-            trouble.warnings.push(format!(
+            problems.warnings.push(format!(
                 "{} keeps what it gave before the machine booted: it is missing or empty, and its \
                  writer gets {} minutes to write it again",
                 self.path.join(name).display(),
@@ -218,7 +219,7 @@ impl<T: Content> Folder<T> {
         });
     }
 
-    fn note_never_read(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, trouble: &mut Trouble) {
+    fn track_never_read(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, problems: &mut Problems) {
         let never_read = self.never_read.get_or_insert_with(|| {
             let unsaved = entries
                 .keys()
@@ -228,28 +229,30 @@ impl<T: Content> Folder<T> {
         never_read.retain(|name| matches!(entries.get(name), Some(Entry::Unsettled { .. })));
         if let Some(name) = never_read.first() {
             let reason = format!("{} is being written", self.path.join(name).display());
-            trouble.incomplete(T::SOURCE, reason);
+            problems.incomplete(T::SOURCE, reason);
         }
     }
 
-    fn keep_all(&mut self, reason: &str, trouble: &mut Trouble) {
-        self.files.values_mut().for_each(History::revive);
+    fn keep_all(&mut self, reason: &str, problems: &mut Problems) {
+        self.files
+            .values_mut()
+            .for_each(FileHistory::restore_last_good);
         let source = T::SOURCE;
-        trouble.warnings.push(if self.files.is_empty() {
-            trouble.unknown = Some(reason.to_owned());
+        problems.warnings.push(if self.files.is_empty() {
+            problems.unknown = Some(reason.to_owned());
             format!("source {source} is unknown: {reason}")
         } else {
             format!("source {source} keeps what its files last gave: {reason}")
         });
     }
 
-    fn absorb(
+    fn apply_entries(
         &mut self,
         entries: BTreeMap<PathBuf, Entry<T>>,
         now: Instant,
-        trouble: &mut Trouble,
+        problems: &mut Problems,
     ) {
-        self.note_deletions(&entries, now);
+        self.track_deletions(&entries, now);
         for (name, entry) in entries {
             let path = self.path.join(&name);
             let path = path.display();
@@ -265,9 +268,11 @@ impl<T: Content> Folder<T> {
                 }
                 Entry::Unsettled { open } => {
                     if open {
-                        self.files.entry(name).and_modify(History::disturb);
+                        self.files
+                            .entry(name)
+                            .and_modify(FileHistory::mark_being_written);
                     }
-                    trouble.unsettled = true;
+                    problems.unsettled = true;
                     continue;
                 }
                 Entry::NotAFile if !self.files.contains_key(&name) => continue,
@@ -276,21 +281,21 @@ impl<T: Content> Folder<T> {
                 Entry::Unreadable(reason) => (reason, true),
             };
             if let Some(history) = self.files.get_mut(&name) {
-                history.revive();
+                history.restore_last_good();
             }
             let warning = if self.files.keys().any(|file| file.starts_with(&name)) {
                 format!("{path} keeps what it last gave: {reason}")
             } else if unknown {
-                trouble.incomplete(T::SOURCE, format!("cannot read {path}: {reason}"));
+                problems.incomplete(T::SOURCE, format!("cannot read {path}: {reason}"));
                 continue;
             } else {
                 format!("{path} is skipped: {reason}")
             };
-            trouble.warnings.push(warning);
+            problems.warnings.push(warning);
         }
     }
 
-    fn note_deletions(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, now: Instant) {
+    fn track_deletions(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, now: Instant) {
         let known = self.known();
         let is_new = |name, text: &str| known.get(name).is_none_or(|known| *known.text != *text);
         let fresh: Vec<&str> = entries
@@ -314,14 +319,14 @@ impl<T: Content> Folder<T> {
 }
 
 #[derive(Default)]
-struct Trouble {
+struct Problems {
     warnings: Vec<String>,
     /// Why a file that never gave anything cannot be read.
     unknown: Option<String>,
     unsettled: bool,
 }
 
-impl Trouble {
+impl Problems {
     fn incomplete(&mut self, source: &str, reason: String) {
         let warning = format!("source {source} is incomplete: {reason}");
         self.warnings.push(warning);

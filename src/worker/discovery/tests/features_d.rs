@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::*;
 use crate::{
     api::sets::MAX_WARNINGS,
-    worker::discovery::{dropin::HOLD, labels::check_label},
+    worker::{config::check_label, discovery::dropin::HOLD},
 };
 
 const LOCAL: &str = "core: {featureSources: [local], sleepInterval: 0}";

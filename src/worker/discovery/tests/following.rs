@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, interval};
 
 use super::*;
-use crate::worker::discovery::{outcome::Outcome, source::Set};
+use crate::worker::discovery::{read_result::ReadResult, source::SetReader};
 
 const NIC: &str = "sys/bus/pci/devices/0000:02:00.0";
 
@@ -83,7 +83,7 @@ async fn without_hotplug_events_or_a_config_file_the_clock_does_the_job() {
         machine.host(),
         machine.path("state"),
         config,
-        super::no_gpus(),
+        super::no_devices(),
     );
     let mut worker = Worker {
         reports,
@@ -144,7 +144,7 @@ async fn everything_stops_when_nobody_listens() {
 async fn a_source_that_panics_is_unknown_and_the_others_go_on() {
     const BROKEN: Source = Source {
         name: "broken",
-        sets: &[Set::new("broken.set", |_| panic!("on purpose"))],
+        sets: &[SetReader::new("broken.set", |_| panic!("on purpose"))],
         labels: |_, _| Attributes::new(),
     };
     let machine = Machine::server();
@@ -164,10 +164,13 @@ async fn a_source_that_hangs_keeps_its_value_costs_one_thread_and_is_heard_when_
     static READS: AtomicUsize = AtomicUsize::new(0);
     const SLOW: Source = Source {
         name: "slow",
-        sets: &[Set::new("slow.set", |_| {
+        sets: &[SetReader::new("slow.set", |_| {
             let reads = READS.fetch_add(1, SeqCst) + 1;
             drop(DRIVER.lock());
-            Ok(Outcome::attributes([("first", (reads == 1).to_string())]))
+            Ok(ReadResult::attributes([(
+                "first",
+                (reads == 1).to_string(),
+            )]))
         })],
         labels: |_, _| Attributes::new(),
     };

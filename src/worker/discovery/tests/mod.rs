@@ -21,6 +21,7 @@ use crate::{
     features::{Attributes, Reading},
     files::config::{Live, Loaded},
     rules::names::FEATURE_NAMESPACE,
+    worker::config::{Bus, Pci},
 };
 
 const GPU: &str = "sys/bus/pci/devices/0000:01:00.0";
@@ -83,7 +84,7 @@ impl Machine {
     }
 
     fn plug(&self, device: &str, class: &str, vendor: &str) {
-        for (name, value) in <Pci as devices::Bus>::FIELDS
+        for (name, value) in <Pci as Bus>::FIELDS
             .iter()
             .zip([class, vendor, "0x1", "0x2", "0x3"])
         {
@@ -142,7 +143,7 @@ impl Machine {
                 self.host(),
                 state,
                 live,
-                no_gpus(),
+                no_devices(),
             ),
             configs,
             kernel,
@@ -266,6 +267,6 @@ fn cases() -> Option<PathBuf> {
     Some(Path::new(env!("CARGO_MANIFEST_DIR")).join(cases))
 }
 
-fn no_gpus() -> watch::Receiver<Option<super::Findings>> {
-    watch::channel(Some(super::Findings::default())).1
+fn no_devices() -> watch::Receiver<Option<Vec<DeviceFindings>>> {
+    watch::channel(Some(Vec::new())).1
 }

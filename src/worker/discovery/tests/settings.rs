@@ -1,7 +1,10 @@
 //! The config's switches, and custom rules.
 
 use super::*;
-use crate::files::config::{self, load};
+use crate::{
+    files::config::{self, load},
+    worker::config::mistakes::{self, SOURCE_NAMES, source_sets},
+};
 
 /// A list of one rule, which gives `label` if `term` matches.
 fn rule(label: &str, term: &str) -> String {
@@ -272,4 +275,18 @@ async fn a_rule_file_in_a_new_subfolder_is_followed_and_outlives_a_bad_edit() {
     assert_eq!(label(&*worker.until(|_| true).await, "mine"), Some("b"));
     machine.remove("custom.d/team");
     worker.until(|report| !has(report, "mine")).await;
+}
+
+#[test]
+fn the_config_and_the_master_know_the_name_of_every_source_and_set() {
+    use std::collections::BTreeSet;
+
+    let sources = SOURCES.iter().map(|source| source.name);
+    let sources = sources.chain([RuleFile::SOURCE, FeatureFile::SOURCE]);
+    assert_eq!(sources.collect::<BTreeSet<_>>(), SOURCE_NAMES.into());
+    let sets = SOURCES.iter().flat_map(|source| source.sets);
+    let sets = sets
+        .map(|set| set.name)
+        .chain(["local.feature", "local.label"]);
+    assert_eq!(sets.collect::<BTreeSet<_>>(), source_sets());
 }

@@ -30,7 +30,7 @@ pub fn native() -> &'static Cpu {
 /// Each core that this process may run on, as seen by a thread that moves from one to the next.
 pub(super) fn each_core() -> impl Iterator<Item = Cpu> {
     let (sender, receiver) = mpsc::channel();
-    let visit = move || {
+    let each = move || {
         let allowed = sched_getaffinity(None).unwrap_or_default();
         for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
             let mut only = CpuSet::new();
@@ -40,7 +40,7 @@ pub(super) fn each_core() -> impl Iterator<Item = Cpu> {
             }
         }
     };
-    if let Err(error) = thread::Builder::new().name("cpuid".into()).spawn(visit) {
+    if let Err(error) = thread::Builder::new().name("cpuid".into()).spawn(each) {
         tracing::warn!(%error, "cannot start a thread, so CPU flags are those of one core");
     }
     iter::from_fn(move || receiver.recv_timeout(CORE_DEADLINE).ok())

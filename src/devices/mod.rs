@@ -1,0 +1,38 @@
+//! The node's devices: their labels, their health, and handing them to pods.
+//!
+//! Each kind of device is a [`provider::Provider`] in a module of its own, and one line of
+//! [`PROVIDERS`]. The other modules know no vendor:
+//!
+//! - [`plugin_server`] serves each provider's [`resource`]s to the kubelet, and [`cdi`] writes specs.
+//! - [`faults`] keeps hardware errors across restarts.
+//! - [`publisher`] sends the master the GPU list and the devices' [`health`].
+//! - [`registry`] makes providers of the flags, and [`running`] starts them and merges their outputs.
+
+mod cdi;
+pub mod faults;
+mod fpga;
+mod health;
+pub mod nvidia;
+mod plugin_server;
+mod provider;
+mod publisher;
+mod registry;
+mod resource;
+mod running;
+pub mod status;
+mod volumes;
+
+use self::registry::Registration;
+pub use self::{
+    plugin_server::Metrics,
+    provider::{DeviceFindings, ProviderContext, ProviderError, Role},
+    registry::{GpuProviders, OfflineProviders, WorkerProviders},
+    running::RunningDevices,
+};
+
+/// Every kind of device. If two offer a resource of the same name, the earlier one has it.
+const PROVIDERS: &[Registration] = &[
+    Registration::gpus::<nvidia::NvidiaProvider>(nvidia::NAME),
+    Registration::plugin::<volumes::VolumeProvider>("volumes"),
+    Registration::plugin::<fpga::FpgaProvider>("fpga"),
+];

@@ -1,0 +1,167 @@
+//! The Container Device Interface specs, which tell a runtime what a GPU's container needs.
+
+mod compose;
+mod driver;
+mod nodes;
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use self::{
+    compose::Composer,
+    driver::{Driver, stem},
+    nodes::{Extra, Nodes},
+};
+use super::{config::NvidiaConfig, facts::HostFacts, inventory::Inventory};
+use crate::{
+    devices::cdi::{Spec, WriteError},
+    files::root::Root,
+    text::escape,
+};
+
+/// The same as in the specs of NVIDIA's plugin, so that the names in running pods stay valid.
+pub const VENDOR: &str = "k8s.device-plugin.nvidia.com";
+
+#[derive(Debug, thiserror::Error)]
+pub enum CdiError {
+    #[error(
+        "cannot make the CDI spec: the libraries of driver {} are not in {root:?}; set nvidiaDriverRoot to where the host has them",
+        escape(.version)
+    )]
+    NoDriver { version: String, root: PathBuf },
+    #[error(transparent)]
+    Write(#[from] WriteError),
+}
+
+/// Brings the specs up to date, if the config uses CDI, and returns warnings. It blocks. After an
+/// error, the last good specs are still there.
+pub fn write(
+    host_root: &Path,
+    inventory: &Inventory,
+    config: &NvidiaConfig,
+    facts: &HostFacts,
+) -> Result<Vec<String>, CdiError> {
+    write_with(host_root, inventory, config, facts, &disabled_hooks())
+}
+
+/// As [`write()`], but it writes nothing.
+pub fn dry_run(
+    host_root: &Path,
+    inventory: &Inventory,
+    config: &NvidiaConfig,
+    facts: &HostFacts,
+) -> Result<Vec<String>, CdiError> {
+    let host = Root(host_root.to_owned());
+    Ok(specs(&host, inventory, config, facts, &disabled_hooks())?.1)
+}
+
+fn disabled_hooks() -> String {
+    env::var("CDI_DISABLE_HOOKS").unwrap_or_default()
+}
+
+fn write_with(
+    host_root: &Path,
+    inventory: &Inventory,
+    config: &NvidiaConfig,
+    facts: &HostFacts,
+    disabled_hooks: &str,
+) -> Result<Vec<String>, CdiError> {
+    let host = Root(host_root.to_owned());
+    let (specs, warnings) = specs(&host, inventory, config, facts, disabled_hooks)?;
+    for spec in specs {
+        spec.write(&host)?;
+    }
+    Ok(warnings)
+}
+
+/// Returns the specs, and warnings.
+fn specs(
+    host: &Root,
+    inventory: &Inventory,
+    config: &NvidiaConfig,
+    facts: &HostFacts,
+    disabled_hooks: &str,
+) -> Result<(Vec<Spec>, Vec<String>), CdiError> {
+    let mut warnings = Vec::new();
+    if !config.uses_cdi() || inventory.gpus.is_empty() {
+        return Ok((Vec::new(), warnings));
+    }
+    let (driver_root, version) = (driver_root(host, config), &inventory.driver_version);
+    let driver = Driver::find(&driver_root, host, version).ok_or_else(|| CdiError::NoDriver {
+        version: version.clone(),
+        root: driver_root.0.clone(),
+    })?;
+    let is_with_driver =
+        config.dev_root() == config.driver_root() && driver_root.has("/dev/nvidiactl");
+    let dev = if is_with_driver {
+        driver_root.clone()
+    } else {
+        Root(host.locate(config.dev_root()))
+    };
+    let nodes = Nodes::find(&dev, host, inventory);
+    warnings.extend(missing_for_cuda(&driver, &nodes));
+
+    let hook = &config.flags.plugin.nvidia_ctk_path;
+    let disabled_hooks: Vec<_> = disabled_hooks.split(',').map(str::trim).collect();
+    let wants_hook = !disabled_hooks.contains(&"all");
+    let has_hook = wants_hook && hook.starts_with('/') && host.locate(hook).is_file();
+    if wants_hook && !has_hook {
+        warnings.push(format!(
+            "the host has no {hook:?}, so CDI mounts the driver without NVIDIA's hooks; set nvidiaCTKPath, or CDI_DISABLE_HOOKS=all if that is meant"
+        ));
+    }
+    let composer = Composer {
+        config,
+        has_hook,
+        disabled_hooks,
+    };
+    let mut specs = Vec::from_iter(composer.gpus(inventory, &driver, &nodes, &mut warnings));
+    for class in facts.extras(config).names() {
+        let extra = Extra::find(class, &dev, &driver_root);
+        if extra.nodes.is_empty() {
+            warnings.push(format!(
+                "{class} is enabled, but the host has no device nodes for it"
+            ));
+        }
+        specs.push(composer.extra(&extra));
+    }
+    specs.extend(config.imex.is_wanted().then(|| composer.imex()));
+    Ok((specs, warnings))
+}
+
+/// Where this process finds the driver: in a mount of its own if that holds one, else on the host.
+/// NVML is loaded from there too, so that a spec names the driver that answered. It blocks.
+pub fn driver_root(host: &Root, config: &NvidiaConfig) -> Root {
+    let mounted = Root(PathBuf::from(&config.flags.plugin.container_driver_root));
+    if mounted.0.is_dir() && Driver::is_in(&mounted) {
+        mounted
+    } else {
+        Root(host.locate(config.driver_root()))
+    }
+}
+
+fn missing_for_cuda(driver: &Driver, nodes: &Nodes) -> impl Iterator<Item = String> {
+    let has_node = |path| nodes.control.iter().any(|node| node == path);
+    let has_cuda = driver
+        .libraries
+        .iter()
+        .any(|it| stem(&it.name) == "libcuda");
+    let needs = [
+        (has_cuda, "the driver has no libcuda"),
+        (
+            has_node("/dev/nvidiactl"),
+            "there is no dev/nvidiactl in nvidiaDevRoot",
+        ),
+        (
+            has_node("/dev/nvidia-uvm"),
+            "there is no dev/nvidia-uvm; run nvidia-modprobe -u -c 0 on the host",
+        ),
+    ];
+    let unmet = needs.into_iter().filter(|(is_met, _)| !is_met);
+    unmet.map(|(_, lack)| format!("CUDA will not run through CDI: {lack}"))
+}

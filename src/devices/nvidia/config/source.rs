@@ -1,0 +1,243 @@
+//! Which file the config comes from, and what is laid over it.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde::Deserialize;
+
+use super::{NvidiaConfig, variables::Variables, words};
+use crate::{
+    files::config::{self as config_file, LastGood, Live, Loaded, Source},
+    text::{escape, shorten},
+};
+
+/// The Node label that picks one of the named configs.
+const LABEL: &str = "nvidia.com/device-plugin.config";
+/// The most entries in the folder of named configs.
+const MAX_CONFIGS: usize = 10_000;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(skip)]
+#[expect(clippy::doc_markdown, reason = "this is help text")]
+pub struct Flags {
+    /// The config file of NVIDIA's device plugin; CONFIG_FILE sets it too
+    #[arg(long, value_name = "FILE", conflicts_with = "nvidia_config_dir")]
+    pub(super) nvidia_config: Option<PathBuf>,
+    /// Folder of such files, of which the Node label nvidia.com/device-plugin.config names one; CONFIG_FILE_SRCDIR sets it too
+    #[arg(long, value_name = "DIR")]
+    pub(super) nvidia_config_dir: Option<PathBuf>,
+    /// The one for a Node without that label; DEFAULT_CONFIG sets it too [default: the one named default, or the only one]
+    #[arg(long, value_name = "NAME")]
+    pub(super) nvidia_default_config: Option<String>,
+    /// Label the GPUs, but leave it to a DRA driver to hand them out
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(super) nvidia_labels_only: Option<bool>,
+    /// Hand out GPUs as GKE does, with device nodes and a driver mount, by /etc/nvidia/gpu_config.json
+    #[arg(long)]
+    pub(super) gke: bool,
+    /// Run under NVIDIA's GPU Operator: wait for its driver and toolkit, take its defaults, and leave NVML to the helper's pod
+    #[arg(long, conflicts_with = "gke")]
+    pub gpu_operator: bool,
+    #[arg(skip = Variables::of_process())]
+    pub(super) variables: Variables,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] config_file::Error),
+    #[error("the variable {name}: {}", shown(.cause))]
+    Variable { name: &'static str, cause: String },
+    #[error("{}: cannot list the NVIDIA configs: {cause}", shown(&.folder.to_string_lossy()))]
+    Folder { folder: PathBuf, cause: io::Error },
+    #[error("{by} names the NVIDIA config \"{}\", which is not among those there are: {there}", shown(.name))]
+    NoSuchConfig {
+        by: &'static str,
+        name: String,
+        there: String,
+    },
+    #[error(
+        "no NVIDIA config is chosen; set the label {LABEL} or --nvidia-default-config to one of: {there}"
+    )]
+    NoneChosen { there: String },
+}
+
+fn shown(text: &str) -> String {
+    escape(&shorten(text, 500))
+}
+
+/// How a config is picked when nothing names one.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Fallback {
+    Named,
+    Single,
+    Empty,
+}
+
+/// Reads the config once. `chosen` is the Node's label.
+///
+/// An error that a change of that label could fix is not returned as `Err`, since a worker that
+/// exits would never see the change. The config is then [`NvidiaConfig::pending`], and `error` says
+/// why.
+pub fn load(flags: &Flags, chosen: Option<&str>) -> Result<Live<NvidiaConfig>, Error> {
+    load_or_last_good(flags, chosen, None)
+}
+
+/// As [`load`], for a start after a run in which `stored` was in force. As in a running worker, it
+/// stays in force if its file is now bad, or if another named config is picked and cannot be used.
+pub fn load_or_last_good(
+    flags: &Flags,
+    chosen: Option<&str>,
+    stored: Option<&LastGood>,
+) -> Result<Live<NvidiaConfig>, Error> {
+    let chosen = chosen.filter(|name| !name.is_empty());
+    let read = flags.pick(chosen).and_then(|path| match path {
+        Some(path) => Ok(config_file::load_or_last_good(&required(&path), stored)?),
+        None => Ok(flags.defaults()),
+    });
+    let error = match read {
+        Ok(live) => return flags.finish(live),
+        Err(error) => error,
+    };
+    let is_named = |it: &&LastGood| {
+        flags
+            .folder()
+            .is_some_and(|folder| it.is_from_folder(folder))
+    };
+    let substitute = match (&error, stored.filter(is_named).and_then(LastGood::restore)) {
+        (Error::Variable { .. }, _) => return Err(error),
+        (_, Some(last_good)) => last_good,
+        (Error::NoneChosen { .. }, None) => pending(),
+        (Error::NoSuchConfig { .. } | Error::File(_), None)
+            if chosen.is_some() && flags.folder().is_some() =>
+        {
+            pending()
+        }
+        (_, None) => return Err(error),
+    };
+    flags.finish(Live {
+        error: Some(error.to_string()),
+        ..substitute
+    })
+}
+
+pub(super) fn pending() -> Live<NvidiaConfig> {
+    let mut loaded = Loaded::<NvidiaConfig>::default();
+    loaded.value.pending = true;
+    loaded.into()
+}
+
+pub(super) fn required(path: &Path) -> Source {
+    Source {
+        path: path.to_owned(),
+        required: true,
+    }
+}
+
+impl Flags {
+    /// NVIDIA's pods set both variables, and there the file is a link into the folder.
+    pub fn folder(&self) -> Option<&Path> {
+        let variable = self.variables.get("CONFIG_FILE_SRCDIR").map(Path::new);
+        (self.nvidia_config_dir.as_deref()).or(variable.filter(|_| self.nvidia_config.is_none()))
+    }
+
+    /// The file that applies, if any does.
+    pub(super) fn pick(&self, chosen: Option<&str>) -> Result<Option<PathBuf>, Error> {
+        let Some(folder) = self.folder() else {
+            let variable = |name| self.variables.get(name).map(PathBuf::from);
+            return Ok((self.nvidia_config.clone())
+                .or_else(|| variable("CONFIG_FILE"))
+                .or_else(|| variable("GFD_CONFIG_FILE")));
+        };
+        let names = list(folder).map_err(|cause| Error::Folder {
+            folder: folder.to_owned(),
+            cause,
+        })?;
+        Ok(self.choose(&names, chosen)?.map(|name| folder.join(name)))
+    }
+
+    /// The result is one of `names`, so that a label's text never becomes a path.
+    fn choose<'a>(
+        &self,
+        names: &'a BTreeSet<String>,
+        chosen: Option<&str>,
+    ) -> Result<Option<&'a String>, Error> {
+        let name = "FALLBACK_STRATEGIES";
+        let fallbacks = words(self.variables.get(name).unwrap_or("named,single"))
+            .map_err(|cause| Error::Variable { name, cause })?;
+        let there = || shown(&format!("{:?}", Vec::from_iter(names)));
+        let choices = [
+            ("the label nvidia.com/device-plugin.config", chosen),
+            (
+                "--nvidia-default-config",
+                self.nvidia_default_config.as_deref(),
+            ),
+            ("DEFAULT_CONFIG", self.variables.get("DEFAULT_CONFIG")),
+        ];
+        for (by, name) in choices {
+            if let Some(name) = name.filter(|name| !name.is_empty()) {
+                return names
+                    .get(name)
+                    .map(Some)
+                    .ok_or_else(|| Error::NoSuchConfig {
+                        by,
+                        name: name.to_owned(),
+                        there: there(),
+                    });
+            }
+        }
+        let fallback = fallbacks.iter().find_map(|fallback| match fallback {
+            Fallback::Named => names.get("default").map(Some),
+            Fallback::Single => (names.len() == 1).then(|| names.first()),
+            Fallback::Empty => Some(None),
+        });
+        fallback.ok_or_else(|| Error::NoneChosen { there: there() })
+    }
+
+    /// Whether `stored` is from the file that applies.
+    pub fn picks(&self, chosen: Option<&str>, stored: &LastGood) -> bool {
+        matches!(self.pick(chosen), Ok(Some(path)) if stored.is_from(&path))
+    }
+
+    /// The config when no file applies. Among named configs that is a choice like any other, so it
+    /// is stored, as an empty text under the folder's path.
+    pub(super) fn defaults(&self) -> Live<NvidiaConfig> {
+        Live {
+            last_good: self.folder().map(|folder| LastGood::new(folder, "")),
+            ..Loaded::default().into()
+        }
+    }
+
+    /// Lays the variables and flags over a file's config.
+    pub(super) fn finish(&self, mut live: Live<NvidiaConfig>) -> Result<Live<NvidiaConfig>, Error> {
+        let config = Arc::make_mut(&mut live.value);
+        self.variables.apply(config, self.gpu_operator)?;
+        config.gke = self.gke;
+        config.flags.labels_only = self.nvidia_labels_only.unwrap_or(config.flags.labels_only);
+        live.warnings.extend(config.warnings());
+        Ok(live)
+    }
+}
+
+/// The files in `folder`, without the entries that the kubelet keeps in a ConfigMap's mount.
+fn list(folder: &Path) -> io::Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    for (count, entry) in fs::read_dir(folder)?.enumerate() {
+        if count == MAX_CONFIGS {
+            return Err(io::Error::other(format!("more than {MAX_CONFIGS} entries")));
+        }
+        let entry = entry?;
+        if let Ok(name) = entry.file_name().into_string()
+            && !name.starts_with("..")
+            && !entry.path().is_dir()
+        {
+            names.insert(name);
+        }
+    }
+    Ok(names)
+}

@@ -1,0 +1,86 @@
+//! Which events count, by the variables of NVIDIA's plugin and of GKE's.
+
+use std::{collections::BTreeSet, env};
+
+use super::xid::{self, Remedy};
+use crate::text::{escape, shorten};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HealthPolicy {
+    disabled: Xids,
+    enabled: Xids,
+    /// If there are any, only these and Xid 48 count.
+    critical: Xids,
+    warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Xids {
+    all: bool,
+    listed: BTreeSet<u64>,
+}
+
+impl Xids {
+    fn has(&self, xid: u64) -> bool {
+        self.all || self.listed.contains(&xid)
+    }
+
+    fn is_empty(&self) -> bool {
+        !self.all && self.listed.is_empty()
+    }
+}
+
+impl HealthPolicy {
+    pub fn from_env() -> Self {
+        Self::parse(|name| Some(env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    /// An item that is not understood is skipped, with a warning.
+    pub fn parse(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let mut warnings = Vec::new();
+        let mut list = |name| {
+            let mut xids = Xids::default();
+            for item in variable(name).unwrap_or_default().split(',').map(str::trim) {
+                match (item.parse(), item.to_lowercase().as_str()) {
+                    (Ok(xid), _) => drop(xids.listed.insert(xid)),
+                    (_, "all" | "xids") => xids.all = true,
+                    (_, "") => {}
+                    _ => warnings.push(format!(
+                        "{name}: \"{}\" is ignored; expected Xids between commas, or all",
+                        escape(&shorten(item, 40))
+                    )),
+                }
+            }
+            xids
+        };
+        Self {
+            disabled: list("DP_DISABLE_HEALTHCHECKS"),
+            enabled: list("DP_ENABLE_HEALTHCHECKS"),
+            critical: list("XID_CONFIG"),
+            warnings,
+        }
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Whether health checks are off, but for the Xids that are listed and a GPU that does not
+    /// answer.
+    pub(super) fn is_off(&self) -> bool {
+        self.disabled.all && !self.enabled.all
+    }
+
+    /// For an Xid, or with `None` for a double-bit ECC error.
+    pub(super) fn remedy(&self, xid: Option<u64>) -> Option<Remedy> {
+        // An Xid follows that says whether the error was contained.
+        let Some(xid) = xid else {
+            return self.remedy(Some(48)).map(|_| Remedy::QuietMinute);
+        };
+        let usual = xid::look_up(xid).0;
+        if self.enabled.has(xid) || (self.critical.has(xid) && !self.disabled.has(xid)) {
+            return usual.or(Some(Remedy::Reset));
+        }
+        usual.filter(|_| !self.disabled.has(xid) && (self.critical.is_empty() || xid == 48))
+    }
+}

@@ -1,0 +1,76 @@
+//! All that is read from the host, or written there, for the GPUs that NVML has found.
+
+use std::path::Path;
+
+use super::{
+    cdi::{self, CdiError},
+    config::NvidiaConfig,
+    facts::HostFacts,
+    inventory::Inventory,
+    mps,
+    plan::mps_resources,
+};
+use crate::devices::health::UnhealthyReasons;
+
+#[derive(Default)]
+pub struct HostScan {
+    pub facts: HostFacts,
+    /// The GPUs that a container could not use, whatever NVML says of them.
+    pub unready: UnhealthyReasons,
+    pub warnings: Vec<String>,
+}
+
+impl HostScan {
+    /// Blocks. What cannot be read is taken from `last`.
+    pub fn read(host_root: &Path, config: &NvidiaConfig, last: &HostFacts) -> Self {
+        Self {
+            facts: HostFacts::read(host_root, config).or_last(last),
+            ..Self::default()
+        }
+    }
+
+    /// The result of a scan that failed: the values of the last one, and a warning.
+    pub fn failed(cause: &str, last: &HostFacts, unready: &UnhealthyReasons) -> Self {
+        let facts = HostFacts {
+            failures: vec![format!("cannot read what the host has for GPUs: {cause}")],
+            ..last.clone()
+        };
+        Self {
+            facts,
+            unready: unready.clone(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Blocks. Writes the CDI specs, and looks for the MPS daemons.
+    pub fn prepare(&mut self, host_root: &Path, inventory: &Inventory, config: &NvidiaConfig) {
+        self.record_cdi_result(
+            cdi::write(host_root, inventory, config, &self.facts),
+            inventory,
+        );
+        for resource in mps_resources(inventory, config) {
+            if let Some(reason) = mps::unready(host_root, config, &resource.name) {
+                let gpus = resource.gpus.iter();
+                (self.unready).extend(gpus.map(|(gpu, _)| (gpu.uuid.clone(), reason.clone())));
+            }
+        }
+    }
+
+    /// Blocks. As [`Self::prepare`], but it writes nothing, and expects no MPS daemon of ours.
+    pub fn dry_run(&mut self, host_root: &Path, inventory: &Inventory, config: &NvidiaConfig) {
+        self.record_cdi_result(
+            cdi::dry_run(host_root, inventory, config, &self.facts),
+            inventory,
+        );
+    }
+
+    fn record_cdi_result(&mut self, specs: Result<Vec<String>, CdiError>, inventory: &Inventory) {
+        match specs {
+            Ok(warnings) => self.warnings = warnings,
+            Err(error) => {
+                let gpus = inventory.gpus.iter();
+                (self.unready).extend(gpus.map(|gpu| (gpu.uuid.clone(), error.to_string())));
+            }
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Keeps a helper running.
+//!
+//! NVML lists the GPUs only once, and a call that hangs stays hung, so some changes are seen only
+//! by a new helper. But a bad GPU can hang a new helper from the start. So while the old one still
+//! reaches some GPUs, the new one runs beside it as a trial, and takes over only if it reaches
+//! more.
+
+use std::{cmp::Reverse, future, sync::Arc, time::Duration};
+
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::session::{Session, SessionEnd};
+use crate::{
+    devices::nvidia::nvml::{Helper, HelperSource, protocol::GpuEvent},
+    queue::{Backoff, Retries},
+};
+
+/// Counting those that were killed and have not ended.
+const MAX_HELPERS: usize = 4;
+/// For the first answer. It doubles with each hang in a row, up to eight times this.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_DOUBLINGS: u32 = 3;
+const TRIALS: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins(10), 0.1);
+
+struct RunningHelper {
+    helper: Helper,
+    session: Session,
+}
+
+/// Tries in a row, and when the next is due.
+struct Attempts {
+    retries: Retries,
+    due: Option<Instant>,
+}
+
+impl Attempts {
+    fn new(backoff: Backoff) -> Self {
+        Self {
+            retries: Retries::new(backoff),
+            due: None,
+        }
+    }
+
+    fn postpone(&mut self, now: Instant) {
+        self.due = Some(now + self.retries.next_delay());
+    }
+
+    fn reset(&mut self) {
+        self.retries.reset();
+        self.due = None;
+    }
+}
+
+pub struct Supervisor {
+    permits: Arc<Semaphore>,
+    current: Option<RunningHelper>,
+    trial: Option<RunningHelper>,
+    starts: Attempts,
+    trials: Attempts,
+    hangs: u32,
+    /// Why the last helper was given up, until another answers.
+    pub failure: Option<String>,
+}
+
+impl Supervisor {
+    pub fn new() -> Self {
+        Self {
+            permits: Arc::new(Semaphore::new(MAX_HELPERS)),
+            current: None,
+            trial: None,
+            starts: Attempts::new(Backoff::RECONNECT),
+            trials: Attempts::new(TRIALS),
+            hangs: 0,
+            failure: None,
+        }
+    }
+
+    /// Gives the next helper the longest time for its first answer, and returns that.
+    pub fn use_longest_timeout(&mut self) -> Duration {
+        self.hangs = MAX_DOUBLINGS;
+        self.time_limit()
+    }
+
+    fn time_limit(&self) -> Duration {
+        OPEN_TIMEOUT * (1 << self.hangs.min(MAX_DOUBLINGS))
+    }
+
+    pub fn session(&self) -> Option<&Session> {
+        self.current.as_ref().map(|running| &running.session)
+    }
+
+    pub fn stop(&mut self) {
+        (self.current, self.trial) = (None, None);
+    }
+
+    /// There is reason to think that a new helper would find something else.
+    pub fn restart_probing(&mut self, now: Instant) {
+        self.trial = None;
+        self.starts.reset();
+        self.trials.reset();
+        self.trials.due = Some(now);
+    }
+
+    /// Takes in one message. Cancel-safe.
+    pub async fn listen(&mut self) -> Option<GpuEvent> {
+        async fn receive(running: &mut Option<RunningHelper>) -> Option<GpuEvent> {
+            if let Some(running) = running
+                && let Some(message) = running.helper.next().await
+            {
+                return running.session.receive(message, Instant::now());
+            }
+            future::pending().await
+        }
+        tokio::select! {
+            event = receive(&mut self.current) => event,
+            event = receive(&mut self.trial) => event,
+        }
+    }
+
+    /// Promotes a trial that does better, and drops a helper that has failed. Returns whether the
+    /// current one was dropped.
+    pub fn review(&mut self, now: Instant) -> bool {
+        let time_limit = self.time_limit();
+        for running in self.current.iter_mut().chain(&mut self.trial) {
+            running.session.settle(now);
+        }
+        let is_over = |it: &mut RunningHelper| {
+            it.session.settled || it.session.end(now, time_limit).is_some()
+        };
+        if let Some(trial) = self.trial.take_if(is_over) {
+            let score = |it: &Session| (it.samples(now).count(), Reverse(it.missing(now)));
+            if trial.session.end(now, time_limit).is_none()
+                && Some(score(&trial.session)) > self.session().map(score)
+            {
+                self.current = Some(trial);
+            }
+        }
+        let Some(session) = self.session() else {
+            return false;
+        };
+        let Some(end) = session.end(now, time_limit) else {
+            if session.settled && session.samples(now).next().is_some() {
+                (self.failure, self.hangs) = (None, 0);
+                // One that crashes soon after each start must not be started in a tight loop.
+                if self.starts.due.is_some_and(|due| now - due > OPEN_TIMEOUT) {
+                    self.starts.reset();
+                }
+            }
+            return false;
+        };
+        self.failure = Some(match end {
+            SessionEnd::Failed(reason) => reason,
+            SessionEnd::Hung => {
+                self.hangs += 1;
+                "a call into it hangs".to_owned()
+            }
+        });
+        self.current = self.trial.take();
+        self.starts.postpone(now);
+        true
+    }
+
+    /// Starts a helper if one is due. `on_bus` is how many GPUs it should find.
+    pub fn ensure_running(&mut self, source: &HelperSource, on_bus: usize, now: Instant) {
+        let Some(session) = self.session() else {
+            if self.starts.due.is_none_or(|due| due <= now) {
+                self.current = self.start(source, now);
+                self.trials.reset();
+            }
+            return;
+        };
+        if !session.settled || self.trial.is_some() {
+            return;
+        }
+        let answering = session.samples(now).count();
+        let falls_short = answering < session.counted().max(on_bus);
+        match self.trials.due {
+            None if falls_short => self.trials.postpone(now),
+            Some(due) if due > now && !falls_short => self.trials.reset(),
+            // A trial never takes the last permit, which a replacement for the current helper may
+            // need.
+            Some(due) if due <= now && self.permits.available_permits() > 1 => {
+                self.trial = self.start(source, now);
+                self.trials.postpone(now);
+            }
+            _ => {}
+        }
+    }
+
+    fn start(&mut self, source: &HelperSource, now: Instant) -> Option<RunningHelper> {
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else {
+            self.failure = Some(format!(
+                "{MAX_HELPERS} helpers are stuck in the driver and cannot be killed; reboot the node"
+            ));
+            return None;
+        };
+        Some(RunningHelper {
+            helper: Helper::start(source, permit),
+            session: Session::new(now),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn helpers_that_will_not_die_do_not_pile_up() {
+        let mut supervisor = Supervisor::new();
+        supervisor.permits.forget_permits(MAX_HELPERS);
+        supervisor.ensure_running(&HelperSource::default(), 1, Instant::now());
+        assert!(supervisor.session().is_none());
+        assert!(supervisor.failure.unwrap().contains("reboot the node"));
+    }
+}

@@ -1,0 +1,243 @@
+//! The inventory, and the rules by which a GPU enters and leaves it. Pure: time is an argument.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{
+    pci::PciScan,
+    session::{PROBE_MAX_AGE, Session},
+};
+use crate::devices::{
+    faults::{Faults, LastFault},
+    nvidia::{
+        health::{self, HealthPolicy, ProbeResult, ProbeResults},
+        inventory::{Gpu, Inventory},
+        nvml::protocol::{Field, GpuSample, Recovery},
+    },
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SavedInventory {
+    pub inventory: Inventory,
+    /// How many GPUs NVML last counted.
+    pub counted: usize,
+    /// The boot in which each GPU last answered.
+    boot_ids: BTreeMap<String, String>,
+    pub last_faults: BTreeMap<String, LastFault>,
+}
+
+#[derive(Default)]
+pub struct InventoryTracker {
+    pub saved: SavedInventory,
+    /// Each GPU's last answer. It outlives the helper, so that a quick restart goes unnoticed.
+    answers: BTreeMap<String, (Instant, ProbeResult)>,
+}
+
+impl InventoryTracker {
+    pub fn new(saved: SavedInventory) -> Self {
+        Self {
+            saved,
+            ..Self::default()
+        }
+    }
+
+    pub fn probes(&self, now: Instant) -> ProbeResults {
+        let fresh = self
+            .answers
+            .iter()
+            .filter(|(_, (at, _))| now - *at < PROBE_MAX_AGE);
+        fresh
+            .map(|(uuid, (_, probe))| (uuid.clone(), *probe))
+            .collect()
+    }
+
+    /// `session` is the helper in charge, once its first round is over.
+    pub fn update(
+        &mut self,
+        session: Option<&Session>,
+        pci: &PciScan,
+        faults: &Faults,
+        now: Instant,
+    ) {
+        let mut listed = BTreeSet::new();
+        if let Some(session) = session {
+            for (sample, at) in session.samples(now) {
+                listed.insert(sample.gpu.uuid.clone());
+                self.add_gpu(sample, at, pci);
+            }
+            self.copy_session(session);
+        }
+        let gpus = &self.saved.inventory.gpus;
+        let evidence = Evidence {
+            pci,
+            faults,
+            boot_ids: &self.saved.boot_ids,
+            answering: gpus
+                .iter()
+                .filter(|gpu| listed.contains(&gpu.uuid))
+                .collect(),
+            is_complete: session.is_some_and(|session| session.missing(now) == 0),
+        };
+        let stays = |gpu: &&Gpu| listed.contains(&gpu.uuid) || !evidence.is_gone(gpu);
+        let mut gpus: Vec<_> = gpus.iter().filter(stays).cloned().collect();
+        make_numbers_unique(&mut gpus, &listed);
+        let uuids: BTreeSet<_> = gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+        for gpu in &mut gpus {
+            gpu.links.retain(|uuid, _| uuids.contains(uuid));
+        }
+        self.answers.retain(|uuid, _| uuids.contains(uuid));
+        self.saved.boot_ids.retain(|uuid, _| uuids.contains(uuid));
+        (self.saved.last_faults).retain(|uuid, _| uuids.contains(uuid));
+        self.saved.inventory.gpus = gpus;
+        if uuids.is_empty() {
+            self.saved = SavedInventory::default();
+        }
+    }
+
+    fn add_gpu(&mut self, sample: &GpuSample, at: Instant, pci: &PciScan) {
+        let gpus = &mut self.saved.inventory.gpus;
+        let mut gpu = sample.gpu.clone();
+        let before = gpus
+            .extract_if(.., |it| it.uuid == gpu.uuid)
+            .last()
+            .unwrap_or_default();
+        for field in &sample.unread {
+            match field {
+                Field::Minor => gpu.minor = before.minor,
+                Field::Memory => gpu.memory_bytes = before.memory_bytes,
+                Field::ComputeCapability => gpu.compute_capability = before.compute_capability,
+                Field::Clique => gpu.clique.clone_from(&before.clique),
+            }
+        }
+        let card = pci
+            .cards
+            .as_ref()
+            .ok()
+            .and_then(|cards| cards.get(&gpu.bus_id));
+        gpu.pci_class = card.map(|card| card.class).or(before.pci_class);
+        let numa_node = card.and_then(|card| card.numa_node);
+        gpu.numa_node = numa_node.map_or(before.numa_node, |node| node.try_into().ok());
+        gpu.links = before.links;
+        if let Some(boot_id) = &pci.boot_id {
+            self.saved
+                .boot_ids
+                .insert(gpu.uuid.clone(), boot_id.clone());
+        }
+        gpus.push(gpu);
+        self.record_probe(sample, at);
+    }
+
+    /// Saves each GPU's newest fault, so that the GPU list can show it after it has cleared.
+    pub fn remember(&mut self, faults: &Faults, policy: &HealthPolicy) {
+        let saved = &mut self.saved;
+        for fault in &faults.faults {
+            let last = saved.last_faults.get(&fault.gpu);
+            if last.is_none_or(|last| last.began < fault.first_seen)
+                && health::cleared_by(fault, policy).is_some()
+                && saved.inventory.gpu(&fault.gpu).is_some()
+            {
+                let (reason, began) = (health::describe(fault.code), fault.first_seen);
+                (saved.last_faults).insert(fault.gpu.clone(), LastFault { reason, began });
+            }
+        }
+    }
+
+    /// Accepts the answers of known GPUs while the helper's first round still waits for others. A
+    /// GPU whose MIG layout has changed must wait for the round, or its old MIG devices would be
+    /// offered.
+    pub fn accept_early(&mut self, session: &Session, now: Instant) {
+        for (sample, at) in session.samples(now) {
+            let known = self.saved.inventory.gpu(&sample.gpu.uuid);
+            if known.is_some_and(|known| known.mig == sample.gpu.mig) {
+                self.record_probe(sample, at);
+            }
+        }
+    }
+
+    fn record_probe(&mut self, sample: &GpuSample, at: Instant) {
+        let uuid = &sample.gpu.uuid;
+        // A request for a reset stands until the driver takes it back.
+        let earlier = self.answers.get(uuid).and_then(|(_, probe)| probe.recovery);
+        let request = earlier.filter(|it| matches!(it, Recovery::Reset | Recovery::Reboot));
+        let probe = ProbeResult {
+            recovery: sample.recovery.or(request),
+            cannot_subscribe: sample.cannot_subscribe,
+        };
+        self.answers.insert(uuid.clone(), (at, probe));
+    }
+
+    /// Copies what the session knows besides the samples: the driver, the links and the lost GPUs.
+    fn copy_session(&mut self, session: &Session) {
+        self.saved.counted = session.counted();
+        let inventory = &mut self.saved.inventory;
+        if let Some(driver) = &session.driver {
+            inventory.driver_version.clone_from(&driver.version);
+            inventory.cuda_version = driver.cuda_version.or(inventory.cuda_version);
+        }
+        for link in session.links.iter().flatten() {
+            if let Some(gpu) = inventory.gpus.iter_mut().find(|gpu| gpu.uuid == link.from) {
+                gpu.links.insert(link.to.clone(), link.link);
+            }
+        }
+        for probe in session.probes.values() {
+            if let (Err(failure), Some(uuid)) = (&probe.result, &probe.uuid)
+                && failure.certain
+            {
+                self.answers.remove(uuid);
+            }
+        }
+    }
+}
+
+struct Evidence<'a> {
+    pci: &'a PciScan,
+    faults: &'a Faults,
+    boot_ids: &'a BTreeMap<String, String>,
+    answering: Vec<&'a Gpu>,
+    /// Every GPU that NVML counts is among those.
+    is_complete: bool,
+}
+
+impl Evidence<'_> {
+    /// For a GPU that does not answer. One that fails can vanish from NVML and from sysfs both, so
+    /// that alone does not show that it was taken out.
+    fn is_gone(&self, gpu: &Gpu) -> bool {
+        let has_its_place = |other: &&Gpu| !gpu.bus_id.is_empty() && other.bus_id == gpu.bus_id;
+        let is_cleared = self.faults.cleared.contains_key(&gpu.uuid);
+        // For a GPU that sysfs has never shown, only NVML's list can say that it is gone.
+        let was_on_bus = gpu.pci_class.is_some();
+        if self.answering.iter().any(has_its_place)
+            || (self.is_complete && (is_cleared || !was_on_bus))
+        {
+            return true;
+        }
+        let boots = self.boot_ids.get(&gpu.uuid).zip(self.pci.boot_id.as_ref());
+        let has_rebooted = boots.is_some_and(|(then, now)| then != now);
+        match self.pci.cards.as_ref().map(|cards| cards.get(&gpu.bus_id)) {
+            Ok(Some(card)) => card.is_passed_through(),
+            Ok(None) => was_on_bus && (has_rebooted || is_cleared),
+            Err(_) => false,
+        }
+    }
+}
+
+/// When a GPU drops out, the driver may give its index and minor number to another. Both must be
+/// unique, so the GPU that dropped out gets unused ones. Also sorts by index.
+fn make_numbers_unique(gpus: &mut [Gpu], answering: &BTreeSet<String>) {
+    gpus.sort_by_key(|gpu| !answering.contains(&gpu.uuid));
+    let spare =
+        |numbers: &mut dyn Iterator<Item = u32>| numbers.max().unwrap_or(0).saturating_add(1);
+    for at in answering.len()..gpus.len() {
+        if gpus[..at].iter().any(|other| other.index == gpus[at].index) {
+            gpus[at].index = spare(&mut gpus.iter().map(|gpu| gpu.index));
+        }
+        if gpus[at].minor.is_some() && gpus[..at].iter().any(|other| other.minor == gpus[at].minor)
+        {
+            gpus[at].minor = Some(spare(&mut gpus.iter().filter_map(|gpu| gpu.minor)));
+        }
+    }
+    gpus.sort_by_key(|gpu| gpu.index);
+}

@@ -1,0 +1,79 @@
+//! What one control daemon is to do.
+
+use std::{collections::BTreeMap, path::Path};
+
+use super::folders::Folders;
+use crate::devices::nvidia::{
+    config::NvidiaConfig,
+    inventory::Inventory,
+    plan::{MpsResource, mps_resources},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DaemonSpec {
+    pub folders: Folders,
+    /// In the order in which the daemon numbers them.
+    gpus: Vec<SharedGpu>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct SharedGpu {
+    uuid: String,
+    replicas: u32,
+    memory_bytes: Option<u64>,
+}
+
+/// By resource.
+pub fn daemon_specs(
+    host_root: &Path,
+    inventory: &Inventory,
+    config: &NvidiaConfig,
+) -> BTreeMap<String, DaemonSpec> {
+    let spec = |MpsResource { name, gpus }| {
+        let gpus = gpus.into_iter().map(|(gpu, replicas)| SharedGpu {
+            uuid: gpu.uuid.clone(),
+            replicas,
+            memory_bytes: gpu.memory_bytes,
+        });
+        let spec = DaemonSpec {
+            folders: Folders::new(host_root, config, &name),
+            gpus: gpus.collect(),
+        };
+        (name, spec)
+    };
+    mps_resources(inventory, config)
+        .into_iter()
+        .map(spec)
+        .collect()
+}
+
+impl DaemonSpec {
+    pub fn uuids(&self) -> impl Iterator<Item = &str> {
+        self.gpus.iter().map(|gpu| gpu.uuid.as_str())
+    }
+
+    /// The commands that hold each client to its share.
+    pub fn limits(&self) -> Vec<String> {
+        // The daemon accepts a UUID here, but does not apply that limit.
+        let memory = self.gpus.iter().enumerate().filter_map(|(index, gpu)| {
+            let mib = gpu.memory_bytes?.checked_div(gpu.replicas.into())? >> 20;
+            (mib > 0).then(|| format!("set_default_device_pinned_mem_limit {index} {mib}M"))
+        });
+        // It has one such limit for all its GPUs.
+        let most = self.gpus.iter().map(|gpu| gpu.replicas).fold(1, u32::max);
+        let threads = format!("set_default_active_thread_percentage {}", 100 / most);
+        memory.chain([threads]).collect()
+    }
+
+    /// Whether `wanted` differs from this only by GPUs that `inventory` lacks.
+    pub fn covers(&self, wanted: &Self, inventory: &Inventory) -> bool {
+        self.among(inventory) == wanted.among(inventory)
+    }
+
+    /// This without the GPUs that `inventory` lacks.
+    pub fn among(&self, inventory: &Inventory) -> Self {
+        let mut spec = self.clone();
+        spec.gpus.retain(|gpu| inventory.gpu(&gpu.uuid).is_some());
+        spec
+    }
+}

@@ -1,0 +1,85 @@
+use super::*;
+use crate::{devices::nvidia::inventory::Gpu, files::yaml};
+
+const GPU: &str = "nvidia.com/gpu";
+
+fn config(resources: &str) -> NvidiaConfig {
+    let text = format!("sharing: {{mps: {{resources: {resources}}}}}");
+    let documents = yaml::parse("config", text.as_bytes()).unwrap();
+    documents[0].decode().unwrap().value
+}
+
+/// GPU 2 does not say how much memory it has.
+fn inventory(indices: &[u32]) -> Inventory {
+    let gpu = |&index: &u32| Gpu {
+        index,
+        uuid: format!("GPU-{index}"),
+        memory_bytes: (index != 2).then_some(24 << 30),
+        ..Gpu::default()
+    };
+    Inventory {
+        gpus: indices.iter().map(gpu).collect(),
+        ..Inventory::default()
+    }
+}
+
+fn spec(indices: &[u32], resources: &str) -> DaemonSpec {
+    let daemon_specs = daemon_specs(
+        Path::new("/nowhere"),
+        &inventory(indices),
+        &config(resources),
+    );
+    daemon_specs[GPU].clone()
+}
+
+#[test]
+fn limits_number_the_gpus_as_the_daemon_does() {
+    let spec = spec(
+        &[0, 1, 2, 3],
+        "[{name: gpu, replicas: 3, devices: [1, 2, 3]}]",
+    );
+    assert!(spec.uuids().eq(["GPU-1", "GPU-2", "GPU-3"]));
+    assert_eq!(
+        spec.limits(),
+        [
+            "set_default_device_pinned_mem_limit 0 8192M",
+            "set_default_device_pinned_mem_limit 2 8192M",
+            "set_default_active_thread_percentage 33",
+        ]
+    );
+}
+
+#[test]
+fn a_lost_gpu_is_no_change_of_settings_but_a_withdrawn_or_added_one_is() {
+    let (all, first) = (
+        "[{name: gpu, replicas: 2}]",
+        "[{name: gpu, replicas: 2, devices: 1}]",
+    );
+    let running = spec(&[0, 1], all);
+    let covers =
+        |indices, resources| running.covers(&spec(indices, resources), &inventory(indices));
+    assert!(covers(&[0], all));
+    assert!(!covers(&[0, 1], first));
+    assert!(!covers(&[0, 1, 3], all));
+    assert!(!covers(&[0], "[{name: gpu, replicas: 4}]"));
+}
+
+#[test]
+fn a_resource_is_ready_only_while_its_mark_is_held() {
+    let (host, config) = (tempfile::tempdir().unwrap(), NvidiaConfig::default());
+    let unready = |resource| unready(host.path(), &config, resource);
+    assert!(unready(GPU).unwrap().contains(GPU));
+
+    let folders = Folders::new(host.path(), &config, GPU);
+    let _claim = folders.claim().unwrap();
+    assert!(matches!(folders.claim(), Err(DaemonError::Taken(_))));
+    assert!(unready(GPU).is_some());
+    let mark = folders.mark_serving().unwrap();
+    assert_eq!(
+        (unready(GPU), unready("nvidia.com/other").is_some()),
+        (None, true)
+    );
+    // A child of another test may hold a copy of the descriptor for a moment.
+    mark.unlock().unwrap();
+    assert!(unready(GPU).is_some());
+}

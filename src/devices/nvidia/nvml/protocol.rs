@@ -1,0 +1,111 @@
+//! What the helper tells the worker, over any stream socket: one JSON message a line.
+//!
+//! The helper sends `Hello`, then `Failed` or `Opened`, and then the rest for as long as the socket
+//! is open. A worker that calls a helper in another pod opens with a `Hello` of its own, which has
+//! the newest version that it speaks, and sends nothing more.
+//!
+//! The two may be of different releases, and each skips fields and kinds of message that it does not
+//! know. For any other change, raise [`VERSION`], and go on speaking the older ones.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::devices::nvidia::inventory::{Gpu, Link};
+
+pub const VERSION: u32 = 1;
+/// Those of [`Message`], as they are written.
+pub const KINDS: [&str; 6] = ["hello", "failed", "opened", "probe", "links", "event"];
+/// A GPU with all its MIG devices takes 3 kB, and the links among 64 GPUs 600 kB.
+pub const MAX_MESSAGE_BYTES: u64 = 1 << 20;
+pub const MAX_GPUS: u32 = 64;
+pub const PROBE_INTERVAL: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Message {
+    Hello {
+        version: u32,
+    },
+    /// Nothing follows this.
+    Failed(String),
+    Opened(DriverInfo),
+    /// One for each GPU in each [`PROBE_INTERVAL`], unless a call about that GPU hangs.
+    Probe {
+        index: u32,
+        result: Result<Box<GpuSample>, ProbeFailure>,
+    },
+    /// Of the pairs of GPUs that could be read.
+    Links(Vec<GpuLink>),
+    GpuEvent(GpuEvent),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DriverInfo {
+    pub version: String,
+    pub cuda_version: Option<u32>,
+    /// NVML counts once, when it is opened.
+    pub gpu_count: u32,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuSample {
+    /// Without its links, and without what sysfs says.
+    pub gpu: Gpu,
+    /// Fields of `gpu` that are empty only because their query failed.
+    pub unread: Vec<Field>,
+    /// `None` if the driver does not say.
+    pub recovery: Option<Recovery>,
+    /// The GPU has events, but subscribing to them failed.
+    #[serde(rename = "deaf")]
+    pub cannot_subscribe: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Field {
+    Minor,
+    Memory,
+    ComputeCapability,
+    Clique,
+}
+
+/// What the driver says that a GPU needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Recovery {
+    Nothing,
+    /// The GPU works, but should be serviced at some time, as after a contained memory error.
+    Maintenance,
+    Reset,
+    Reboot,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProbeFailure {
+    pub reason: String,
+    /// NVML says that the GPU is out of order, so the failure is not transient.
+    pub certain: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuLink {
+    pub from: String,
+    pub to: String,
+    pub link: Link,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuEvent {
+    pub gpu: String,
+    /// `None` for a double-bit ECC error.
+    pub xid: Option<u64>,
+    pub gpu_instance: Option<u32>,
+    pub compute_instance: Option<u32>,
+}

@@ -1,0 +1,138 @@
+//! One probe of one GPU.
+
+use nvml_wrapper_sys::bindings as sys;
+
+use super::{
+    error::{Error, INVALID_ARGUMENT, NO_PERMISSION, NOT_FOUND, Result, optional},
+    ffi::Device,
+    protocol::{Field, GpuSample, Recovery},
+};
+use crate::devices::nvidia::inventory::{Gpu, Mig, MigAttributes, MigDevice};
+
+/// A GPU has at most 8 MIG devices and 18 profiles today.
+const MAX_MIG_DEVICES: u32 = 64;
+const MAX_PROFILES: u32 = 64;
+
+/// Fails unless the GPU can be named, and all its MIG devices too.
+pub fn gpu(device: Device, index: u32) -> Result<GpuSample> {
+    let mut sample = GpuSample::default();
+    // NVML can answer most other queries from its own memory, even for a GPU that is lost.
+    let memory = match optional(device.memory(), &[]) {
+        Err(error) if error.code != NO_PERMISSION => return Err(error),
+        memory => sample.tolerate(Field::Memory, memory)?,
+    };
+    let compute_capability = optional(device.compute_capability(), &[]);
+    let fabric = sample.tolerate(Field::Clique, optional(device.fabric(), &[]))?;
+    sample.gpu = Gpu {
+        index,
+        uuid: device.uuid()?,
+        name: device.name()?,
+        bus_id: optional(device.bus_id(), &[])?.unwrap_or_default(),
+        minor: sample.tolerate(Field::Minor, optional(device.minor(), &[]))?,
+        memory_bytes: memory.map(|memory| memory.total),
+        compute_capability: sample.tolerate(Field::ComputeCapability, compute_capability)?,
+        clique: fabric.and_then(|fabric| sample.clique(&fabric)),
+        mig: mig(device)?,
+        ..Gpu::default()
+    };
+    sample.recovery = match device.recovery_action() {
+        Err(error) if error.is_certain() => return Err(error),
+        action => action.ok().flatten().map(recovery),
+    };
+    Ok(sample)
+}
+
+impl GpuSample {
+    /// For a field that a GPU can be used without.
+    fn tolerate<T>(&mut self, field: Field, result: Result<Option<T>>) -> Result<Option<T>> {
+        match result {
+            Err(error) if !error.is_certain() => {
+                self.unread.push(field);
+                self.warnings.push(error.to_string());
+                Ok(None)
+            }
+            result => result,
+        }
+    }
+
+    fn clique(&mut self, fabric: &sys::nvmlGpuFabricInfo_t) -> Option<String> {
+        let cluster = u128::from_be_bytes(fabric.clusterUuid);
+        match u32::from(fabric.state) {
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED if fabric.status == 0 && cluster != 0 => {
+                let mut uuid = format!("{cluster:032x}");
+                for at in [20, 16, 12, 8] {
+                    uuid.insert(at, '-');
+                }
+                Some(format!("{uuid}.{}", fabric.cliqueId))
+            }
+            // As after every boot, until the fabric manager is up.
+            sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
+                self.unread.push(Field::Clique);
+                None
+            }
+            _ => None,
+        }
+    }
+}
+
+fn recovery(action: u32) -> Recovery {
+    match action {
+        0 => Recovery::Nothing,
+        // 3 asks that peer traffic stop first.
+        1 | 3 => Recovery::Reset,
+        2 => Recovery::Reboot,
+        _ => Recovery::Maintenance,
+    }
+}
+
+fn mig(gpu: Device) -> Result<Mig> {
+    match optional(gpu.is_mig_enabled(), &[])? {
+        None => return Ok(Mig::Unsupported),
+        Some(false) => return Ok(Mig::Disabled),
+        Some(true) => {}
+    }
+    let mut devices = Vec::new();
+    for index in 0..gpu.mig_slots()?.min(MAX_MIG_DEVICES) {
+        if let Some(device) = optional(gpu.mig_device(index), &[NOT_FOUND, INVALID_ARGUMENT])? {
+            devices.push(mig_device(gpu, device, index)?);
+        }
+    }
+    Ok(Mig::Enabled(devices))
+}
+
+fn mig_device(gpu: Device, device: Device, index: u32) -> Result<MigDevice> {
+    let gpu_instance = device.gpu_instance()?;
+    let attributes = device.attributes()?;
+    Ok(MigDevice {
+        index,
+        uuid: device.uuid()?,
+        gpu_instance,
+        compute_instance: device.compute_instance()?,
+        profile_constant: profile_constant(gpu, gpu.gpu_instance_info(gpu_instance)?.profileId)?,
+        attributes: MigAttributes {
+            memory_mib: attributes.memorySizeMB,
+            multiprocessors: attributes.multiprocessorCount,
+            gpu_slices: attributes.gpuInstanceSliceCount,
+            compute_slices: attributes.computeInstanceSliceCount,
+            copy_engines: attributes.sharedCopyEngineCount,
+            decoders: attributes.sharedDecoderCount,
+            encoders: attributes.sharedEncoderCount,
+            jpeg_engines: attributes.sharedJpegCount,
+            ofa_engines: attributes.sharedOfaCount,
+        },
+    })
+}
+
+/// An instance names its profile by an ID that differs from model to model.
+fn profile_constant(gpu: Device, id: u32) -> Result<u32> {
+    for constant in 0..MAX_PROFILES {
+        let profile = optional(gpu.profile(constant), &[INVALID_ARGUMENT])?;
+        if profile.is_some_and(|profile| profile.id == id) {
+            return Ok(constant);
+        }
+    }
+    Err(Error {
+        function: "nvmlDeviceGetGpuInstanceProfileInfo",
+        code: NOT_FOUND,
+    })
+}

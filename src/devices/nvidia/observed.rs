@@ -1,0 +1,50 @@
+//! What the worker knows of the node's GPUs at one moment.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::inventory::Inventory;
+use crate::devices::{faults::LastFault, health::UnhealthyReasons, publisher::ListedGpu};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Observed {
+    pub gpus: Gpus,
+    /// While NVML does not answer, every GPU is here.
+    pub unhealthy: UnhealthyReasons,
+    /// Why `gpus` may be only some of them. Labels made of those would be wrong.
+    pub gap: Option<String>,
+    /// By GPU.
+    pub last_faults: BTreeMap<String, LastFault>,
+    /// NVML is still being opened, so a GPU that has not answered may well be healthy.
+    pub is_starting: bool,
+    /// What an admin should know, such as that the inventory is a saved one.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gpus {
+    /// The machine has no NVIDIA GPU.
+    Absent,
+    /// It has one, but NVML has never answered, for this reason.
+    Unknown(String),
+    /// What NVML said last, in this run or an earlier one.
+    Found(Arc<Inventory>),
+}
+
+impl Observed {
+    /// The GPUs as the master's list shows them.
+    pub fn listed(&self) -> Vec<ListedGpu<'_>> {
+        let Gpus::Found(inventory) = &self.gpus else {
+            return Vec::new();
+        };
+        let listed = inventory.gpus.iter().map(|gpu| ListedGpu {
+            uuid: &gpu.uuid,
+            index: gpu.index,
+            model: &gpu.name,
+            partitions: (gpu.mig_devices().iter())
+                .map(|mig| (mig.uuid.as_str(), format!("MIG device {}", mig.index)))
+                .collect(),
+            last_fault: self.last_faults.get(&gpu.uuid),
+        });
+        listed.collect()
+    }
+}

@@ -1,0 +1,276 @@
+//! Which devices go under which resource's name, and how many containers may hold each.
+
+use std::collections::BTreeMap;
+
+use super::{
+    config::{Devices, IdStrategy, MigStrategy, NvidiaConfig, Share, SharingStrategy},
+    inventory::{Gpu, Inventory, Mig, MigDevice},
+};
+use crate::text::{escape, shorten};
+
+pub const GPU: &str = "nvidia.com/gpu";
+/// The most devices on a node, replicas included. The kubelet takes a list of at most 4 MiB.
+const MAX_DEVICES: usize = 50_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ResourcePlan<'a> {
+    /// By name. None is empty, and no device is in two.
+    pub resources: BTreeMap<String, Vec<Unit<'a>>>,
+    pub warnings: Vec<String>,
+}
+
+/// A GPU, or one of its MIG devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unit<'a> {
+    pub gpu: &'a Gpu,
+    pub mig: Option<&'a MigDevice>,
+    /// `None` if it is not shared. Else it is shared by the config's strategy.
+    pub replicas: Option<u32>,
+}
+
+/// A resource whose GPUs need an MPS control daemon.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MpsResource<'a> {
+    pub name: String,
+    /// Each with its number of replicas. There is at least one.
+    pub gpus: Vec<(&'a Gpu, u32)>,
+}
+
+impl<'a> Unit<'a> {
+    pub fn whole(gpu: &'a Gpu) -> Self {
+        Self {
+            gpu,
+            mig: None,
+            replicas: None,
+        }
+    }
+
+    /// The MIG devices of `gpu`.
+    pub fn parts(gpu: &'a Gpu) -> impl Iterator<Item = Self> {
+        gpu.mig_devices().iter().map(move |mig| Self {
+            mig: Some(mig),
+            ..Self::whole(gpu)
+        })
+    }
+
+    pub fn uuid(&self) -> &'a str {
+        self.mig.map_or(&self.gpu.uuid, |mig| &mig.uuid)
+    }
+
+    /// As in `0`, or `0:1` for a MIG device.
+    pub fn index(&self) -> String {
+        match self.mig {
+            Some(mig) => format!("{}:{}", self.gpu.index, mig.index),
+            None => self.gpu.index.to_string(),
+        }
+    }
+
+    /// What the container runtime and the CDI spec call it.
+    pub fn runtime_id(&self, strategy: IdStrategy) -> String {
+        match strategy {
+            IdStrategy::Uuid => self.uuid().to_owned(),
+            IdStrategy::Index => self.index(),
+        }
+    }
+
+    /// A MIG device's profile, as resources and labels spell it: `1g.5gb`, `1c.3g.20gb`, or
+    /// `1g.5gb.me` for `nvidia-smi`'s `1g.5gb+me`.
+    pub fn profile(&self) -> Option<String> {
+        let mig = self.mig?;
+        let (compute, slices) = (mig.attributes.compute_slices, mig.attributes.gpu_slices);
+        let bytes = u128::from(mig.attributes.memory_mib) << 20;
+        // The size is a number of eighths of the GPU's, which hides what the driver reserves.
+        let size = match self.gpu.memory_bytes.map(u128::from) {
+            Some(all @ 1..) => ((8 * bytes).div_ceil(all) * all.div_ceil(1 << 30) + 4) / 8,
+            _ => bytes.div_ceil(1 << 30),
+        };
+        let suffix = match mig.profile_constant {
+            7 | 8 => ".me",
+            10..=12 => ".gfx",
+            13 | 14 => "-me",
+            15 | 16 => ".me.all",
+            _ => "",
+        };
+        Some(if compute == slices {
+            format!("{slices}g.{size}gb{suffix}")
+        } else {
+            format!("{compute}c.{slices}g.{size}gb{suffix}")
+        })
+    }
+
+    fn is_called(&self, name: &str) -> bool {
+        self.uuid().eq_ignore_ascii_case(name) || self.index() == name
+    }
+}
+
+/// The GPUs that are for pods: all but the one that drives a DGX Station's screen.
+pub fn usable(inventory: &Inventory) -> Vec<&Gpu> {
+    let is_usable = |gpu: &&Gpu| !["DGX Display", "NVIDIA DGX Display"].contains(&&*gpu.name);
+    inventory.gpus.iter().filter(is_usable).collect()
+}
+
+pub fn has_mig_on(gpu: &Gpu) -> bool {
+    matches!(gpu.mig, Mig::Enabled(_))
+}
+
+/// What is to be offered, whatever its health.
+pub fn plan<'a>(inventory: &'a Inventory, config: &NvidiaConfig) -> ResourcePlan<'a> {
+    if !config.serves() {
+        return ResourcePlan::default();
+    }
+    let mut plan = ResourcePlan::unshared(inventory, config.flags.mig_strategy);
+    if let Some((strategy, replicated)) = config.sharing.in_force() {
+        let mut shared = Vec::new();
+        for share in &replicated.resources {
+            for mut unit in plan.take(share) {
+                unit.replicas = Some(share.replicas);
+                match mps_problem(&unit).filter(|_| strategy == SharingStrategy::Mps) {
+                    Some(blocked_by) => plan.leave_out(&unit, &blocked_by),
+                    None => shared.push((replicated.resource_of(share), unit)),
+                }
+            }
+        }
+        for (name, unit) in shared {
+            plan.add(&name, unit);
+        }
+    }
+    plan.bounded()
+}
+
+pub fn mps_resources<'a>(inventory: &'a Inventory, config: &NvidiaConfig) -> Vec<MpsResource<'a>> {
+    // GKE runs a daemon of its own.
+    if config.gke || !config.sharing.is_mps() {
+        return Vec::new();
+    }
+    let resources = plan(inventory, config).resources.into_iter();
+    let resources = resources.map(|(name, units)| MpsResource {
+        name,
+        gpus: (units.iter().filter_map(|it| Some((it.gpu, it.replicas?)))).collect(),
+    });
+    resources.filter(|it| !it.gpus.is_empty()).collect()
+}
+
+impl<'a> ResourcePlan<'a> {
+    pub fn unshared(inventory: &'a Inventory, strategy: MigStrategy) -> Self {
+        let (mut plan, gpus) = (Self::default(), usable(inventory));
+        if let Some(difference) = why_not_uniform(&gpus).filter(|_| strategy == MigStrategy::Single)
+        {
+            plan.warnings.push(format!(
+                "no GPU is offered: the MIG strategy single needs all GPUs cut alike, but {difference}"
+            ));
+            return plan;
+        }
+        for gpu in gpus {
+            if strategy == MigStrategy::None || !has_mig_on(gpu) {
+                plan.add(GPU, Unit::whole(gpu));
+                continue;
+            }
+            if Unit::parts(gpu).next().is_none() {
+                plan.leave_out(&Unit::whole(gpu), "it has MIG on, and no MIG devices");
+            }
+            for unit in Unit::parts(gpu) {
+                match (unit.mig.map(|mig| mig.attributes), unit.profile()) {
+                    _ if strategy == MigStrategy::Single => plan.add(GPU, unit),
+                    (Some(it), Some(profile)) if it.compute_slices == it.gpu_slices => {
+                        plan.add(&format!("nvidia.com/mig-{profile}"), unit);
+                    }
+                    _ => plan.leave_out(
+                        &unit,
+                        "the MIG strategy mixed has no name for a part of a GPU instance",
+                    ),
+                }
+            }
+        }
+        plan
+    }
+
+    /// Leaves out the shared devices if they are too many, and then the empty resources.
+    pub fn bounded(mut self) -> Self {
+        let units = self.resources.values().flatten();
+        let count: usize = units.map(|it| it.replicas.unwrap_or(1) as usize).sum();
+        if count > MAX_DEVICES {
+            self.warnings.push(format!(
+                "no shared GPU is offered: {count} replicas are more than a node's limit of \
+                 {MAX_DEVICES}"
+            ));
+            for units in self.resources.values_mut() {
+                units.retain(|unit| unit.replicas.is_none());
+            }
+        }
+        self.resources.retain(|_, units| !units.is_empty());
+        self
+    }
+
+    fn add(&mut self, name: &str, unit: Unit<'a>) {
+        self.resources.entry(name.into()).or_default().push(unit);
+    }
+
+    fn leave_out(&mut self, unit: &Unit, reason: &str) {
+        let index = unit.index();
+        (self.warnings).push(format!("GPU {index} is not offered: {reason}"));
+    }
+
+    /// Removes the devices that `share` selects. One config serves many kinds of node, so a name
+    /// that this one lacks is no fault.
+    fn take(&mut self, share: &Share) -> Vec<Unit<'a>> {
+        let Some(units) = self.resources.get_mut(&share.name) else {
+            return Vec::new();
+        };
+        let mut lacks = |what: String| {
+            let (name, what) = (&share.name, escape(&shorten(&what, 200)));
+            (self.warnings).push(format!(
+                "sharing of {name}: there is no {what} left to share"
+            ));
+        };
+        match &share.devices {
+            Devices::All => {
+                if units.is_empty() {
+                    lacks("device".into());
+                }
+                std::mem::take(units)
+            }
+            &Devices::Count(count) => {
+                if count > units.len() {
+                    lacks(format!("set of {count} devices"));
+                }
+                units.drain(..count.min(units.len())).collect()
+            }
+            Devices::List(names) => {
+                let is_missing = |name: &&String| !units.iter().any(|it| it.is_called(name));
+                let missing: Vec<_> = names.iter().filter(is_missing).cloned().collect();
+                if !missing.is_empty() {
+                    lacks(format!("device {}", missing.join(" or ")));
+                }
+                let is_listed = |unit: &mut Unit| names.iter().any(|name| unit.is_called(name));
+                units.extract_if(.., is_listed).collect()
+            }
+        }
+    }
+}
+
+/// How the GPUs differ in their MIG layout, if they do.
+fn why_not_uniform(gpus: &[&Gpu]) -> Option<String> {
+    let cut = gpus.iter().find(|gpu| has_mig_on(gpu))?.index;
+    if let Some(gpu) = gpus.iter().find(|gpu| Unit::parts(gpu).next().is_none()) {
+        return Some(if has_mig_on(gpu) {
+            format!("GPU {} has no MIG devices", gpu.index)
+        } else {
+            format!("MIG is on for GPU {cut} and off for GPU {}", gpu.index)
+        });
+    }
+    let attributes = |unit: &Unit| unit.mig.map(|mig| mig.attributes);
+    let mut units = gpus.iter().copied().flat_map(Unit::parts);
+    let first = units.next()?;
+    let other = units.find(|unit| attributes(unit) != attributes(&first))?;
+    let (first, other) = (first.index(), other.index());
+    Some(format!("the MIG devices {first} and {other} differ"))
+}
+
+fn mps_problem(unit: &Unit) -> Option<String> {
+    if has_mig_on(unit.gpu) {
+        return Some("MPS cannot share a GPU that has MIG on".into());
+    }
+    let is_old = unit.gpu.compute_capability.is_some_and(|it| it < (7, 5));
+    let most = if is_old { 16 } else { 48 };
+    (unit.replicas? > most).then(|| format!("MPS takes at most {most} replicas of it"))
+}

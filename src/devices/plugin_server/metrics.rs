@@ -1,0 +1,86 @@
+//! The metrics of each resource.
+
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+use crate::ops::http::register;
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Clone)]
+pub struct Metrics {
+    devices: Family<Labels, Gauge>,
+    registered: Family<Labels, Gauge>,
+    allocations: Family<Labels, Counter>,
+}
+
+impl Metrics {
+    pub fn new(registry: &mut Registry) -> Self {
+        Self {
+            devices: register(
+                registry,
+                "plugin_devices",
+                "Devices on offer, by resource and health",
+                Family::default(),
+            ),
+            registered: register(
+                registry,
+                "plugin_registered",
+                "1 while the kubelet watches the resource",
+                Family::default(),
+            ),
+            allocations: register(
+                registry,
+                "plugin_allocations",
+                "Calls to Allocate, by resource and result",
+                Family::default(),
+            ),
+        }
+    }
+
+    pub(super) fn add(&self, resource: &str) -> Series {
+        let [healthy, unhealthy, cordoned, plain, granted, failed] = labels(resource);
+        Series {
+            healthy: self.devices.get_or_create_owned(&healthy),
+            unhealthy: self.devices.get_or_create_owned(&unhealthy),
+            cordoned: self.devices.get_or_create_owned(&cordoned),
+            registered: self.registered.get_or_create_owned(&plain),
+            granted: self.allocations.get_or_create_owned(&granted),
+            failed: self.allocations.get_or_create_owned(&failed),
+        }
+    }
+
+    /// Volumes keep coming and going, so the series of a resource are removed with it.
+    pub(super) fn remove(&self, resource: &str) {
+        for labels in labels(resource) {
+            self.devices.remove(&labels);
+            self.registered.remove(&labels);
+            self.allocations.remove(&labels);
+        }
+    }
+}
+
+fn labels(resource: &str) -> [Labels; 6] {
+    let plain = ("resource", resource.to_owned());
+    let with = |key, value: &str| vec![plain.clone(), (key, value.into())];
+    [
+        with("health", "healthy"),
+        with("health", "unhealthy"),
+        with("health", "cordoned"),
+        vec![plain.clone()],
+        with("result", "granted"),
+        with("result", "failed"),
+    ]
+}
+
+/// The series of one resource.
+pub struct Series {
+    pub healthy: Gauge,
+    pub unhealthy: Gauge,
+    pub cordoned: Gauge,
+    pub registered: Gauge,
+    pub granted: Counter,
+    pub failed: Counter,
+}

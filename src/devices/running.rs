@@ -1,0 +1,149 @@
+//! Starts the selected providers, and merges what they produce.
+
+use std::path::PathBuf;
+
+use futures::future::select_all;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    plugin_server::{self, Metrics},
+    provider::{DeviceFindings, Latest, Outputs, ProviderContext, ProviderError},
+    registry::WorkerProviders,
+    resource::Offer,
+};
+use crate::{
+    api::v1::{DeviceHealth, GpuList, worker_message::Kind},
+    files::channel::send_if_changed,
+};
+
+/// The outputs of all running providers, which run until this and the channels from it are dropped.
+pub struct RunningDevices {
+    pub findings: Latest<Vec<DeviceFindings>>,
+    /// For the master: the devices' health, and the GPU list.
+    pub messages: [Latest<Kind>; 2],
+    /// Some labels are unknown until the master has sent the Node's settings.
+    pub awaits_settings: bool,
+    offers: Vec<Offer>,
+}
+
+impl RunningDevices {
+    pub async fn start(
+        providers: &WorkerProviders,
+        context: &ProviderContext,
+    ) -> Result<Self, ProviderError> {
+        let mut outputs = Vec::new();
+        for provider in providers.selected() {
+            outputs.push(provider.start(context.clone()).await?);
+        }
+        Ok(Self::merge(&outputs))
+    }
+
+    fn merge(outputs: &[Outputs]) -> Self {
+        let health = combine(outputs.iter().filter_map(|it| it.health.clone()), |all| {
+            let merged = all.into_iter().reduce(|mut merged: DeviceHealth, next| {
+                merged.devices.extend(next.devices);
+                merged
+            });
+            merged.map(Kind::DeviceHealth)
+        });
+        let gpu_list = combine(outputs.iter().filter_map(|it| it.gpu_list.clone()), |all| {
+            let merged = all.into_iter().reduce(|mut merged: GpuList, next| {
+                merged.gpus.extend(next.gpus);
+                merged.resources.extend(next.resources);
+                merged
+            });
+            merged.map(Kind::Gpus)
+        });
+        Self {
+            findings: combine(outputs.iter().filter_map(|it| it.findings.clone()), Some),
+            messages: [health, gpu_list],
+            awaits_settings: outputs.iter().any(|it| it.awaits_settings),
+            offers: outputs.iter().filter_map(|it| it.offer.clone()).collect(),
+        }
+    }
+
+    /// Serves the offers to the kubelet until the handle is dropped, which removes the sockets.
+    pub fn serve(&self, socket_dir: PathBuf, metrics: Metrics) -> Option<AbortOnDropHandle<()>> {
+        let server = plugin_server::run(socket_dir, self.offers.clone(), metrics);
+        (!self.offers.is_empty()).then(|| AbortOnDropHandle::new(tokio::spawn(server)))
+    }
+}
+
+/// A channel with what `merge` makes of the newest values of `inputs`, once each has one.
+fn combine<T, U>(
+    inputs: impl Iterator<Item = Latest<T>>,
+    merge: fn(Vec<T>) -> Option<U>,
+) -> Latest<U>
+where
+    T: Clone + Send + Sync + 'static,
+    U: PartialEq + Send + Sync + 'static,
+{
+    let mut inputs: Vec<_> = inputs.collect();
+    let newest = move |inputs: &mut [Latest<T>]| {
+        let values = inputs.iter_mut().map(|it| it.borrow_and_update().clone());
+        values.collect::<Option<_>>().and_then(merge)
+    };
+    let (sender, receiver) = watch::channel(newest(&mut inputs));
+    if inputs.is_empty() {
+        return receiver;
+    }
+    tokio::spawn(async move {
+        loop {
+            let changes = inputs.iter_mut().map(|input| {
+                Box::pin(async {
+                    // An input that has ended keeps its last value.
+                    if input.changed().await.is_err() {
+                        std::future::pending::<()>().await;
+                    }
+                })
+            });
+            tokio::select! {
+                () = sender.closed() => return,
+                _ = select_all(changes) => {}
+            }
+            send_if_changed(&sender, newest(&mut inputs));
+        }
+    });
+    receiver
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+    use crate::devices::{
+        publisher::{ListedGpu, Publisher},
+        resource::Cordons,
+    };
+
+    #[tokio::test(start_paused = true)]
+    async fn the_gpus_of_two_vendors_are_one_list_once_both_have_published() {
+        let mut vendors = [Publisher::default(), Publisher::default()];
+        let running = RunningDevices::merge(&vendors.each_ref().map(Publisher::outputs));
+        let [_, list] = &running.messages;
+        for (vendor, uuid) in vendors.iter_mut().zip(["a", "b"]) {
+            assert_eq!(*list.borrow(), None);
+            vendor.publish_health([("b".into(), "hot".into())].into(), Timestamp::UNIX_EPOCH);
+            let gpu = ListedGpu {
+                uuid,
+                index: 0,
+                model: "",
+                partitions: Vec::new(),
+                last_fault: None,
+            };
+            vendor.publish_list(&[gpu], Cordons::new());
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+        let Some(Kind::Gpus(list)) = list.borrow().clone() else {
+            unreachable!()
+        };
+        let gpus: Vec<_> = list
+            .gpus
+            .iter()
+            .map(|it| (&*it.uuid, &*it.ailment))
+            .collect();
+        assert_eq!(gpus, [("a", ""), ("b", "hot")]);
+    }
+}

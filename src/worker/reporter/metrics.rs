@@ -1,0 +1,41 @@
+//! How reporting is going.
+
+use prometheus_client::{
+    metrics::{counter::Counter, gauge::Gauge},
+    registry::Registry,
+};
+
+#[derive(Clone, Default)]
+pub struct Metrics {
+    pub connected: Gauge,
+    pub accepted: Counter,
+    pub refused: Counter,
+    pub stream_failures: Counter,
+}
+
+impl Metrics {
+    pub fn new(registry: &mut Registry) -> Self {
+        let metrics = Self::default();
+        registry.register(
+            "connected",
+            "1 while a stream to the master is open",
+            metrics.connected.clone(),
+        );
+        registry.register(
+            "reports_accepted",
+            "Reports that the master took",
+            metrics.accepted.clone(),
+        );
+        registry.register(
+            "reports_refused",
+            "Reports that were past a limit",
+            metrics.refused.clone(),
+        );
+        registry.register(
+            "stream_failures",
+            "Streams that broke or could not be opened",
+            metrics.stream_failures.clone(),
+        );
+        metrics
+    }
+}

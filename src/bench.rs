@@ -16,7 +16,7 @@ use crate::{
     files::config::{Live, Loaded},
     worker::{
         config::WorkerConfig,
-        reporter::{Link, Metrics, ReportError, Reporter},
+        reporter::{MasterFlags, Metrics, ReportError, Reporter},
     },
 };
 
@@ -95,9 +95,9 @@ impl MachineReport {
 }
 
 #[derive(Parser)]
-struct LinkFlags {
+struct WorkerFlags {
     #[command(flatten)]
-    link: Link,
+    link: MasterFlags,
 }
 
 /// Simulated workers. Each is the real reporter, with its own connection and token.
@@ -139,7 +139,7 @@ impl Fleet {
         for (index, reports) in self.reports.iter().enumerate() {
             let (node, flags) = worker(index);
             let reporter = Reporter {
-                link: LinkFlags::try_parse_from(["worker".into()].into_iter().chain(flags))?.link,
+                link: WorkerFlags::try_parse_from(["worker".into()].into_iter().chain(flags))?.link,
                 node,
                 boot_id: None,
                 reports: reports.subscribe(),

@@ -13,7 +13,7 @@ const FOLDER: &str = "/var/run/cdi";
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Spec {
+pub struct CdiSpec {
     cdi_version: &'static str,
     kind: String,
     devices: Vec<CdiDevice>,
@@ -69,7 +69,7 @@ pub struct CdiMount {
     pub options: &'static [&'static str],
 }
 
-impl Spec {
+impl CdiSpec {
     /// Declares the oldest CDI version that has every field used, since a runtime refuses a version
     /// newer than its own.
     pub fn new(vendor: &str, class: &str, devices: Vec<CdiDevice>, common: Edits) -> Self {

@@ -54,7 +54,7 @@ mod tests {
         let mut states = |unhealthy_ids: &[&str], now| {
             let unhealthy = unhealthy_ids
                 .iter()
-                .map(|&id| (id.into(), "Xid".into()))
+                .map(|&id| (id.into(), "hot".into()))
                 .collect();
             let now = Timestamp::from_second(now).unwrap();
             let devices = history.update(&unhealthy, now).devices.into_iter();
@@ -63,8 +63,8 @@ mod tests {
             devices.map(line).collect::<Vec<_>>().join(" ")
         };
         assert_eq!(states(&[], 1), "");
-        assert_eq!(states(&["a"], 2), "a=Xid@2000");
-        assert_eq!(states(&["a", "b"], 3), "a=Xid@2000 b=Xid@3000");
-        assert_eq!(states(&["b"], 4), "a=@4000 b=Xid@3000");
+        assert_eq!(states(&["a"], 2), "a=hot@2000");
+        assert_eq!(states(&["a", "b"], 3), "a=hot@2000 b=hot@3000");
+        assert_eq!(states(&["b"], 4), "a=@4000 b=hot@3000");
     }
 }

@@ -25,7 +25,7 @@ mod volumes;
 use self::registry::Registration;
 pub use self::{
     plugin_server::Metrics,
-    provider::{DeviceFindings, ProviderContext, ProviderError, Role},
+    provider::{DeviceFindings, ProviderContext, ProviderError, WorkerMode},
     registry::{GpuProviders, OfflineProviders, WorkerProviders},
     running::RunningDevices,
 };

@@ -24,7 +24,7 @@ pub type ProviderError = Box<dyn std::error::Error + Send + Sync>;
 pub trait Provider: std::fmt::Debug + Send + Sync {
     /// Follows the devices in tasks of its own, which end when the outputs are dropped. An error
     /// ends the worker, so it is for bad settings only, and never for hardware.
-    async fn start(&self, context: ProviderContext) -> Result<Outputs, ProviderError>;
+    async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError>;
 
     /// Called whether or not `--plugins` names this provider, so that every worker has the same metrics.
     fn register_metrics(&self, _registry: &mut Registry) {}
@@ -68,11 +68,11 @@ pub struct ProviderContext {
     pub state_dir: PathBuf,
     /// What the master says about the Node. `None` until it has said anything.
     pub node_settings: watch::Receiver<Option<NodeSettings>>,
-    pub role: Role,
+    pub role: WorkerMode,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum WorkerMode {
     Serve,
     /// The offer is worked out but not served, and nothing is written for containers.
     Shadow,
@@ -85,7 +85,7 @@ pub type Latest<T> = watch::Receiver<Option<T>>;
 
 /// What a running provider produces. It leaves out the channels that it has no use for.
 #[derive(Default)]
-pub struct Outputs {
+pub struct ProviderOutputs {
     /// For the kubelet.
     pub offer: Option<Offer>,
     /// For the report. The worker's first report waits for the first value.

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::{
     faults::LastFault,
     health::{HealthHistory, UnhealthyReasons},
-    provider::Outputs,
+    provider::ProviderOutputs,
     resource::{Cordons, Resources},
 };
 use crate::{
@@ -39,12 +39,12 @@ pub struct Publisher {
 
 impl Publisher {
     /// The receiving ends.
-    pub fn outputs(&self) -> Outputs {
-        Outputs {
+    pub fn outputs(&self) -> ProviderOutputs {
+        ProviderOutputs {
             offer: Some(self.offer.subscribe()),
             health: Some(self.health.subscribe()),
             gpu_list: Some(self.list.subscribe()),
-            ..Outputs::default()
+            ..ProviderOutputs::default()
         }
     }
 

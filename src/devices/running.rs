@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     plugin_server::{self, Metrics},
-    provider::{DeviceFindings, Latest, Outputs, ProviderContext, ProviderError},
+    provider::{DeviceFindings, Latest, ProviderContext, ProviderError, ProviderOutputs},
     registry::WorkerProviders,
     resource::Offer,
 };
@@ -39,7 +39,7 @@ impl RunningDevices {
         Ok(Self::merge(&outputs))
     }
 
-    fn merge(outputs: &[Outputs]) -> Self {
+    fn merge(outputs: &[ProviderOutputs]) -> Self {
         let health = combine(outputs.iter().filter_map(|it| it.health.clone()), |all| {
             let merged = all.into_iter().reduce(|mut merged: DeviceHealth, next| {
                 merged.devices.extend(next.devices);

@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::{
     plugin_server::{self, REREAD},
-    provider::{Outputs, Provider, ProviderContext, ProviderError, Role},
+    provider::{Provider, ProviderContext, ProviderError, ProviderOutputs, WorkerMode},
     resource::{Device, DeviceNode, Grant, Offer, Resource, Resources},
 };
 use crate::{files::watch::Watch, rules::pattern, text::escape};
@@ -42,11 +42,11 @@ fn parse_domain(domain: &str) -> Result<String, String> {
 
 #[tonic::async_trait]
 impl Provider for VolumeProvider {
-    async fn start(&self, context: ProviderContext) -> Result<Outputs, ProviderError> {
+    async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError> {
         let start = || offer(self, &context.host_root);
-        Ok(Outputs {
-            offer: (context.role == Role::Serve).then(start),
-            ..Outputs::default()
+        Ok(ProviderOutputs {
+            offer: (context.role == WorkerMode::Serve).then(start),
+            ..ProviderOutputs::default()
         })
     }
 }

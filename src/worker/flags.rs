@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{discovery::Host, reporter::Link, topology};
+use super::{discovery::Host, reporter::MasterFlags, topology};
 use crate::{
-    devices::{Role, WorkerProviders},
+    devices::{WorkerMode, WorkerProviders},
     files::{
         config::{GoDuration, Source},
         root::{HostRootError, check_host_root},
@@ -55,7 +55,7 @@ impl HostFlags {
 #[derive(Debug, clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    pub(super) link: Link,
+    pub(super) link: MasterFlags,
     /// The Node that this worker speaks for; NODE_NAME sets it too
     #[arg(long, value_name = "NAME", value_parser = names::parse_dns_name)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
@@ -90,11 +90,11 @@ pub struct Options {
 }
 
 impl Options {
-    pub(super) fn role(&self) -> Role {
+    pub(super) fn role(&self) -> WorkerMode {
         match (self.oneshot, self.shadow) {
-            (true, _) => Role::Once,
-            (false, true) => Role::Shadow,
-            (false, false) => Role::Serve,
+            (true, _) => WorkerMode::Once,
+            (false, true) => WorkerMode::Shadow,
+            (false, false) => WorkerMode::Serve,
         }
     }
 

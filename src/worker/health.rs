@@ -13,8 +13,8 @@ use crate::{
     ops::http::{self, Probe, register},
 };
 
-type Reports = watch::Receiver<Option<Arc<Report>>>;
-type Configs = watch::Receiver<Live<WorkerConfig>>;
+type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
+type ConfigUpdates = watch::Receiver<Live<WorkerConfig>>;
 
 pub struct Health {
     pub reporter: reporter::Metrics,
@@ -24,12 +24,12 @@ pub struct Health {
     warnings: Gauge,
     config_error: Gauge,
     registry: Registry,
-    reports: Reports,
-    config: Configs,
+    reports: ReportUpdates,
+    config: ConfigUpdates,
 }
 
 impl Health {
-    pub fn new(reports: Reports, config: Configs, providers: &WorkerProviders) -> Self {
+    pub fn new(reports: ReportUpdates, config: ConfigUpdates, providers: &WorkerProviders) -> Self {
         let mut registry = http::registry("nodemark_worker");
         let r = &mut registry;
         providers.register_metrics(r);

@@ -21,7 +21,7 @@ use self::{
     reporter::{ReportError, Reporter, SideChannel},
 };
 use crate::{
-    devices::{ProviderContext, ProviderError, Role, RunningDevices},
+    devices::{ProviderContext, ProviderError, RunningDevices, WorkerMode},
     files::{config as config_file, root::HostRootError, saved_config},
     ops::{
         VERSION, http,
@@ -31,7 +31,7 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum WorkerError {
-    #[error("{0}; fix the config, or name another with --config")]
+    #[error("{0}; mend the config, or name another with --config")]
     Config(#[from] config_file::Error),
     #[error(transparent)]
     Devices(#[from] ProviderError),
@@ -83,7 +83,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     let _http = listener.map(|listener| {
         AbortOnDropHandle::new(tokio::spawn(http::serve(listener, health.clone())))
     });
-    let _plugins = (context.role == Role::Serve)
+    let _plugins = (context.role == WorkerMode::Serve)
         .then(|| devices.serve(options.device_plugin_dir(), health.devices.clone()));
     let boot_id = host.boot_id();
     let topology = topology::follow(

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 
 use self::{mode::ModeSelector, resources::FpgaDevice, sysfs::Board};
 use super::{
-    provider::{Outputs, Provider, ProviderContext, ProviderError, Role},
+    provider::{Provider, ProviderContext, ProviderError, ProviderOutputs, WorkerMode},
     resource::{Offer, Resources},
 };
 use crate::{
@@ -45,7 +45,7 @@ pub struct FpgaProvider {
 
 #[tonic::async_trait]
 impl Provider for FpgaProvider {
-    async fn start(&self, context: ProviderContext) -> Result<Outputs, ProviderError> {
+    async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError> {
         let start = || {
             offer(
                 self,
@@ -54,9 +54,9 @@ impl Provider for FpgaProvider {
                 context.node_settings,
             )
         };
-        Ok(Outputs {
-            offer: (context.role == Role::Serve).then(start),
-            ..Outputs::default()
+        Ok(ProviderOutputs {
+            offer: (context.role == WorkerMode::Serve).then(start),
+            ..ProviderOutputs::default()
         })
     }
 }
@@ -111,7 +111,7 @@ async fn offer_in(mode: Mode, host_root: &Path, sender: &watch::Sender<Resources
             let cause = escape(problem);
             warn!(
                 cause,
-                "trouble with an FPGA, which is out of service if this lasts"
+                "cannot read or prepare an FPGA; it becomes unhealthy if this lasts"
             );
         }
         if offered.as_ref() != Some(&scan.units) {

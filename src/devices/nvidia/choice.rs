@@ -61,14 +61,14 @@ pub async fn follow(
             let Some(settings) = node_settings.borrow_and_update().clone() else {
                 continue;
             };
-            let heard = Choice {
+            let choice = Choice {
                 config: Some(settings.device_plugin_config),
                 cordons: settings.cordoned_gpus.into_iter().collect(),
             };
-            for warning in store.save(heard.clone()).await {
+            for warning in store.save(choice.clone()).await {
                 warn!("{warning}");
             }
-            send_if_changed(&sender, heard);
+            send_if_changed(&sender, choice);
         }
     });
     receiver

@@ -34,10 +34,11 @@ use jiff::Timestamp;
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 
 use self::{
-    facts::HostFacts, flags::NvidiaFlags, health::HealthPolicy, observed::Gpus, report::Reported,
+    facts::HostFacts, flags::NvidiaFlags, health::HealthPolicy, observed::GpuPresence,
+    report::Reported,
 };
 use super::{
-    provider::{DeviceFindings, Outputs, Provider, ProviderContext, ProviderError},
+    provider::{DeviceFindings, Provider, ProviderContext, ProviderError, ProviderOutputs},
     status::{FaultStatus, GpuStatus},
 };
 
@@ -54,7 +55,7 @@ pub struct NvidiaProvider {
 
 #[tonic::async_trait]
 impl Provider for NvidiaProvider {
-    async fn start(&self, context: ProviderContext) -> Result<Outputs, ProviderError> {
+    async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError> {
         Ok(service::start(self.flags.clone(), context, self.config_error.clone()).await?)
     }
 
@@ -69,8 +70,8 @@ impl Provider for NvidiaProvider {
         let settings = self.flags.settings(host_root, &live.value);
         let observed = monitor::once(host_root.to_owned(), &settings).await;
         let facts = match observed.gpus {
-            Gpus::Found(_) => HostFacts::read(host_root, &live.value),
-            Gpus::Absent | Gpus::Unknown(_) => HostFacts::default(),
+            GpuPresence::Found(_) => HostFacts::read(host_root, &live.value),
+            GpuPresence::Absent | GpuPresence::Unknown(_) => HostFacts::default(),
         };
         let config = report::applicable(&live, true);
         let mut findings = Reported::default().update(&observed, config, &facts, Timestamp::now());

@@ -7,7 +7,7 @@ use crate::devices::{faults::LastFault, health::UnhealthyReasons, publisher::Lis
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Observed {
-    pub gpus: Gpus,
+    pub gpus: GpuPresence,
     /// While NVML does not answer, every GPU is here.
     pub unhealthy: UnhealthyReasons,
     /// Why `gpus` may be only some of them. Labels made of those would be wrong.
@@ -21,7 +21,7 @@ pub struct Observed {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Gpus {
+pub enum GpuPresence {
     /// The machine has no NVIDIA GPU.
     Absent,
     /// It has one, but NVML has never answered, for this reason.
@@ -33,7 +33,7 @@ pub enum Gpus {
 impl Observed {
     /// The GPUs as the master's list shows them.
     pub fn listed(&self) -> Vec<ListedGpu<'_>> {
-        let Gpus::Found(inventory) = &self.gpus else {
+        let GpuPresence::Found(inventory) = &self.gpus else {
             return Vec::new();
         };
         let listed = inventory.gpus.iter().map(|gpu| ListedGpu {

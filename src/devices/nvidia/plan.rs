@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{
-    config::{Devices, IdStrategy, MigStrategy, NvidiaConfig, Share, SharingStrategy},
+    config::{
+        IdStrategy, MigStrategy, NvidiaConfig, SharedDevices, SharedResource, SharingStrategy,
+    },
     inventory::{Gpu, Inventory, Mig, MigDevice},
 };
 use crate::text::{escape, shorten};
@@ -212,7 +214,7 @@ impl<'a> ResourcePlan<'a> {
 
     /// Removes the devices that `share` selects. One config serves many kinds of node, so a name
     /// that this one lacks is no fault.
-    fn take(&mut self, share: &Share) -> Vec<Unit<'a>> {
+    fn take(&mut self, share: &SharedResource) -> Vec<Unit<'a>> {
         let Some(units) = self.resources.get_mut(&share.name) else {
             return Vec::new();
         };
@@ -223,19 +225,19 @@ impl<'a> ResourcePlan<'a> {
             ));
         };
         match &share.devices {
-            Devices::All => {
+            SharedDevices::All => {
                 if units.is_empty() {
                     lacks("device".into());
                 }
                 std::mem::take(units)
             }
-            &Devices::Count(count) => {
+            &SharedDevices::Count(count) => {
                 if count > units.len() {
                     lacks(format!("set of {count} devices"));
                 }
                 units.drain(..count.min(units.len())).collect()
             }
-            Devices::List(names) => {
+            SharedDevices::List(names) => {
                 let is_missing = |name: &&String| !units.iter().any(|it| it.is_called(name));
                 let missing: Vec<_> = names.iter().filter(is_missing).cloned().collect();
                 if !missing.is_empty() {

@@ -8,7 +8,7 @@ use super::{
     config::NvidiaConfig,
     facts::HostFacts,
     labels::{features, labels},
-    observed::{Gpus, Observed},
+    observed::{GpuPresence, Observed},
 };
 use crate::{
     devices::provider::{DeviceFindings, ReplacedFile},
@@ -68,17 +68,17 @@ impl Reported {
         };
         let mut certain = Attributes::new();
         let reading = match (&observed.gpus, config) {
-            (Gpus::Absent, _) => {
+            (GpuPresence::Absent, _) => {
                 *self = Self::default();
                 return findings;
             }
-            (Gpus::Unknown(reason), _) => {
+            (GpuPresence::Unknown(reason), _) => {
                 findings
                     .warnings
                     .push(format!("{GPU_SET} is unknown: {reason}"));
                 Reading::Unknown(reason.clone())
             }
-            (Gpus::Found(inventory), _)
+            (GpuPresence::Found(inventory), _)
                 if let Some(gap) = &observed.gap
                     && (self.labels.is_empty() || inventory.gpus.len() < self.gpus) =>
             {
@@ -91,11 +91,11 @@ impl Reported {
                 }
                 Reading::Unknown(gap.clone())
             }
-            (Gpus::Found(_), Err(reason)) if self.labels.is_empty() => {
+            (GpuPresence::Found(_), Err(reason)) if self.labels.is_empty() => {
                 Reading::Unknown(reason.into())
             }
-            (Gpus::Found(inventory), Err(_)) => features(inventory).into(),
-            (Gpus::Found(inventory), Ok(config)) => {
+            (GpuPresence::Found(inventory), Err(_)) => features(inventory).into(),
+            (GpuPresence::Found(inventory), Ok(config)) => {
                 let labels = labels(inventory, config, facts);
                 let kept = self.timestamp.filter(|_| labels == self.labels);
                 let is_dated = !labels.is_empty() && !config.flags.gfd.no_timestamp;
@@ -144,7 +144,7 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn seen(gpus: Gpus) -> Observed {
+    fn seen(gpus: GpuPresence) -> Observed {
         Observed {
             gpus,
             unhealthy: UnhealthyReasons::new(),
@@ -160,7 +160,7 @@ mod tests {
             name: "Tesla T4".into(),
             ..Gpu::default()
         };
-        seen(Gpus::Found(Arc::new(Inventory {
+        seen(GpuPresence::Found(Arc::new(Inventory {
             driver_version: "550.54.15".into(),
             gpus: vec![gpu; count],
             ..Inventory::default()
@@ -178,7 +178,7 @@ mod tests {
         assert_eq!(stamp(&found(1), 20).as_deref(), Some("10"));
         assert_eq!(stamp(&found(2), 30).as_deref(), Some("30"));
         assert_eq!(stamp(&found(0), 40), None);
-        assert_eq!(stamp(&seen(Gpus::Absent), 50), None);
+        assert_eq!(stamp(&seen(GpuPresence::Absent), 50), None);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use super::{
     health::{self, HealthPolicy},
     inventory::{Gpu, Inventory},
-    observed::{Gpus, Observed},
+    observed::{GpuPresence, Observed},
 };
 use crate::devices::{
     faults::Fault,
@@ -19,9 +19,9 @@ pub fn gpu_status(
     policy: &HealthPolicy,
 ) -> Result<GpuStatus, String> {
     let inventory: Option<&Inventory> = match &observed.gpus {
-        Gpus::Found(inventory) => Some(inventory),
-        Gpus::Absent => None,
-        Gpus::Unknown(reason) => return Err(format!("the GPUs are unknown: {reason}")),
+        GpuPresence::Found(inventory) => Some(inventory),
+        GpuPresence::Absent => None,
+        GpuPresence::Unknown(reason) => return Err(format!("the GPUs are unknown: {reason}")),
     };
     let gpus = inventory.iter().flat_map(|inventory| &inventory.gpus);
     let faults = faults.iter().map(|fault| fault_status(fault, policy));

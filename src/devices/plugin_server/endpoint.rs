@@ -38,7 +38,7 @@ const MAX_CONNECTIONS: usize = 32;
 pub struct ServeError(pub PluginEvent, pub String);
 
 /// Dropping it removes the socket, and cuts every connection and call.
-pub struct Endpoint {
+pub struct PluginSocket {
     pub file: SocketFile,
     listener: UnixListener,
     server: DevicePluginServer<PluginService>,
@@ -47,7 +47,7 @@ pub struct Endpoint {
     registration: Fuse<BoxFuture<'static, Result<PluginEvent, ServeError>>>,
 }
 
-impl Endpoint {
+impl PluginSocket {
     pub fn listen(folder: &SocketDir, shared: Arc<PluginState>) -> io::Result<Self> {
         let (file, listener) = folder.listen(&shared.name)?;
         let (sender, events) = mpsc::unbounded_channel();

@@ -36,7 +36,7 @@ pub enum PluginEvent {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum LifecycleStep {
     /// Serve on a socket with a new name.
     Listen,
     Register,
@@ -77,20 +77,22 @@ impl Lifecycle {
     }
 
     /// What to do now. The state advances as if the caller had done it.
-    pub fn next(&mut self, now: Instant) -> Step {
+    pub fn next(&mut self, now: Instant) -> LifecycleStep {
         let (state, action) = match self.state {
-            Phase::Closing { listen_at } => (Phase::Closed { listen_at }, Step::Close),
-            Phase::Serving { .. } if !self.has_kubelet => return Step::Wait(None),
+            Phase::Closing { listen_at } => (Phase::Closed { listen_at }, LifecycleStep::Close),
+            Phase::Serving { .. } if !self.has_kubelet => return LifecycleStep::Wait(None),
             Phase::Closed { listen_at: at }
             | Phase::Serving { register_at: at }
             | Phase::Accepted { give_up_at: at }
                 if now < at =>
             {
-                return Step::Wait(Some(at));
+                return LifecycleStep::Wait(Some(at));
             }
-            Phase::Closed { .. } => (Phase::Serving { register_at: now }, Step::Listen),
-            Phase::Serving { .. } | Phase::Accepted { .. } => (Phase::Registering, Step::Register),
-            Phase::Registering | Phase::Registered { .. } => return Step::Wait(None),
+            Phase::Closed { .. } => (Phase::Serving { register_at: now }, LifecycleStep::Listen),
+            Phase::Serving { .. } | Phase::Accepted { .. } => {
+                (Phase::Registering, LifecycleStep::Register)
+            }
+            Phase::Registering | Phase::Registered { .. } => return LifecycleStep::Wait(None),
         };
         self.state = state;
         action
@@ -189,13 +191,13 @@ mod tests {
             self.lifecycle.handle(event, self.now);
         }
 
-        fn step(&mut self) -> Step {
+        fn step(&mut self) -> LifecycleStep {
             let action = self.lifecycle.next(self.now);
             match action {
-                Step::Listen => assert!(!std::mem::replace(&mut self.listening, true)),
-                Step::Register => assert!(self.listening, "it serves before it registers"),
-                Step::Close => self.listening = false,
-                Step::Wait(until) => self.now = until.unwrap_or(self.now),
+                LifecycleStep::Listen => assert!(!std::mem::replace(&mut self.listening, true)),
+                LifecycleStep::Register => assert!(self.listening, "it serves before it registers"),
+                LifecycleStep::Close => self.listening = false,
+                LifecycleStep::Wait(until) => self.now = until.unwrap_or(self.now),
             }
             action
         }
@@ -203,7 +205,7 @@ mod tests {
         /// How long it takes until the next `Register`.
         fn until_register(&mut self) -> Duration {
             let start = self.now;
-            assert!((0..5).any(|_| self.step() == Step::Register));
+            assert!((0..5).any(|_| self.step() == LifecycleStep::Register));
             self.now - start
         }
     }
@@ -256,7 +258,7 @@ mod tests {
         run.handle(PluginEvent::StreamOpened(0));
         run.handle(PluginEvent::StreamOpened(1));
         run.handle(PluginEvent::StreamEnded(1));
-        assert_eq!(run.step(), Step::Wait(None));
+        assert_eq!(run.step(), LifecycleStep::Wait(None));
         run.handle(PluginEvent::StreamEnded(0));
         assert!(run.until_register() < Duration::from_millis(200));
     }

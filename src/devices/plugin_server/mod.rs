@@ -59,7 +59,7 @@ pub async fn run(socket_dir: PathBuf, offers: Vec<Offer>, metrics: Metrics) {
         let changed = async |mut offer: Offer| offer.changed().await.ok().map(|()| ((), offer));
         Box::pin(stream::unfold(offer, changed))
     }));
-    let mut server = Server {
+    let mut server = PluginServer {
         folder,
         metrics,
         sockets: watch::Sender::default(),
@@ -95,7 +95,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
         .map_err(|error| error.to_string())
 }
 
-struct Server {
+struct PluginServer {
     folder: SocketDir,
     metrics: Metrics,
     sockets: watch::Sender<Sockets>,
@@ -112,7 +112,7 @@ struct RunningPlugin {
     current: watch::Sender<Option<Arc<dyn Resource>>>,
 }
 
-impl Server {
+impl PluginServer {
     /// Returns false if the folder cannot be read. Each resource that cannot listen there logs the
     /// cause.
     fn update_sockets(&self) -> bool {

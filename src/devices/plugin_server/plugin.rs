@@ -10,9 +10,9 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use super::{
-    endpoint::{Endpoint, ServeError},
+    endpoint::{PluginSocket, ServeError},
     folder::{self, KUBELET_SOCKET, SocketDir, Sockets},
-    lifecycle::{Lifecycle, PluginEvent, Step},
+    lifecycle::{Lifecycle, LifecycleStep, PluginEvent},
     metrics::Series,
     service::{Current, PluginState},
     wire,
@@ -24,7 +24,7 @@ pub struct Plugin {
     shared: Arc<PluginState>,
     current: Current,
     lifecycle: Lifecycle,
-    endpoint: Option<Endpoint>,
+    endpoint: Option<PluginSocket>,
     /// As last seen.
     sockets: Sockets,
     /// The last warning, so that a lasting failure is logged once.
@@ -75,31 +75,33 @@ impl Plugin {
         }
         info!(resource = self.shared.name, "withdrawn");
         self.shared.list.send_replace(None);
-        OptionFuture::from(self.endpoint.map(Endpoint::finish)).await;
+        OptionFuture::from(self.endpoint.map(PluginSocket::finish)).await;
     }
 
     /// Does all that is due, and returns when more will be.
     fn act(&mut self) -> Option<Instant> {
         loop {
             match self.lifecycle.next(Instant::now()) {
-                Step::Listen => match Endpoint::listen(&self.folder, self.shared.clone()) {
-                    Ok(endpoint) => self.endpoint = Some(endpoint),
-                    Err(error) => {
-                        self.fail(ServeError(
-                            PluginEvent::SocketLost,
-                            format!("cannot listen: {error}"),
-                        ));
+                LifecycleStep::Listen => {
+                    match PluginSocket::listen(&self.folder, self.shared.clone()) {
+                        Ok(endpoint) => self.endpoint = Some(endpoint),
+                        Err(error) => {
+                            self.fail(ServeError(
+                                PluginEvent::SocketLost,
+                                format!("cannot listen: {error}"),
+                            ));
+                        }
                     }
-                },
-                Step::Register => match &mut self.endpoint {
+                }
+                LifecycleStep::Register => match &mut self.endpoint {
                     // The kubelet would spend ten seconds dialling a socket that is not there.
                     Some(endpoint) if endpoint.file.is_in_place() => {
                         endpoint.register(self.folder.clone(), &self.shared.name);
                     }
                     _ => self.handle(PluginEvent::SocketLost),
                 },
-                Step::Close => self.endpoint = None,
-                Step::Wait(until) => return until,
+                LifecycleStep::Close => self.endpoint = None,
+                LifecycleStep::Wait(until) => return until,
             }
         }
     }

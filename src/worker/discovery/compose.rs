@@ -8,7 +8,7 @@ use std::{
 use super::{
     findings::{Findings, LabelFile},
     labels::LabelCollector,
-    source::Source,
+    source::FeatureSource,
 };
 use crate::{
     api::sets::MAX_WARNINGS,
@@ -32,7 +32,7 @@ static BUILT_IN_RULES: LazyLock<CustomRules> = LazyLock::new(CustomRules::built_
 
 /// The report. `may_run_rules` is an error if custom rules are to be left out, and says why.
 pub fn compose(
-    sources: &[Source],
+    sources: &[FeatureSource],
     findings: &[Findings],
     config: &WorkerConfig,
     may_run_rules: Result<(), String>,
@@ -46,7 +46,7 @@ pub fn compose(
     let switched_off =
         |source| (!config.core.labels(source)).then_some("core.labelSources leaves its source out");
     let is_used =
-        |source: &&Source| config.core.labels(source.name) || config.core.reads(source.name);
+        |source: &&FeatureSource| config.core.labels(source.name) || config.core.reads(source.name);
     for source in sources.iter().filter(is_used) {
         let qualify = |(name, value): (String, String)| match names::split(&name) {
             (None, _) => (format!("{FEATURE_NAMESPACE}/{}-{name}", source.name), value),

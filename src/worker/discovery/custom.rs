@@ -8,7 +8,7 @@ use std::{
 use super::{
     Host,
     compose::RULES_SET,
-    dropin::{Content, Parsed},
+    dropin::{DropInFile, Parsed},
     findings::Findings,
 };
 use crate::{
@@ -28,7 +28,7 @@ pub struct RuleFile {
     mistakes: Vec<Mistake>,
 }
 
-impl Content for RuleFile {
+impl DropInFile for RuleFile {
     const SOURCE: &str = "custom";
     /// As much as a ConfigMap holds.
     const MAX_BYTES: usize = 1 << 20;

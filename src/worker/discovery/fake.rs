@@ -1,9 +1,9 @@
 //! Made-up features for trying out rules and clusters. It runs only when it is named.
 
-use super::source::{SetReader, Source};
+use super::source::{FeatureSource, SetReader};
 use crate::features::FeatureSet;
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "fake",
     sets: &[
         SetReader::new("fake.flag", |context| {

@@ -14,10 +14,10 @@ use super::{
     Host, SOURCES,
     compose::{compose, tidy_all},
     custom::RuleFile,
-    dropin::{Content, HOLD},
+    dropin::{DropInFile, HOLD},
     findings::Findings,
     local::FeatureFile,
-    source::Source,
+    source::FeatureSource,
     task::{SourceTask, SourceUpdate, sleep_for},
     uevent::Uevents,
 };
@@ -31,18 +31,18 @@ use crate::{
 /// Sources that are woken together get this long to land in one report.
 const GATHER: Duration = Duration::from_millis(15);
 
-type Configs = watch::Receiver<Live<WorkerConfig>>;
+type ConfigUpdates = watch::Receiver<Live<WorkerConfig>>;
 /// `None` until every provider has a first result, which the first report waits for.
-type Devices = watch::Receiver<Option<Vec<DeviceFindings>>>;
-type Reports = watch::Sender<Option<Arc<Report>>>;
+type DeviceUpdates = watch::Receiver<Option<Vec<DeviceFindings>>>;
+type ReportSender = watch::Sender<Option<Arc<Report>>>;
 
 /// Scans until every receiver is dropped. The value is `None` until the first pass has ended, and
 /// changes only when the report does. Last good values are kept under `state_dir`.
 pub fn follow(
     host: Host,
     state_dir: PathBuf,
-    config: Configs,
-    devices: Devices,
+    config: ConfigUpdates,
+    devices: DeviceUpdates,
 ) -> watch::Receiver<Option<Arc<Report>>> {
     follow_with(
         SOURCES,
@@ -55,12 +55,12 @@ pub fn follow(
 }
 
 pub(super) fn follow_with(
-    sources: &'static [Source],
+    sources: &'static [FeatureSource],
     uevents: io::Result<OwnedFd>,
     host: Host,
     state_dir: PathBuf,
-    config: Configs,
-    devices: Devices,
+    config: ConfigUpdates,
+    devices: DeviceUpdates,
 ) -> watch::Receiver<Option<Arc<Report>>> {
     let (reports, receiver) = watch::channel(None);
     tokio::spawn(async move {
@@ -94,8 +94,8 @@ pub(super) fn follow_with(
 /// Forwards the device providers' findings. They do not depend on the config, so they are sent
 /// again with each new one.
 async fn forward_devices(
-    mut devices: Devices,
-    mut configs: Configs,
+    mut devices: DeviceUpdates,
+    mut configs: ConfigUpdates,
     updates: mpsc::Sender<SourceUpdate>,
 ) {
     loop {
@@ -119,7 +119,7 @@ async fn forward_devices(
     }
 }
 
-async fn wake_by_the_clock(wakes: &BTreeMap<&str, Arc<Notify>>, mut config: Configs) {
+async fn wake_by_the_clock(wakes: &BTreeMap<&str, Arc<Notify>>, mut config: ConfigUpdates) {
     loop {
         let interval = config.borrow_and_update().value.core.interval();
         tokio::select! {
@@ -131,7 +131,7 @@ async fn wake_by_the_clock(wakes: &BTreeMap<&str, Arc<Notify>>, mut config: Conf
 }
 
 async fn wake_on_hotplug(
-    sources: &[Source],
+    sources: &[FeatureSource],
     wakes: &BTreeMap<&str, Arc<Notify>>,
     socket: io::Result<OwnedFd>,
 ) {
@@ -154,11 +154,11 @@ async fn wake_on_hotplug(
 }
 
 async fn publish(
-    sources: &'static [Source],
+    sources: &'static [FeatureSource],
     expected: usize,
     mut updates: mpsc::Receiver<SourceUpdate>,
-    config: Configs,
-    reports: &Reports,
+    config: ConfigUpdates,
+    reports: &ReportSender,
 ) {
     let mut latest = BTreeMap::<&str, SourceUpdate>::new();
     let mut logged = Vec::new();
@@ -213,7 +213,7 @@ async fn publish(
 
 /// Users' rules may be slow, so they run off the runtime, and a panic costs only their labels.
 async fn compose_safely(
-    sources: &'static [Source],
+    sources: &'static [FeatureSource],
     findings: Vec<Findings>,
     config: Arc<WorkerConfig>,
 ) -> Report {

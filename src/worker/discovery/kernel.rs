@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{
     kconfig,
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, attributes, is_number, release, true_if},
+    source::{FeatureSource, ReadContext, SetReader, attributes, is_number, release, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -13,7 +13,7 @@ use crate::{
     worker::config::WorkerConfig,
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "kernel",
     sets: &[
         SetReader::new("kernel.version", |context| {

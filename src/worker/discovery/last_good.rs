@@ -11,13 +11,13 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::{
     findings::Findings,
     read_result::{Gaps, ReadResult},
-    source::Attempt,
+    source::ReadAttempt,
 };
 use crate::features::{FeatureSet, Features, Packed, Reading};
 
 /// The last good values of one source's sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LastGood(BTreeMap<String, SavedValue>);
+pub struct LastGoodSets(BTreeMap<String, SavedValue>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct SavedValue {
@@ -29,7 +29,7 @@ struct SavedValue {
     set: Arc<FeatureSet>,
 }
 
-impl LastGood {
+impl LastGoodSets {
     pub fn features(&self) -> Features {
         let found = |value: &SavedValue| Reading::Found(Arc::clone(&value.set));
         let sets = self.0.iter();
@@ -39,7 +39,7 @@ impl LastGood {
 
     /// Remembers what is good in `attempts`, and stands in for what is not. `file` is where this
     /// is saved.
-    pub fn update(&mut self, attempts: Vec<Attempt>, file: &Path) -> Findings {
+    pub fn update(&mut self, attempts: Vec<ReadAttempt>, file: &Path) -> Findings {
         let mut findings = Findings::default();
         for attempt in attempts {
             let name = attempt.set;
@@ -63,8 +63,8 @@ impl LastGood {
     }
 
     /// The attempt's own reading, or why it cannot be trusted.
-    fn accept(&mut self, attempt: Attempt, file: &Path) -> Result<Reading, String> {
-        let Attempt {
+    fn accept(&mut self, attempt: ReadAttempt, file: &Path) -> Result<Reading, String> {
+        let ReadAttempt {
             set: name,
             result,
             scope,

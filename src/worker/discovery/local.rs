@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use super::{
     Host,
-    dropin::{Content, Parsed},
+    dropin::{DropInFile, Parsed},
     findings::{Findings, LabelFile},
 };
 use crate::{
@@ -27,12 +27,12 @@ const MAX_LINE_WARNINGS: usize = 20;
 #[derive(Default)]
 pub struct FeatureFile {
     name: String,
-    lines: Vec<Line>,
+    lines: Vec<FeatureLine>,
     /// About directives.
     warnings: Vec<String>,
 }
 
-struct Line {
+struct FeatureLine {
     key: String,
     value: String,
     directives: Directives,
@@ -56,7 +56,7 @@ struct Given {
     labels: Attributes,
 }
 
-impl Content for FeatureFile {
+impl DropInFile for FeatureFile {
     const SOURCE: &str = "local";
     const MAX_BYTES: usize = 65_536;
     const HAS_SUBFOLDERS: bool = false;
@@ -102,7 +102,7 @@ impl Content for FeatureFile {
                 let (key, value) = (key.trim_end(), value.trim_start());
                 let problem = check_label(key, value).err();
                 any_valid |= problem.is_none();
-                file.lines.push(Line {
+                file.lines.push(FeatureLine {
                     key: key.to_owned(),
                     value: value.to_owned(),
                     directives,
@@ -113,7 +113,8 @@ impl Content for FeatureFile {
                 (directives.no_label, directives.no_feature) = (false, false);
             }
         }
-        let is_garbled = |line: &Line| line.key.contains(['\0', char::REPLACEMENT_CHARACTER]);
+        let is_garbled =
+            |line: &FeatureLine| line.key.contains(['\0', char::REPLACEMENT_CHARACTER]);
         if !any_valid && file.lines.iter().any(is_garbled) {
             return Err("it is not UTF-8 text".into());
         }
@@ -176,7 +177,7 @@ impl Content for FeatureFile {
 }
 
 impl FeatureFile {
-    fn live(&self, now: Timestamp) -> impl Iterator<Item = &Line> {
+    fn live(&self, now: Timestamp) -> impl Iterator<Item = &FeatureLine> {
         let lines = self.lines.iter();
         lines.filter(move |line| line.directives.expiry.is_none_or(|expiry| now < expiry))
     }

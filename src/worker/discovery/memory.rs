@@ -2,7 +2,7 @@
 
 use super::{
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, attributes, instances, true_if},
+    source::{FeatureSource, ReadContext, SetReader, attributes, instances, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features, Packed},
@@ -10,7 +10,7 @@ use crate::{
     worker::config::WorkerConfig,
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "memory",
     sets: &[
         SetReader::new("memory.numa", numa),

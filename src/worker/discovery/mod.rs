@@ -37,11 +37,11 @@ use tokio::time::Instant;
 use self::{
     compose::compose,
     custom::RuleFile,
-    dropin::{Boot, Content, DropInFolder, Known, Listing, SavedTexts},
+    dropin::{Boot, DropInFile, DropInFolder, KnownTexts, Listing, SavedTexts},
     findings::Findings,
-    last_good::LastGood,
+    last_good::LastGoodSets,
     local::FeatureFile,
-    source::Source,
+    source::FeatureSource,
 };
 use super::config::WorkerConfig;
 use crate::{
@@ -52,7 +52,7 @@ use crate::{
 pub use self::follow::follow;
 
 /// The sources that are built in, unlike `local` and `custom`, which read users' files.
-const SOURCES: &[Source] = &[
+const SOURCES: &[FeatureSource] = &[
     cpu::SOURCE,
     fake::SOURCE,
     kernel::SOURCE,
@@ -88,9 +88,9 @@ fn scan(host: &Host, config: &WorkerConfig) -> Report {
 
 /// One blocking pass, with nothing remembered.
 pub fn scan_with(host: &Host, config: &WorkerConfig, devices: Vec<DeviceFindings>) -> Report {
-    let read = |source: &Source| {
+    let read = |source: &FeatureSource| {
         let attempts = source.read(host, config, &Features::default());
-        LastGood::default().update(attempts, Path::new(""))
+        LastGoodSets::default().update(attempts, Path::new(""))
     };
     let sources = SOURCES.iter().filter(|s| config.core.reads(s.name));
     let mut findings: Vec<Findings> = sources.map(read).collect();
@@ -100,10 +100,10 @@ pub fn scan_with(host: &Host, config: &WorkerConfig, devices: Vec<DeviceFindings
     compose(SOURCES, &findings, config, Ok(()))
 }
 
-fn scan_folder<T: Content>(host: &Host, config: &WorkerConfig) -> Option<Findings> {
+fn scan_folder<T: DropInFile>(host: &Host, config: &WorkerConfig) -> Option<Findings> {
     T::is_on(config).then(|| {
         let (path, now) = (T::folder(host), Instant::now());
-        let listing = Listing::<T>::read(&path, &Known::new());
+        let listing = Listing::<T>::read(&path, &KnownTexts::new());
         DropInFolder::new(path, SavedTexts::new(), now).update(listing, Path::new(""), now)
     })
 }

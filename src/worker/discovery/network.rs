@@ -2,7 +2,7 @@
 
 use super::{
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, instances, true_if},
+    source::{FeatureSource, ReadContext, SetReader, instances, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -10,7 +10,7 @@ use crate::{
     worker::config::WorkerConfig,
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "network",
     sets: &[
         SetReader::new("network.device", |context| interfaces(context, true)),

@@ -2,7 +2,7 @@
 
 use super::{
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, instances},
+    source::{FeatureSource, ReadContext, SetReader, instances},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -10,7 +10,7 @@ use crate::{
     worker::config::{Bus, Pci, WorkerConfig},
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: Pci::NAME,
     sets: &[SetReader::new("pci.device", devices)],
     labels,

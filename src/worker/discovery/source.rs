@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Sets that are switched on and off together, and the labels that follow from them.
-pub struct Source {
+pub struct FeatureSource {
     pub name: &'static str,
     pub sets: &'static [SetReader],
     /// The built-in labels, without their namespace and `<source>-`.
@@ -19,12 +19,12 @@ pub struct Source {
 
 pub struct SetReader {
     pub name: &'static str,
-    read: Reader,
+    read: ReadFn,
     mount: Option<&'static str>,
     scope: fn(&ReadContext) -> Option<String>,
 }
 
-type Reader = fn(&ReadContext) -> Result<ReadResult, ReadError>;
+type ReadFn = fn(&ReadContext) -> Result<ReadResult, ReadError>;
 
 /// What a reader may look at.
 pub struct ReadContext<'a> {
@@ -39,7 +39,7 @@ pub struct ReadContext<'a> {
 
 /// One attempt to read one set.
 #[derive(Clone, Debug)]
-pub struct Attempt {
+pub struct ReadAttempt {
     pub set: &'static str,
     pub result: ReadResult,
     /// See [`SetReader::valid_for`]. `None` if the set has no scope, or if that is not known either.
@@ -47,7 +47,7 @@ pub struct Attempt {
 }
 
 impl SetReader {
-    pub const fn new(name: &'static str, read: Reader) -> Self {
+    pub const fn new(name: &'static str, read: ReadFn) -> Self {
         Self {
             name,
             read,
@@ -58,7 +58,7 @@ impl SetReader {
 
     /// A set for which a missing file means "not present". That is believed only while `/sys` is
     /// mounted.
-    pub const fn in_sysfs(name: &'static str, read: Reader) -> Self {
+    pub const fn in_sysfs(name: &'static str, read: ReadFn) -> Self {
         Self {
             mount: Some("sys"),
             ..Self::new(name, read)
@@ -70,11 +70,11 @@ impl SetReader {
         Self { scope, ..self }
     }
 
-    fn attempt(&self, context: &ReadContext) -> Attempt {
+    fn attempt(&self, context: &ReadContext) -> ReadAttempt {
         let lost = || lost_mount(&context.root, self.mount?);
         let lost_before = lost();
         let result = (self.read)(context).unwrap_or_else(ReadResult::from);
-        Attempt {
+        ReadAttempt {
             set: self.name,
             result: match lost_before.or_else(lost) {
                 Some(path) => result.unless_remembered(&path),
@@ -94,9 +94,14 @@ fn lost_mount(root: &Dir, mount: &str) -> Option<PathBuf> {
     lost.then(|| root.show(mount))
 }
 
-impl Source {
+impl FeatureSource {
     /// Reads every set. This blocks, and may hang in a driver or on a disk.
-    pub fn read(&self, host: &Host, config: &WorkerConfig, remembered: &Features) -> Vec<Attempt> {
+    pub fn read(
+        &self,
+        host: &Host,
+        config: &WorkerConfig,
+        remembered: &Features,
+    ) -> Vec<ReadAttempt> {
         let context = |set: &SetReader| ReadContext {
             set: set.name,
             root: Dir::root(&host.root),
@@ -111,8 +116,8 @@ impl Source {
     }
 
     /// Stands in for a [`Self::read`] that did not come back.
-    pub fn failed(&self, reason: &str) -> Vec<Attempt> {
-        let failed = |set: &SetReader| Attempt {
+    pub fn failed(&self, reason: &str) -> Vec<ReadAttempt> {
+        let failed = |set: &SetReader| ReadAttempt {
             set: set.name,
             result: ReadResult::Failed(reason.to_owned()),
             scope: None,

@@ -2,14 +2,14 @@
 
 use super::{
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, instances, true_if},
+    source::{FeatureSource, ReadContext, SetReader, instances, true_if},
 };
 use crate::{
     features::{Attributes, FeatureSet},
     files::dir::ReadError,
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "storage",
     sets: &[SetReader::new("storage.block", disks)],
     labels: |features, _| {

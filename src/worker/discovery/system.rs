@@ -2,7 +2,7 @@
 
 use super::{
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, attributes, is_number},
+    source::{FeatureSource, ReadContext, SetReader, attributes, is_number},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -10,7 +10,7 @@ use crate::{
     worker::config::WorkerConfig,
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "system",
     sets: &[
         SetReader::new("system.name", |context| {

@@ -17,17 +17,20 @@ use tokio::{
 
 use super::{
     Host,
-    dropin::{Boot, BootGrace, Content, DropInFolder, Entry, Known, Listing, SavedTexts, Unlisted},
+    dropin::{
+        Boot, BootGrace, DropInFile, DropInFolder, FolderWatch, KnownTexts, Listing, SavedTexts,
+        Unlisted, Writers,
+    },
     findings::Findings,
-    last_good::LastGood,
-    source::Source,
+    last_good::LastGoodSets,
+    source::FeatureSource,
 };
 use crate::{
     files::{
         blocking::{self, BlockingTask},
         config::Live,
         state::StateFile,
-        watch::{Watch, Writer},
+        watch::Writer,
     },
     worker::config::WorkerConfig,
 };
@@ -54,9 +57,9 @@ impl SourceTask {
         self.state_dir.join(format!("discovery/{source}.json"))
     }
 
-    pub async fn follow_source(mut self, source: &'static Source) {
+    pub async fn follow_source(mut self, source: &'static FeatureSource) {
         let (mut store, mut last_good) =
-            StateFile::<LastGood>::open(self.state_file(source.name)).await;
+            StateFile::<LastGoodSets>::open(self.state_file(source.name)).await;
         let mut task = BlockingTask::default();
         loop {
             let config = Arc::clone(&self.config.borrow_and_update().value);
@@ -67,7 +70,7 @@ impl SourceTask {
                 let attempts = read.await.unwrap_or_else(|e| source.failed(&e.to_string()));
                 last_good.update(attempts, store.file())
             } else {
-                last_good = LastGood::default();
+                last_good = LastGoodSets::default();
                 task.discard_late();
                 Findings::default()
             };
@@ -79,7 +82,7 @@ impl SourceTask {
         }
     }
 
-    pub async fn follow_folder<T: Content>(mut self) {
+    pub async fn follow_folder<T: DropInFile>(mut self) {
         let path = T::folder(&self.host);
         let mut watch = FolderWatch::new(path.clone(), Vec::new());
         let (mut store, saved) = StateFile::<SavedTexts>::open(self.state_file(T::SOURCE)).await;
@@ -155,12 +158,10 @@ impl SourceTask {
     }
 }
 
-type Writers = Vec<(PathBuf, Writer)>;
-
 /// Reads `folder`, and with `finds_writers` also who has its files open. Blocks.
-fn list<T: Content>(
+fn list<T: DropInFile>(
     folder: &Path,
-    known: &Known<T>,
+    known: &KnownTexts<T>,
     finds_writers: bool,
 ) -> Result<(Listing<T>, Writers), Unlisted> {
     let listing = Listing::read(folder, known)?;
@@ -172,63 +173,16 @@ fn list<T: Content>(
 }
 
 /// Compiling saved rules takes a while, so it happens off the runtime.
-async fn restore<T: Content>(path: &Path, saved: SavedTexts) -> DropInFolder<T> {
+async fn restore<T: DropInFile>(path: &Path, saved: SavedTexts) -> DropInFolder<T> {
     let (owned, now) = (path.to_owned(), Instant::now());
     let restored = blocking::run_to_end(move || DropInFolder::new(owned, saved, now)).await;
     restored.unwrap_or_else(|_| DropInFolder::new(path.to_owned(), SavedTexts::new(), now))
 }
 
-/// Sleeps for `duration`, or for good.
+/// Sleeps for `duration`, or forever.
 pub async fn sleep_for(duration: Option<Duration>) {
     match duration {
         Some(duration) => sleep(duration).await,
         None => future::pending().await,
-    }
-}
-
-/// Watches a folder and its subfolders.
-struct FolderWatch {
-    folder: PathBuf,
-    subfolders: Vec<PathBuf>,
-    watch: Watch,
-    /// Whether `watch` has been told of the writers that came before it.
-    knows_writers: bool,
-}
-
-impl FolderWatch {
-    fn new(folder: PathBuf, subfolders: Vec<PathBuf>) -> Self {
-        let below = subfolders.iter().map(|name| folder.join(name));
-        Self {
-            watch: Watch::new(below.chain([folder.clone()])),
-            folder,
-            subfolders,
-            knows_writers: false,
-        }
-    }
-
-    fn add_writers(&mut self, writers: Writers) {
-        for (path, writer) in writers {
-            self.watch.add_writer(path, &writer);
-        }
-        self.knows_writers = true;
-    }
-
-    /// True if `subfolders` were not the ones watched, so that a change may have been missed.
-    fn cover(&mut self, subfolders: &[PathBuf]) -> bool {
-        let differ = self.subfolders != subfolders;
-        if differ {
-            *self = Self::new(self.folder.clone(), subfolders.to_vec());
-        }
-        differ
-    }
-
-    fn mark_unsettled<T>(&self, listing: &mut Listing<T>) {
-        for (name, entry) in &mut listing.entries {
-            let path = self.folder.join(name);
-            if !listing.subfolders.contains(name) && self.watch.is_unsettled(&path) {
-                let open = self.watch.is_being_written(&path);
-                *entry = Entry::Unsettled { open };
-            }
-        }
     }
 }

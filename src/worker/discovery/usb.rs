@@ -2,7 +2,7 @@
 
 use super::{
     read_result::{Gaps, ReadResult},
-    source::{ReadContext, SetReader, Source, instances},
+    source::{FeatureSource, ReadContext, SetReader, instances},
 };
 use crate::{
     features::{Attributes, FeatureSet, Features},
@@ -10,7 +10,7 @@ use crate::{
     worker::config::{Bus, Usb, WorkerConfig},
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: Usb::NAME,
     sets: &[SetReader::in_sysfs("usb.device", devices)],
     labels,

@@ -41,6 +41,8 @@ pub enum Trigger {
     FollowUp,
     /// Asked for with [`Notifier::retry_in`].
     Retry,
+    /// Not from the notifier: the topology config or the kubelet's policy has changed.
+    Config,
 }
 
 impl Trigger {
@@ -51,6 +53,7 @@ impl Trigger {
             Self::Change => "change",
             Self::FollowUp => "follow_up",
             Self::Retry => "retry",
+            Self::Config => "config",
         }
     }
 }

@@ -19,7 +19,7 @@ use tonic::{Code, Status};
 use tracing::{debug, info, warn};
 
 pub use self::metrics::Metrics;
-use self::stream::{Delivery, Stream};
+use self::stream::{Delivery, ReportStream};
 use super::config::WorkerConfig;
 use crate::{
     api::{
@@ -39,15 +39,15 @@ const SPREAD: Duration = Duration::from_secs(4);
 const SETTINGS_EFFECT: Duration = Duration::from_secs(5);
 
 /// `None` until the first scan is over.
-type Reports = watch::Receiver<Option<Arc<Report>>>;
-type Configs = watch::Receiver<Live<WorkerConfig>>;
+type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
+type ConfigUpdates = watch::Receiver<Live<WorkerConfig>>;
 
 /// A message beside the reports. Its newest value, if any, is sent on each new stream and on change.
 pub type SideChannel = watch::Receiver<Option<worker_message::Kind>>;
 
 /// How to reach the master. Both files are read afresh for every stream.
 #[derive(Debug, clap::Args)]
-pub struct Link {
+pub struct MasterFlags {
     /// The master
     #[arg(long, value_name = "HOST:PORT", default_value = "nodemark-master:8443")]
     master: Address,
@@ -104,15 +104,15 @@ impl ReportError {
 }
 
 pub struct Reporter {
-    pub link: Link,
+    pub link: MasterFlags,
     pub node: String,
     /// With this the master distinguishes this machine from an earlier one of the same name.
     pub boot_id: Option<String>,
-    pub reports: Reports,
+    pub reports: ReportUpdates,
     pub side_channels: Vec<SideChannel>,
     /// Gets what the master relays.
     pub settings: watch::Sender<Option<v1::NodeSettings>>,
-    pub config: Configs,
+    pub config: ConfigUpdates,
     pub metrics: Metrics,
 }
 
@@ -268,8 +268,8 @@ impl Reporter {
         }
     }
 
-    async fn open(&self) -> Result<Stream, ReportError> {
-        Stream::open(&self.link, self.boot_id.as_deref(), self.settings.clone()).await
+    async fn open(&self) -> Result<ReportStream, ReportError> {
+        ReportStream::open(&self.link, self.boot_id.as_deref(), self.settings.clone()).await
     }
 
     async fn newest(&mut self) -> Result<Arc<Report>, ReportError> {

@@ -10,7 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming, transport::Channel};
 use tracing::debug;
 
-use super::{Link, ReportError, outgoing::Outgoing};
+use super::{MasterFlags, ReportError, outgoing::Outgoing};
 use crate::{
     api::{
         dial::{self, Address, DialError, Token},
@@ -37,7 +37,7 @@ pub enum Delivery {
     Refused(String),
 }
 
-pub struct Stream {
+pub struct ReportStream {
     pub master: Address,
     client: ReportServiceClient<Channel>,
     token: Token,
@@ -50,11 +50,11 @@ pub struct Stream {
     settings: watch::Sender<Option<v1::NodeSettings>>,
 }
 
-impl Stream {
+impl ReportStream {
     /// Opens a stream to the leader. Every try starts at the configured address and follows at most
     /// one redirect, so masters that name each other, or one that is gone, cannot trap it.
     pub async fn open(
-        link: &Link,
+        link: &MasterFlags,
         boot_id: Option<&str>,
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
@@ -70,7 +70,7 @@ impl Stream {
 
     async fn open_at(
         master: &Address,
-        link: &Link,
+        link: &MasterFlags,
         boot_id: Option<&str>,
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
@@ -107,7 +107,7 @@ impl Stream {
     }
 
     /// Passes on fresh tokens until the stream ends. It may be dropped at any point.
-    pub async fn idle(&mut self, link: &Link) -> Result<Infallible, ReportError> {
+    pub async fn idle(&mut self, link: &MasterFlags) -> Result<Infallible, ReportError> {
         loop {
             tokio::select! {
                 ack = next_ack(&mut self.incoming, &self.settings) => drop(ack?),
@@ -116,7 +116,7 @@ impl Stream {
         }
     }
 
-    async fn pass_on_token(&mut self, link: &Link) {
+    async fn pass_on_token(&mut self, link: &MasterFlags) {
         let stamp = stamp(link);
         // A file that cannot be read just now is no reason to give up a stream that works.
         if stamp != self.token_stamp
@@ -206,12 +206,12 @@ async fn next_ack(
 type Stamp = (u64, u64, i64, i64);
 
 /// A projected token is in memory, so this does not block. Reading it would wake a second thread.
-fn stamp(link: &Link) -> Option<Stamp> {
+fn stamp(link: &MasterFlags) -> Option<Stamp> {
     let file = link.token_file.metadata().ok()?;
     Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
-async fn read_token(link: &Link) -> Result<Token, DialError> {
+async fn read_token(link: &MasterFlags) -> Result<Token, DialError> {
     Token::new(&dial::read(&link.token_file).await?)
 }
 

@@ -21,7 +21,7 @@ use std::{
 
 use tokio::sync::watch;
 
-use self::{config::TopologyConfig, scanner::Scanner};
+use self::{config::TopologyConfig, scanner::TopologyScanner};
 use super::{discovery::Host, notifier::Notifier, reporter::SideChannel};
 use crate::{
     api::v1::{self, topology_report::State, worker_message::Kind},
@@ -75,7 +75,7 @@ pub async fn follow(
     let config = saved_config::follow::<TopologyConfig>(source, state_dir, "topology").await?;
     let interval = flags.topology_interval.positive();
     let notifier = Notifier::new(kubelet_dir, interval.map(|it| it.max(MIN_INTERVAL)));
-    let scanner = Scanner::new(
+    let scanner = TopologyScanner::new(
         host,
         kubelet_dir,
         config,

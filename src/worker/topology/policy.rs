@@ -44,7 +44,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), REFRESH, 0.2);
 pub struct KubeletConfigFlags {
     /// Where policy and scope are read: https://HOST:10250/configz, or file:///PATH [default: config.yaml in --kubelet-dir]
     #[arg(long, value_name = "URI")]
-    kubelet_config_uri: Option<Location>,
+    kubelet_config_uri: Option<KubeletConfigUri>,
     /// The token for an https URI; it needs `get` on nodes/configz
     #[arg(
         long,
@@ -65,12 +65,12 @@ pub struct KubeletConfigFlags {
 }
 
 #[derive(Clone, Debug)]
-enum Location {
+enum KubeletConfigUri {
     File(PathBuf),
     Https { server: Uri, path: String },
 }
 
-impl FromStr for Location {
+impl FromStr for KubeletConfigUri {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -118,7 +118,10 @@ pub fn follow(flags: KubeletConfigFlags, usual: PathBuf) -> Policies {
     let policies = Policies {
         newest,
         again: again.clone(),
-        is_file: !matches!(flags.kubelet_config_uri, Some(Location::Https { .. })),
+        is_file: !matches!(
+            flags.kubelet_config_uri,
+            Some(KubeletConfigUri::Https { .. })
+        ),
     };
     tokio::spawn(async move {
         let mut tasks = [BlockingTask::default(), BlockingTask::default()];
@@ -126,8 +129,8 @@ pub fn follow(flags: KubeletConfigFlags, usual: PathBuf) -> Policies {
         while !sender.is_closed() {
             let [for_uri, for_usual] = &mut tasks;
             let read = match &flags.kubelet_config_uri {
-                Some(Location::Https { server, path }) => flags.fetch(server, path).await,
-                Some(Location::File(path)) => read_file(for_uri, path).await,
+                Some(KubeletConfigUri::Https { server, path }) => flags.fetch(server, path).await,
+                Some(KubeletConfigUri::File(path)) => read_file(for_uri, path).await,
                 None => read_file(for_usual, &usual).await,
             };
             last_good = read.clone().ok().or(last_good);

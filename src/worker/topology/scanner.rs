@@ -46,7 +46,7 @@ enum ScanError {
     Invalid(#[from] Invalid),
 }
 
-pub struct Scanner {
+pub struct TopologyScanner {
     host: Host,
     kubelet: Kubelet,
     kubelet_started: Option<SystemTime>,
@@ -60,7 +60,7 @@ pub struct Scanner {
     last: v1::TopologyReport,
 }
 
-impl Scanner {
+impl TopologyScanner {
     pub fn new(
         host: Host,
         kubelet_dir: &Path,
@@ -88,10 +88,14 @@ impl Scanner {
         let _ = self.policies.newest.wait_for(Option::is_some).await;
         loop {
             let trigger = tokio::select! {
-                event = notifier.next() => self.trigger_of(event),
-                Ok(()) = self.config.changed() => "config",
-                Ok(()) = self.policies.newest.changed() => "config",
+                trigger = notifier.next() => {
+                    self.refresh_policy();
+                    trigger
+                }
+                Ok(()) = self.config.changed() => Trigger::Config,
+                Ok(()) = self.policies.newest.changed() => Trigger::Config,
             };
+            let trigger = trigger.name();
             let report = self.report().await;
             (self.metrics.scans.get_or_create(&[("trigger", trigger)])).inc();
             self.metrics.stale.set(self.is_stale.into());
@@ -111,10 +115,9 @@ impl Scanner {
         }
     }
 
-    fn trigger_of(&mut self, event: Trigger) -> &'static str {
+    fn refresh_policy(&mut self) {
         let before = std::mem::replace(&mut self.kubelet_started, self.kubelet.started());
         self.policies.refresh(before != self.kubelet_started);
-        event.name()
     }
 
     async fn report(&mut self) -> v1::TopologyReport {

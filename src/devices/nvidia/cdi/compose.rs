@@ -7,11 +7,11 @@ use std::{
 
 use super::{
     VENDOR,
-    driver::{Driver, Library, stem},
-    nodes::{Extra, Nodes, units},
+    driver::{Driver, DriverLibrary, stem},
+    nodes::{DriverNodes, Extra, units},
 };
 use crate::devices::{
-    cdi::{CdiDevice, CdiMount, CdiNode, Edits, Hook, Spec, is_device_name},
+    cdi::{CdiDevice, CdiMount, CdiNode, CdiSpec, Edits, Hook, is_device_name},
     nvidia::{
         config::NvidiaConfig,
         facts::{IMEX_NODE, under},
@@ -35,9 +35,9 @@ impl Composer<'_> {
         &self,
         inventory: &Inventory,
         driver: &Driver,
-        nodes: &Nodes,
+        nodes: &DriverNodes,
         warnings: &mut Vec<String>,
-    ) -> Option<Spec> {
+    ) -> Option<CdiSpec> {
         let mut devices = Vec::new();
         for unit in inventory.gpus.iter().flat_map(units) {
             let name = unit.runtime_id(self.config.flags.plugin.device_id_strategy);
@@ -62,22 +62,23 @@ impl Composer<'_> {
                 }),
             }
         }
-        (!devices.is_empty()).then(|| Spec::new(VENDOR, "gpu", devices, self.common(driver, nodes)))
+        (!devices.is_empty())
+            .then(|| CdiSpec::new(VENDOR, "gpu", devices, self.common(driver, nodes)))
     }
 
     /// A CDI device must have some edit. The variable provides one on a host that lacks the nodes,
     /// so pods still start.
-    pub fn extra(&self, extra: &Extra) -> Spec {
+    pub fn extra(&self, extra: &Extra) -> CdiSpec {
         let edits = Edits {
-            env: vec![format!("NVIDIA_{}=enabled", extra.class.to_uppercase())],
+            env: vec![format!("{}=enabled", extra.kind.variable())],
             device_nodes: self.nodes(&extra.nodes),
             mounts: self.mounts(&extra.files, FILE),
             ..Edits::default()
         };
-        single_device_spec(extra.class, "all", edits)
+        single_device_spec(extra.kind.cdi_class(), "all", edits)
     }
 
-    pub fn imex(&self) -> Spec {
+    pub fn imex(&self) -> CdiSpec {
         let edits = Edits {
             device_nodes: self.nodes(&[IMEX_NODE.into()]),
             ..Edits::default()
@@ -85,7 +86,7 @@ impl Composer<'_> {
         single_device_spec("imex-channel", "0", edits)
     }
 
-    fn common(&self, driver: &Driver, nodes: &Nodes) -> Edits {
+    fn common(&self, driver: &Driver, nodes: &DriverNodes) -> Edits {
         let mut files = driver.files.clone();
         let mut folders = BTreeSet::new();
         for library in &driver.libraries {
@@ -188,9 +189,9 @@ impl Composer<'_> {
     }
 }
 
-fn single_device_spec(class: &str, name: &str, container_edits: Edits) -> Spec {
+fn single_device_spec(class: &str, name: &str, container_edits: Edits) -> CdiSpec {
     let name = name.into();
-    Spec::new(
+    CdiSpec::new(
         VENDOR,
         class,
         vec![CdiDevice {
@@ -209,7 +210,7 @@ fn flagged(
 }
 
 /// The host's names for a library, and those that programs count on though a host may lack them.
-fn aliases(library: &Library) -> BTreeSet<String> {
+fn aliases(library: &DriverLibrary) -> BTreeSet<String> {
     let expected: &[_] = match stem(&library.name) {
         "libcuda" => &["libcuda.so", "libcuda.so.1"],
         "libnvidia-ml" => &["libnvidia-ml.so.1"],
@@ -226,7 +227,7 @@ fn aliases(library: &Library) -> BTreeSet<String> {
 fn links(driver: &Driver) -> BTreeMap<String, String> {
     let mut links = BTreeMap::new();
     for library in &driver.libraries {
-        let Library { folder, name, .. } = library;
+        let DriverLibrary { folder, name, .. } = library;
         let aliases = aliases(library);
         // `libcuda.so` goes by way of `libcuda.so.1`, as on a host.
         let soname = aliases

@@ -56,14 +56,14 @@ const CONFIGS: [&str; 8] = [
 #[derive(Debug)]
 pub struct Driver {
     pub version: String,
-    pub libraries: Vec<Library>,
+    pub libraries: Vec<DriverLibrary>,
     /// By the path that a container has them at, as are the sockets.
     pub files: BTreeMap<String, String>,
     pub sockets: BTreeMap<String, String>,
 }
 
 #[derive(Debug)]
-pub struct Library {
+pub struct DriverLibrary {
     /// It is empty for `/`.
     pub folder: String,
     /// As in `libcuda.so.550.54.15`.
@@ -163,7 +163,7 @@ fn cached_folders(root: &Root) -> Vec<String> {
         .collect()
 }
 
-fn libraries(root: &Root, folders: &[String], version: &str) -> Option<Vec<Library>> {
+fn libraries(root: &Root, folders: &[String], version: &str) -> Option<Vec<DriverLibrary>> {
     let suffix = format!(".so.{version}");
     let is_wanted = |name: &str| name.ends_with(&suffix) || OTHER_LIBRARIES.contains(&stem(name));
     let folders = (folders.iter()).flat_map(|folder| [folder.clone(), under(folder, "/vdpau")]);
@@ -188,7 +188,7 @@ fn libraries(root: &Root, folders: &[String], version: &str) -> Option<Vec<Libra
         let (folder, name) = path.rsplit_once('/').filter(|(_, name)| is_wanted(name))?;
         aliases.remove(name);
         let (folder, name) = (folder.into(), name.into());
-        Some(Library {
+        Some(DriverLibrary {
             folder,
             name,
             aliases,
@@ -222,7 +222,7 @@ fn firmware(root: &Root, host: &Root, version: &str) -> Vec<String> {
     files
 }
 
-fn xorg_folders(libraries: &[Library]) -> Vec<String> {
+fn xorg_folders(libraries: &[DriverLibrary]) -> Vec<String> {
     let own: BTreeSet<_> = libraries.iter().map(|library| &library.folder).collect();
     let mut folders: Vec<_> = own
         .iter()

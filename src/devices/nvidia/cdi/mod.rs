@@ -15,11 +15,11 @@ use std::{
 use self::{
     compose::Composer,
     driver::{Driver, stem},
-    nodes::{Extra, Nodes},
+    nodes::{DriverNodes, Extra},
 };
 use super::{config::NvidiaConfig, facts::HostFacts, inventory::Inventory};
 use crate::{
-    devices::cdi::{Spec, WriteError},
+    devices::cdi::{CdiSpec, WriteError},
     files::root::Root,
     text::escape,
 };
@@ -86,7 +86,7 @@ fn specs(
     config: &NvidiaConfig,
     facts: &HostFacts,
     disabled_hooks: &str,
-) -> Result<(Vec<Spec>, Vec<String>), CdiError> {
+) -> Result<(Vec<CdiSpec>, Vec<String>), CdiError> {
     let mut warnings = Vec::new();
     if !config.uses_cdi() || inventory.gpus.is_empty() {
         return Ok((Vec::new(), warnings));
@@ -103,7 +103,7 @@ fn specs(
     } else {
         Root(host.locate(config.dev_root()))
     };
-    let nodes = Nodes::find(&dev, host, inventory);
+    let nodes = DriverNodes::find(&dev, host, inventory);
     warnings.extend(missing_for_cuda(&driver, &nodes));
 
     let hook = &config.flags.plugin.nvidia_ctk_path;
@@ -121,8 +121,9 @@ fn specs(
         disabled_hooks,
     };
     let mut specs = Vec::from_iter(composer.gpus(inventory, &driver, &nodes, &mut warnings));
-    for class in facts.extras(config).names() {
-        let extra = Extra::find(class, &dev, &driver_root);
+    for kind in facts.extras(config).enabled() {
+        let class = kind.cdi_class();
+        let extra = Extra::find(kind, &dev, &driver_root);
         if extra.nodes.is_empty() {
             warnings.push(format!(
                 "{class} is enabled, but the host has no device nodes for it"
@@ -145,7 +146,7 @@ pub fn driver_root(host: &Root, config: &NvidiaConfig) -> Root {
     }
 }
 
-fn missing_for_cuda(driver: &Driver, nodes: &Nodes) -> impl Iterator<Item = String> {
+fn missing_for_cuda(driver: &Driver, nodes: &DriverNodes) -> impl Iterator<Item = String> {
     let has_node = |path| nodes.control.iter().any(|node| node == path);
     let has_cuda = driver
         .libraries

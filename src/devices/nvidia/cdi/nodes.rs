@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     devices::nvidia::{
-        facts::{CONTROL_NODES, MIG_MINORS, parse_mig_minors},
+        facts::{CONTROL_NODES, ExtraKind, MIG_MINORS, parse_mig_minors},
         inventory::{Gpu, Inventory},
         plan::{Unit, has_mig_on},
     },
@@ -15,7 +15,7 @@ use crate::{
 const GRAPHICS_PROFILES: [u32; 3] = [10, 11, 12];
 
 #[derive(Debug, Default)]
-pub struct Nodes {
+pub struct DriverNodes {
     pub control: Vec<String>,
     /// By the UUID of a GPU or a MIG device. It lacks those whose nodes are unknown.
     pub devices: BTreeMap<String, DeviceNodes>,
@@ -28,7 +28,7 @@ pub struct DeviceNodes {
     pub links: BTreeMap<String, String>,
 }
 
-impl Nodes {
+impl DriverNodes {
     /// A device's own nodes are listed without checking that they exist. An error from the runtime
     /// is better than a container that starts without its GPU.
     pub fn find(dev: &Root, host: &Root, inventory: &Inventory) -> Self {
@@ -96,24 +96,24 @@ fn graphics(dev: &Root, host: &Root, gpu: &Gpu) -> DeviceNodes {
 /// What a class such as `gds` adds to a container.
 #[derive(Debug)]
 pub struct Extra {
-    pub class: &'static str,
+    pub kind: ExtraKind,
     pub nodes: Vec<String>,
     /// In the driver's root, by the path that a container has them at.
     pub files: BTreeMap<String, String>,
 }
 
 impl Extra {
-    pub fn find(class: &'static str, dev: &Root, driver: &Root) -> Self {
-        let (folder, starts, files): (_, &[_], &[_]) = match class {
-            "gds" => ("/dev", &["nvidia-fs"], &["/run/udev", "/etc/cufile.json"]),
-            "mofed" => ("/dev/infiniband", &["uverbs", "rdma_cm"], &[]),
-            _ => ("/dev", &["gdrdrv"], &[]),
+    pub fn find(kind: ExtraKind, dev: &Root, driver: &Root) -> Self {
+        let (folder, starts, files): (_, &[_], &[_]) = match kind {
+            ExtraKind::Gds => ("/dev", &["nvidia-fs"], &["/run/udev", "/etc/cufile.json"]),
+            ExtraKind::Mofed => ("/dev/infiniband", &["uverbs", "rdma_cm"], &[]),
+            ExtraKind::Gdrcopy => ("/dev", &["gdrdrv"], &[]),
         };
         let mut nodes = dev.names(folder);
         nodes.retain(|name| starts.iter().any(|start| name.starts_with(start)));
         let files = files.iter().filter(|_| !nodes.is_empty());
         Self {
-            class,
+            kind,
             files: files
                 .filter_map(|&file| Some((file.into(), driver.resolve(file)?)))
                 .collect(),

@@ -33,7 +33,7 @@ pub fn follow(
     let (sender, receiver) = watch::channel(first);
     let flags = Arc::new(flags);
     tokio::spawn(async move {
-        let follower = Follower { flags, sender };
+        let follower = ConfigFollower { flags, sender };
         tokio::select! {
             () = follower.sender.closed() => {}
             () = follower.run(chosen) => {}
@@ -42,12 +42,12 @@ pub fn follow(
     receiver
 }
 
-struct Follower {
+struct ConfigFollower {
     flags: Arc<Flags>,
     sender: watch::Sender<Live<NvidiaConfig>>,
 }
 
-impl Follower {
+impl ConfigFollower {
     async fn run(&self, mut chosen: watch::Receiver<Option<String>>) {
         let mut folder = (self.flags.folder()).map(|folder| Watch::new([folder.to_owned()]));
         let mut pick = self.pick(&mut chosen).await;

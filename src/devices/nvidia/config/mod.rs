@@ -1,5 +1,6 @@
 //! The config of NVIDIA's device plugin and of GFD, which loads as it is.
 
+mod error;
 mod follow;
 mod sharing;
 mod source;
@@ -16,9 +17,10 @@ use serde::{
 };
 
 pub use self::{
+    error::Error,
     follow::follow,
-    sharing::{Devices, MAX_REPLICAS, Share, Sharing, SharingStrategy},
-    source::{Error, Flags, load, load_or_last_good},
+    sharing::{MAX_REPLICAS, SharedDevices, SharedResource, Sharing, SharingStrategy},
+    source::{Flags, load, load_or_last_good},
 };
 use super::operator::Roots;
 use crate::{
@@ -36,7 +38,7 @@ const MPS_ROOT: &str = "/run/nvidia/mps";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NvidiaConfig {
-    version: Version,
+    version: ConfigVersion,
     pub flags: General,
     pub sharing: Sharing,
     pub imex: Imex,
@@ -51,7 +53,7 @@ pub struct NvidiaConfig {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-enum Version {
+enum ConfigVersion {
     #[default]
     #[serde(rename = "v1", alias = "")]
     V1,
@@ -68,7 +70,7 @@ pub struct General {
     pub gds_enabled: Option<bool>,
     pub mofed_enabled: Option<bool>,
     pub gdrcopy_enabled: Option<bool>,
-    pub plugin: Plugin,
+    pub plugin: PluginSection,
     pub gfd: Gfd,
     nvidia_driver_root: String,
     nvidia_dev_root: String,
@@ -101,7 +103,7 @@ enum Discovery {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Plugin {
+pub struct PluginSection {
     pub pass_device_specs: bool,
     #[schemars(with = "Ignored")]
     pub device_list_strategy: ListStrategies,
@@ -116,7 +118,7 @@ pub struct Plugin {
     pub shared_devices_allocation_policy: AllocationPolicy,
 }
 
-impl Default for Plugin {
+impl Default for PluginSection {
     fn default() -> Self {
         Self {
             pass_device_specs: false,

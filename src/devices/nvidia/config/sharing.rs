@@ -38,11 +38,11 @@ pub struct Replicated {
     #[serde(default)]
     fail_requests_greater_than_one: Option<bool>,
     #[serde(deserialize_with = "shares")]
-    pub resources: Vec<Share>,
+    pub resources: Vec<SharedResource>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
-pub struct Share {
+pub struct SharedResource {
     /// With its domain.
     #[serde(deserialize_with = "name")]
     pub name: String,
@@ -50,14 +50,14 @@ pub struct Share {
     rename: Option<String>,
     #[serde(default)]
     #[schemars(with = "Ignored")]
-    pub devices: Devices,
+    pub devices: SharedDevices,
     #[serde(deserialize_with = "replicas")]
     pub replicas: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "OneOrMore")]
-pub enum Devices {
+pub enum SharedDevices {
     #[default]
     All,
     /// The first so many, by index.
@@ -86,7 +86,7 @@ impl Sharing {
 
 impl Replicated {
     /// The resource under which the replicas of `share` are offered.
-    pub fn resource_of(&self, share: &Share) -> String {
+    pub fn resource_of(&self, share: &SharedResource) -> String {
         match &share.rename {
             Some(rename) => rename.clone(),
             None if self.rename_by_default => format!("{}.shared", share.name),
@@ -95,7 +95,7 @@ impl Replicated {
     }
 }
 
-impl TryFrom<OneOrMore> for Devices {
+impl TryFrom<OneOrMore> for SharedDevices {
     type Error = String;
 
     fn try_from(written: OneOrMore) -> Result<Self, String> {
@@ -132,7 +132,7 @@ fn check_length(length: usize) -> Result<(), String> {
         .ok_or_else(|| format!("expected 1 to {MAX_ENTRIES} entries, found {length}"))
 }
 
-fn shares<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Share>, D::Error> {
+fn shares<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SharedResource>, D::Error> {
     let shares = Vec::deserialize(deserializer)?;
     check_length(shares.len()).map_err(D::Error::custom)?;
     Ok(shares)

@@ -9,14 +9,14 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{NvidiaConfig, variables::Variables, words};
-use crate::{
-    files::config::{self as config_file, LastGood, Live, Loaded, Source},
-    text::{escape, shorten},
+use super::{
+    NvidiaConfig,
+    error::{Error, shown},
+    variables::Variables,
+    words,
 };
+use crate::files::config::{self as config_file, LastGood, Live, Loaded, Source};
 
-/// The Node label that picks one of the named configs.
-const LABEL: &str = "nvidia.com/device-plugin.config";
 /// The most entries in the folder of named configs.
 const MAX_CONFIGS: usize = 10_000;
 
@@ -44,30 +44,6 @@ pub struct Flags {
     pub gpu_operator: bool,
     #[arg(skip = Variables::of_process())]
     pub(super) variables: Variables,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    File(#[from] config_file::Error),
-    #[error("the variable {name}: {}", shown(.cause))]
-    Variable { name: &'static str, cause: String },
-    #[error("{}: cannot list the NVIDIA configs: {cause}", shown(&.folder.to_string_lossy()))]
-    Folder { folder: PathBuf, cause: io::Error },
-    #[error("{by} names the NVIDIA config \"{}\", which is not among those there are: {there}", shown(.name))]
-    NoSuchConfig {
-        by: &'static str,
-        name: String,
-        there: String,
-    },
-    #[error(
-        "no NVIDIA config is chosen; set the label {LABEL} or --nvidia-default-config to one of: {there}"
-    )]
-    NoneChosen { there: String },
-}
-
-fn shown(text: &str) -> String {
-    escape(&shorten(text, 500))
 }
 
 /// How a config is picked when nothing names one.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env, fmt};
 
-use super::{Error, NvidiaConfig, word, words};
+use super::{NvidiaConfig, error::Error, word, words};
 
 #[derive(Clone, Default)]
 pub struct Variables(BTreeMap<String, String>);

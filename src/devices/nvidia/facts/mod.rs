@@ -67,15 +67,37 @@ pub struct Extras {
     pub mofed: bool,
 }
 
+/// One of [`Extras`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExtraKind {
+    Gdrcopy,
+    Gds,
+    Mofed,
+}
+
+impl ExtraKind {
+    pub fn cdi_class(self) -> &'static str {
+        match self {
+            Self::Gdrcopy => "gdrcopy",
+            Self::Gds => "gds",
+            Self::Mofed => "mofed",
+        }
+    }
+
+    /// The variable that is set to `enabled` in a container that gets it.
+    pub fn variable(self) -> String {
+        format!("NVIDIA_{}", self.cdi_class().to_uppercase())
+    }
+}
+
 impl Extras {
-    /// Those that are on, each by its CDI class.
-    pub fn names(self) -> impl Iterator<Item = &'static str> {
+    pub fn enabled(self) -> impl Iterator<Item = ExtraKind> {
         let all = [
-            ("gdrcopy", self.gdrcopy),
-            ("gds", self.gds),
-            ("mofed", self.mofed),
+            (ExtraKind::Gdrcopy, self.gdrcopy),
+            (ExtraKind::Gds, self.gds),
+            (ExtraKind::Mofed, self.mofed),
         ];
-        all.into_iter().filter_map(|(name, on)| on.then_some(name))
+        all.into_iter().filter_map(|(kind, on)| on.then_some(kind))
     }
 }
 

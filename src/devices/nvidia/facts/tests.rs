@@ -109,7 +109,10 @@ fn modules_switch_extras_on_only_under_the_operator_and_only_if_unset() {
     let extras = |text| {
         let config = config(text);
         let extras = HostFacts::read(host.path(), &config).extras(&config);
-        extras.names().collect::<Vec<_>>()
+        extras
+            .enabled()
+            .map(ExtraKind::cdi_class)
+            .collect::<Vec<_>>()
     };
     put(
         host.path(),

@@ -51,7 +51,7 @@ pub fn unhealthy_reasons(
                 .entry(device.clone())
                 .or_insert_with(|| describe(fault.code));
         }
-        let probed = match probes.get(&gpu.uuid) {
+        let reason = match probes.get(&gpu.uuid) {
             None if probes.is_empty() => "NVML does not answer",
             None => "the GPU does not answer",
             Some(_) if policy.is_off() => continue,
@@ -64,7 +64,7 @@ pub fn unhealthy_reasons(
         };
         unhealthy
             .entry(gpu.uuid.clone())
-            .or_insert_with(|| probed.to_owned());
+            .or_insert_with(|| reason.to_owned());
     }
     unhealthy
 }

@@ -212,9 +212,9 @@ impl Monitor {
         };
         let before = cache.faults.cleared.clone();
         cache.sync().await;
-        let probes = self.prober.tracker.probes(Instant::now());
+        let results = self.prober.tracker.probes(Instant::now());
         let mut cleared = cache.faults.cleared.iter();
-        if cleared.any(|(gpu, at)| before.get(gpu) != Some(at) && !probes.contains_key(gpu)) {
+        if cleared.any(|(gpu, at)| before.get(gpu) != Some(at) && !results.contains_key(gpu)) {
             self.restart_probing();
         }
     }
@@ -243,11 +243,11 @@ impl Monitor {
             }
         }
         prober.tracker.remember(&cache.faults, policy);
-        let (inventory, probes) = (
+        let (inventory, results) = (
             &prober.tracker.saved.inventory,
             prober.tracker.probes(as_of),
         );
-        health::drop_resolved(&mut cache.faults, inventory, &probes, policy, now);
+        health::drop_resolved(&mut cache.faults, inventory, &results, policy, now);
         cache.sync().await;
     }
 }

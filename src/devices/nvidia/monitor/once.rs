@@ -1,4 +1,4 @@
-//! One-off probes, and `gpu clear`. They work whether or not a worker is running.
+//! One-off results, and `gpu clear`. They work whether or not a worker is running.
 
 use std::{
     path::{Path, PathBuf},
@@ -93,11 +93,11 @@ async fn probe_once(
     }
     let now = Instant::now();
     faults.forget_earlier_boots(prober.pci.boot_id.as_deref());
-    let (inventory, probes) = (&prober.tracker.saved.inventory, prober.tracker.probes(now));
+    let (inventory, results) = (&prober.tracker.saved.inventory, prober.tracker.probes(now));
     health::drop_resolved(
         faults,
         inventory,
-        &probes,
+        &results,
         &settings.health,
         Timestamp::now(),
     );

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     MonitorSettings,
     pci::PciScan,
-    session::{NO_GPU, Session},
+    session::{HelperSession, NO_GPU},
     supervisor::Supervisor,
     tracker::{InventoryTracker, SavedInventory},
 };
@@ -17,7 +17,7 @@ use crate::{
         nvidia::{
             health,
             nvml::protocol::GpuEvent,
-            observed::{Gpus, Observed},
+            observed::{GpuPresence, Observed},
         },
     },
     files::blocking::BlockingTask,
@@ -77,7 +77,7 @@ impl Prober {
     }
 
     /// The session of the current helper, once it has probed every GPU or given up on some.
-    pub fn session(&self) -> Option<&Session> {
+    pub fn session(&self) -> Option<&HelperSession> {
         self.supervisor.session().filter(|session| session.settled)
     }
 
@@ -117,11 +117,11 @@ impl Prober {
                     "the GPUs are shown as they were last seen: {no_answer_reason}"
                 ));
             }
-            Gpus::Found(Arc::new(inventory.clone()))
+            GpuPresence::Found(Arc::new(inventory.clone()))
         } else if self.needs_nvml(settings) && !is_false_alarm {
-            Gpus::Unknown(no_answer_reason)
+            GpuPresence::Unknown(no_answer_reason)
         } else {
-            Gpus::Absent
+            GpuPresence::Absent
         };
         let unhealthy = health::unhealthy_reasons(inventory, &probes, faults, &settings.health);
         let (counted, read) = (self.tracker.saved.counted, inventory.gpus.len());

@@ -10,25 +10,25 @@ use crate::devices::nvidia::nvml::protocol::{
 
 /// A GPU that has answered no probe for this long has missed two.
 pub const PROBE_MAX_AGE: Duration = Duration::from_secs(7);
-/// The first round of probes is over when no further GPU has been heard from for this long.
-/// Without persistence mode, the first call about a GPU starts it, which takes seconds.
+/// The first round of probes is over when no further GPU has answered for this long. Without
+/// persistence mode, the first call about a GPU starts it, which takes seconds.
 const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(8);
 /// A helper through which no GPU has answered for this long is given up.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub const NO_GPU: &str = "it finds no GPU";
 
-pub struct Probe {
+pub struct LastProbe {
     pub at: Instant,
     pub result: Result<Box<GpuSample>, ProbeFailure>,
     /// From the last probe at this index that worked.
     pub uuid: Option<String>,
 }
 
-pub struct Session {
+pub struct HelperSession {
     pub driver: Option<DriverInfo>,
     /// The latest for each index.
-    pub probes: BTreeMap<u32, Probe>,
+    pub probes: BTreeMap<u32, LastProbe>,
     pub links: Option<Vec<GpuLink>>,
     /// The first round is over, so this is the whole picture and not a part.
     pub settled: bool,
@@ -44,7 +44,7 @@ pub enum SessionEnd {
     Hung,
 }
 
-impl Session {
+impl HelperSession {
     pub fn new(now: Instant) -> Self {
         Self {
             driver: None,
@@ -60,7 +60,7 @@ impl Session {
 
     pub fn receive(&mut self, message: Message, now: Instant) -> Option<GpuEvent> {
         match message {
-            Message::GpuEvent(event) => return Some(event),
+            Message::Event(event) => return Some(event),
             // The first failure is the cause of any later ones.
             Message::Failed(reason) => self.failure = self.failure.take().or(Some(reason)),
             Message::Opened(driver) => self.driver = Some(driver),
@@ -77,7 +77,7 @@ impl Session {
                 let uuid = uuid.or(before.and_then(|probe| probe.uuid));
                 self.probes.insert(
                     index,
-                    Probe {
+                    LastProbe {
                         at: now,
                         result,
                         uuid,

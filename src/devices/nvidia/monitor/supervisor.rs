@@ -9,7 +9,7 @@ use std::{cmp::Reverse, future, sync::Arc, time::Duration};
 
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::session::{Session, SessionEnd};
+use super::session::{HelperSession, SessionEnd};
 use crate::{
     devices::nvidia::nvml::{Helper, HelperSource, protocol::GpuEvent},
     queue::{Backoff, Retries},
@@ -24,7 +24,7 @@ const TRIALS: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins
 
 struct RunningHelper {
     helper: Helper,
-    session: Session,
+    session: HelperSession,
 }
 
 /// Tries in a row, and when the next is due.
@@ -85,7 +85,7 @@ impl Supervisor {
         OPEN_TIMEOUT * (1 << self.hangs.min(MAX_DOUBLINGS))
     }
 
-    pub fn session(&self) -> Option<&Session> {
+    pub fn session(&self) -> Option<&HelperSession> {
         self.current.as_ref().map(|running| &running.session)
     }
 
@@ -128,7 +128,7 @@ impl Supervisor {
             it.session.settled || it.session.end(now, time_limit).is_some()
         };
         if let Some(trial) = self.trial.take_if(is_over) {
-            let score = |it: &Session| (it.samples(now).count(), Reverse(it.missing(now)));
+            let score = |it: &HelperSession| (it.samples(now).count(), Reverse(it.missing(now)));
             if trial.session.end(now, time_limit).is_none()
                 && Some(score(&trial.session)) > self.session().map(score)
             {
@@ -196,7 +196,7 @@ impl Supervisor {
         };
         Some(RunningHelper {
             helper: Helper::start(source, permit),
-            session: Session::new(now),
+            session: HelperSession::new(now),
         })
     }
 }

@@ -5,14 +5,14 @@ use tokio::time::Instant;
 
 use super::{
     pci::{Card, PciScan},
-    session::{Session, SessionEnd},
+    session::{HelperSession, SessionEnd},
     tracker::InventoryTracker,
 };
 use crate::devices::{
     faults::Faults,
     nvidia::{
         inventory::{Gpu, Mig},
-        nvml::protocol::{DriverInfo, Field, GpuSample, Message, ProbeFailure},
+        nvml::protocol::{DriverInfo, GpuField, GpuSample, Message, ProbeFailure},
     },
 };
 
@@ -43,8 +43,8 @@ fn pci(cards: &str, boot_id: &str) -> PciScan {
     pci
 }
 
-fn opened(gpu_count: u32, now: Instant) -> Session {
-    let mut session = Session::new(now);
+fn opened(gpu_count: u32, now: Instant) -> HelperSession {
+    let mut session = HelperSession::new(now);
     let driver = DriverInfo {
         version: "550".into(),
         cuda_version: None,
@@ -54,7 +54,7 @@ fn opened(gpu_count: u32, now: Instant) -> Session {
     session
 }
 
-fn answer(session: &mut Session, sample: GpuSample, now: Instant) {
+fn answer(session: &mut HelperSession, sample: GpuSample, now: Instant) {
     let index = sample.gpu.index;
     session.receive(
         Message::Probe {
@@ -66,7 +66,7 @@ fn answer(session: &mut Session, sample: GpuSample, now: Instant) {
 }
 
 /// `?` is a GPU that NVML counts, and that does not answer.
-fn session(gpus: &str, now: Instant) -> Session {
+fn session(gpus: &str, now: Instant) -> HelperSession {
     let mut session = opened(gpus.len().try_into().unwrap(), now);
     for (index, uuid) in (0..).zip(gpus.chars()).filter(|it| it.1 != '?') {
         answer(&mut session, sample(uuid, index), now);
@@ -197,10 +197,10 @@ fn a_failed_query_keeps_its_field_and_an_unsupported_one_does_not() {
     let mut partial = sample('a', 0);
     partial.gpu.minor = None;
     partial.unread = vec![
-        Field::Minor,
-        Field::Memory,
-        Field::ComputeCapability,
-        Field::Clique,
+        GpuField::Minor,
+        GpuField::Memory,
+        GpuField::ComputeCapability,
+        GpuField::Clique,
     ];
     assert_eq!(update(whole), update(partial));
     assert_eq!(update(sample('a', 0)).memory_bytes, None);

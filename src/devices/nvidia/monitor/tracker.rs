@@ -7,14 +7,14 @@ use tokio::time::Instant;
 
 use super::{
     pci::PciScan,
-    session::{PROBE_MAX_AGE, Session},
+    session::{HelperSession, PROBE_MAX_AGE},
 };
 use crate::devices::{
     faults::{Faults, LastFault},
     nvidia::{
         health::{self, HealthPolicy, ProbeResult, ProbeResults},
         inventory::{Gpu, Inventory},
-        nvml::protocol::{Field, GpuSample, Recovery},
+        nvml::protocol::{GpuField, GpuSample, Recovery},
     },
 };
 
@@ -57,7 +57,7 @@ impl InventoryTracker {
     /// `session` is the helper in charge, once its first round is over.
     pub fn update(
         &mut self,
-        session: Option<&Session>,
+        session: Option<&HelperSession>,
         pci: &PciScan,
         faults: &Faults,
         now: Instant,
@@ -106,10 +106,10 @@ impl InventoryTracker {
             .unwrap_or_default();
         for field in &sample.unread {
             match field {
-                Field::Minor => gpu.minor = before.minor,
-                Field::Memory => gpu.memory_bytes = before.memory_bytes,
-                Field::ComputeCapability => gpu.compute_capability = before.compute_capability,
-                Field::Clique => gpu.clique.clone_from(&before.clique),
+                GpuField::Minor => gpu.minor = before.minor,
+                GpuField::Memory => gpu.memory_bytes = before.memory_bytes,
+                GpuField::ComputeCapability => gpu.compute_capability = before.compute_capability,
+                GpuField::Clique => gpu.clique.clone_from(&before.clique),
             }
         }
         let card = pci
@@ -148,7 +148,7 @@ impl InventoryTracker {
     /// Accepts the answers of known GPUs while the helper's first round still waits for others. A
     /// GPU whose MIG layout has changed must wait for the round, or its old MIG devices would be
     /// offered.
-    pub fn accept_early(&mut self, session: &Session, now: Instant) {
+    pub fn accept_early(&mut self, session: &HelperSession, now: Instant) {
         for (sample, at) in session.samples(now) {
             let known = self.saved.inventory.gpu(&sample.gpu.uuid);
             if known.is_some_and(|known| known.mig == sample.gpu.mig) {
@@ -170,7 +170,7 @@ impl InventoryTracker {
     }
 
     /// Copies what the session knows besides the samples: the driver, the links and the lost GPUs.
-    fn copy_session(&mut self, session: &Session) {
+    fn copy_session(&mut self, session: &HelperSession) {
         self.saved.counted = session.counted();
         let inventory = &mut self.saved.inventory;
         if let Some(driver) = &session.driver {

@@ -100,7 +100,18 @@ pub async fn probe(spec: &DaemonSpec) -> Result<(), DaemonError> {
     send_command(spec, PROBE).await
 }
 
-pub async fn set_compute_mode(uuid: &str, mode: &str) -> Result<(), DaemonError> {
+#[derive(Clone, Copy)]
+pub enum ComputeMode {
+    Default,
+    /// Only one process, the MPS server, may use the GPU.
+    ExclusiveProcess,
+}
+
+pub async fn set_compute_mode(uuid: &str, mode: ComputeMode) -> Result<(), DaemonError> {
+    let mode = match mode {
+        ComputeMode::Default => "DEFAULT",
+        ComputeMode::ExclusiveProcess => "EXCLUSIVE_PROCESS",
+    };
     let mut command = Command::new(SMI);
     run(
         SMI,

@@ -9,7 +9,7 @@ use tracing::{error, info, warn};
 
 use super::{
     DaemonError,
-    programs::{Daemon, probe, send_command, set_compute_mode},
+    programs::{ComputeMode, Daemon, probe, send_command, set_compute_mode},
     spec::DaemonSpec,
 };
 use crate::queue::{Backoff, Retries};
@@ -73,7 +73,7 @@ impl DaemonSupervisor {
         }
         folders.share_memory()?;
         self.is_exclusive = true;
-        set_compute_modes(spec, "EXCLUSIVE_PROCESS").await?;
+        set_compute_modes(spec, ComputeMode::ExclusiveProcess).await?;
 
         let daemon = self.daemon.insert(Daemon::start(spec)?);
         let monitor = async {
@@ -100,7 +100,7 @@ impl DaemonSupervisor {
             daemon.quit(&self.spec).await;
         }
         if self.is_exclusive {
-            match set_compute_modes(&self.spec, "DEFAULT").await {
+            match set_compute_modes(&self.spec, ComputeMode::Default).await {
                 Ok(()) => info!("MPS has stopped"),
                 Err(failure) => {
                     warn!("MPS has stopped, but a GPU may still take only one process: {failure}");
@@ -122,7 +122,7 @@ async fn await_answer(spec: &DaemonSpec, interval: Duration) -> Result<(), Daemo
 }
 
 /// Tries every GPU, whatever becomes of the others.
-async fn set_compute_modes(spec: &DaemonSpec, mode: &str) -> Result<(), DaemonError> {
+async fn set_compute_modes(spec: &DaemonSpec, mode: ComputeMode) -> Result<(), DaemonError> {
     let results = join_all(spec.uuids().map(|uuid| set_compute_mode(uuid, mode))).await;
     results.into_iter().collect()
 }

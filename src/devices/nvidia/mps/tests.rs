@@ -1,5 +1,11 @@
 use super::*;
-use crate::{devices::nvidia::inventory::Gpu, files::yaml};
+use crate::{
+    devices::nvidia::{
+        inventory::{Gpu, Inventory},
+        mps::spec::{DaemonSpec, daemon_specs},
+    },
+    files::yaml,
+};
 
 const GPU: &str = "nvidia.com/gpu";
 

@@ -1,4 +1,4 @@
-//! Listens for each GPU's events in a thread of its own, since the trouble that an Xid announces
+//! Listens for each GPU's events in a thread of its own, since the failure that an Xid announces
 //! often hangs the probe.
 
 use std::{sync::Arc, thread, time::Duration};
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     error::{TIMEOUT, optional},
-    ffi::{Device, EventSet},
+    ffi::{EventSet, NvmlDevice},
     protocol::{GpuEvent, PROBE_INTERVAL},
 };
 
@@ -17,7 +17,7 @@ const EVENT_TYPES: u32 = sys::nvmlEventTypeXidCriticalError | sys::nvmlEventType
 const WAIT_MS: u32 = 5000;
 
 /// The GPUs that have been subscribed to, with their UUIDs: one that is lost cannot be asked.
-pub type Names = Arc<Mutex<Vec<(Device, String)>>>;
+pub type Names = Arc<Mutex<Vec<(NvmlDevice, String)>>>;
 
 pub struct EventListener {
     /// Why the last wait failed.
@@ -27,7 +27,7 @@ pub struct EventListener {
 impl EventListener {
     /// `None` if the GPU has no such events.
     pub fn start(
-        gpu: Device,
+        gpu: NvmlDevice,
         uuid: &str,
         names: &Names,
         send: impl Fn(GpuEvent) + Send + 'static,
@@ -86,7 +86,7 @@ fn listen(
     }
 }
 
-fn event(device: Device, data: &sys::nvmlEventData_t, names: &Names) -> Option<GpuEvent> {
+fn event(device: NvmlDevice, data: &sys::nvmlEventData_t, names: &Names) -> Option<GpuEvent> {
     let known = names.lock().iter().find(|(gpu, _)| gpu.is(device)).cloned();
     let instance = |id| (id != u32::MAX).then_some(id);
     Some(GpuEvent {

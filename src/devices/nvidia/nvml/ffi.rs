@@ -66,10 +66,10 @@ pub struct Nvml(&'static NvmlLib);
 
 /// A GPU or a MIG device.
 #[derive(Clone, Copy)]
-pub struct Device(Nvml, sys::nvmlDevice_t);
+pub struct NvmlDevice(Nvml, sys::nvmlDevice_t);
 
 // SAFETY: a handle is a token that any thread may pass to NVML.
-unsafe impl Send for Device {}
+unsafe impl Send for NvmlDevice {}
 
 pub struct EventSet(Nvml, sys::nvmlEventSet_t);
 
@@ -96,12 +96,12 @@ impl Nvml {
         get!(self, nvmlDeviceGetCount_v2())
     }
 
-    pub fn gpu(self, index: u32) -> Result<Device> {
-        get!(self, nvmlDeviceGetHandleByIndex_v2(index)).map(|handle| Device(self, handle))
+    pub fn gpu(self, index: u32) -> Result<NvmlDevice> {
+        get!(self, nvmlDeviceGetHandleByIndex_v2(index)).map(|handle| NvmlDevice(self, handle))
     }
 }
 
-impl Device {
+impl NvmlDevice {
     pub fn is(self, other: Self) -> bool {
         self.1 == other.1
     }
@@ -237,13 +237,13 @@ impl Device {
 }
 
 impl EventSet {
-    pub fn wait(&self, timeout_ms: u32) -> Result<(Device, sys::nvmlEventData_t)> {
+    pub fn wait(&self, timeout_ms: u32) -> Result<(NvmlDevice, sys::nvmlEventData_t)> {
         let mut event = unsafe { mem::zeroed() };
         call!(
             self.0,
             nvmlEventSetWait_v2(self.1, &raw mut event, timeout_ms)
         )
-        .map(|()| (Device(self.0, event.device), event))
+        .map(|()| (NvmlDevice(self.0, event.device), event))
     }
 }
 

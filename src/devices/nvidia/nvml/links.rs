@@ -2,7 +2,7 @@
 
 use super::{
     error::{INVALID_ARGUMENT, Result, optional},
-    ffi::Device,
+    ffi::NvmlDevice,
     protocol::GpuLink,
 };
 use crate::devices::nvidia::inventory::{Ancestor, Link};
@@ -13,7 +13,7 @@ const MAX_NVLINKS: u32 = 36;
 /// A GPU that has answered a probe.
 #[derive(Clone)]
 pub struct ProbedGpu {
-    pub device: Device,
+    pub device: NvmlDevice,
     pub uuid: String,
     pub bus_id: String,
 }
@@ -44,7 +44,7 @@ pub fn between(gpus: &[ProbedGpu]) -> Vec<GpuLink> {
 }
 
 /// The bus ID at the far end of each active link.
-fn nvlink_peers(gpu: Device) -> Result<Vec<String>> {
+fn nvlink_peers(gpu: NvmlDevice) -> Result<Vec<String>> {
     let mut peers = Vec::new();
     for link in 0..MAX_NVLINKS {
         if optional(gpu.is_nvlink_active(link), &[INVALID_ARGUMENT])? == Some(true) {

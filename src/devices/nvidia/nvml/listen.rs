@@ -42,7 +42,7 @@ const MAX_STUCK: usize = 4;
 const HELLO_DEADLINE: Duration = Duration::from_secs(5);
 const KILL_DEADLINE: Duration = Duration::from_secs(10);
 
-struct Server {
+struct HelperServer {
     flags: HelperFlags,
     readiness: Option<watch::Receiver<Readiness>>,
     children: Arc<Semaphore>,
@@ -63,7 +63,7 @@ pub async fn listen(flags: HelperFlags, socket: &Path, stop: CancellationToken) 
     let listener = bind(socket)
         .map_err(|error| io::Error::other(format!("cannot listen on {shown}: {error}")))?;
     info!(version = ops::VERSION, socket = shown, "listening");
-    let server = Arc::new(Server {
+    let server = Arc::new(HelperServer {
         readiness: (flags.gpu_operator).then(|| operator::follow(flags.host_root.clone())),
         flags,
         children: Arc::new(Semaphore::new(MAX_CHILDREN)),
@@ -130,7 +130,7 @@ impl ClosedConnections {
     }
 }
 
-impl Server {
+impl HelperServer {
     async fn supervise(self: Arc<Self>, stream: UnixStream) -> ClosedConnection {
         let (reader, mut writer) = stream.into_split();
         let (mut reader, mut helper) = (BufReader::new(reader), None);

@@ -37,7 +37,7 @@ pub enum Message {
     },
     /// Of the pairs of GPUs that could be read.
     Links(Vec<GpuLink>),
-    GpuEvent(GpuEvent),
+    Event(GpuEvent),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub struct GpuSample {
     /// Without its links, and without what sysfs says.
     pub gpu: Gpu,
     /// Fields of `gpu` that are empty only because their query failed.
-    pub unread: Vec<Field>,
+    pub unread: Vec<GpuField>,
     /// `None` if the driver does not say.
     pub recovery: Option<Recovery>,
     /// The GPU has events, but subscribing to them failed.
@@ -66,7 +66,7 @@ pub struct GpuSample {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Field {
+pub enum GpuField {
     Minor,
     Memory,
     ComputeCapability,
@@ -108,4 +108,18 @@ pub struct GpuEvent {
     pub xid: Option<u64>,
     pub gpu_instance: Option<u32>,
     pub compute_instance: Option<u32>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_names_on_the_wire_are_those_of_version_1() {
+        let read = |line| serde_json::from_str::<Message>(line).unwrap();
+        let event = read(r#"{"event":{"gpu":"a","xid":79}}"#);
+        assert!(matches!(event, Message::Event(it) if it.xid == Some(79)));
+        let probe = read(r#"{"probe":{"index":0,"result":{"Ok":{"deaf":true}}}}"#);
+        assert!(matches!(probe, Message::Probe { result: Ok(it), .. } if it.cannot_subscribe));
+    }
 }

@@ -4,8 +4,8 @@ use nvml_wrapper_sys::bindings as sys;
 
 use super::{
     error::{Error, INVALID_ARGUMENT, NO_PERMISSION, NOT_FOUND, Result, optional},
-    ffi::Device,
-    protocol::{Field, GpuSample, Recovery},
+    ffi::NvmlDevice,
+    protocol::{GpuField, GpuSample, Recovery},
 };
 use crate::devices::nvidia::inventory::{Gpu, Mig, MigAttributes, MigDevice};
 
@@ -14,23 +14,23 @@ const MAX_MIG_DEVICES: u32 = 64;
 const MAX_PROFILES: u32 = 64;
 
 /// Fails unless the GPU can be named, and all its MIG devices too.
-pub fn gpu(device: Device, index: u32) -> Result<GpuSample> {
+pub fn gpu(device: NvmlDevice, index: u32) -> Result<GpuSample> {
     let mut sample = GpuSample::default();
     // NVML can answer most other queries from its own memory, even for a GPU that is lost.
     let memory = match optional(device.memory(), &[]) {
         Err(error) if error.code != NO_PERMISSION => return Err(error),
-        memory => sample.tolerate(Field::Memory, memory)?,
+        memory => sample.tolerate(GpuField::Memory, memory)?,
     };
     let compute_capability = optional(device.compute_capability(), &[]);
-    let fabric = sample.tolerate(Field::Clique, optional(device.fabric(), &[]))?;
+    let fabric = sample.tolerate(GpuField::Clique, optional(device.fabric(), &[]))?;
     sample.gpu = Gpu {
         index,
         uuid: device.uuid()?,
         name: device.name()?,
         bus_id: optional(device.bus_id(), &[])?.unwrap_or_default(),
-        minor: sample.tolerate(Field::Minor, optional(device.minor(), &[]))?,
+        minor: sample.tolerate(GpuField::Minor, optional(device.minor(), &[]))?,
         memory_bytes: memory.map(|memory| memory.total),
-        compute_capability: sample.tolerate(Field::ComputeCapability, compute_capability)?,
+        compute_capability: sample.tolerate(GpuField::ComputeCapability, compute_capability)?,
         clique: fabric.and_then(|fabric| sample.clique(&fabric)),
         mig: mig(device)?,
         ..Gpu::default()
@@ -44,7 +44,7 @@ pub fn gpu(device: Device, index: u32) -> Result<GpuSample> {
 
 impl GpuSample {
     /// For a field that a GPU can be used without.
-    fn tolerate<T>(&mut self, field: Field, result: Result<Option<T>>) -> Result<Option<T>> {
+    fn tolerate<T>(&mut self, field: GpuField, result: Result<Option<T>>) -> Result<Option<T>> {
         match result {
             Err(error) if !error.is_certain() => {
                 self.unread.push(field);
@@ -67,7 +67,7 @@ impl GpuSample {
             }
             // As after every boot, until the fabric manager is up.
             sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
-                self.unread.push(Field::Clique);
+                self.unread.push(GpuField::Clique);
                 None
             }
             _ => None,
@@ -85,7 +85,7 @@ fn recovery(action: u32) -> Recovery {
     }
 }
 
-fn mig(gpu: Device) -> Result<Mig> {
+fn mig(gpu: NvmlDevice) -> Result<Mig> {
     match optional(gpu.is_mig_enabled(), &[])? {
         None => return Ok(Mig::Unsupported),
         Some(false) => return Ok(Mig::Disabled),
@@ -100,7 +100,7 @@ fn mig(gpu: Device) -> Result<Mig> {
     Ok(Mig::Enabled(devices))
 }
 
-fn mig_device(gpu: Device, device: Device, index: u32) -> Result<MigDevice> {
+fn mig_device(gpu: NvmlDevice, device: NvmlDevice, index: u32) -> Result<MigDevice> {
     let gpu_instance = device.gpu_instance()?;
     let attributes = device.attributes()?;
     Ok(MigDevice {
@@ -124,7 +124,7 @@ fn mig_device(gpu: Device, device: Device, index: u32) -> Result<MigDevice> {
 }
 
 /// An instance names its profile by an ID that differs from model to model.
-fn profile_constant(gpu: Device, id: u32) -> Result<u32> {
+fn profile_constant(gpu: NvmlDevice, id: u32) -> Result<u32> {
     for constant in 0..MAX_PROFILES {
         let profile = optional(gpu.profile(constant), &[INVALID_ARGUMENT])?;
         if profile.is_some_and(|profile| profile.id == id) {

@@ -139,7 +139,7 @@ fn follow_gpu(
             let (uuid, bus_id) = (sample.gpu.uuid.clone(), sample.gpu.bus_id.clone());
             if listener.is_none() {
                 let sender = shared.clone();
-                let send = move |event| drop(sender.send(&Message::GpuEvent(event)));
+                let send = move |event| drop(sender.send(&Message::Event(event)));
                 listener = EventListener::start(device, &uuid, &shared.names, send).unwrap_or_else(
                     |error| {
                         sample.cannot_subscribe = true;

@@ -11,7 +11,7 @@ const MAX_SEEDS: usize = 64;
 const MAX_NVLINKS: u32 = 18;
 
 /// The score of each pair of GPUs.
-type Pairs = Vec<Vec<u32>>;
+type PairScores = Vec<Vec<u32>>;
 
 /// The best `size` of `gpus`, as positions in it, with `required` among them. Where there is no
 /// such group, the answer is `required`.
@@ -22,7 +22,7 @@ pub fn by_links(gpus: &[&Gpu], required: &[usize], size: usize) -> Vec<usize> {
     let mut sorted: Vec<_> = gpus.iter().copied().enumerate().collect();
     sorted.sort_by_key(|(_, gpu)| gpu.index);
     let row = |one| sorted.iter().map(|(_, other)| score(one, other)).collect();
-    let pairs: Pairs = sorted.iter().map(|(_, gpu)| row(gpu)).collect();
+    let pairs: PairScores = sorted.iter().map(|(_, gpu)| row(gpu)).collect();
     let required: Vec<_> = (0..sorted.len())
         .filter(|&gpu| required.contains(&sorted[gpu].0))
         .collect();
@@ -64,7 +64,7 @@ struct Splits {
 }
 
 impl Splits {
-    fn new(pairs: &Pairs, size: usize) -> Self {
+    fn new(pairs: &PairScores, size: usize) -> Self {
         let mut within = vec![0; 1 << pairs.len()];
         for set in 1..within.len() {
             let (first, others) = (set.trailing_zeros() as usize, set & (set - 1));
@@ -130,7 +130,7 @@ fn each_group(group: usize, mut spare: usize, size: usize, visit: &mut impl FnMu
 }
 
 /// Grows a group from each seed, by the GPU that adds most, and takes the best of them.
-fn best_grown(pairs: &Pairs, required: &[usize], size: usize) -> Vec<usize> {
+fn best_grown(pairs: &PairScores, required: &[usize], size: usize) -> Vec<usize> {
     let grow = |seed: usize| {
         let mut first = required.iter().copied().chain([seed]);
         // What each GPU would add. `None` for those in the group.

@@ -51,9 +51,8 @@ impl AllocationConfig {
         if self.config.sharing.is_mps() && members.iter().any(|member| member.is_shared) {
             self.add_mps(&mut grant, resource);
         }
-        for name in self.extras.names() {
-            let variable = format!("NVIDIA_{}", name.to_uppercase());
-            set(&mut grant, &variable, "enabled");
+        for kind in self.extras.enabled() {
+            set(&mut grant, &kind.variable(), "enabled");
         }
         let ids: Vec<_> = members.iter().map(|it| it.runtime_id.as_str()).collect();
         self.add_lists(&mut grant, &ids);
@@ -110,7 +109,7 @@ impl AllocationConfig {
     fn cdi_names(&self, ids: &[&str]) -> Vec<String> {
         (ids.iter().map(|&id| ("gpu", id)))
             .chain(self.imex.then_some(("imex-channel", "0")))
-            .chain(self.extras.names().map(|class| (class, "all")))
+            .chain(self.extras.enabled().map(|kind| (kind.cdi_class(), "all")))
             .map(|(class, device)| format!("{VENDOR}/{class}={device}"))
             .collect()
     }

@@ -20,7 +20,7 @@ use super::{
     host_scan::HostScan,
     inventory::Inventory,
     monitor,
-    observed::{Gpus, Observed},
+    observed::{GpuPresence, Observed},
     operator::{self, OperatorGate},
     report::{Reported, applicable},
     resources,
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     devices::{
         health::UnhealthyReasons,
-        provider::{DeviceFindings, Outputs, ProviderContext, Role},
+        provider::{DeviceFindings, ProviderContext, ProviderOutputs, WorkerMode},
         publisher::Publisher,
         resource::Cordons,
     },
@@ -43,8 +43,8 @@ use crate::{
 
 /// How often the host's files are read, and the CDI specs checked.
 const HOST_INTERVAL: Duration = Duration::from_secs(5);
-/// How long a worker that has never heard which config applies waits for the master, before it
-/// offers the GPUs by the default one.
+/// How long a worker with no saved choice of config waits for the master, before it offers the GPUs
+/// by the default one.
 const CHOICE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Runs until the findings have no receiver. Only a bad config is an error.
@@ -52,7 +52,7 @@ pub async fn start(
     flags: NvidiaFlags,
     context: ProviderContext,
     config_error: Gauge,
-) -> Result<Outputs, config::Error> {
+) -> Result<ProviderOutputs, config::Error> {
     let choices = choice::follow(&context.state_dir, context.node_settings.clone()).await;
     let choice = choices.borrow().clone();
 
@@ -88,7 +88,7 @@ pub async fn start(
         flags,
         context,
     };
-    let outputs = Outputs {
+    let outputs = ProviderOutputs {
         findings: Some(service.findings.subscribe()),
         awaits_settings: service.awaits_choice_since.is_some(),
         ..service.publisher.outputs()
@@ -191,7 +191,7 @@ impl GpuService {
         let Some(observed) = self.observed.borrow_and_update().clone() else {
             return false;
         };
-        if observed.is_starting && self.context.role == Role::Once {
+        if observed.is_starting && self.context.role == WorkerMode::Once {
             // There will be only one report, so it waits for NVML.
             return false;
         }
@@ -201,7 +201,7 @@ impl GpuService {
         let mut findings = (self.reported).update(&observed, config, &self.facts, Timestamp::now());
         // Saved before it is reported, so that whatever has been reported survives a crash.
         warnings.extend(self.store.save(self.reported.clone()).await);
-        let has_gpus = observed.gpus != Gpus::Absent;
+        let has_gpus = observed.gpus != GpuPresence::Absent;
         if has_gpus {
             let refused = live.error.iter();
             warnings
@@ -222,10 +222,11 @@ impl GpuService {
             (self.awaits_choice_since).is_some_and(|since| since.elapsed() < CHOICE_TIMEOUT);
         let is_decided = !waits && !observed.is_starting;
         let role = self.context.role;
-        let offers = role != Role::Once && config.serves() && is_decided && self.gate.has_opened;
+        let offers =
+            role != WorkerMode::Once && config.serves() && is_decided && self.gate.has_opened;
         let mut unhealthy = observed.unhealthy.clone();
         let (mut warnings, mut inputs) = (Vec::new(), None);
-        if let Gpus::Found(inventory) = &observed.gpus {
+        if let GpuPresence::Found(inventory) = &observed.gpus {
             // A driver that is not ready may be half gone, and must be left alone.
             let blocked_by = self.gate.blocked_by.clone().filter(|_| offers);
             let prepares = offers && blocked_by.is_none();
@@ -280,7 +281,7 @@ impl GpuService {
 
     /// The cordons that take effect: none where another program hands out the GPUs.
     fn cordons(&self, config: &NvidiaConfig) -> Cordons {
-        if self.context.role == Role::Serve && !config.flags.labels_only {
+        if self.context.role == WorkerMode::Serve && !config.flags.labels_only {
             self.choices.borrow().cordons.clone()
         } else {
             Cordons::new()
@@ -298,8 +299,8 @@ impl GpuService {
         let scan = move || {
             let mut scan = HostScan::read(&root, &config, &last);
             match role {
-                Role::Serve if prepares => scan.prepare(&root, &inventory, &config),
-                Role::Shadow if prepares => scan.dry_run(&root, &inventory, &config),
+                WorkerMode::Serve if prepares => scan.prepare(&root, &inventory, &config),
+                WorkerMode::Shadow if prepares => scan.dry_run(&root, &inventory, &config),
                 _ => {}
             }
             scan

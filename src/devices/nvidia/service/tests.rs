@@ -40,7 +40,7 @@ struct Channels {
     list: Latest<GpuList>,
 }
 
-fn said(xid: Option<u64>) -> Vec<Message> {
+fn helper_messages(xid: Option<u64>) -> Vec<Message> {
     let driver = DriverInfo {
         version: "550".into(),
         cuda_version: None,
@@ -55,7 +55,7 @@ fn said(xid: Option<u64>) -> Vec<Message> {
         Message::Probe { index, result }
     });
     let event = xid.map(|_| {
-        Message::GpuEvent(GpuEvent {
+        Message::Event(GpuEvent {
             gpu: "GPU-0".into(),
             xid,
             gpu_instance: None,
@@ -84,7 +84,11 @@ impl Node {
         let helper = tokio::spawn(async move {
             while let Ok((mut stream, _)) = listener.accept().await {
                 let line = |it| serde_json::to_string(&it).unwrap() + "\n";
-                let round = || said(pending.send_replace(None)).into_iter().map(line);
+                let round = || {
+                    helper_messages(pending.send_replace(None))
+                        .into_iter()
+                        .map(line)
+                };
                 while (stream
                     .write_all(round().collect::<String>().as_bytes())
                     .await)
@@ -101,7 +105,7 @@ impl Node {
         }
     }
 
-    async fn start(&self, role: Role) -> (Channels, watch::Sender<Option<NodeSettings>>) {
+    async fn start(&self, role: WorkerMode) -> (Channels, watch::Sender<Option<NodeSettings>>) {
         let root = self.root.path();
         let flags = [
             "worker".into(),
@@ -149,7 +153,7 @@ fn healthy(resources: &Resources) -> Vec<String> {
 #[tokio::test]
 async fn a_cordon_is_no_fault_moves_no_label_and_holds_from_the_first_offer_after_a_restart() {
     let node = Node::new();
-    let (mut outputs, master) = node.start(Role::Serve).await;
+    let (mut outputs, master) = node.start(WorkerMode::Serve).await;
     let findings = outputs.findings.wait_for(Option::is_some).await;
     let labels = findings.unwrap().clone().unwrap().labels;
     assert_eq!(labels["nvidia.com/gpu.count"], "2");
@@ -164,7 +168,7 @@ async fn a_cordon_is_no_fault_moves_no_label_and_holds_from_the_first_offer_afte
     assert_eq!(outputs.findings.borrow().clone().unwrap().labels, labels);
 
     drop((outputs, master));
-    let (mut outputs, master) = node.start(Role::Serve).await;
+    let (mut outputs, master) = node.start(WorkerMode::Serve).await;
     let first = outputs.offer.wait_for(|it| !it.is_empty()).await;
     assert_eq!(healthy(&first.unwrap()), others);
     master.send_replace(Some(cordon(&[])));
@@ -174,7 +178,7 @@ async fn a_cordon_is_no_fault_moves_no_label_and_holds_from_the_first_offer_afte
 
 #[tokio::test]
 async fn the_list_has_what_is_or_would_be_offered_and_a_fault_that_is_over() {
-    for role in [Role::Serve, Role::Shadow] {
+    for role in [WorkerMode::Serve, WorkerMode::Shadow] {
         let node = Node::new();
         let (mut outputs, _master) = node.start(role).await;
         let list = until_listed(&mut outputs, |_| true).await;
@@ -183,12 +187,12 @@ async fn the_list_has_what_is_or_would_be_offered_and_a_fault_that_is_over() {
         assert_eq!(list.gpus[1].model, "NVIDIA A100-SXM4-40GB");
 
         node.xid.send_replace(Some(79));
-        let ill = until_listed(&mut outputs, |list| !list.gpus[0].ailment.is_empty()).await;
-        assert_eq!(ill.gpus[0].ailment, "Xid 79: fell off the bus");
+        let sick = until_listed(&mut outputs, |list| !list.gpus[0].ailment.is_empty()).await;
+        assert_eq!(sick.gpus[0].ailment, "Xid 79: fell off the bus");
         let (root, state_dir) = (node.root.path(), node.root.path().join("state"));
         clear(root.into(), &state_dir, None).await.unwrap();
         let well = until_listed(&mut outputs, |list| list.gpus[0].ailment.is_empty()).await;
-        assert_eq!(well.gpus[0].last_fault, ill.gpus[0].ailment);
+        assert_eq!(well.gpus[0].last_fault, sick.gpus[0].ailment);
         assert!(well.gpus[0].last_fault_unix_ms > 0);
         assert_eq!(well.gpus[1].last_fault, "");
     }

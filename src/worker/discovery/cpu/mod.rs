@@ -20,14 +20,14 @@ use labels::labels;
 
 use super::{
     read_result::ReadResult,
-    source::{ReadContext, SetReader, Source},
+    source::{FeatureSource, ReadContext, SetReader},
 };
 use crate::{
     features::{Attributes, FeatureSet},
     files::dir::ReadError,
 };
 
-pub const SOURCE: Source = Source {
+pub const SOURCE: FeatureSource = FeatureSource {
     name: "cpu",
     sets: &[
         SetReader::new("cpu.coprocessor", read),

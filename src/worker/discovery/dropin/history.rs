@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Content, Parsed};
+use super::{DropInFile, Parsed};
 
 /// How long something must be missing from a file to count as removed.
 pub const HOLD: Duration = Duration::from_millis(1500);
@@ -40,7 +40,7 @@ impl<T> Default for FileHistory<T> {
     }
 }
 
-impl<T: Content> FileHistory<T> {
+impl<T: DropInFile> FileHistory<T> {
     /// The file has this text now, or is gone.
     pub fn replace(&mut self, new: Option<Arc<Parsed<T>>>, now: Instant) {
         if std::mem::take(&mut self.is_being_written) {

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Content, Parsed};
+use super::{DropInFile, Parsed};
 use crate::{files::dir::ReadError, files::read::read_file};
 
 /// The most files in one drop-in folder, subfolders included.
@@ -17,13 +17,13 @@ pub const MAX_FOLDER_BYTES: usize = 8 << 20;
 
 pub struct Listing<T> {
     /// By path below the folder, which is the order in which they apply.
-    pub entries: BTreeMap<PathBuf, Entry<T>>,
+    pub entries: BTreeMap<PathBuf, ListedFile<T>>,
     pub subfolders: Vec<PathBuf>,
     /// Whether the folder is a ConfigMap mount.
     pub projected: bool,
 }
 
-pub enum Entry<T> {
+pub enum ListedFile<T> {
     Good(Arc<Parsed<T>>),
     /// A writer has it open or has just changed it, so what was read may be incomplete.
     Unsettled {
@@ -44,10 +44,10 @@ pub enum Unlisted {
 }
 
 /// The newest text of each file, so that one that has not changed is not parsed again.
-pub type Known<T> = BTreeMap<PathBuf, Arc<Parsed<T>>>;
+pub type KnownTexts<T> = BTreeMap<PathBuf, Arc<Parsed<T>>>;
 
-impl<T: Content> Listing<T> {
-    pub fn read(folder: &Path, known: &Known<T>) -> Result<Self, Unlisted> {
+impl<T: DropInFile> Listing<T> {
+    pub fn read(folder: &Path, known: &KnownTexts<T>) -> Result<Self, Unlisted> {
         let failed = |cause| Unlisted::Failed(ReadError::new(folder, cause).to_string());
         let too_much = |what| failed(io::Error::other(format!("it holds more than {what}")));
         let mut listing = Self {
@@ -70,7 +70,7 @@ impl<T: Content> Listing<T> {
             let Some(entry) = read_entry(&folder.join(&name), known.get(&name)) else {
                 continue;
             };
-            if let Entry::Good(parsed) = &entry {
+            if let ListedFile::Good(parsed) = &entry {
                 bytes += parsed.text.len();
             }
             if bytes > MAX_FOLDER_BYTES {
@@ -93,13 +93,15 @@ impl<T: Content> Listing<T> {
             if may_descend && !starts_with(b"..") && entry.file_type().is_ok_and(|t| t.is_dir()) {
                 match self.find(folder, &name, files) {
                     Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                        let entry = Entry::Unreadable(error.to_string());
+                        let entry = ListedFile::Unreadable(error.to_string());
                         self.entries.insert(name.clone(), entry);
                     }
                     _ => {}
                 }
                 // A file that has turned into a folder is not a file that was deleted.
-                self.entries.entry(name.clone()).or_insert(Entry::NotAFile);
+                self.entries
+                    .entry(name.clone())
+                    .or_insert(ListedFile::NotAFile);
                 self.subfolders.push(name);
             } else if !starts_with(b".") && files.len() <= MAX_FILES {
                 files.push(name);
@@ -110,9 +112,9 @@ impl<T: Content> Listing<T> {
 }
 
 /// `None` if the file has gone since it was listed.
-fn read_entry<T: Content>(path: &Path, known: Option<&Arc<Parsed<T>>>) -> Option<Entry<T>> {
+fn read_entry<T: DropInFile>(path: &Path, known: Option<&Arc<Parsed<T>>>) -> Option<ListedFile<T>> {
     let bytes = match fs::metadata(path) {
-        Ok(metadata) if !metadata.is_file() => return Some(Entry::NotAFile),
+        Ok(metadata) if !metadata.is_file() => return Some(ListedFile::NotAFile),
         metadata => metadata.and_then(|_| read_file(path, T::MAX_BYTES)),
     };
     let bytes = match bytes {
@@ -121,15 +123,15 @@ fn read_entry<T: Content>(path: &Path, known: Option<&Arc<Parsed<T>>>) -> Option
             return match error.kind() {
                 io::ErrorKind::NotFound => path
                     .is_symlink()
-                    .then(|| Entry::Unreadable("it is a link to nothing".into())),
-                io::ErrorKind::FileTooLarge => Some(Entry::Refused(format!("it is {error}"))),
-                _ => Some(Entry::Unreadable(error.to_string())),
+                    .then(|| ListedFile::Unreadable("it is a link to nothing".into())),
+                io::ErrorKind::FileTooLarge => Some(ListedFile::Refused(format!("it is {error}"))),
+                _ => Some(ListedFile::Unreadable(error.to_string())),
             };
         }
     };
     let text = String::from_utf8_lossy(&bytes);
     Some(match known.filter(|known| *known.text == *text) {
-        Some(known) => Entry::Good(Arc::clone(known)),
-        None => Parsed::new(path, text.into()).map_or_else(Entry::Refused, Entry::Good),
+        Some(known) => ListedFile::Good(Arc::clone(known)),
+        None => Parsed::new(path, text.into()).map_or_else(ListedFile::Refused, ListedFile::Good),
     })
 }

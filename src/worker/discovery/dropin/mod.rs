@@ -6,6 +6,7 @@
 mod boot;
 mod history;
 mod listing;
+mod watch;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,11 +24,12 @@ use crate::worker::config::WorkerConfig;
 pub use self::{
     boot::{Boot, BootGrace},
     history::HOLD,
-    listing::{Entry, Known, Listing, Unlisted},
+    listing::{KnownTexts, ListedFile, Listing, Unlisted},
+    watch::{FolderWatch, Writers},
 };
 
 /// What the files of one kind of folder say.
-pub trait Content: Sized + Send + Sync + 'static {
+pub trait DropInFile: Sized + Send + Sync + 'static {
     /// The source that reads them.
     const SOURCE: &str;
     /// The largest file.
@@ -60,7 +62,7 @@ pub struct Parsed<T> {
     pub content: T,
 }
 
-impl<T: Content> Parsed<T> {
+impl<T: DropInFile> Parsed<T> {
     fn new(path: &Path, text: Arc<str>) -> Result<Arc<Self>, String> {
         let content = T::parse(path, &text)?;
         Ok(Arc::new(Self { text, content }))
@@ -82,7 +84,7 @@ pub struct DropInFolder<T> {
     never_read: Option<BTreeSet<PathBuf>>,
 }
 
-impl<T: Content> DropInFolder<T> {
+impl<T: DropInFile> DropInFolder<T> {
     pub fn new(path: PathBuf, saved: SavedTexts, now: Instant) -> Self {
         let mut files = BTreeMap::<PathBuf, FileHistory<T>>::new();
         for (name, texts) in saved {
@@ -130,7 +132,7 @@ impl<T: Content> DropInFolder<T> {
             .collect()
     }
 
-    pub fn known(&self) -> Known<T> {
+    pub fn known(&self) -> KnownTexts<T> {
         let files = self.files.iter();
         files
             .filter_map(|(name, history)| Some((name.clone(), Arc::clone(history.current()?))))
@@ -193,7 +195,11 @@ impl<T: Content> DropInFolder<T> {
     }
 
     /// Lists each file from an earlier boot that is missing or empty as if it had its saved text.
-    fn keep_awaited(&mut self, entries: &mut BTreeMap<PathBuf, Entry<T>>, problems: &mut Problems) {
+    fn keep_awaited(
+        &mut self,
+        entries: &mut BTreeMap<PathBuf, ListedFile<T>>,
+        problems: &mut Problems,
+    ) {
         let is_blank = |parsed: &Parsed<T>| parsed.text.trim().is_empty();
         self.grace.awaited.retain(|name| {
             let history = self.files.get(Path::new(name));
@@ -204,11 +210,11 @@ impl<T: Content> DropInFolder<T> {
                 return false;
             };
             match entries.get(Path::new(name)) {
-                Some(Entry::Good(parsed)) if !is_blank(parsed) => return false,
-                Some(Entry::Good(_)) | None => {}
+                Some(ListedFile::Good(parsed)) if !is_blank(parsed) => return false,
+                Some(ListedFile::Good(_)) | None => {}
                 Some(_) => return true,
             }
-            entries.insert(name.into(), Entry::Good(Arc::clone(saved)));
+            entries.insert(name.into(), ListedFile::Good(Arc::clone(saved)));
             problems.warnings.push(format!(
                 "{} keeps what it gave before the machine booted: it is missing or empty, and its \
                  writer gets {} minutes to write it again",
@@ -219,14 +225,18 @@ impl<T: Content> DropInFolder<T> {
         });
     }
 
-    fn track_never_read(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, problems: &mut Problems) {
+    fn track_never_read(
+        &mut self,
+        entries: &BTreeMap<PathBuf, ListedFile<T>>,
+        problems: &mut Problems,
+    ) {
         let never_read = self.never_read.get_or_insert_with(|| {
             let unsaved = entries
                 .keys()
                 .filter(|&name| !self.files.contains_key(name));
             unsaved.cloned().collect()
         });
-        never_read.retain(|name| matches!(entries.get(name), Some(Entry::Unsettled { .. })));
+        never_read.retain(|name| matches!(entries.get(name), Some(ListedFile::Unsettled { .. })));
         if let Some(name) = never_read.first() {
             let reason = format!("{} is being written", self.path.join(name).display());
             problems.incomplete(T::SOURCE, reason);
@@ -248,7 +258,7 @@ impl<T: Content> DropInFolder<T> {
 
     fn apply_entries(
         &mut self,
-        entries: BTreeMap<PathBuf, Entry<T>>,
+        entries: BTreeMap<PathBuf, ListedFile<T>>,
         now: Instant,
         problems: &mut Problems,
     ) {
@@ -257,7 +267,7 @@ impl<T: Content> DropInFolder<T> {
             let path = self.path.join(&name);
             let path = path.display();
             let (reason, unknown) = match entry {
-                Entry::Good(parsed) => {
+                ListedFile::Good(parsed) => {
                     let history = self.files.entry(name.clone()).or_default();
                     let old = history.last_whole();
                     let Some(Err(reason)) = old.map(|old| T::check_edit(&parsed, old)) else {
@@ -266,7 +276,7 @@ impl<T: Content> DropInFolder<T> {
                     };
                     (reason, false)
                 }
-                Entry::Unsettled { open } => {
+                ListedFile::Unsettled { open } => {
                     if open {
                         self.files
                             .entry(name)
@@ -275,10 +285,10 @@ impl<T: Content> DropInFolder<T> {
                     problems.unsettled = true;
                     continue;
                 }
-                Entry::NotAFile if !self.files.contains_key(&name) => continue,
-                Entry::NotAFile => ("it is not a regular file".into(), false),
-                Entry::Refused(reason) => (reason, false),
-                Entry::Unreadable(reason) => (reason, true),
+                ListedFile::NotAFile if !self.files.contains_key(&name) => continue,
+                ListedFile::NotAFile => ("it is not a regular file".into(), false),
+                ListedFile::Refused(reason) => (reason, false),
+                ListedFile::Unreadable(reason) => (reason, true),
             };
             if let Some(history) = self.files.get_mut(&name) {
                 history.restore_last_good();
@@ -295,19 +305,19 @@ impl<T: Content> DropInFolder<T> {
         }
     }
 
-    fn track_deletions(&mut self, entries: &BTreeMap<PathBuf, Entry<T>>, now: Instant) {
+    fn track_deletions(&mut self, entries: &BTreeMap<PathBuf, ListedFile<T>>, now: Instant) {
         let known = self.known();
         let is_new = |name, text: &str| known.get(name).is_none_or(|known| *known.text != *text);
         let fresh: Vec<&str> = entries
             .iter()
             .filter_map(|(name, entry)| match entry {
-                Entry::Good(parsed) if is_new(name, &parsed.text) => Some(&*parsed.text),
+                ListedFile::Good(parsed) if is_new(name, &parsed.text) => Some(&*parsed.text),
                 _ => None,
             })
             .collect();
         self.files.retain(|name, history| {
             let folder = name.parent().and_then(|folder| entries.get(folder));
-            if entries.contains_key(name) || matches!(folder, Some(Entry::Unreadable(_))) {
+            if entries.contains_key(name) || matches!(folder, Some(ListedFile::Unreadable(_))) {
                 return true;
             }
             // A draft that was renamed into place must not linger and hide the next change.

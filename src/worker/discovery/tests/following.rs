@@ -142,7 +142,7 @@ async fn everything_stops_when_nobody_listens() {
 
 #[tokio::test]
 async fn a_source_that_panics_is_unknown_and_the_others_go_on() {
-    const BROKEN: Source = Source {
+    const BROKEN: FeatureSource = FeatureSource {
         name: "broken",
         sets: &[SetReader::new("broken.set", |_| panic!("on purpose"))],
         labels: |_, _| Attributes::new(),
@@ -162,7 +162,7 @@ async fn a_source_that_panics_is_unknown_and_the_others_go_on() {
 async fn a_source_that_hangs_keeps_its_value_costs_one_thread_and_is_heard_when_it_answers() {
     static DRIVER: Mutex<()> = Mutex::new(());
     static READS: AtomicUsize = AtomicUsize::new(0);
-    const SLOW: Source = Source {
+    const SLOW: FeatureSource = FeatureSource {
         name: "slow",
         sets: &[SetReader::new("slow.set", |_| {
             let reads = READS.fetch_add(1, SeqCst) + 1;

@@ -131,7 +131,7 @@ impl Machine {
         self.start_with(SOURCES, yaml)
     }
 
-    fn start_with(&self, sources: &'static [Source], yaml: &str) -> Worker {
+    fn start_with(&self, sources: &'static [FeatureSource], yaml: &str) -> Worker {
         let (configs, live) = watch::channel(live(yaml));
         let (kernel, socket) = UnixDatagram::pair().unwrap();
         kernel.set_nonblocking(true).unwrap();

@@ -20,11 +20,14 @@ fn sharing(way: &str, entries: &str) -> String {
 
 fn offer_of(
     inventory: Inventory,
-    ill: &[&str],
+    sick: &[&str],
     config: NvidiaConfig,
     facts: &HostFacts,
 ) -> Offered {
-    let unhealthy = ill.iter().map(|&it| (it.into(), "Xid 79".into())).collect();
+    let unhealthy = sick
+        .iter()
+        .map(|&it| (it.into(), "Xid 79".into()))
+        .collect();
     let (inventory, config) = (Arc::new(inventory), Arc::new(config));
     offer(&inventory, &unhealthy, &Cordons::new(), &config, facts)
 }
@@ -264,9 +267,9 @@ proptest! {
     fn a_device_is_offered_once_with_its_gpus_numa_node_and_health_and_grants_only_itself(
         inventory in any_machine(),
         config in any_config(),
-        ill in 0..4_u32,
+        sick in 0..4_u32,
     ) {
-        let offered = offer_of(inventory, &[&format!("GPU-{ill}")], config, &HostFacts::default());
+        let offered = offer_of(inventory, &[&format!("GPU-{sick}")], config, &HostFacts::default());
         let (mut seen, mut homes) = (BTreeSet::new(), std::collections::BTreeMap::new());
         for (name, resource) in &offered.resources {
             prop_assert!(!resource.devices().is_empty());
@@ -275,7 +278,7 @@ proptest! {
                 let gpu = uuid[4..5].parse().unwrap();
                 prop_assert!(seen.insert(device.id.as_str()));
                 prop_assert_eq!(*homes.entry(uuid).or_insert(name), name);
-                prop_assert_eq!((device.numa_node, device.healthy), (Some(gpu), gpu != ill));
+                prop_assert_eq!((device.numa_node, device.healthy), (Some(gpu), gpu != sick));
                 let grant = resource.allocate(&ids(&device.id)).unwrap();
                 prop_assert_eq!(&grant.variables["NVIDIA_VISIBLE_DEVICES"], uuid);
             }

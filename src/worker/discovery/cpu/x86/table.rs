@@ -29,10 +29,10 @@ pub enum Needs {
 }
 
 /// Leaf, subleaf, register, condition, and the flags by bit. Any one row is enough for a flag.
-pub type Row = (u32, u32, Register, Needs, &'static [(u8, &'static str)]);
+pub type FlagRow = (u32, u32, Register, Needs, &'static [(u8, &'static str)]);
 
 #[rustfmt::skip]
-pub const ROWS: &[Row] = &[
+pub const ROWS: &[FlagRow] = &[
     (1, 0, Ecx, Nothing, &[
         (0, "SSE3"), (1, "CLMUL"), (5, "VMX"), (9, "SSSE3"), (13, "CX16"), (19, "SSE4"),
         (20, "SSE42"), (22, "MOVBE"), (23, "POPCNT"), (25, "AESNI"), (29, "F16C"), (30, "RDRAND"),

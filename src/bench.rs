@@ -12,11 +12,11 @@ use clap::Parser;
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 
 use crate::{
-    features::{FeatureSet, FeaturesSpec, Origin, Reading, Report, origins},
-    files::config::{Live, Loaded},
+    features::{FeatureSet, FeaturesSpec, Origin, Report, SetState, origins},
+    files::config::{LiveConfig, Loaded},
     worker::{
         config::WorkerConfig,
-        reporter::{MasterFlags, Metrics, ReportError, Reporter},
+        reporter::{MasterFlags, ReportError, Reporter, ReporterMetrics},
     },
 };
 
@@ -50,9 +50,9 @@ impl MachineReport {
 
     /// Adds `pairs` to the attributes of each set that `picks` accepts by its name.
     pub fn add_attributes(&mut self, picks: impl Fn(&str) -> bool, pairs: &Pairs) {
-        let extend = |(name, reading): (&str, &Reading)| {
+        let extend = |(name, reading): (&str, &SetState)| {
             let mut reading = reading.clone();
-            if let Reading::Found(set) = &mut reading
+            if let SetState::Found(set) = &mut reading
                 && picks(name)
             {
                 let attributes = Arc::make_mut(set).attributes.get_or_insert_default();
@@ -73,7 +73,7 @@ impl MachineReport {
             ),
             key: key.clone(),
             value: Some(value.clone()),
-            setback: None,
+            rejection: None,
         };
         let report = Arc::make_mut(&mut self.0);
         report.labels.extend(labels);
@@ -103,9 +103,9 @@ struct WorkerFlags {
 /// Simulated workers. Each is the real reporter, with its own connection and token.
 pub struct Fleet {
     reports: Vec<watch::Sender<Option<Arc<Report>>>>,
-    config: watch::Sender<Live<WorkerConfig>>,
+    config: watch::Sender<LiveConfig<WorkerConfig>>,
     /// The counters of all workers together.
-    metrics: Metrics,
+    metrics: ReporterMetrics,
     workers: JoinSet<ReportError>,
 }
 
@@ -118,7 +118,7 @@ impl Fleet {
         Self {
             reports: reports.map(watch::Sender::new).collect(),
             config: watch::Sender::new(Loaded::default().into()),
-            metrics: Metrics::default(),
+            metrics: ReporterMetrics::default(),
             workers: JoinSet::new(),
         }
     }
@@ -135,7 +135,7 @@ impl Fleet {
         gap: Duration,
     ) -> anyhow::Result<()> {
         self.workers.shutdown().await;
-        self.metrics = Metrics::default();
+        self.metrics = ReporterMetrics::default();
         for (index, reports) in self.reports.iter().enumerate() {
             let (node, flags) = worker(index);
             let reporter = Reporter {

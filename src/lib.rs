@@ -11,7 +11,9 @@ mod features;
 mod files;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod gocompat;
 mod master;
+mod memo;
 mod ops;
 mod queue;
 mod rules;

@@ -17,13 +17,13 @@ pub fn lease_name(instance: Option<&str>) -> String {
 
 /// Who holds a Lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder {
+pub struct LeaseHolder {
     /// The pod's name, an underscore, and a word that is new for each process.
     pub identity: String,
     pub address: Option<Address>,
 }
 
-impl Holder {
+impl LeaseHolder {
     pub fn of(lease: &Lease) -> Option<Self> {
         let identity = lease.spec.as_ref()?.holder_identity.clone()?;
         let annotations = lease.metadata.annotations.as_ref();

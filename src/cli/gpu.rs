@@ -10,8 +10,8 @@ use crate::{
         GpuProviders,
         status::{FaultStatus, GpuStatus},
     },
+    features::names,
     files::{root::check_host_root, state::STATE_DIR},
-    rules::names,
 };
 
 #[derive(Debug, clap::Args)]

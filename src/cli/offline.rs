@@ -14,12 +14,12 @@ use crate::{
     api::v1::ExplainedItem,
     devices::OfflineProviders,
     features::{FeaturesSpec, Packed, Report},
-    files::config::{self, Source},
+    files::config::{self, ConfigSource},
     master::config::{MasterConfig, Overrides, PolicyFlags, Settings},
     rules::{
         RuleSet,
         desired::{self, Contribution, NOTHING_PRESENT},
-        explain::{LABELS_DENIED, Ledger, Party},
+        explain::{Explanation, LABELS_DENIED, LabelSource},
     },
     worker::{HostFlags, config::WorkerConfig, discovery},
 };
@@ -104,7 +104,7 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         )?
     };
     let file = options.master_config.map(|path| {
-        config::load::<MasterConfig>(&Source {
+        config::load::<MasterConfig>(&ConfigSource {
             path,
             required: true,
         })
@@ -127,7 +127,7 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
             ..Contribution::new(&said.report.features, (!denied(said)).then_some(labels))
         })
         .collect();
-    let desired = desired::desire(&contributions, &rules, &settings.policy, NOTHING_PRESENT);
+    let desired = desired::compute(&contributions, &rules, &settings.policy, NOTHING_PRESENT);
     // A mistake that this machine does not reach may be reached on another.
     warnings.extend(
         rules
@@ -140,8 +140,8 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         return options.machine.finish(&desired.labels, None, warnings);
     };
 
-    let parties: Vec<_> = (reports.iter().zip(&labels))
-        .map(|(said, labels)| Party {
+    let label_sources: Vec<_> = (reports.iter().zip(&labels))
+        .map(|(said, labels)| LabelSource {
             name: said.name.clone(),
             labels,
             origins: said.report.origins.as_deref(),
@@ -149,14 +149,14 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         })
         .collect();
     let key = Some(key.as_str()).filter(|key| !key.is_empty());
-    let ledger = Ledger::new(
+    let explanation = Explanation::new(
         &contributions,
-        &parties,
+        &label_sources,
         &rules,
         &settings.policy,
         NOTHING_PRESENT,
     );
-    let items = ledger.finish(key)?;
+    let items = explanation.finish(key)?;
     let table = explain::render(&items, key.is_some());
     options
         .machine

@@ -24,7 +24,7 @@ mod volumes;
 
 use self::registry::Registration;
 pub use self::{
-    plugin_server::Metrics,
+    plugin_server::PluginMetrics,
     provider::{DeviceFindings, ProviderContext, ProviderError, WorkerMode},
     registry::{GpuProviders, OfflineProviders, WorkerProviders},
     running::RunningDevices,

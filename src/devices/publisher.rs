@@ -9,7 +9,7 @@ use super::{
     faults::LastFault,
     health::{HealthHistory, UnhealthyReasons},
     provider::ProviderOutputs,
-    resource::{Cordons, Resources},
+    resource::{CordonedDevices, Resources},
 };
 use crate::{
     api::v1::{DeviceHealth, GpuList, GpuState},
@@ -33,7 +33,7 @@ pub struct Publisher {
     health: watch::Sender<Option<DeviceHealth>>,
     list: watch::Sender<Option<GpuList>>,
     unhealthy: UnhealthyReasons,
-    cordons: Cordons,
+    cordons: CordonedDevices,
     history: HealthHistory,
 }
 
@@ -70,7 +70,7 @@ impl Publisher {
     }
 
     /// Lists `gpus` with the offer and the health that were published last.
-    pub fn publish_list(&mut self, gpus: &[ListedGpu], cordons: Cordons) {
+    pub fn publish_list(&mut self, gpus: &[ListedGpu], cordons: CordonedDevices) {
         for gpu in cordons.difference(&self.cordons) {
             info!(gpu = escape(gpu), "cordoned");
         }

@@ -15,7 +15,7 @@ pub type Resources = BTreeMap<String, Arc<dyn Resource>>;
 pub type Offer = watch::Receiver<Resources>;
 
 /// The UUIDs of the GPUs that an admin has taken out of scheduling.
-pub type Cordons = BTreeSet<String>;
+pub type CordonedDevices = BTreeSet<String>;
 
 /// One resource at one moment. No method may block or wait for hardware.
 pub trait Resource: Send + Sync {

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    plugin_server::{self, Metrics},
+    plugin_server::{self, PluginMetrics},
     provider::{DeviceFindings, Latest, ProviderContext, ProviderError, ProviderOutputs},
     registry::WorkerProviders,
     resource::Offer,
@@ -64,7 +64,11 @@ impl RunningDevices {
     }
 
     /// Serves the offers to the kubelet until the handle is dropped, which removes the sockets.
-    pub fn serve(&self, socket_dir: PathBuf, metrics: Metrics) -> Option<AbortOnDropHandle<()>> {
+    pub fn serve(
+        &self,
+        socket_dir: PathBuf,
+        metrics: PluginMetrics,
+    ) -> Option<AbortOnDropHandle<()>> {
         let server = plugin_server::run(socket_dir, self.offers.clone(), metrics);
         (!self.offers.is_empty()).then(|| AbortOnDropHandle::new(tokio::spawn(server)))
     }
@@ -115,7 +119,7 @@ mod tests {
     use super::*;
     use crate::devices::{
         publisher::{ListedGpu, Publisher},
-        resource::Cordons,
+        resource::CordonedDevices,
     };
 
     #[tokio::test(start_paused = true)]
@@ -133,7 +137,7 @@ mod tests {
                 partitions: Vec::new(),
                 last_fault: None,
             };
-            vendor.publish_list(&[gpu], Cordons::new());
+            vendor.publish_list(&[gpu], CordonedDevices::new());
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         }
         let Some(Kind::Gpus(list)) = list.borrow().clone() else {

@@ -18,7 +18,7 @@ use super::{
     provider::{Provider, ProviderContext, ProviderError, ProviderOutputs, WorkerMode},
     resource::{Device, DeviceNode, Grant, Offer, Resource, Resources},
 };
-use crate::{files::watch::Watch, rules::pattern, text::escape};
+use crate::{files::watch::Watch, gocompat::pattern, text::escape};
 
 const LINKS_DIR: &str = "dev/disk/by-id";
 

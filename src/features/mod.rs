@@ -1,5 +1,6 @@
 //! What is known about a machine: named sets of features, and the labels that its worker asks for.
 
+pub mod key_pattern;
 mod label_hold;
 pub mod names;
 pub mod origins;
@@ -113,7 +114,7 @@ impl FeatureSet {
 
 /// What reading a set gave.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum SetState {
     /// Shared, because thousands of nodes have the same kernel config and CPU flags.
     Found(Arc<FeatureSet>),
     /// The machine does not have it. This is evidence: labels that need the set go.
@@ -122,7 +123,7 @@ pub enum Reading {
     Unknown(String),
 }
 
-impl From<FeatureSet> for Reading {
+impl From<FeatureSet> for SetState {
     fn from(set: FeatureSet) -> Self {
         Self::Found(Arc::new(set))
     }
@@ -130,26 +131,26 @@ impl From<FeatureSet> for Reading {
 
 /// All sets of one machine, by name. A set that is not listed is absent. Copies share names and sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Features(BTreeMap<Arc<str>, Reading>);
+pub struct Features(BTreeMap<Arc<str>, SetState>);
 
 impl Features {
-    pub fn insert(&mut self, name: impl Into<String>, reading: impl Into<Reading>) {
+    pub fn insert(&mut self, name: impl Into<String>, reading: impl Into<SetState>) {
         self.0.insert(name.into().into(), reading.into());
     }
 
-    pub fn reading(&self, name: &str) -> &Reading {
-        self.0.get(name).unwrap_or(&Reading::Absent)
+    pub fn reading(&self, name: &str) -> &SetState {
+        self.0.get(name).unwrap_or(&SetState::Absent)
     }
 
     /// The set, if it was found.
     pub fn get(&self, name: &str) -> Option<&FeatureSet> {
         match self.reading(name) {
-            Reading::Found(set) => Some(set),
-            Reading::Absent | Reading::Unknown(_) => None,
+            SetState::Found(set) => Some(set),
+            SetState::Absent | SetState::Unknown(_) => None,
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Reading)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &SetState)> {
         self.0.iter().map(|(name, reading)| (&**name, reading))
     }
 
@@ -162,11 +163,13 @@ impl Features {
         }
         for (name, theirs) in &later.0 {
             match (
-                self.0.entry(name.clone()).or_insert(Reading::Absent),
+                self.0.entry(name.clone()).or_insert(SetState::Absent),
                 theirs,
             ) {
-                (Reading::Unknown(_), _) | (_, Reading::Absent) => {}
-                (Reading::Found(ours), Reading::Found(theirs)) => Arc::make_mut(ours).merge(theirs),
+                (SetState::Unknown(_), _) | (_, SetState::Absent) => {}
+                (SetState::Found(ours), SetState::Found(theirs)) => {
+                    Arc::make_mut(ours).merge(theirs)
+                }
                 (ours, _) => *ours = theirs.clone(),
             }
         }
@@ -175,14 +178,14 @@ impl Features {
     /// The sets that could not be read, each with the reason.
     pub fn unknown(&self) -> impl Iterator<Item = (&str, &str)> {
         self.iter().filter_map(|(name, reading)| match reading {
-            Reading::Unknown(reason) => Some((name, reason.as_str())),
-            Reading::Found(_) | Reading::Absent => None,
+            SetState::Unknown(reason) => Some((name, reason.as_str())),
+            SetState::Found(_) | SetState::Absent => None,
         })
     }
 }
 
-impl FromIterator<(String, Reading)> for Features {
-    fn from_iter<I: IntoIterator<Item = (String, Reading)>>(sets: I) -> Self {
+impl FromIterator<(String, SetState)> for Features {
+    fn from_iter<I: IntoIterator<Item = (String, SetState)>>(sets: I) -> Self {
         let sets = sets.into_iter();
         Self(sets.map(|(name, set)| (name.into(), set)).collect())
     }

@@ -19,19 +19,19 @@ pub struct Origin {
     pub key: String,
     pub value: Option<String>,
     /// If the worker does not pass the wish on: an outcome as in a `Claim`, and the reason.
-    pub setback: Option<(String, String)>,
+    pub rejection: Option<(String, String)>,
 }
 
 /// `labels` are those in the report.
 pub fn pack(origins: &[Origin], labels: &Attributes) -> Option<FeatureSet> {
     let tidy = |text: &str| showable(text, MAX_TEXT_BYTES);
     let line = |origin: &Origin| match &origin.value {
-        Some(value) if origin.setback.is_none() && labels.get(&origin.key) != Some(value) => {
+        Some(value) if origin.rejection.is_none() && labels.get(&origin.key) != Some(value) => {
             format!("{}\t{}", tidy(&origin.key), tidy(value))
         }
         _ => tidy(&origin.key),
     };
-    let runs = origins.chunk_by(|a, b| (&a.source, &a.setback) == (&b.source, &b.setback));
+    let runs = origins.chunk_by(|a, b| (&a.source, &a.rejection) == (&b.source, &b.rejection));
     let instance = |run: &[Origin]| {
         let first = run.first()?;
         let lines: Vec<_> = run.iter().map(line).collect();
@@ -39,7 +39,7 @@ pub fn pack(origins: &[Origin], labels: &Attributes) -> Option<FeatureSet> {
             ("source".into(), tidy(&first.source)),
             ("labels".into(), lines.join("\n")),
         ]);
-        if let Some((outcome, reason)) = &first.setback {
+        if let Some((outcome, reason)) = &first.rejection {
             instance.insert("outcome".into(), outcome.clone());
             instance.insert("reason".into(), tidy(reason));
         }
@@ -55,7 +55,7 @@ pub fn unpack(set: &FeatureSet, labels: &Packed) -> Vec<Origin> {
     let instances = set.instances.as_deref().filter(|all| is_small(all));
     for instance in instances.unwrap_or_default() {
         let field = |name| Some(shorten(instance.get(name)?, MAX_TEXT_BYTES));
-        let setback =
+        let rejection =
             field("outcome").map(|outcome| (outcome, field("reason").unwrap_or_default()));
         for line in instance.get("labels").unwrap_or_default().lines() {
             let (key, value) = match line.split_once('\t') {
@@ -64,7 +64,7 @@ pub fn unpack(set: &FeatureSet, labels: &Packed) -> Vec<Origin> {
                     line,
                     labels
                         .get(line)
-                        .filter(|_| setback.is_none())
+                        .filter(|_| rejection.is_none())
                         .map(Into::into),
                 ),
             };
@@ -72,7 +72,7 @@ pub fn unpack(set: &FeatureSet, labels: &Packed) -> Vec<Origin> {
                 source: field("source").unwrap_or_default(),
                 key: key.into(),
                 value,
-                setback: setback.clone(),
+                rejection: rejection.clone(),
             });
         }
     }
@@ -113,7 +113,7 @@ mod tests {
             source: source.into(),
             key: key.into(),
             value: Some(value.into()),
-            setback: None,
+            rejection: None,
         }
     }
 
@@ -122,7 +122,7 @@ mod tests {
         let node = |serial: &str| {
             let dropped = Origin {
                 value: None,
-                setback: Some(("dropped".into(), "why".into())),
+                rejection: Some(("dropped".into(), "why".into())),
                 ..origin("b", "other", "")
             };
             let origins = [

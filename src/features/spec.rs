@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Attributes, FeatureSet, Features, Packed, Reading};
+use super::{Attributes, FeatureSet, Features, Packed, SetState};
 
 /// Feature sets by kind, then by name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -45,7 +45,7 @@ impl From<&Features> for FeaturesSpec {
     fn from(features: &Features) -> Self {
         let mut spec = Self::default();
         for (name, reading) in features.iter() {
-            let Reading::Found(set) = reading else {
+            let SetState::Found(set) = reading else {
                 continue;
             };
             let FeatureSet {

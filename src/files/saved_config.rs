@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::{
     channel::send_if_changed,
-    config::{self, ConfigFile, Error, LastGood, Live, Source},
+    config::{self, ConfigFile, ConfigSource, Error, LastGood, LiveConfig},
     state::StateFile,
 };
 
@@ -25,10 +25,10 @@ pub async fn open(state_dir: &Path, name: &str) -> (SavedConfig, Option<LastGood
 /// Loads `source` and keeps it current until all receivers are dropped. Each version is saved before
 /// they see it. It is an error only if the file is bad and no good version of it is saved.
 pub async fn follow<T: ConfigFile>(
-    source: Source,
+    source: ConfigSource,
     state_dir: &Path,
     name: &str,
-) -> Result<watch::Receiver<Live<T>>, Error> {
+) -> Result<watch::Receiver<LiveConfig<T>>, Error> {
     let (mut store, saved) = open(state_dir, name).await;
     let first = config::load_or_last_good::<T>(&source, saved.as_ref())?;
     let mut file = config::follow(source, first.clone());
@@ -51,9 +51,9 @@ pub async fn follow<T: ConfigFile>(
 /// Returns `live` with the store's warnings added. They replace `problems`, and new ones are logged.
 async fn save<T>(
     store: &mut SavedConfig,
-    mut live: Live<T>,
+    mut live: LiveConfig<T>,
     problems: &mut Vec<String>,
-) -> Live<T> {
+) -> LiveConfig<T> {
     let warnings = store.save(live.last_good.clone()).await;
     for warning in warnings.iter().filter(|it| !problems.contains(it)) {
         warn!("{warning}");

@@ -11,7 +11,7 @@ use crate::{
         v1::{WorkerMessage, worker_message::Kind},
     },
     master::{
-        cache::{Change, bounded_gpus, devices::Devices, topology::ReportedTopology},
+        cache::{WatchUpdate, bounded_gpus, devices::Devices, topology::ReportedTopology},
         fpga::{
             mappings::{self, Entry, Mappings},
             review::answer,
@@ -53,8 +53,8 @@ pub fn review(input: &[u8]) -> bool {
     };
     let mappings = Mappings::default();
     mappings.apply(
-        mappings::Kind::Function,
-        Change::Put(key, Entry::of_function(&function)),
+        mappings::MappingKind::Function,
+        WatchUpdate::Put(key, Entry::of_function(&function)),
     );
     let Some(reply) = accepted(answer(input, &mappings)) else {
         return false;

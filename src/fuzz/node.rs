@@ -12,15 +12,14 @@ use crate::{
         sets,
         v1::{self, set_reading::State},
     },
-    features::{Attributes, FeatureSet, Packed},
+    features::{Attributes, FeatureSet, Packed, names},
     files::yaml,
-    master::cache::{NodeObject, NotTaken, SetPool, admit},
+    master::cache::{NodeObject, ReportRejection, SetPool, admit},
     rules::{
         RuleSet,
         desired::{self, Contribution, Desired},
         filter::Policy,
-        names,
-        node::{self, NodeView, Patch, Speaker, Target, Tracking},
+        node::{self, NodeView, Patch, ReportSource, Target, Tracking},
     },
 };
 
@@ -33,15 +32,15 @@ const SETS: [&str; 4] = ["local.label", "kernel.version", "cpu.cpuid", "pci.devi
 const FOREIGN: &str = "3f9c1b7e5a2d48c6b0e4f8a1d7c3952e6b4a0f18d2c7e9b35a61c8f04d7e2b9.example";
 
 static USUAL_RULES: LazyLock<RuleSet> = LazyLock::new(|| compile(RULES).unwrap());
-static USUAL_DESIRE: LazyLock<Desired> = LazyLock::new(|| desire(REPORT, &USUAL_RULES).unwrap());
+static USUAL_DESIRE: LazyLock<Desired> = LazyLock::new(|| compute(REPORT, &USUAL_RULES).unwrap());
 
 /// The `Report` as protobuf, and its sets.
 pub fn report(input: &[u8]) -> bool {
-    desire(input, &USUAL_RULES).map(write_to_a_node).is_some()
+    compute(input, &USUAL_RULES).map(write_to_a_node).is_some()
 }
 
 pub fn rules(input: &[u8]) -> bool {
-    let desired = compile(input).and_then(|rules| desire(REPORT, &rules));
+    let desired = compile(input).and_then(|rules| compute(REPORT, &rules));
     desired.map(write_to_a_node).is_some()
 }
 
@@ -96,7 +95,7 @@ fn encode(part: &[u8]) -> Vec<u8> {
     })
 }
 
-fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
+fn compute(input: &[u8], rules: &RuleSet) -> Option<Desired> {
     let pool = SetPool::default();
     let mut parts = parts(input);
     let raw = parts.next()?;
@@ -127,8 +126,8 @@ fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
     report.merge(raw).ok()?;
     let report = match admit(report, None, |digest| pool.get(digest)) {
         Ok(report) => report,
-        Err(NotTaken::Missing(_)) => return None,
-        Err(NotTaken::Refused(reason)) => return accepted(Err(reason)),
+        Err(ReportRejection::Missing(_)) => return None,
+        Err(ReportRejection::Refused(reason)) => return accepted(Err(reason)),
     };
     report.warnings.iter().for_each(assert_showable);
     assert_showable(&report.worker_version);
@@ -138,7 +137,7 @@ fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
         holds: &report.holds,
         ..Contribution::new(&report.features, report.labels.attributes.as_ref())
     };
-    let desired = desired::desire(
+    let desired = desired::compute(
         &[said],
         [rules],
         &Policy::default(),
@@ -158,7 +157,7 @@ fn desire(input: &[u8], rules: &RuleSet) -> Option<Desired> {
 fn target(desired: Desired) -> Target {
     Target {
         desired,
-        speaker: Speaker::Worker,
+        report_source: ReportSource::Worker,
         ..Target::default()
     }
 }

@@ -16,22 +16,19 @@ use crate::{
         sets,
     },
     devices::{faults::file::FaultFile, nvidia},
-    features::{Attributes, Reading},
-    files::{
-        config::{self, GoDuration},
-        yaml,
+    features::{Attributes, SetState, names},
+    files::{config, yaml},
+    gocompat::{
+        duration::GoDuration,
+        pattern::Pattern,
+        template::{Data, Template},
     },
     master::{
         admin::selector::LabelSelector,
         config::{MasterConfig, Overrides, Settings},
         server::auth::token::{Jwt, Keys, Signature},
     },
-    rules::{
-        names,
-        pattern::Pattern,
-        quantity::Quantity,
-        template::{Data, Template},
-    },
+    rules::quantity::Quantity,
     worker::{
         config::WorkerConfig,
         discovery::{self, Host},
@@ -176,7 +173,7 @@ impl Scratch {
             assert_eq!(names::check_key(key).and(names::check_value(value)), Ok(()));
         }
         for (_, reading) in report.features.iter() {
-            if let Reading::Found(set) = reading {
+            if let SetState::Found(set) = reading {
                 assert_eq!(sets::decode(&sets::encode(set)).as_ref(), Ok(&**set));
             }
         }

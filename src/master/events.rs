@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::{key::ObjectKey, leader::Tenure};
+use super::{key::ObjectKey, leader::HeldLease};
 use crate::{
     api::{
         cluster,
         sets::{self, Digest},
     },
-    queue::Rate,
+    queue::RateLimiter,
     rules::{RuleError, RuleSet},
     text,
 };
@@ -34,7 +34,7 @@ const MAX_REMEMBERED: usize = 50_000;
 
 /// One generation of an object.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Subject {
+pub struct EventSubject {
     pub key: ObjectKey,
     api_version: String,
     kind: String,
@@ -42,7 +42,7 @@ pub struct Subject {
     generation: Option<i64>,
 }
 
-impl Subject {
+impl EventSubject {
     pub fn of<K: Resource<DynamicType = ()>>(metadata: &ObjectMeta) -> Self {
         Self {
             key: metadata.into(),
@@ -81,7 +81,11 @@ pub struct Events {
 
 impl Events {
     /// The future sends the Events, unless they are only for the log.
-    pub fn new(client: Client, tenure: Tenure, log_only: bool) -> (Self, impl Future<Output = ()>) {
+    pub fn new(
+        client: Client,
+        held_lease: HeldLease,
+        log_only: bool,
+    ) -> (Self, impl Future<Output = ()>) {
         let (outbox, waiting) = mpsc::channel(BACKLOG);
         (
             Self {
@@ -89,7 +93,7 @@ impl Events {
                 outbox,
                 log_only,
             },
-            send(client, tenure, waiting),
+            send(client, held_lease, waiting),
         )
     }
 
@@ -102,24 +106,24 @@ impl Events {
         told.insert(sets::digest(problem.as_bytes()))
     }
 
-    pub fn warn_once(&self, subject: &Subject, reason: &str, topic: &str, message: &str) {
+    pub fn warn_once(&self, subject: &EventSubject, reason: &str, topic: &str, message: &str) {
         self.tell_once(subject, Severity::Warning, reason, topic, message);
     }
 
     /// Tells of the mistakes that `rules` have whatever the node.
-    pub fn warn_of_problems(&self, subject: &Subject, rules: &RuleSet) {
+    pub fn warn_of_problems(&self, subject: &EventSubject, rules: &RuleSet) {
         for error in rules.problems() {
             self.warn_of_rule(subject, &error);
         }
     }
 
-    pub fn warn_of_rule(&self, subject: &Subject, error: &RuleError) {
+    pub fn warn_of_rule(&self, subject: &EventSubject, error: &RuleError) {
         let message = format!("rule \"{}\": {}", error.rule, error.cause);
         self.warn_once(subject, "RuleError", &error.rule, &message);
     }
 
     /// `error` is why the object cannot be decoded, if it cannot.
-    pub fn warn_if_unreadable(&self, subject: &Subject, error: Option<&String>) {
+    pub fn warn_if_unreadable(&self, subject: &EventSubject, error: Option<&String>) {
         if let Some(error) = error {
             let message = format!("the object cannot be read: {error}");
             self.warn_once(subject, "InvalidObject", "", &message);
@@ -129,7 +133,7 @@ impl Events {
     /// Does nothing if this generation of `subject` has had an Event about `topic`.
     pub fn tell_once(
         &self,
-        subject: &Subject,
+        subject: &EventSubject,
         severity: Severity,
         reason: &str,
         topic: &str,
@@ -195,8 +199,8 @@ impl Events {
     }
 }
 
-async fn send(client: Client, tenure: Tenure, mut waiting: mpsc::Receiver<Event>) {
-    let rate = Rate::per_second(EVENTS_PER_SECOND);
+async fn send(client: Client, held_lease: HeldLease, mut waiting: mpsc::Receiver<Event>) {
+    let rate = RateLimiter::per_second(EVENTS_PER_SECOND);
     while let Some(event) = waiting.recv().await {
         rate.take().await;
         // The API server takes Events about cluster-wide objects only in this namespace.
@@ -204,7 +208,7 @@ async fn send(client: Client, tenure: Tenure, mut waiting: mpsc::Receiver<Event>
         let api = Api::namespaced(client.clone(), namespace);
         let params = PostParams::default();
         let create = cluster::call(api.create(&params, &event));
-        match tenure.run(create).await {
+        match held_lease.run(create).await {
             Some(Err(error)) if !error.is_conflict() => warn!(%error, "cannot record an Event"),
             _ => {}
         }

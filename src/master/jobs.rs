@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use tokio::sync::Notify;
 
 use super::key::ObjectKey;
-use crate::queue::{Lane, Queue};
+use crate::queue::{Priority, Queue};
 
 /// What is queued. Everything that the pool writes is one of these, so a pause, the rate limit and
 /// the retries hold for all.
@@ -39,13 +39,13 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn add(&self, job: Job, lane: Lane) {
-        self.queue.add(job, lane);
+    pub fn add(&self, job: Job, priority: Priority) {
+        self.queue.add(job, priority);
     }
 
     /// Queues the node and the groups. To be called after the store has the change.
-    pub fn inputs_changed(&self, node: String, lane: Lane) {
-        self.add(Job::Node(node), lane);
+    pub fn inputs_changed(&self, node: String, priority: Priority) {
+        self.add(Job::Node(node), priority);
         self.groups_outdated.notify_one();
     }
 
@@ -54,7 +54,7 @@ impl Jobs {
         nodes.sort_unstable();
         let count = nodes.len();
         for name in nodes {
-            self.inputs_changed(name, Lane::Bulk);
+            self.inputs_changed(name, Priority::Low);
         }
         count
     }

@@ -14,14 +14,14 @@ use super::guards::startup_taint::Awaited;
 use crate::{
     api::v1::Status,
     ops::http::{self, register},
-    rules::holds::Reason,
+    rules::holds::HoldReason,
 };
 
 /// Counters that differ in one label.
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 type Gauges = Family<[(&'static str, &'static str); 1], Gauge>;
 
-pub struct Metrics {
+pub struct MasterMetrics {
     pub queue_wait: Histogram,
     pub update_duration: Histogram,
     pub retries: Counter,
@@ -121,7 +121,7 @@ const FROM_STATUS: [(&str, &str, Reading); 16] = [
     ),
 ];
 
-impl Metrics {
+impl MasterMetrics {
     #[expect(clippy::too_many_lines, reason = "it is a list")]
     pub fn new() -> Self {
         let mut registry = http::registry("nodemark_master");
@@ -247,7 +247,7 @@ impl Metrics {
         for (gauge, (.., read)) in self.from_status.iter().zip(FROM_STATUS) {
             gauge.set(read(status).into());
         }
-        for reason in Reason::NAMES {
+        for reason in HoldReason::NAMES {
             let nodes = status.held_nodes.get(reason).copied().unwrap_or(0);
             (self.held_nodes.get_or_create(&[("reason", reason)])).set(nodes.into());
         }

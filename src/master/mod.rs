@@ -20,5 +20,5 @@ mod term;
 
 pub use self::{
     admin::{inspector::MAX_PLAN_BYTES, nodes::STATES},
-    run::{Instance, Options, run},
+    run::{InstanceName, Options, run},
 };

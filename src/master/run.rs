@@ -16,16 +16,16 @@ use super::{
     fpga,
     guards::last_good_config,
     leader::{
-        Candidate, CandidateError, CandidateFlags, Election, Leadership, Tenure, lease_client,
+        Candidate, CandidateError, CandidateFlags, Election, HeldLease, Leadership, lease_client,
     },
-    metrics::Metrics,
+    metrics::MasterMetrics,
     server::{
         self, Server,
         auth::Authenticator,
         tls::{Certificates, TlsError, TlsFlags},
     },
-    state::{STATE_OBJECT, Stored},
-    term::{Replica, Term},
+    state::{STATE_OBJECT, StoredRecords},
+    term::{LeaderTerm, Replica},
 };
 use crate::{
     api::{
@@ -33,14 +33,15 @@ use crate::{
         leader::lease_name,
         v1,
     },
-    files::config::{self, Source},
+    features::names,
+    files::config::{self, ConfigSource},
     ops::{
         VERSION,
         http::{self, Probe},
         listener::{ListenAddress, ListenError, Listener},
     },
     queue::Backoff,
-    rules::{names, node::Tracking},
+    rules::node::Tracking,
 };
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-master.conf";
@@ -66,7 +67,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME", default_value = "nodemark-worker")]
     worker_service_account: String,
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     #[command(flatten)]
     candidate: CandidateFlags,
     #[command(flatten)]
@@ -80,7 +81,7 @@ pub struct Options {
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Instance {
+pub struct InstanceName {
     /// Prefix of the tracking annotations, as NFD's -instance
     #[arg(long = "instance", value_name = "NAME", value_parser = names::parse_dns_name)]
     pub name: Option<String>,
@@ -134,13 +135,13 @@ struct Running {
     replica: Arc<Replica>,
     server: Arc<Server>,
     election: Election,
-    term: Option<Term>,
+    term: Option<LeaderTerm>,
 }
 
 impl Running {
     async fn start(options: Options, tasks: &mut JoinSet<()>) -> Result<Self, StartError> {
         let (namespace, instance) = (options.namespace.resolve(), options.instance.name);
-        let source = Source::new(options.config, DEFAULT_CONFIG);
+        let source = ConfigSource::new(options.config, DEFAULT_CONFIG);
         let connected = cluster::connect_and_locate(&options.cluster).await;
         // Without a cluster there is no last good config, and a bad file is the first thing to mend.
         if connected.is_err() {
@@ -148,7 +149,7 @@ impl Running {
         }
         let (client, access) = connected?;
         let tls = Certificates::load(&client, &namespace, &options.tls).await?;
-        let stored = Stored::read(
+        let stored = StoredRecords::read(
             Api::namespaced(client.clone(), &namespace),
             instance.as_deref(),
         );
@@ -160,7 +161,7 @@ impl Running {
         let replica = Arc::new(Replica {
             client: client.clone(),
             cache: Arc::new(Cache::new(namespace.clone(), tracking, settings)),
-            metrics: Arc::new(Metrics::new()),
+            metrics: Arc::new(MasterMetrics::new()),
             config: config::follow(source, live),
             instance,
             max_qps: options.max_qps,
@@ -189,7 +190,7 @@ impl Running {
         let (lease, leadership) = (lease_name(replica.instance.as_deref()), &server.leadership);
         let mut election = Election::new(leases, lease, me, leadership.clone());
         // Before the watches start, so that a master on its own lists everything only once.
-        let tenure = election.try_to_win().await.map_err(StartError::Lease)?;
+        let held_lease = election.try_to_win().await.map_err(StartError::Lease)?;
 
         // Before the term begins, or it would find the list of watches empty and take that for loaded.
         let cache = &replica.cache;
@@ -210,9 +211,9 @@ impl Running {
         )?;
         tasks.spawn(follow_config(replica.clone(), options.overrides));
         tasks.spawn(sweep(cache.clone(), server.authenticator.clone()));
-        let term = match tenure {
-            Some(tenure) => Some(
-                Term::begin(&replica, tenure)
+        let term = match held_lease {
+            Some(held_lease) => Some(
+                LeaderTerm::begin(&replica, held_lease)
                     .await
                     .map_err(StartError::State)?,
             ),
@@ -250,10 +251,10 @@ impl Running {
                 watches.relist();
             }
             let lead = async {
-                if let Some(tenure) = won {
+                if let Some(held_lease) = won {
                     let term = self
                         .term
-                        .insert(begin_in_the_end(&self.replica, tenure).await);
+                        .insert(begin_in_the_end(&self.replica, held_lease).await);
                     *self.server.services.write() = Some(term.services.clone());
                 }
                 if let Some(term) = &mut self.term {
@@ -271,10 +272,10 @@ impl Running {
     }
 }
 
-async fn begin_in_the_end(replica: &Replica, tenure: Tenure) -> Term {
+async fn begin_in_the_end(replica: &Replica, held_lease: HeldLease) -> LeaderTerm {
     let mut failures = 0_u32;
     loop {
-        match Term::begin(replica, tenure.clone()).await {
+        match LeaderTerm::begin(replica, held_lease.clone()).await {
             Ok(term) => return term,
             Err(error) => {
                 warn!(%error, "cannot use ConfigMap {STATE_OBJECT}, so nothing is written yet");

@@ -21,7 +21,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::leader::Tenure;
+use super::leader::HeldLease;
 use crate::{
     api::cluster::{self, CallError, FIELD_MANAGER},
     text,
@@ -41,7 +41,7 @@ const SHARED_KEYS: [&str; 4] = ["pause", "brake", "cordons", "rules"];
 type Records = BTreeMap<String, Option<String>>;
 
 /// The records of one installation, as they were read.
-pub struct Stored {
+pub struct StoredRecords {
     api: Api<ConfigMap>,
     /// Keeps the keys of each `--instance` apart.
     prefix: String,
@@ -49,7 +49,7 @@ pub struct Stored {
     is_migrated: bool,
 }
 
-impl Stored {
+impl StoredRecords {
     pub async fn read(api: Api<ConfigMap>, instance: Option<&str>) -> Result<Self, CallError> {
         let data = fetch(&api).await?;
         let prefix = instance.map(|name| format!("{name}.")).unwrap_or_default();
@@ -104,21 +104,21 @@ impl Stored {
 }
 
 /// The ConfigMap, for one term as leader.
-pub struct State {
+pub struct StateConfigMap {
     api: Api<ConfigMap>,
     prefix: String,
-    tenure: Tenure,
+    held_lease: HeldLease,
     /// Shared by writes, which touch different keys, and taken whole to restore them all.
     writing: RwLock<()>,
     records: Mutex<Records>,
 }
 
-impl State {
-    pub fn new(stored: &Stored, tenure: Tenure) -> Self {
+impl StateConfigMap {
+    pub fn new(stored: &StoredRecords, held_lease: HeldLease) -> Self {
         Self {
             api: stored.api.clone(),
             prefix: stored.prefix.clone(),
-            tenure,
+            held_lease,
             writing: RwLock::default(),
             records: Mutex::new(stored.records.clone()),
         }
@@ -216,8 +216,8 @@ impl State {
                 merged => merged.map(drop),
             }
         };
-        let written = self.tenure.run(write).await;
-        (written.filter(|_| self.tenure.is_current()))
+        let written = self.held_lease.run(write).await;
+        (written.filter(|_| self.held_lease.is_current()))
             .unwrap_or_else(|| Err(CallError::other("this master no longer leads")))
     }
 }

@@ -16,7 +16,8 @@ use tracing::{info, warn};
 
 use super::{
     admin::{
-        Admin, commands::Commands, gpus::Gpus, inspector::Inspector, nodes::Nodes, status::Overview,
+        Admin, commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries,
+        status::Overview,
     },
     cache::{Cache, Store, topology::publisher},
     config::MasterConfig,
@@ -33,15 +34,15 @@ use super::{
         lost_objects::LostObjects, pause::PauseControl, pool_size::PoolSize,
     },
     jobs::Jobs,
-    leader::Tenure,
-    metrics::Metrics,
+    leader::HeldLease,
+    metrics::MasterMetrics,
     server::{LeaderServices, ReportHandler},
-    state::{STATE_OBJECT, State, Stored},
+    state::{STATE_OBJECT, StateConfigMap, StoredRecords},
 };
 use crate::{
     api::cluster::CallError,
-    files::config::Live,
-    queue::{Pool, Rate},
+    files::config::LiveConfig,
+    queue::{Pool, RateLimiter},
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
@@ -58,15 +59,15 @@ const STORE_DEADLINE: Duration = Duration::from_millis(400);
 pub struct Replica {
     pub client: Client,
     pub cache: Arc<Cache>,
-    pub metrics: Arc<Metrics>,
-    pub config: watch::Receiver<Live<MasterConfig>>,
+    pub metrics: Arc<MasterMetrics>,
+    pub config: watch::Receiver<LiveConfig<MasterConfig>>,
     pub instance: Option<String>,
     pub max_qps: u32,
     /// A signal has come.
     pub ending: CancellationToken,
 }
 
-pub struct Term {
+pub struct LeaderTerm {
     pub services: LeaderServices,
     parts: Parts,
     pause: Arc<PauseControl>,
@@ -75,8 +76,8 @@ pub struct Term {
 
 /// What the controllers and the admin services share.
 struct Parts {
-    tenure: Tenure,
-    state: Arc<State>,
+    held_lease: HeldLease,
+    state: Arc<StateConfigMap>,
     store: Arc<Store>,
     jobs: Jobs,
     events: Arc<Events>,
@@ -90,14 +91,14 @@ struct Parts {
     topology: Arc<TopologyController>,
 }
 
-impl Term {
+impl LeaderTerm {
     /// Takes up the stored state. Nothing is written to a Node until the watches are current.
-    pub async fn begin(replica: &Replica, tenure: Tenure) -> Result<Self, CallError> {
+    pub async fn begin(replica: &Replica, held_lease: HeldLease) -> Result<Self, CallError> {
         let Replica { client, cache, .. } = replica;
         let api = Api::namespaced(client.clone(), &cache.namespace);
-        let stored = Stored::read(api, replica.instance.as_deref()).await?;
+        let stored = StoredRecords::read(api, replica.instance.as_deref()).await?;
         let mut tasks = JoinSet::new();
-        let parts = Parts::new(replica, tenure, &stored, &mut tasks);
+        let parts = Parts::new(replica, held_lease, &stored, &mut tasks);
         let Parts { state, jobs, .. } = &parts;
         if stored.is_migrated() {
             state.restore().await?;
@@ -107,17 +108,17 @@ impl Term {
             jobs.queue.clone(),
             Arc::new(parts.dispatcher(replica)),
             cache.settings().parallelism.0,
-            Rate::per_second(replica.max_qps),
+            RateLimiter::per_second(replica.max_qps),
         ));
         let pool_size = Arc::new(PoolSize::new(pool.clone(), cache.clone(), state.clone()));
         pool_size.load(&stored).await?;
-        let (gate, tenure) = (parts.gate.clone(), parts.tenure.clone());
+        let (gate, held_lease) = (parts.gate.clone(), parts.held_lease.clone());
         let pause = Arc::new(PauseControl::new(
             pool,
             gate,
             jobs.clone(),
             state.clone(),
-            tenure,
+            held_lease,
         ));
         pause.load(&stored).await?;
 
@@ -165,21 +166,26 @@ impl Term {
 }
 
 impl Parts {
-    fn new(replica: &Replica, tenure: Tenure, stored: &Stored, tasks: &mut JoinSet<()>) -> Self {
+    fn new(
+        replica: &Replica,
+        held_lease: HeldLease,
+        stored: &StoredRecords,
+        tasks: &mut JoinSet<()>,
+    ) -> Self {
         let Replica {
             client,
             cache,
             metrics,
             ..
         } = replica;
-        let state = Arc::new(State::new(stored, tenure.clone()));
+        let state = Arc::new(StateConfigMap::new(stored, held_lease.clone()));
         let (store, jobs) = (Arc::new(Store::new(cache.clone())), Jobs::default());
         let (events, send_events) =
-            Events::new(client.clone(), tenure.clone(), cache.settings().shadow);
+            Events::new(client.clone(), held_lease.clone(), cache.settings().shadow);
         tasks.spawn(send_events);
         let gate = Arc::new(Gate::new(
             client.clone(),
-            tenure.clone(),
+            held_lease.clone(),
             cache.clone(),
             metrics.clone(),
         ));
@@ -203,7 +209,7 @@ impl Parts {
                 jobs.clone(),
                 publisher(replica.instance.as_deref()),
             )),
-            tenure,
+            held_lease,
             state,
             store,
             jobs,
@@ -233,7 +239,7 @@ impl Parts {
             garbage: self.garbage.clone(),
             topology: self.topology.clone(),
             gate: self.gate.clone(),
-            tenure: self.tenure.clone(),
+            held_lease: self.held_lease.clone(),
             cache: replica.cache.clone(),
             events: self.events.clone(),
             metrics: replica.metrics.clone(),
@@ -246,7 +252,7 @@ impl Parts {
         pause: &Arc<PauseControl>,
         pool_size: Arc<PoolSize>,
     ) -> Admin {
-        let nodes = Arc::new(Nodes {
+        let nodes = Arc::new(NodeQueries {
             store: self.store.clone(),
             jobs: self.jobs.clone(),
             brake: self.brake.clone(),
@@ -296,7 +302,7 @@ impl Parts {
             forgotten: self.forgotten.clone(),
             events: self.events.clone(),
             metrics: replica.metrics.clone(),
-            tenure: self.tenure.clone(),
+            held_lease: self.held_lease.clone(),
         }
     }
 

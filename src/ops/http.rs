@@ -12,7 +12,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{VERSION, listener::Listener, lobby::Lobby};
+use super::{VERSION, listener::Listener, pre_auth::PreAuthLimiter};
 
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -62,7 +62,9 @@ pub async fn serve(listener: Listener, probe: Arc<dyn Probe>) {
             );
         async { drop(connection.await) }
     };
-    listener.serve(Lobby::new(MAX_CONNECTIONS), serve).await;
+    listener
+        .serve(PreAuthLimiter::new(MAX_CONNECTIONS), serve)
+        .await;
 }
 
 async fn ready(State(probe): State<Arc<dyn Probe>>) -> impl IntoResponse {

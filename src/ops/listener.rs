@@ -11,7 +11,7 @@ use std::{
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tracing::{info, warn};
 
-use super::lobby::{Guest, Lobby};
+use super::pre_auth::{Connection, PreAuthLimiter};
 
 /// Room for the workers of a large cluster to come back at once.
 const BACKLOG: u32 = 4096;
@@ -76,8 +76,11 @@ impl Listener {
     }
 
     /// Runs `serve` for each connection, until it ends or the lobby turns it out.
-    pub async fn serve<F>(self, lobby: Arc<Lobby>, serve: impl Fn(TcpStream, Guest) -> F)
-    where
+    pub async fn serve<F>(
+        self,
+        pre_auth: Arc<PreAuthLimiter>,
+        serve: impl Fn(TcpStream, Connection) -> F,
+    ) where
         F: Future<Output = ()> + Send + 'static,
     {
         if let Ok(address) = self.address() {
@@ -95,7 +98,7 @@ impl Listener {
             };
             // This fails only on a connection that is gone already.
             let _ = stream.set_nodelay(true);
-            let (guest, turned_out) = lobby.enter(peer.ip());
+            let (guest, turned_out) = pre_auth.enter(peer.ip());
             // Boxed, or the task would keep room for it twice.
             let connection = Box::pin(serve(stream, guest));
             tokio::spawn(async move {

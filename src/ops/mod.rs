@@ -2,7 +2,7 @@
 
 pub mod http;
 pub mod listener;
-pub mod lobby;
+pub mod pre_auth;
 
 /// This release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,7 +1,7 @@
 //! A work queue of keys, and the pool that works through it. Nothing here knows of Kubernetes.
 //!
 //! The queue promises:
-//! - **Order.** Keys leave in arrival order, [`Lane::News`] ahead of [`Lane::Bulk`], which is never
+//! - **Order.** Keys leave in arrival order, [`Priority::High`] ahead of [`Priority::Low`], which is never
 //!   starved.
 //! - **Repeats merge.** A key waits once, however often it is added.
 //! - **One pair of hands.** A key that is added while in hand runs again afterwards.
@@ -9,7 +9,7 @@
 //!   until an update succeeds, and its next `add` starts afresh.
 
 mod backoff;
-mod lanes;
+mod order;
 mod pool;
 mod rate;
 #[cfg(test)]
@@ -22,10 +22,10 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 pub use backoff::{Backoff, Retries};
-pub use lanes::Lane;
-use lanes::{Lanes, Ticket};
-pub use pool::{Handler, Pool, Run, Stopped, Turn};
-pub use rate::Rate;
+pub use order::Priority;
+use order::{Order, Ticket};
+pub use pool::{FinishedUpdate, Handler, Pool, Stopped, WriteThrottle};
+pub use rate::RateLimiter;
 
 /// Tries after the first.
 pub const RETRIES: u32 = 5;
@@ -43,12 +43,12 @@ pub fn retry_delay(errors: u32, asked: Option<Duration>) -> Duration {
 }
 
 /// What can be queued.
-pub trait Key: Clone + Eq + Hash + Send + Sync + 'static {}
-impl<K: Clone + Eq + Hash + Send + Sync + 'static> Key for K {}
+pub trait QueueKey: Clone + Eq + Hash + Send + Sync + 'static {}
+impl<K: Clone + Eq + Hash + Send + Sync + 'static> QueueKey for K {}
 
 /// How an update ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum UpdateResult {
     Done,
     /// Its inputs were out of date. It runs again on [`Queue::wake`], and spends no retry.
     Stale,
@@ -63,7 +63,7 @@ pub enum Outcome {
     },
 }
 
-impl Outcome {
+impl UpdateResult {
     pub fn error(cause: impl Into<String>) -> Self {
         Self::Error {
             cause: cause.into(),
@@ -72,9 +72,9 @@ impl Outcome {
     }
 }
 
-/// What the queue did about an [`Outcome::Error`].
+/// What the queue did about an [`UpdateResult::Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum RetryDecision {
     Retry {
         after: Duration,
     },
@@ -86,9 +86,9 @@ pub enum Verdict {
 
 /// Where a key is.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct KeyStatus {
     pub queued: bool,
-    pub in_hand: bool,
+    pub in_flight: bool,
     pub failed: bool,
     /// Of the last try, unless one has succeeded since.
     pub error: Option<String>,
@@ -96,10 +96,10 @@ pub struct Standing {
 
 /// How many keys are where. A failed key that is being tried afresh counts twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct QueueCounts {
     /// Includes keys that wait for a retry.
     pub queued: usize,
-    pub in_hand: usize,
+    pub in_flight: usize,
     pub failed: usize,
 }
 
@@ -117,16 +117,11 @@ enum State {
     #[default]
     Idle,
     /// In a lane, or due to enter one. A `stale` key that is not yet due enters it when woken.
-    Queued {
-        ticket: Ticket,
-        stale: bool,
-    },
+    Queued { ticket: Ticket, stale: bool },
     /// In no lane, though it counts as queued.
-    Deferred {
-        ticket: Ticket,
-    },
-    InHand {
-        again: Option<Lane>,
+    Deferred { ticket: Ticket },
+    InFlight {
+        again: Option<Priority>,
         woken: bool,
     },
 }
@@ -150,45 +145,45 @@ struct Entry {
 ///
 /// An entry's lock is taken before that of the lanes, never after. A repeat, which is most of the
 /// traffic, touches only its entry.
-pub struct Queue<K: Key> {
+pub struct Queue<K: QueueKey> {
     entries: DashMap<K, Entry>,
-    lanes: Mutex<Lanes<K>>,
+    order: Mutex<Order<K>>,
     filled: Notify,
 }
 
-impl<K: Key> Default for Queue<K> {
+impl<K: QueueKey> Default for Queue<K> {
     fn default() -> Self {
         Self {
             entries: DashMap::new(),
-            lanes: Mutex::default(),
+            order: Mutex::default(),
             filled: Notify::new(),
         }
     }
 }
 
-impl<K: Key> Queue<K> {
+impl<K: QueueKey> Queue<K> {
     /// Makes sure that an update of `key` starts after this call. A backoff is not cut short.
-    pub fn add(&self, key: K, lane: Lane) {
+    pub fn add(&self, key: K, priority: Priority) {
         let mut entry = self.entries.entry(key).or_default();
         let (key, entry) = entry.pair_mut();
         entry.state = match entry.state {
-            State::Idle => self.enqueue(key, lane, Duration::ZERO, false),
-            State::Queued { ticket, stale } if lane < ticket.lane => {
-                let ticket = self.lanes.lock().promote(key.clone(), ticket);
+            State::Idle => self.enqueue(key, priority, Duration::ZERO, false),
+            State::Queued { ticket, stale } if priority < ticket.priority => {
+                let ticket = self.order.lock().promote(key.clone(), ticket);
                 self.filled.notify_one();
                 State::Queued { ticket, stale }
             }
             queued @ State::Queued { .. } => queued,
-            State::Deferred { ticket } => self.put_back(key, ticket, lane.min(ticket.lane)),
-            State::InHand { again, woken } => State::InHand {
-                again: Some(again.map_or(lane, |again| again.min(lane))),
+            State::Deferred { ticket } => self.put_back(key, ticket, priority.min(ticket.priority)),
+            State::InFlight { again, woken } => State::InFlight {
+                again: Some(again.map_or(priority, |again| again.min(priority))),
                 woken,
             },
         };
         self.wake_entry(key, entry);
     }
 
-    /// Says that `key` has newer inputs. Only an update that was [`Outcome::Stale`] runs again.
+    /// Says that `key` has newer inputs. Only an update that was [`UpdateResult::Stale`] runs again.
     pub fn wake(&self, key: &K) {
         if let Some(mut entry) = self.entries.get_mut(key) {
             self.wake_entry(key, &mut entry);
@@ -201,7 +196,7 @@ impl<K: Key> Queue<K> {
         for mut entry in self.entries.iter_mut() {
             let (key, entry) = entry.pair_mut();
             if matches!(entry.state, State::Idle) {
-                entry.state = self.enqueue(key, Lane::Bulk, Duration::ZERO, false);
+                entry.state = self.enqueue(key, Priority::Low, Duration::ZERO, false);
                 count += 1;
             }
         }
@@ -213,27 +208,27 @@ impl<K: Key> Queue<K> {
         for mut entry in self.entries.iter_mut() {
             let (key, entry) = entry.pair_mut();
             if let State::Deferred { ticket } = entry.state {
-                entry.state = self.put_back(key, ticket, ticket.lane);
+                entry.state = self.put_back(key, ticket, ticket.priority);
             }
         }
     }
 
-    pub fn standing(&self, key: &K) -> Standing {
+    pub fn key_status(&self, key: &K) -> KeyStatus {
         self.entries
             .get(key)
-            .map_or_else(Standing::default, |entry| Standing {
+            .map_or_else(KeyStatus::default, |entry| KeyStatus {
                 queued: entry.state.is_waiting(),
-                in_hand: matches!(entry.state, State::InHand { .. }),
+                in_flight: matches!(entry.state, State::InFlight { .. }),
                 failed: entry.failed,
                 error: entry.error.clone(),
             })
     }
 
-    pub fn counts(&self) -> Counts {
-        let mut counts = Counts::default();
+    pub fn counts(&self) -> QueueCounts {
+        let mut counts = QueueCounts::default();
         for entry in &self.entries {
             counts.queued += usize::from(entry.state.is_waiting());
-            counts.in_hand += usize::from(matches!(entry.state, State::InHand { .. }));
+            counts.in_flight += usize::from(matches!(entry.state, State::InFlight { .. }));
             counts.failed += usize::from(entry.failed);
         }
         counts
@@ -242,12 +237,12 @@ impl<K: Key> Queue<K> {
     fn take(&self) -> Option<Claim<K>> {
         let now = Instant::now();
         loop {
-            let (key, ticket) = self.lanes.lock().pop(now)?;
+            let (key, ticket) = self.order.lock().pop(now)?;
             // Between the two locks the key may have been given a better ticket, which stands.
             if let Some(mut entry) = self.entries.get_mut(&key)
                 && matches!(entry.state, State::Queued { ticket: held, .. } if held == ticket)
             {
-                entry.state = State::InHand {
+                entry.state = State::InFlight {
                     again: None,
                     woken: false,
                 };
@@ -262,53 +257,57 @@ impl<K: Key> Queue<K> {
 
     /// Returns when [`Self::take`] may have something new to give.
     async fn refilled(&self) {
-        let due = self.lanes.lock().next_due();
+        let due = self.order.lock().next_due();
         match due {
             Some(due) => drop(tokio::time::timeout_at(due, self.filled.notified()).await),
             None => self.filled.notified().await,
         }
     }
 
-    fn finish(&self, Claim { key, ticket, .. }: Claim<K>, outcome: &Outcome) -> Option<Verdict> {
+    fn finish(
+        &self,
+        Claim { key, ticket, .. }: Claim<K>,
+        outcome: &UpdateResult,
+    ) -> Option<RetryDecision> {
         let Slot::Occupied(mut slot) = self.entries.entry(key.clone()) else {
             return None;
         };
         let entry = slot.get_mut();
-        let State::InHand { again, woken } = entry.state else {
+        let State::InFlight { again, woken } = entry.state else {
             return None;
         };
-        let lane = again.map_or(ticket.lane, |again| again.min(ticket.lane));
+        let priority = again.map_or(ticket.priority, |again| again.min(ticket.priority));
         let afresh = || {
-            again.map_or(State::Idle, |lane| {
-                self.enqueue(&key, lane, Duration::ZERO, false)
+            again.map_or(State::Idle, |priority| {
+                self.enqueue(&key, priority, Duration::ZERO, false)
             })
         };
 
         let mut verdict = None;
         match outcome {
-            Outcome::Done => {
+            UpdateResult::Done => {
                 *entry = Entry {
                     state: afresh(),
                     ..Entry::default()
                 }
             }
-            Outcome::Stale if woken => {
-                entry.state = self.enqueue(&key, lane, Duration::ZERO, false);
+            UpdateResult::Stale if woken => {
+                entry.state = self.enqueue(&key, priority, Duration::ZERO, false);
             }
-            Outcome::Stale => entry.state = self.enqueue(&key, lane, STALE_TIMEOUT, true),
-            Outcome::Deferred if again.is_none() => entry.state = State::Deferred { ticket },
-            Outcome::Interrupted | Outcome::Deferred => {
-                entry.state = self.put_back(&key, ticket, lane);
+            UpdateResult::Stale => entry.state = self.enqueue(&key, priority, STALE_TIMEOUT, true),
+            UpdateResult::Deferred if again.is_none() => entry.state = State::Deferred { ticket },
+            UpdateResult::Interrupted | UpdateResult::Deferred => {
+                entry.state = self.put_back(&key, ticket, priority);
             }
-            Outcome::Error { cause, retry_after } if entry.errors < RETRIES => {
+            UpdateResult::Error { cause, retry_after } if entry.errors < RETRIES => {
                 let after = retry_delay(entry.errors, *retry_after);
-                verdict = Some(Verdict::Retry { after });
-                entry.state = self.enqueue(&key, lane, after, false);
+                verdict = Some(RetryDecision::Retry { after });
+                entry.state = self.enqueue(&key, priority, after, false);
                 entry.errors += 1;
                 entry.error = Some(cause.clone());
             }
-            Outcome::Error { cause, .. } => {
-                verdict = Some(Verdict::Failed {
+            UpdateResult::Error { cause, .. } => {
+                verdict = Some(RetryDecision::Failed {
                     again: entry.failed,
                 });
                 *entry = Entry {
@@ -327,20 +326,20 @@ impl<K: Key> Queue<K> {
 
     fn wake_entry(&self, key: &K, entry: &mut Entry) {
         match &mut entry.state {
-            State::InHand { woken, .. } => *woken = true,
+            State::InFlight { woken, .. } => *woken = true,
             &mut State::Queued {
                 ticket,
                 stale: true,
             } => {
-                self.lanes.lock().remove(ticket);
-                entry.state = self.enqueue(key, ticket.lane, Duration::ZERO, false);
+                self.order.lock().remove(ticket);
+                entry.state = self.enqueue(key, ticket.priority, Duration::ZERO, false);
             }
             State::Idle | State::Queued { .. } | State::Deferred { .. } => {}
         }
     }
 
-    fn put_back(&self, key: &K, ticket: Ticket, lane: Lane) -> State {
-        let ticket = self.lanes.lock().put_back(key.clone(), ticket, lane);
+    fn put_back(&self, key: &K, ticket: Ticket, priority: Priority) -> State {
+        let ticket = self.order.lock().put_back(key.clone(), ticket, priority);
         self.filled.notify_one();
         State::Queued {
             ticket,
@@ -348,11 +347,11 @@ impl<K: Key> Queue<K> {
         }
     }
 
-    fn enqueue(&self, key: &K, lane: Lane, delay: Duration, stale: bool) -> State {
+    fn enqueue(&self, key: &K, priority: Priority, delay: Duration, stale: bool) -> State {
         let ticket = self
-            .lanes
+            .order
             .lock()
-            .push(key.clone(), lane, Instant::now() + delay);
+            .push(key.clone(), priority, Instant::now() + delay);
         self.filled.notify_one();
         State::Queued { ticket, stale }
     }

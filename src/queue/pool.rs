@@ -6,24 +6,28 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Claim, Key, Outcome, Queue, Rate, Verdict};
+use super::{Claim, Queue, QueueKey, RateLimiter, RetryDecision, UpdateResult};
 
 /// The work behind a key.
 pub trait Handler<K>: Send + Sync + 'static {
     /// Brings `key` up to date, asking `turn` before each write.
-    fn update(&self, key: &K, turn: &Turn) -> impl Future<Output = Outcome> + Send;
+    fn update(
+        &self,
+        key: &K,
+        throttle: &WriteThrottle,
+    ) -> impl Future<Output = UpdateResult> + Send;
 
     /// Hears how an update went, for logs and metrics.
-    fn finished(&self, key: &K, run: &Run);
+    fn finished(&self, key: &K, run: &FinishedUpdate);
 }
 
 /// One update, after the fact.
 #[derive(Debug)]
-pub struct Run {
+pub struct FinishedUpdate {
     pub waited: Duration,
     pub took: Duration,
-    pub outcome: Outcome,
-    pub verdict: Option<Verdict>,
+    pub outcome: UpdateResult,
+    pub verdict: Option<RetryDecision>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,12 +42,12 @@ struct State {
 pub struct Stopped;
 
 /// Paces an update's writes.
-pub struct Turn {
+pub struct WriteThrottle {
     state: watch::Sender<State>,
-    rate: Rate,
+    rate: RateLimiter,
 }
 
-impl Turn {
+impl WriteThrottle {
     /// Waits until the rate limit allows one write.
     pub async fn before_write(&self) -> Result<(), Stopped> {
         let mut state = self.state.subscribe();
@@ -62,22 +66,22 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new<K: Key>(
+    pub fn new<K: QueueKey>(
         queue: Arc<Queue<K>>,
         handler: Arc<impl Handler<K>>,
         size: NonZeroUsize,
-        rate: Rate,
+        rate: RateLimiter,
     ) -> Self {
         let state = watch::Sender::new(State {
             running: false,
             size,
             busy: 0,
         });
-        let turn = Arc::new(Turn {
+        let throttle = Arc::new(WriteThrottle {
             state: state.clone(),
             rate,
         });
-        let dispatcher = tokio::spawn(dispatch(queue, handler, turn));
+        let dispatcher = tokio::spawn(dispatch(queue, handler, throttle));
         Self {
             state,
             _dispatcher: AbortOnDropHandle::new(dispatcher),
@@ -111,14 +115,18 @@ impl Pool {
     }
 }
 
-async fn dispatch<K: Key>(queue: Arc<Queue<K>>, handler: Arc<impl Handler<K>>, turn: Arc<Turn>) {
+async fn dispatch<K: QueueKey>(
+    queue: Arc<Queue<K>>,
+    handler: Arc<impl Handler<K>>,
+    throttle: Arc<WriteThrottle>,
+) {
     let has_room = |state: &State| state.running && state.busy < state.size.get();
-    let mut changes = turn.state.subscribe();
+    let mut changes = throttle.state.subscribe();
     while changes.wait_for(has_room).await.is_ok() {
         // Under the state's lock, so that `stop` cannot slip between the check and the count.
         let mut claim = None;
         let mut empty = false;
-        turn.state.send_if_modified(|state| {
+        throttle.state.send_if_modified(|state| {
             if has_room(state) {
                 claim = queue.take();
                 empty = claim.is_none();
@@ -127,7 +135,7 @@ async fn dispatch<K: Key>(queue: Arc<Queue<K>>, handler: Arc<impl Handler<K>>, t
             false
         });
         if let Some(claim) = claim {
-            tokio::spawn(run(claim, queue.clone(), handler.clone(), turn.clone()));
+            tokio::spawn(run(claim, queue.clone(), handler.clone(), throttle.clone()));
         } else if empty {
             queue.refilled().await;
         }
@@ -135,7 +143,7 @@ async fn dispatch<K: Key>(queue: Arc<Queue<K>>, handler: Arc<impl Handler<K>>, t
 }
 
 /// Frees an updater's place however its task ends.
-struct Busy<'a>(&'a Turn);
+struct Busy<'a>(&'a WriteThrottle);
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
@@ -143,24 +151,24 @@ impl Drop for Busy<'_> {
     }
 }
 
-async fn run<K: Key>(
+async fn run<K: QueueKey>(
     claim: Claim<K>,
     queue: Arc<Queue<K>>,
     handler: Arc<impl Handler<K>>,
-    turn: Arc<Turn>,
+    throttle: Arc<WriteThrottle>,
 ) {
-    let _busy = Busy(&turn);
+    let _busy = Busy(&throttle);
     let (key, waited, started) = (claim.key.clone(), claim.waited, Instant::now());
-    let update = AssertUnwindSafe(async { handler.update(&key, &turn).await });
+    let update = AssertUnwindSafe(async { handler.update(&key, &throttle).await });
     let outcome = update.catch_unwind().await.unwrap_or_else(|_| {
-        Outcome::error(
+        UpdateResult::error(
             "the update panicked, which is a bug in nodemark; the master's log says where",
         )
     });
     let verdict = queue.finish(claim, &outcome);
     handler.finished(
         &key,
-        &Run {
+        &FinishedUpdate {
             waited,
             took: started.elapsed(),
             outcome,

@@ -3,7 +3,7 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use governor::{
-    Quota, RateLimiter,
+    Quota,
     clock::Clock,
     middleware::NoOpMiddleware,
     state::{InMemoryState, NotKeyed},
@@ -22,18 +22,23 @@ impl Clock for TokioClock {
 }
 
 /// Hands out tokens at a steady rate, first come first served. Up to a second's worth is saved up.
-pub struct Rate {
-    bucket: Option<RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>>,
+pub struct RateLimiter {
+    bucket: Option<
+        governor::RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>,
+    >,
     /// Governor does not queue those who wait. Tokio's mutex does.
     line: Mutex<()>,
 }
 
-impl Rate {
+impl RateLimiter {
     /// 0 is no limit.
     pub fn per_second(tokens: u32) -> Self {
         // Governor counts in nanoseconds a token, and divides by that.
         let bucket = NonZeroU32::new(tokens.min(1_000_000)).map(|tokens| {
-            RateLimiter::direct_with_clock(Quota::per_second(tokens), TokioClock(Instant::now()))
+            governor::RateLimiter::direct_with_clock(
+                Quota::per_second(tokens),
+                TokioClock(Instant::now()),
+            )
         });
         Self {
             bucket,

@@ -12,8 +12,8 @@ use super::*;
 const MILLISECOND: Duration = Duration::from_millis(1);
 const HOUR: Duration = Duration::from_hours(1);
 
-fn error(retry_after: Option<Duration>) -> Outcome {
-    Outcome::Error {
+fn error(retry_after: Option<Duration>) -> UpdateResult {
+    UpdateResult::Error {
         cause: "refused".into(),
         retry_after,
     }
@@ -27,7 +27,7 @@ fn drain(queue: &Queue<u8>) -> Vec<u8> {
     std::iter::from_fn(|| {
         let claim = queue.take()?;
         let key = claim.key;
-        queue.finish(claim, &Outcome::Done);
+        queue.finish(claim, &UpdateResult::Done);
         Some(key)
     })
     .collect()
@@ -37,7 +37,7 @@ fn drain(queue: &Queue<u8>) -> Vec<u8> {
 async fn keys_leave_in_arrival_order_and_repeats_merge() {
     let queue = Queue::default();
     for key in [3, 1, 3, 2, 1] {
-        queue.add(key, Lane::News);
+        queue.add(key, Priority::High);
     }
     assert_eq!(drain(&queue), [3, 1, 2]);
     assert!(queue.entries.is_empty());
@@ -46,68 +46,68 @@ async fn keys_leave_in_arrival_order_and_repeats_merge() {
 #[tokio::test(start_paused = true)]
 async fn news_goes_first_but_never_starves_bulk_work() {
     let queue = Queue::default();
-    (10..14).for_each(|key| queue.add(key, Lane::Bulk));
+    (10..14).for_each(|key| queue.add(key, Priority::Low));
     (0..6)
         .chain([13])
-        .for_each(|key| queue.add(key, Lane::News));
-    queue.add(0, Lane::Bulk);
+        .for_each(|key| queue.add(key, Priority::High));
+    queue.add(0, Priority::Low);
     assert_eq!(drain(&queue), [0, 1, 2, 10, 3, 4, 5, 11, 13, 12]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_key_added_while_in_hand_runs_again_but_not_at_once() {
     let queue = Queue::default();
-    queue.add(1, Lane::News);
+    queue.add(1, Priority::High);
     let claim = queue.take().unwrap();
-    queue.add(1, Lane::News);
+    queue.add(1, Priority::High);
     assert!(queue.take().is_none());
-    queue.finish(claim, &Outcome::Done);
+    queue.finish(claim, &UpdateResult::Done);
     assert_eq!(drain(&queue), [1]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_interrupted_key_keeps_its_place() {
     let queue = Queue::default();
-    (1..=3).for_each(|key| queue.add(key, Lane::News));
+    (1..=3).for_each(|key| queue.add(key, Priority::High));
     let (first, second) = (queue.take().unwrap(), queue.take().unwrap());
-    queue.finish(first, &Outcome::Interrupted);
-    queue.finish(second, &Outcome::Interrupted);
+    queue.finish(first, &UpdateResult::Interrupted);
+    queue.finish(second, &UpdateResult::Interrupted);
     assert_eq!(drain(&queue), [1, 2, 3]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_deferred_key_keeps_its_place_and_its_failure() {
     let queue = Queue::default();
-    queue.add(1, Lane::News);
+    queue.add(1, Priority::High);
     for _ in 0..=RETRIES {
         sleep(HOUR).await;
         queue.finish(queue.take().unwrap(), &error(None));
     }
     queue.requeue_failed();
-    (2..=3).for_each(|key| queue.add(key, Lane::Bulk));
+    (2..=3).for_each(|key| queue.add(key, Priority::Low));
     while let Some(claim) = queue.take() {
-        queue.finish(claim, &Outcome::Deferred);
+        queue.finish(claim, &UpdateResult::Deferred);
     }
     assert_eq!((queue.counts().queued, queue.counts().failed), (3, 1));
-    queue.add(3, Lane::Bulk);
+    queue.add(3, Priority::Low);
     assert_eq!(drain(&queue), [3]);
     queue.retry_deferred();
     assert_eq!(drain(&queue), [1, 2]);
-    assert_eq!(queue.counts(), Counts::default());
+    assert_eq!(queue.counts(), QueueCounts::default());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stale_key_waits_to_be_woken_and_spends_no_retry() {
     let queue = Queue::default();
-    queue.add(1, Lane::News);
+    queue.add(1, Priority::High);
     for round in 0..20 {
         let claim = queue.take().unwrap();
         // The newer input may come before or after the refusal.
         if round % 2 == 0 {
             queue.wake(&1);
-            assert_eq!(queue.finish(claim, &Outcome::Stale), None);
+            assert_eq!(queue.finish(claim, &UpdateResult::Stale), None);
         } else {
-            assert_eq!(queue.finish(claim, &Outcome::Stale), None);
+            assert_eq!(queue.finish(claim, &UpdateResult::Stale), None);
             assert!(queue.take().is_none());
             queue.wake(&1);
         }
@@ -120,7 +120,7 @@ async fn a_stale_key_waits_to_be_woken_and_spends_no_retry() {
 /// What one scripted update does, after taking this many milliseconds.
 #[derive(Clone, Debug)]
 enum Step {
-    End(u64, Outcome),
+    End(u64, UpdateResult),
     Write(u64),
     Panic(u64),
 }
@@ -136,7 +136,7 @@ struct Model {
     owed: BTreeSet<u8>,
     failed: BTreeSet<u8>,
     errors: BTreeMap<u8, u32>,
-    in_hand: BTreeSet<u8>,
+    in_flight: BTreeSet<u8>,
     size: usize,
     stopped: bool,
     starts: Vec<(u8, Instant)>,
@@ -154,15 +154,15 @@ impl Model {
 }
 
 impl Handler<u8> for Scripted {
-    async fn update(&self, &key: &u8, turn: &Turn) -> Outcome {
+    async fn update(&self, &key: &u8, throttle: &WriteThrottle) -> UpdateResult {
         let step = {
             let model = &mut *self.0.lock();
-            let (alone, owed) = (model.in_hand.insert(key), model.owed.remove(&key));
+            let (alone, owed) = (model.in_flight.insert(key), model.owed.remove(&key));
             model.check(alone, "one pair of hands", key);
             model.check(owed, "no run without a reason", key);
             model.check(!model.stopped, "nothing starts after a stop", key);
             model.check(
-                model.in_hand.len() <= model.size,
+                model.in_flight.len() <= model.size,
                 "no more updaters than allowed",
                 key,
             );
@@ -170,7 +170,7 @@ impl Handler<u8> for Scripted {
             model
                 .script
                 .pop_front()
-                .unwrap_or(Step::End(0, Outcome::Done))
+                .unwrap_or(Step::End(0, UpdateResult::Done))
         };
         let (Step::End(time, _) | Step::Write(time) | Step::Panic(time)) = step;
         sleep(Duration::from_millis(time)).await;
@@ -178,32 +178,35 @@ impl Handler<u8> for Scripted {
             Step::End(_, outcome) => outcome,
             Step::Panic(_) => std::panic::resume_unwind(Box::new(())),
             Step::Write(_) => {
-                if turn.before_write().await.is_err() {
-                    return Outcome::Interrupted;
+                if throttle.before_write().await.is_err() {
+                    return UpdateResult::Interrupted;
                 }
                 self.0.lock().writes.push(Instant::now());
-                Outcome::Done
+                UpdateResult::Done
             }
         }
     }
 
-    fn finished(&self, &key: &u8, run: &Run) {
+    fn finished(&self, &key: &u8, run: &FinishedUpdate) {
         let model = &mut *self.0.lock();
-        model.in_hand.remove(&key);
+        model.in_flight.remove(&key);
         let errors = model.errors.remove(&key).unwrap_or(0);
         match run.outcome {
-            Outcome::Done => drop(model.failed.remove(&key)),
-            Outcome::Error { .. } if errors == RETRIES => {
+            UpdateResult::Done => drop(model.failed.remove(&key)),
+            UpdateResult::Error { .. } if errors == RETRIES => {
                 let again = !model.failed.insert(key);
                 model.check(
-                    run.verdict == Some(Verdict::Failed { again }),
+                    run.verdict == Some(RetryDecision::Failed { again }),
                     "six tries at most",
                     key,
                 );
             }
-            Outcome::Error { .. } | Outcome::Stale | Outcome::Interrupted | Outcome::Deferred => {
-                let error = matches!(run.outcome, Outcome::Error { .. });
-                let retried = matches!(run.verdict, Some(Verdict::Retry { .. }));
+            UpdateResult::Error { .. }
+            | UpdateResult::Stale
+            | UpdateResult::Interrupted
+            | UpdateResult::Deferred => {
+                let error = matches!(run.outcome, UpdateResult::Error { .. });
+                let retried = matches!(run.verdict, Some(RetryDecision::Retry { .. }));
                 model.check(
                     retried == error,
                     "an error, and only that, spends a retry",
@@ -237,7 +240,7 @@ impl Rig {
             queue.clone(),
             handler.clone(),
             size(updaters),
-            Rate::per_second(rate),
+            RateLimiter::per_second(rate),
         );
         pool.start();
         Self {
@@ -247,9 +250,9 @@ impl Rig {
         }
     }
 
-    fn add(&self, key: u8, lane: Lane) {
+    fn add(&self, key: u8, priority: Priority) {
         self.model().owed.insert(key);
-        self.queue.add(key, lane);
+        self.queue.add(key, priority);
     }
 
     fn model(&self) -> parking_lot::MutexGuard<'_, Model> {
@@ -271,7 +274,7 @@ impl Rig {
 #[tokio::test(start_paused = true)]
 async fn six_tries_in_about_six_seconds_then_failed_until_a_success() {
     let rig = Rig::new(1, 0, vec![Step::End(0, error(None)); 6]);
-    rig.add(1, Lane::News);
+    rig.add(1, Priority::High);
     rig.settle().await;
     assert_eq!(rig.model().starts.len(), 6);
     assert!(
@@ -279,33 +282,33 @@ async fn six_tries_in_about_six_seconds_then_failed_until_a_success() {
         "{}",
         rig.span_of_starts()
     );
-    let failed = Standing {
+    let failed = KeyStatus {
         failed: true,
         error: Some("refused".into()),
-        ..Standing::default()
+        ..KeyStatus::default()
     };
-    assert_eq!(rig.queue.standing(&1), failed);
+    assert_eq!(rig.queue.key_status(&1), failed);
 
     rig.model().owed.insert(1);
     assert_eq!(rig.queue.requeue_failed(), 1);
     assert_eq!(
         rig.queue.counts(),
-        Counts {
+        QueueCounts {
             queued: 1,
-            in_hand: 0,
+            in_flight: 0,
             failed: 1
         }
     );
     rig.settle().await;
-    assert_eq!(rig.queue.counts(), Counts::default());
+    assert_eq!(rig.queue.counts(), QueueCounts::default());
 }
 
 #[tokio::test(start_paused = true)]
 async fn retry_after_is_obeyed_even_when_news_comes() {
     let rig = Rig::new(1, 0, [Step::End(0, error(Some(Duration::from_secs(20))))]);
-    rig.add(1, Lane::Bulk);
+    rig.add(1, Priority::Low);
     sleep(Duration::from_secs(1)).await;
-    rig.add(1, Lane::News);
+    rig.add(1, Priority::High);
     rig.settle().await;
     assert!(
         (20.0..21.0).contains(&rig.span_of_starts()),
@@ -317,7 +320,7 @@ async fn retry_after_is_obeyed_even_when_news_comes() {
 #[tokio::test(start_paused = true)]
 async fn a_panic_costs_only_that_update() {
     let rig = Rig::new(1, 0, [Step::Panic(0)]);
-    (1..=2).for_each(|key| rig.add(key, Lane::News));
+    (1..=2).for_each(|key| rig.add(key, Priority::High));
     rig.settle().await;
     assert_eq!(
         rig.model()
@@ -327,15 +330,15 @@ async fn a_panic_costs_only_that_update() {
             .collect::<Vec<_>>(),
         [1, 2, 1]
     );
-    assert_eq!(rig.queue.counts(), Counts::default());
+    assert_eq!(rig.queue.counts(), QueueCounts::default());
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_rate_is_spent_on_writes_alone() {
-    let idle = vec![Step::End(0, Outcome::Done); 100];
+    let idle = vec![Step::End(0, UpdateResult::Done); 100];
     let rig = Rig::new(4, 10, idle.into_iter().chain(vec![Step::Write(0); 30]));
     let start = Instant::now();
-    (0..130).for_each(|key| rig.add(key, Lane::News));
+    (0..130).for_each(|key| rig.add(key, Priority::High));
     rig.settle().await;
     let seconds: Vec<_> = rig
         .model()
@@ -353,7 +356,7 @@ async fn the_rate_is_spent_on_writes_alone() {
 #[tokio::test(start_paused = true)]
 async fn stop_does_not_wait_for_the_rate_limit() {
     let rig = Rig::new(10, 1, vec![Step::Write(0); 20]);
-    (0..10).for_each(|key| rig.add(key, Lane::News));
+    (0..10).for_each(|key| rig.add(key, Priority::High));
     sleep(10 * MILLISECOND).await;
     let start = Instant::now();
     rig.pool.stop().await;
@@ -367,7 +370,7 @@ async fn stop_does_not_wait_for_the_rate_limit() {
 
 #[derive(Clone, Debug)]
 enum Action {
-    Add(u8, Lane),
+    Add(u8, Priority),
     Wake(u8),
     Sweep,
     Stop,
@@ -377,9 +380,9 @@ enum Action {
 }
 
 fn actions() -> impl Strategy<Value = Vec<Action>> {
-    let lane = prop_oneof![Just(Lane::News), Just(Lane::Bulk)];
+    let priority = prop_oneof![Just(Priority::High), Just(Priority::Low)];
     let action = prop_oneof![
-        10 => (0..6_u8, lane).prop_map(|(key, lane)| Action::Add(key, lane)),
+        10 => (0..6_u8, priority).prop_map(|(key, priority)| Action::Add(key, priority)),
         2 => (0..6_u8).prop_map(Action::Wake),
         1 => Just(Action::Sweep),
         1 => Just(Action::Stop),
@@ -395,7 +398,7 @@ fn script() -> impl Strategy<Value = Vec<Step>> {
     let time = || 0..30_u64;
     let step = prop_oneof![
         2 => time().prop_map(Step::Write),
-        1 => time().prop_map(|time| Step::End(time, Outcome::Stale)),
+        1 => time().prop_map(|time| Step::End(time, UpdateResult::Stale)),
         8 => time().prop_map(|time| Step::End(time, error(None))),
         1 => time().prop_map(Step::Panic),
     ];
@@ -407,11 +410,11 @@ async fn play(actions: Vec<Action>, script: Vec<Step>) {
     let rig = Rig::new(2, 2, script);
     for action in actions {
         match action {
-            Action::Add(key, lane) => rig.add(key, lane),
+            Action::Add(key, priority) => rig.add(key, priority),
             Action::Wake(key) => rig.queue.wake(&key),
             Action::Sweep => {
                 let model = &mut *rig.model();
-                let resting = &(&model.failed - &model.in_hand) - &model.owed;
+                let resting = &(&model.failed - &model.in_flight) - &model.owed;
                 assert_eq!(rig.queue.requeue_failed(), resting.len());
                 model.owed.extend(resting);
             }
@@ -419,7 +422,7 @@ async fn play(actions: Vec<Action>, script: Vec<Step>) {
                 rig.pool.stop().await;
                 let mut model = rig.model();
                 model.stopped = true;
-                assert_eq!(model.in_hand, BTreeSet::new());
+                assert_eq!(model.in_flight, BTreeSet::new());
                 assert_eq!(
                     rig.queue.counts().queued,
                     model.owed.len(),
@@ -437,7 +440,7 @@ async fn play(actions: Vec<Action>, script: Vec<Step>) {
             Action::Wait(time) => {
                 sleep(Duration::from_millis(time)).await;
                 // Lets updates that were handed out just now begin, so that the model has seen them.
-                while rig.queue.counts().in_hand != rig.model().in_hand.len() {
+                while rig.queue.counts().in_flight != rig.model().in_flight.len() {
                     tokio::task::yield_now().await;
                 }
             }
@@ -450,9 +453,9 @@ async fn play(actions: Vec<Action>, script: Vec<Step>) {
     assert_eq!(model.owed, BTreeSet::new(), "no key is lost");
     assert_eq!(
         rig.queue.counts(),
-        Counts {
+        QueueCounts {
             failed: model.failed.len(),
-            ..Counts::default()
+            ..QueueCounts::default()
         }
     );
 }

@@ -2,12 +2,12 @@
 
 use jiff::Timestamp;
 
-use super::{
-    names::{self, FEATURE_NAMESPACE, SyntaxError},
-    pattern::Pattern,
-    quantity::{Quantity, QuantityError},
-};
+use super::quantity::{Quantity, QuantityError};
 use crate::api::nfd::Taint;
+use crate::{
+    features::names::{self, FEATURE_NAMESPACE, SyntaxError},
+    gocompat::pattern::Pattern,
+};
 
 /// The namespace of our own bookkeeping on a Node, in which nobody else gets to write through us.
 pub const OWN_NAMESPACE: &str = "nodemark.io";
@@ -17,14 +17,14 @@ pub const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecu
 
 /// The kinds of thing that nodemark puts on a Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Kind {
+pub enum ItemKind {
     Label,
     Annotation,
     Resource,
     Taint,
 }
 
-impl Kind {
+impl ItemKind {
     pub const ALL: [Self; 4] = [Self::Label, Self::Annotation, Self::Resource, Self::Taint];
 
     pub fn name(self) -> &'static str {
@@ -63,12 +63,12 @@ pub struct Policy {
     /// Must match a label's name, less its namespace.
     pub label_pattern: Option<Pattern>,
     /// Of these kinds nothing is published, and what was is removed.
-    pub disabled: Vec<Kind>,
+    pub disabled: Vec<ItemKind>,
 }
 
 /// Why one item is dropped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum DropCause {
     #[error(transparent)]
     Syntax(#[from] SyntaxError),
     #[error("its namespace is reserved")]
@@ -78,7 +78,7 @@ pub enum Refusal {
     #[error("its name does not match labelWhiteList")]
     Unlisted,
     #[error("{}", .0.why_disabled())]
-    Disabled(Kind),
+    Disabled(ItemKind),
     #[error("its key needs a namespace, as in example.com/key")]
     Bare,
     #[error("the value is longer than {MAX_ANNOTATION_BYTES} bytes")]
@@ -98,7 +98,7 @@ pub enum Refusal {
     TooMuch { others: usize },
 }
 
-impl Refusal {
+impl DropCause {
     /// Whether whoever asked for the item is at fault, rather than overruled by the admin.
     pub fn is_mistake(&self) -> bool {
         !matches!(self, Self::Denied | Self::Unlisted | Self::Disabled(_))
@@ -106,7 +106,7 @@ impl Refusal {
 }
 
 impl Policy {
-    pub fn check_label(&self, key: &str, value: &str) -> Result<(), Refusal> {
+    pub fn check_label(&self, key: &str, value: &str) -> Result<(), DropCause> {
         names::check_key(key)?;
         names::check_value(value)?;
         let (namespace, name) = names::split(key);
@@ -123,80 +123,80 @@ impl Policy {
                     .map_or(entry == namespace, |suffix| namespace.ends_with(suffix))
             };
             if self.denied_label_namespaces.iter().any(denies) {
-                return Err(Refusal::Denied);
+                return Err(DropCause::Denied);
             }
         }
         match &self.label_pattern {
-            Some(pattern) if !pattern.is_match(name) => Err(Refusal::Unlisted),
+            Some(pattern) if !pattern.is_match(name) => Err(DropCause::Unlisted),
             _ => Ok(()),
         }
     }
 
     /// Whether an item of this key could be published, whatever its value.
-    pub fn permits(&self, kind: Kind, key: &str) -> Result<(), Refusal> {
+    pub fn permits(&self, kind: ItemKind, key: &str) -> Result<(), DropCause> {
         match kind {
-            Kind::Label => self.check_label(key, ""),
-            Kind::Annotation => check_annotation(key, ""),
-            Kind::Resource => check_resource(key, "1").map(drop),
-            Kind::Taint => {
+            ItemKind::Label => self.check_label(key, ""),
+            ItemKind::Annotation => check_annotation(key, ""),
+            ItemKind::Resource => check_resource(key, "1").map(drop),
+            ItemKind::Taint => {
                 let key = key.rsplit_once(':').map_or(key, |(key, _)| key);
-                check_key(key)?.ok_or(Refusal::Bare).map(drop)
+                check_key(key)?.ok_or(DropCause::Bare).map(drop)
             }
         }?;
         if self.disabled.contains(&kind) {
-            return Err(Refusal::Disabled(kind));
+            return Err(DropCause::Disabled(kind));
         }
         Ok(())
     }
 }
 
-pub fn check_annotation(key: &str, value: &str) -> Result<(), Refusal> {
+pub fn check_annotation(key: &str, value: &str) -> Result<(), DropCause> {
     check_key(key)?;
     (value.len() <= MAX_ANNOTATION_BYTES)
         .then_some(())
-        .ok_or(Refusal::TooLong)
+        .ok_or(DropCause::TooLong)
 }
 
 /// One value that the API server refuses would fail the write of all the others, so its checks are
 /// made here too.
-pub fn check_resource(key: &str, value: &str) -> Result<Quantity, Refusal> {
+pub fn check_resource(key: &str, value: &str) -> Result<Quantity, DropCause> {
     let kubelets = ["cpu", "memory", "pods", "ephemeral-storage"].contains(&key)
         || key.starts_with("hugepages-");
     let namespace = check_key(key)?;
     if kubelets && namespace.is_none() {
-        return Err(Refusal::Bare);
+        return Err(DropCause::Bare);
     }
     let quantity: Quantity = value.parse()?;
     // Kubernetes counts its own namespaces as native, and lets only those have fractions.
     let native = namespace.is_none_or(|namespace| namespace.ends_with("kubernetes.io"));
     (native || quantity.is_whole())
         .then_some(quantity)
-        .ok_or(Refusal::Fraction)
+        .ok_or(DropCause::Fraction)
 }
 
 /// Returns it with its time in the one form that a Node takes. A CRD lets others through.
-pub fn check_taint(mut taint: Taint) -> Result<Taint, Refusal> {
-    check_key(&taint.key)?.ok_or(Refusal::Bare)?;
+pub fn check_taint(mut taint: Taint) -> Result<Taint, DropCause> {
+    check_key(&taint.key)?.ok_or(DropCause::Bare)?;
     names::check_value(&taint.value)?;
     if let Some(written) = &mut taint.time_added {
-        let time: Timestamp = written.parse().map_err(|_| Refusal::Time)?;
+        let time: Timestamp = written.parse().map_err(|_| DropCause::Time)?;
         *written = format!("{time:.0}");
     }
     TAINT_EFFECTS
         .contains(&taint.effect.as_str())
         .then_some(taint)
-        .ok_or(Refusal::Effect)
+        .ok_or(DropCause::Effect)
 }
 
 /// Returns the key's namespace.
-fn check_key(key: &str) -> Result<Option<&str>, Refusal> {
+fn check_key(key: &str) -> Result<Option<&str>, DropCause> {
     names::check_key(key)?;
     let (namespace, _) = names::split(key);
     check_namespace(namespace.unwrap_or_default(), &[FEATURE_NAMESPACE])?;
     Ok(namespace)
 }
 
-fn check_namespace(namespace: &str, exceptions: &[&str]) -> Result<(), Refusal> {
+fn check_namespace(namespace: &str, exceptions: &[&str]) -> Result<(), DropCause> {
     let within = |domain: &str| {
         namespace
             .strip_suffix(domain)
@@ -204,7 +204,7 @@ fn check_namespace(namespace: &str, exceptions: &[&str]) -> Result<(), Refusal> 
     };
     let reserved = within("kubernetes.io") && !exceptions.iter().any(|domain| within(domain));
     if reserved || namespace == OWN_NAMESPACE {
-        Err(Refusal::Reserved)
+        Err(DropCause::Reserved)
     } else {
         Ok(())
     }
@@ -214,7 +214,7 @@ fn check_namespace(namespace: &str, exceptions: &[&str]) -> Result<(), Refusal> 
 mod tests {
     use super::*;
 
-    fn verdict(policy: &Policy, namespace: &str) -> Result<(), Refusal> {
+    fn verdict(policy: &Policy, namespace: &str) -> Result<(), DropCause> {
         policy.check_label(&format!("{namespace}/gpu"), "true")
     }
 
@@ -229,7 +229,7 @@ mod tests {
         ] {
             assert_eq!(
                 verdict(&policy, namespace),
-                Err(Refusal::Reserved),
+                Err(DropCause::Reserved),
                 "{namespace}"
             );
         }
@@ -243,11 +243,11 @@ mod tests {
         }
         assert_eq!(
             check_annotation("profile.node.kubernetes.io/x", ""),
-            Err(Refusal::Reserved)
+            Err(DropCause::Reserved)
         );
         assert_eq!(
             check_annotation("nfd.node.kubernetes.io/feature-labels", ""),
-            Err(Refusal::Reserved)
+            Err(DropCause::Reserved)
         );
     }
 
@@ -269,7 +269,7 @@ mod tests {
         for namespace in ["b.example.com", "vendor.io"] {
             assert_eq!(
                 verdict(&policy, namespace),
-                Err(Refusal::Denied),
+                Err(DropCause::Denied),
                 "{namespace}"
             );
         }
@@ -288,7 +288,7 @@ mod tests {
         assert_eq!(verdict(&policy, "example.com"), Ok(()));
         assert_eq!(
             policy.check_label("vendor.io/cpu", ""),
-            Err(Refusal::Unlisted)
+            Err(DropCause::Unlisted)
         );
     }
 
@@ -296,13 +296,13 @@ mod tests {
     fn what_the_api_server_would_refuse_is_dropped_here() {
         assert_eq!(
             check_resource("vendor.io/x", "500m"),
-            Err(Refusal::Fraction)
+            Err(DropCause::Fraction)
         );
         assert!(check_resource("feature.node.kubernetes.io/x", "500m").is_ok());
-        assert_eq!(check_resource("memory", "1"), Err(Refusal::Bare));
+        assert_eq!(check_resource("memory", "1"), Err(DropCause::Bare));
         assert_eq!(
             check_annotation("vendor.io/x", &"x".repeat(1025)),
-            Err(Refusal::TooLong)
+            Err(DropCause::TooLong)
         );
         let taint = |key: &str, value: &str, effect: &str| {
             check_taint(Taint {
@@ -314,11 +314,14 @@ mod tests {
             .map(drop)
         };
         assert_eq!(taint("vendor.io/x", "", "NoExecute"), Ok(()));
-        assert_eq!(taint("x", "", "NoExecute"), Err(Refusal::Bare));
+        assert_eq!(taint("x", "", "NoExecute"), Err(DropCause::Bare));
         assert_eq!(
             taint("vendor.io/x", "a,b", "NoExecute"),
             Err(SyntaxError::Value.into())
         );
-        assert_eq!(taint("vendor.io/x", "", "noexecute"), Err(Refusal::Effect));
+        assert_eq!(
+            taint("vendor.io/x", "", "noexecute"),
+            Err(DropCause::Effect)
+        );
     }
 }

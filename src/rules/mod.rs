@@ -7,13 +7,8 @@ mod engine;
 pub mod explain;
 pub mod filter;
 pub mod holds;
-pub mod key_pattern;
-mod memo;
 pub mod node;
-pub mod pattern;
 pub mod provenance;
 pub mod quantity;
-pub mod template;
 
-pub use crate::features::names;
-pub use engine::{OutputHistory, RuleError, RuleSet, Verdict, expressions, membership};
+pub use engine::{GroupMatch, OutputHistory, RuleError, RuleSet, expressions, membership};

@@ -2,8 +2,9 @@
 
 use xxhash_rust::xxh64::xxh64;
 
-use super::{filter::Kind, names};
+use super::filter::ItemKind;
 use crate::api::nfd::GFD_PREFIX;
+use crate::features::names;
 
 /// Something that gives a node keys. In a hold, an empty name stands for every one of its kind.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -92,7 +93,7 @@ pub struct KeyId(u64);
 
 impl KeyId {
     /// A key in the default namespace is the same with that namespace and without.
-    pub fn new(kind: Kind, key: &str) -> Self {
+    pub fn new(kind: ItemKind, key: &str) -> Self {
         let bare = (key.strip_prefix(names::FEATURE_NAMESPACE)).and_then(|it| it.strip_prefix('/'));
         Self(xxh64(bare.unwrap_or(key).as_bytes(), kind as u64))
     }
@@ -129,7 +130,7 @@ impl Provenance {
         ranks.map(|&(_, rank)| (rank, &self.inputs[rank]))
     }
 
-    pub fn winner(&self, kind: Kind, key: &str) -> Option<(Rank, &Input)> {
+    pub fn winner(&self, kind: ItemKind, key: &str) -> Option<(Rank, &Input)> {
         self.of(KeyId::new(kind, key)).next_back()
     }
 

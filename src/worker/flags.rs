@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use super::{discovery::Host, reporter::MasterFlags, topology};
 use crate::{
     devices::{WorkerMode, WorkerProviders},
+    features::names,
     files::{
-        config::{GoDuration, Source},
+        config::ConfigSource,
         root::{HostRootError, check_host_root},
         state::STATE_DIR,
     },
+    gocompat::duration::GoDuration,
     ops::listener::ListenAddress,
-    rules::names,
 };
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-worker.conf";
@@ -33,8 +34,8 @@ pub struct HostFlags {
 }
 
 impl HostFlags {
-    pub fn config(&self) -> Source {
-        Source::new(self.config.clone(), DEFAULT_CONFIG)
+    pub fn config(&self) -> ConfigSource {
+        ConfigSource::new(self.config.clone(), DEFAULT_CONFIG)
     }
 
     pub fn host(&self, node_name: String) -> Result<Host, HostRootError> {

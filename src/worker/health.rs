@@ -9,17 +9,17 @@ use super::{config::WorkerConfig, reporter, topology};
 use crate::{
     devices::{self, WorkerProviders},
     features::Report,
-    files::config::Live,
+    files::config::LiveConfig,
     ops::http::{self, Probe, register},
 };
 
 type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
-type ConfigUpdates = watch::Receiver<Live<WorkerConfig>>;
+type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 
 pub struct Health {
-    pub reporter: reporter::Metrics,
-    pub devices: devices::Metrics,
-    pub topology: topology::Metrics,
+    pub reporter: reporter::ReporterMetrics,
+    pub devices: devices::PluginMetrics,
+    pub topology: topology::TopologyMetrics,
     unknown_sets: Gauge,
     warnings: Gauge,
     config_error: Gauge,
@@ -34,7 +34,7 @@ impl Health {
         let r = &mut registry;
         providers.register_metrics(r);
         Self {
-            reporter: reporter::Metrics::new(r),
+            reporter: reporter::ReporterMetrics::new(r),
             unknown_sets: register(
                 r,
                 "unknown_sets",
@@ -53,8 +53,8 @@ impl Health {
                 "1 while the config file is bad and the last good one is in force",
                 Gauge::default(),
             ),
-            devices: devices::Metrics::new(r),
-            topology: topology::Metrics::new(r),
+            devices: devices::PluginMetrics::new(r),
+            topology: topology::TopologyMetrics::new(r),
             registry,
             reports,
             config,

@@ -25,7 +25,7 @@ const MAX_ATTRIBUTES: usize = 32;
 
 /// Why a topology is not published.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Invalid {
+pub enum InvalidTopology {
     #[error("it has {count} {what}; the limit is {limit}")]
     TooMany {
         what: &'static str,
@@ -43,7 +43,7 @@ pub enum Invalid {
 }
 
 /// The worker asks before it sends, and the master before it believes.
-pub fn check(topology: &v1::Topology) -> Result<(), Invalid> {
+pub fn check(topology: &v1::Topology) -> Result<(), InvalidTopology> {
     let zones = &topology.zones;
     let resources = || zones.iter().flat_map(|zone| &zone.resources);
     for (what, count, limit) in [
@@ -53,24 +53,26 @@ pub fn check(topology: &v1::Topology) -> Result<(), Invalid> {
         ("bytes", topology.encoded_len(), MAX_BYTES),
     ] {
         if count > limit {
-            return Err(Invalid::TooMany { what, count, limit });
+            return Err(InvalidTopology::TooMany { what, count, limit });
         }
     }
     if zones.is_empty() || !zones.is_sorted_by(|before, after| before.id < after.id) {
-        return Err(Invalid::Zones);
+        return Err(InvalidTopology::Zones);
     }
     let is_odd = |zone: &&v1::Zone| ![0, zones.len()].contains(&zone.costs.len());
     if let Some(zone) = zones.iter().find(is_odd) {
-        return Err(Invalid::Costs(zone.id));
+        return Err(InvalidTopology::Costs(zone.id));
     }
     let mut all_names = (resources().map(|(name, _)| name)).chain(topology.attributes.keys());
     if let Some(name) = all_names.find(|name| names::check_key(name).is_err()) {
-        return Err(Invalid::Name(text::escape(&text::shorten(name, 80))));
+        return Err(InvalidTopology::Name(text::escape(&text::shorten(
+            name, 80,
+        ))));
     }
     for (name, amounts) in resources() {
         let largest = amounts.capacity.max(amounts.allocatable);
         if i64::try_from(largest).is_err() || amounts.available > amounts.allocatable {
-            return Err(Invalid::Amounts(name.clone()));
+            return Err(InvalidTopology::Amounts(name.clone()));
         }
     }
     Ok(())

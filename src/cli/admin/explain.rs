@@ -60,7 +60,7 @@ pub fn render(items: &[ExplainedItem], in_full: bool) -> String {
     });
     let absent = absent
         .into_iter()
-        .map(|item| [item.kind.clone(), item.key.clone(), setback(item)]);
+        .map(|item| [item.kind.clone(), item.key.clone(), rejection(item)]);
     let all = paragraphs([
         titled(["KIND", "KEY", "VALUE", "STATE", "FROM"], present),
         titled(["KIND", "NOT SET", "WHY"], absent),
@@ -80,7 +80,7 @@ fn origin(item: &ExplainedItem) -> String {
         .filter(|claim| claim.outcome == "overridden");
     let overridden: Vec<_> = overridden.map(|claim| claim.source.as_str()).collect();
     let source = match overridden.as_slice() {
-        _ if item.source.is_empty() => setback(item),
+        _ if item.source.is_empty() => rejection(item),
         [] => item.source.clone(),
         _ => format!("{}, over {}", item.source, overridden.join(" and ")),
     };
@@ -92,7 +92,7 @@ fn origin(item: &ExplainedItem) -> String {
 }
 
 /// Why the claim that came nearest did not get through.
-fn setback(item: &ExplainedItem) -> String {
+fn rejection(item: &ExplainedItem) -> String {
     let others = item
         .claims
         .iter()

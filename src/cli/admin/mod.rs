@@ -15,7 +15,7 @@ use serde_json::json;
 
 use self::session::{Access, Session};
 use super::output::{self, Format};
-use crate::{api::v1, files::config::GoDuration, master::config::Parallelism};
+use crate::{api::v1, gocompat::duration::GoDuration, master::config::Parallelism};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 
 use super::session::Session;
-use crate::{api::v1, cli::output, files::config::GoDuration};
+use crate::{api::v1, cli::output, gocompat::duration::GoDuration};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {

@@ -19,9 +19,9 @@ use crate::{
         objects::{self, WrittenRules},
         output::{self, Format},
     },
+    features::names,
     master::MAX_PLAN_BYTES,
-    rules::{self, names},
-    text,
+    rules, text,
 };
 
 #[derive(Debug, clap::Args)]

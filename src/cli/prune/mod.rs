@@ -8,7 +8,7 @@ use super::output;
 use crate::{
     api::cluster::{self, Location, OwnNamespace},
     master::{
-        Instance,
+        InstanceName,
         prune::{self, topology},
     },
     text,
@@ -20,7 +20,7 @@ pub struct Options {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    instance: Instance,
+    instance: InstanceName,
     #[command(flatten)]
     namespace: OwnNamespace,
     #[command(flatten)]

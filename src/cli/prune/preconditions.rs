@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     api::{
         cluster::{self, CallError},
-        leader::{Holder, lease_name},
+        leader::{LeaseHolder, lease_name},
         nfd::{HAND_BACK_LABEL, NodeFeature},
     },
     cli::output,
@@ -101,7 +101,7 @@ fn describe_holder(leases: &[Lease]) -> Option<String> {
     leases.iter().find_map(|lease| {
         Some(format!(
             "master {} holds Lease {}/{}",
-            text::escape(Holder::of(lease)?.pod()),
+            text::escape(LeaseHolder::of(lease)?.pod()),
             lease.namespace().unwrap_or_default(),
             lease.name_any()
         ))
@@ -110,7 +110,9 @@ fn describe_holder(leases: &[Lease]) -> Option<String> {
 
 /// How long `leases` must stay unchanged to show that no master is running.
 fn expiry(leases: &[Lease]) -> Duration {
-    let held = leases.iter().filter(|lease| Holder::of(lease).is_some());
+    let held = leases
+        .iter()
+        .filter(|lease| LeaseHolder::of(lease).is_some());
     held.map(|lease| lease.spec.as_ref().and_then(|it| it.lease_duration_seconds))
         // The masters believe a stated duration within the same bounds.
         .map(|seconds| seconds.unwrap_or(0).clamp(15, 300).unsigned_abs())

@@ -8,7 +8,7 @@ use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::Value;
 
 use super::{prose, row};
-use crate::files::config::{self, Source};
+use crate::files::config::{self, ConfigSource};
 
 /// Their insides are Kubernetes's or the rules', and have pages of their own.
 const OPAQUE: [&str; 2] = [
@@ -20,7 +20,7 @@ const OPAQUE: [&str; 2] = [
 pub fn section<T: JsonSchema>(name: &str, title: &str) -> String {
     let path = format!("{}/config/{name}.yaml", env!("CARGO_MANIFEST_DIR"));
     let comments = comments(&fs::read_to_string(&path).unwrap());
-    let source = Source::new(Some(path.into()), "");
+    let source = ConfigSource::new(Some(path.into()), "");
     let example = config::load::<BTreeMap<String, Value>>(&source)
         .unwrap()
         .value;

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use crate::{
     api::v1::NodeSettings,
-    devices::resource::Cordons,
+    devices::resource::CordonedDevices,
     files::{channel::send_if_changed, state::StateFile, watch::Watch},
 };
 
@@ -18,7 +18,7 @@ use crate::{
 pub struct Choice {
     /// The label's value, empty if there is no label; `None` if no master has ever said.
     config: Option<String>,
-    pub cordons: Cordons,
+    pub cordons: CordonedDevices,
 }
 
 impl Choice {
@@ -36,7 +36,7 @@ fn file(state_dir: &Path) -> PathBuf {
 }
 
 /// The cordons that the worker on this node has saved.
-pub async fn saved_cordons(state_dir: &Path) -> Cordons {
+pub async fn saved_cordons(state_dir: &Path) -> CordonedDevices {
     saved(state_dir).await.cordons
 }
 

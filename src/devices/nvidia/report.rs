@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     devices::provider::{DeviceFindings, ReplacedFile},
-    features::{Attributes, GPU_SET, Reading},
-    files::config::Live,
+    features::{Attributes, GPU_SET, SetState},
+    files::config::LiveConfig,
 };
 
 const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
@@ -26,7 +26,7 @@ const GFD_FILE: ReplacedFile = ReplacedFile {
 };
 
 /// The config that labels follow from, or why there is none.
-pub fn applicable(live: &Live<NvidiaConfig>, is_chosen: bool) -> Result<&NvidiaConfig, &str> {
+pub fn applicable(live: &LiveConfig<NvidiaConfig>, is_chosen: bool) -> Result<&NvidiaConfig, &str> {
     if !is_chosen {
         Err("the master has not yet said which NVIDIA config applies")
     } else if live.value.pending {
@@ -76,7 +76,7 @@ impl Reported {
                 findings
                     .warnings
                     .push(format!("{GPU_SET} is unknown: {reason}"));
-                Reading::Unknown(reason.clone())
+                SetState::Unknown(reason.clone())
             }
             (GpuPresence::Found(inventory), _)
                 if let Some(gap) = &observed.gap
@@ -89,10 +89,10 @@ impl Reported {
                     certain = labels(inventory, config, facts);
                     certain.retain(|key, value| is_same_for_all_gpus(key, value, config));
                 }
-                Reading::Unknown(gap.clone())
+                SetState::Unknown(gap.clone())
             }
             (GpuPresence::Found(_), Err(reason)) if self.labels.is_empty() => {
-                Reading::Unknown(reason.into())
+                SetState::Unknown(reason.into())
             }
             (GpuPresence::Found(inventory), Err(_)) => features(inventory).into(),
             (GpuPresence::Found(inventory), Ok(config)) => {
@@ -117,7 +117,7 @@ impl Reported {
 
         findings.warnings.extend_from_slice(&facts.failures);
         if !facts.failures.is_empty() && (facts.vgpu.is_none() || facts.machine_type.is_none()) {
-            let reason = Reading::Unknown(facts.failures.join("; "));
+            let reason = SetState::Unknown(facts.failures.join("; "));
             findings.features.insert(HOST_SET, reason);
         }
         findings

@@ -8,14 +8,14 @@ use super::{
 use crate::devices::{
     faults::Fault,
     health::UnhealthyReasons,
-    resource::Cordons,
+    resource::CordonedDevices,
     status::{DeviceStatus, FaultStatus, GpuStatus},
 };
 
 pub fn gpu_status(
     observed: Observed,
     faults: &[Fault],
-    cordons: &Cordons,
+    cordons: &CordonedDevices,
     policy: &HealthPolicy,
 ) -> Result<GpuStatus, String> {
     let inventory: Option<&Inventory> = match &observed.gpus {

@@ -10,13 +10,13 @@ use crate::ops::http::register;
 type Labels = Vec<(&'static str, String)>;
 
 #[derive(Clone)]
-pub struct Metrics {
+pub struct PluginMetrics {
     devices: Family<Labels, Gauge>,
     registered: Family<Labels, Gauge>,
     allocations: Family<Labels, Counter>,
 }
 
-impl Metrics {
+impl PluginMetrics {
     pub fn new(registry: &mut Registry) -> Self {
         Self {
             devices: register(

@@ -37,12 +37,12 @@ use self::{
 };
 use super::resource::{Offer, Resource, Resources};
 use crate::{
+    features::names,
     files::watch::Watch,
-    rules::names,
     text::{escape, shorten},
 };
 
-pub use self::metrics::Metrics;
+pub use self::metrics::PluginMetrics;
 
 /// How soon a folder that could not be read is tried again, if nothing in it changes.
 pub const REREAD: Duration = Duration::from_secs(1);
@@ -51,7 +51,7 @@ pub const REREAD: Duration = Duration::from_secs(1);
 const MAX_RESOURCES: usize = 256;
 
 /// Serves what is on offer until dropped, which removes the sockets.
-pub async fn run(socket_dir: PathBuf, offers: Vec<Offer>, metrics: Metrics) {
+pub async fn run(socket_dir: PathBuf, offers: Vec<Offer>, metrics: PluginMetrics) {
     let folder = SocketDir(socket_dir);
     let mut watch = Watch::new([folder.0.clone()]);
     folder.remove_dead_sockets().await;
@@ -97,7 +97,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
 
 struct PluginServer {
     folder: SocketDir,
-    metrics: Metrics,
+    metrics: PluginMetrics,
     sockets: watch::Sender<Sockets>,
     running: BTreeMap<String, RunningPlugin>,
     tasks: JoinSet<()>,

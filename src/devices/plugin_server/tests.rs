@@ -107,7 +107,7 @@ impl Node {
         let root = TempDir::new().unwrap();
         let socket_dir = root.path().join("k".repeat(120)).join("device-plugins");
         let (offer, receiver) = watch::channel(Resources::from([(NAME.into(), resource)]));
-        let metrics = Metrics::new(&mut Registry::default());
+        let metrics = PluginMetrics::new(&mut Registry::default());
         Self {
             offer,
             folder: SocketDir(socket_dir.clone()),

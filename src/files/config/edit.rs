@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConfigFile, Error, Live, Loaded, Source,
+    ConfigFile, ConfigSource, Error, LiveConfig, Loaded,
     parse::{Mistake, parse_with_mistakes},
 };
 use crate::text::escape;
@@ -40,7 +40,7 @@ impl LastGood {
     }
 
     /// The config that it holds. `None` if this release cannot read it.
-    pub fn restore<T: ConfigFile>(&self) -> Option<Live<T>> {
+    pub fn restore<T: ConfigFile>(&self) -> Option<LiveConfig<T>> {
         let version = Version::parse(Path::new(&self.path), &self.text).ok()?;
         Some(version.into_live(Some(self.clone())))
     }
@@ -74,8 +74,8 @@ impl<T: ConfigFile> Version<T> {
         })
     }
 
-    fn into_live(self, last_good: Option<LastGood>) -> Live<T> {
-        Live {
+    fn into_live(self, last_good: Option<LastGood>) -> LiveConfig<T> {
+        LiveConfig {
             last_good,
             ..self.loaded.into()
         }
@@ -85,10 +85,10 @@ impl<T: ConfigFile> Version<T> {
 /// The config in force once `source` has been read as `text`. It is an error only if the file is bad
 /// and `last_good` is not an earlier version of it.
 pub(super) fn apply<T: ConfigFile>(
-    source: &Source,
+    source: &ConfigSource,
     text: Result<String, Error>,
     last_good: Option<&LastGood>,
-) -> Result<Live<T>, Error> {
+) -> Result<LiveConfig<T>, Error> {
     let path = &source.path;
     let earlier = (last_good.filter(|it| it.is_from(path)))
         .and_then(|it| Some((it, Version::<T>::parse(path, &it.text).ok()?)));
@@ -125,7 +125,7 @@ pub(super) fn apply<T: ConfigFile>(
         }
         Err(error) => error.to_string(),
     };
-    Ok(Live {
+    Ok(LiveConfig {
         error: Some(error),
         ..earlier.into_live(Some(last_good.clone()))
     })

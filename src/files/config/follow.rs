@@ -6,7 +6,8 @@ use std::{io, path::Path, sync::Arc};
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
 use super::{
-    ConfigFile, Error, LastGood, Loaded, MAX_BYTES, SETTLE, SETTLE_EMPTY, Source, edit, is_special,
+    ConfigFile, ConfigSource, Error, LastGood, Loaded, MAX_BYTES, SETTLE, SETTLE_EMPTY, edit,
+    is_special,
 };
 use crate::{
     files::{
@@ -18,7 +19,7 @@ use crate::{
 
 /// The config in force.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Live<T> {
+pub struct LiveConfig<T> {
     /// The last good value. It is the same `Arc` for as long as it is equal.
     pub value: Arc<T>,
     /// The warnings of the file that `value` came from.
@@ -30,7 +31,7 @@ pub struct Live<T> {
     pub last_good: Option<LastGood>,
 }
 
-impl<T> Clone for Live<T> {
+impl<T> Clone for LiveConfig<T> {
     fn clone(&self) -> Self {
         Self {
             value: Arc::clone(&self.value),
@@ -41,7 +42,7 @@ impl<T> Clone for Live<T> {
     }
 }
 
-impl<T> From<Loaded<T>> for Live<T> {
+impl<T> From<Loaded<T>> for LiveConfig<T> {
     fn from(loaded: Loaded<T>) -> Self {
         Self {
             value: Arc::new(loaded.value),
@@ -55,7 +56,10 @@ impl<T> From<Loaded<T>> for Live<T> {
 /// Keeps `first`, which [`super::load_or_last_good`] gave for `source`, current until all receivers
 /// are dropped. They wake only when something differs. Each warning and each error, `first`'s
 /// included, and each reload is logged once.
-pub fn follow<T: ConfigFile>(source: Source, first: Live<T>) -> watch::Receiver<Live<T>> {
+pub fn follow<T: ConfigFile>(
+    source: ConfigSource,
+    first: LiveConfig<T>,
+) -> watch::Receiver<LiveConfig<T>> {
     log_warnings(&first.warnings, &[]);
     first.error.iter().for_each(|error| log_error(error));
     // A pipe can be read only once.
@@ -70,7 +74,7 @@ pub fn follow<T: ConfigFile>(source: Source, first: Live<T>) -> watch::Receiver<
     receiver
 }
 
-async fn reload<T: ConfigFile>(source: &Source, sender: &watch::Sender<Live<T>>) {
+async fn reload<T: ConfigFile>(source: &ConfigSource, sender: &watch::Sender<LiveConfig<T>>) {
     let path = &source.path;
     // The first read comes after this, and so covers the time since the load.
     let mut watch = Watch::new([path.clone()]);
@@ -123,8 +127,12 @@ fn unreadable(path: &Path, cause: io::Error) -> Error {
 }
 
 /// Returns whether `live` has changed.
-fn update<T: PartialEq>(live: &mut Live<T>, applied: Result<Live<T>, Error>, path: &Path) -> bool {
-    let mut new = applied.unwrap_or_else(|error| Live {
+fn update<T: PartialEq>(
+    live: &mut LiveConfig<T>,
+    applied: Result<LiveConfig<T>, Error>,
+    path: &Path,
+) -> bool {
+    let mut new = applied.unwrap_or_else(|error| LiveConfig {
         error: Some(error.to_string()),
         ..live.clone()
     });

@@ -1,6 +1,5 @@
 //! Loads a config file into a type, and keeps it current.
 
-mod duration;
 mod edit;
 mod follow;
 mod keys;
@@ -22,9 +21,8 @@ use serde::{
 };
 
 pub use self::{
-    duration::GoDuration,
     edit::{LastGood, TRUNCATED, is_truncated},
-    follow::{Live, follow},
+    follow::{LiveConfig, follow},
     parse::{Mistake, parse},
 };
 pub use super::yaml::Error;
@@ -50,13 +48,13 @@ pub trait ConfigFile:
 
 /// Where a config comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct ConfigSource {
     pub path: PathBuf,
     /// Whether a missing file is an error, as it is for a path that the user named.
     pub required: bool,
 }
 
-impl Source {
+impl ConfigSource {
     /// The file that the user named, or else `default` if it is there.
     pub fn new(named: Option<PathBuf>, default: &str) -> Self {
         Self {
@@ -76,7 +74,7 @@ pub struct Loaded<T> {
 /// Reads the config once. An empty file, or a missing one that is not required, gives the default.
 /// Blocks for up to two seconds on a file that has only just been truncated.
 pub fn load<T: DeserializeOwned + Default + JsonSchema>(
-    source: &Source,
+    source: &ConfigSource,
 ) -> Result<Loaded<T>, Error> {
     wait_for_rewrite(&source.path);
     match yaml::read_bytes(&source.path, MAX_BYTES) {
@@ -85,13 +83,13 @@ pub fn load<T: DeserializeOwned + Default + JsonSchema>(
     }
 }
 
-/// The config to start on. `stored` is the [`Live::last_good`] of an earlier run, and counts only if
+/// The config to start on. `stored` is the [`LiveConfig::last_good`] of an earlier run, and counts only if
 /// it is from the same path. The file is then judged as an edit of it: if the file is refused,
-/// `stored` is in force and [`Live::error`] says why. Otherwise this is as [`load`].
+/// `stored` is in force and [`LiveConfig::error`] says why. Otherwise this is as [`load`].
 pub fn load_or_last_good<T: ConfigFile>(
-    source: &Source,
+    source: &ConfigSource,
     stored: Option<&LastGood>,
-) -> Result<Live<T>, Error> {
+) -> Result<LiveConfig<T>, Error> {
     wait_for_rewrite(&source.path);
     // What a writer has put there so far means nothing. `follow` reads the file when it is done.
     let earlier =

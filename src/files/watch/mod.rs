@@ -39,7 +39,7 @@ const MAX_READS: usize = 256;
 
 /// What changed since the last report.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Changes {
+pub enum FileChanges {
     /// These did. Each is a path given to [`Watch::new`], or that joined with an entry's name.
     Paths(BTreeSet<PathBuf>),
     /// Anything may have: a watched path came or went, events were lost, or this is a poll.
@@ -74,7 +74,7 @@ impl Watch {
     }
 
     /// Waits for a change. Cancel-safe: what a dropped call had seen, the next one reports.
-    pub async fn changed(&mut self) -> Changes {
+    pub async fn changed(&mut self) -> FileChanges {
         let state = self.state.get_mut();
         loop {
             let drained = state.drain();

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::Changes;
+use super::FileChanges;
 
 /// A burst is over after this long without an event.
 pub const QUIET: Duration = Duration::from_millis(30);
@@ -17,7 +17,7 @@ pub const QUIET: Duration = Duration::from_millis(30);
 pub const MAX_DELAY: Duration = Duration::from_millis(250);
 /// A file left open counts as complete this long after its last write.
 pub const WRITE_PATIENCE: Duration = Duration::from_secs(10);
-/// More changed paths than this are reported as [`Changes::Anything`].
+/// More changed paths than this are reported as [`FileChanges::Anything`].
 pub const MAX_PATHS: usize = 4096;
 
 #[derive(Default)]
@@ -95,7 +95,7 @@ impl News {
     }
 
     /// The changes so far, if it is time to report them.
-    pub fn take(&mut self, now: Instant) -> Option<Changes> {
+    pub fn take(&mut self, now: Instant) -> Option<FileChanges> {
         let left_open = self.writing.extract_if(|_, until| *until <= now);
         for (path, _) in left_open.collect::<Vec<_>>() {
             self.touched(path, now);
@@ -103,9 +103,9 @@ impl News {
         self.burst.take_if(|burst| burst.due() <= now)?;
         let paths = mem::take(&mut self.paths);
         Some(if mem::take(&mut self.anything) {
-            Changes::Anything
+            FileChanges::Anything
         } else {
-            Changes::Paths(paths)
+            FileChanges::Paths(paths)
         })
     }
 }

@@ -16,12 +16,12 @@ use super::{
     *,
 };
 
-async fn next(watch: &mut Watch) -> Option<Changes> {
+async fn next(watch: &mut Watch) -> Option<FileChanges> {
     timeout(Duration::from_mins(1), watch.changed()).await.ok()
 }
 
-fn only(path: &Path) -> Changes {
-    Changes::Paths([path.to_owned()].into())
+fn only(path: &Path) -> FileChanges {
+    FileChanges::Paths([path.to_owned()].into())
 }
 
 /// A watched folder, and the path of a file to be in it.
@@ -86,11 +86,11 @@ async fn a_folder_is_followed_by_name_and_its_neighbours_are_ignored() {
         fs::write(top.path().join("unrelated"), "a").unwrap();
         assert_eq!(next(&mut watch).await, None);
         fs::create_dir_all(&folder).unwrap();
-        assert_eq!(next(&mut watch).await, Some(Changes::Anything));
+        assert_eq!(next(&mut watch).await, Some(FileChanges::Anything));
         fs::write(folder.join("file"), "a").unwrap();
         assert_eq!(next(&mut watch).await, Some(only(&folder.join("file"))));
         remove().unwrap();
-        assert_eq!(next(&mut watch).await, Some(Changes::Anything));
+        assert_eq!(next(&mut watch).await, Some(FileChanges::Anything));
     }
 }
 
@@ -192,7 +192,7 @@ async fn an_overflow_says_that_anything_may_have_changed() {
         writer.write_all(b"a").unwrap();
     }
     fs::write(&file, "lost").unwrap();
-    assert_eq!(next(&mut watch).await, Some(Changes::Anything));
+    assert_eq!(next(&mut watch).await, Some(FileChanges::Anything));
 }
 
 #[tokio::test(start_paused = true)]
@@ -208,7 +208,7 @@ async fn without_inotify_it_polls_until_inotify_is_back() {
     });
     for back in [false, false, true] {
         BACK.store(back, Ordering::Relaxed);
-        assert_eq!(next(&mut watch).await, Some(Changes::Anything));
+        assert_eq!(next(&mut watch).await, Some(FileChanges::Anything));
     }
     assert_eq!(next(&mut watch).await, None);
     let file = folder.path().join("file");
@@ -216,7 +216,7 @@ async fn without_inotify_it_polls_until_inotify_is_back() {
     assert_eq!(next(&mut watch).await, Some(only(&file)));
 }
 
-impl Changes {
+impl FileChanges {
     fn touches(&self, path: &Path) -> bool {
         match self {
             Self::Paths(paths) => paths.iter().any(|changed| changed.starts_with(path)),

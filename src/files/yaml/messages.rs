@@ -84,7 +84,7 @@ pub fn likeness(a: &str, b: &str) -> f64 {
 /// Unquoted text, such as `0300` or `yes`, that NFD takes for a number or a boolean, and then spells
 /// differently.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reading {
+pub struct AmbiguousScalar {
     pub place: Place,
     pub written: String,
     pub by_nfd: String,
@@ -92,7 +92,7 @@ pub struct Reading {
     pub as_written: bool,
 }
 
-impl fmt::Display for Reading {
+impl fmt::Display for AmbiguousScalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (written, by_nfd) = (shown(&self.written), shown(&self.by_nfd));
         write!(f, "{}: {written} ", self.place)?;

@@ -11,7 +11,6 @@
 mod decode;
 mod input;
 mod messages;
-mod scalar;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -23,8 +22,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use self::tree::{Node, Value};
 pub use self::{
     input::read_bytes,
-    messages::{Error, Place, Reading, UnknownKey, likeness},
-    scalar::number,
+    messages::{AmbiguousScalar, Error, Place, UnknownKey, likeness},
 };
 
 /// The largest file, in bytes: room for the NodeFeatures of some hundreds of nodes.
@@ -105,7 +103,7 @@ pub struct Decoded<T> {
     /// Keys that `T` does not have. They were ignored.
     pub unknown_keys: Vec<UnknownKey>,
     /// Unquoted text that NFD does not take as written.
-    pub readings: Vec<Reading>,
+    pub readings: Vec<AmbiguousScalar>,
     /// Keys of `T` that were given no value.
     pub blank_keys: Vec<Place>,
     /// Keys that replace an earlier one in the same map.

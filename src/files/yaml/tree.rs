@@ -7,7 +7,8 @@ use std::{
 
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, Tag};
 
-use super::{Flaw, scalar};
+use super::Flaw;
+use crate::gocompat::yaml_scalar;
 
 /// The deepest nesting of lists and maps, counting what aliases bring.
 pub const MAX_DEPTH: usize = 64;
@@ -197,7 +198,9 @@ impl Builder {
 
 fn leaf(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Value {
     let bare = style == ScalarStyle::Plain && tag.is_none();
-    if (bare && scalar::is_null(text)) || tag.is_some_and(|it| it.is_yaml_core_schema_tag("null")) {
+    if (bare && yaml_scalar::is_null(text))
+        || tag.is_some_and(|it| it.is_yaml_core_schema_tag("null"))
+    {
         return Value::Null;
     }
     let text = text.into();

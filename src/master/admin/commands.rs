@@ -23,7 +23,7 @@ use crate::{
         jobs::{Job, Jobs},
         state::STATE_OBJECT,
     },
-    queue::Lane,
+    queue::Priority,
     rules::node::Owned,
     text,
 };
@@ -124,8 +124,8 @@ impl Commands {
     /// Queues one node, or all. Returns how many.
     pub fn requeue(&self, by: &str, name: Option<String>) -> usize {
         let requeued = if let Some(name) = name {
-            self.topology.review(&name, Lane::News);
-            self.jobs.add(Job::Node(name), Lane::News);
+            self.topology.review(&name, Priority::High);
+            self.jobs.add(Job::Node(name), Priority::High);
             1
         } else {
             self.jobs.queue.requeue_failed();
@@ -146,8 +146,8 @@ impl Commands {
                 ForgetError::Unstored(error) => unchanged("node", &error),
             })?;
         info!(by, node = name, "forgot the worker");
-        self.topology.review(&name, Lane::News);
-        self.jobs.inputs_changed(name, Lane::News);
+        self.topology.review(&name, Priority::High);
+        self.jobs.inputs_changed(name, Priority::High);
         Ok(())
     }
 }

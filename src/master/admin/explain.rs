@@ -2,7 +2,7 @@
 
 use tonic::Status;
 
-use super::nodes::Nodes;
+use super::nodes::NodeQueries;
 use crate::{
     api::v1,
     master::{
@@ -10,38 +10,43 @@ use crate::{
         jobs::Job,
     },
     rules::{
-        explain::Ledger,
-        filter::Kind,
-        holds::{ItemChange, Reason},
+        explain::Explanation,
+        filter::ItemKind,
+        holds::{HoldReason, ItemChange},
         node::{self, Comparison, NodeView, Tracking},
     },
 };
 
-pub fn explain(nodes: &Nodes, request: &v1::ExplainRequest) -> Result<v1::ExplainResponse, Status> {
+pub fn explain(
+    nodes: &NodeQueries,
+    request: &v1::ExplainRequest,
+) -> Result<v1::ExplainResponse, Status> {
     let (store, name) = (&nodes.store, &request.node);
     let asked = Some(request.key.as_str()).filter(|key| !key.is_empty());
     let (inputs, rules, tracking) = (store.inputs(name), store.rules(), &store.cache.tracking);
-    let mut ledger = inputs.ledger(store, name, &rules.rows).unwrap_or_default();
+    let mut explanation = inputs
+        .explanation(store, name, &rules.rows)
+        .unwrap_or_default();
     let decision = nodes.preview(name, &inputs, &rules);
     let mut remarks = Vec::new();
     if let (Some(node), Some(decision)) = (&inputs.node, &decision) {
         let comparison = &decision.comparison;
-        compare(&mut ledger, node, tracking, asked.is_some());
+        compare(&mut explanation, node, tracking, asked.is_some());
         if inputs.settings.publish && !comparison.due.is_empty() {
             remarks
                 .push("A write is due. If it stays so, `nodemark admin status` says why.".into());
         }
         judge(
-            &mut ledger,
+            &mut explanation,
             comparison,
             inputs.changes_to_show(comparison, tracking),
         );
         if let Some(key) = startup_taint::key(&inputs) {
             let awaited = (decision.awaited.clone()).unwrap_or_else(|| nodes.unwritten(name));
-            show_startup_taint(&mut ledger, node, key, &awaited);
+            show_startup_taint(&mut explanation, node, key, &awaited);
         }
     } else {
-        ledger.items.values_mut().for_each(|item| {
+        explanation.items.values_mut().for_each(|item| {
             if item.value.take().is_some() {
                 item.state = "pending".into();
             }
@@ -55,11 +60,12 @@ pub fn explain(nodes: &Nodes, request: &v1::ExplainRequest) -> Result<v1::Explai
             crate::text::some_of(being_deleted.iter())
         ));
     }
-    let failure = nodes.jobs.queue.standing(&Job::Node(name.clone())).error;
+    let failure = nodes.jobs.queue.key_status(&Job::Node(name.clone())).error;
     let failure = failure.map(|error| format!("the last update failed: {error}"));
     Ok(v1::ExplainResponse {
         node: name.clone(),
-        items: (ledger.finish(asked)).map_err(|unknown| Status::not_found(unknown.to_string()))?,
+        items: (explanation.finish(asked))
+            .map_err(|unknown| Status::not_found(unknown.to_string()))?,
         warnings: failure
             .into_iter()
             .chain(nodes.warnings(name, &inputs, decision.as_ref()))
@@ -69,13 +75,18 @@ pub fn explain(nodes: &Nodes, request: &v1::ExplainRequest) -> Result<v1::Explai
 }
 
 /// Gives each item its value on `node`, and calls it `set` if that is ours.
-fn compare(ledger: &mut Ledger<'_>, node: &NodeView, tracking: &Tracking, with_others: bool) {
-    for kind in Kind::ALL.into_iter().filter(|_| with_others) {
+fn compare(
+    explanation: &mut Explanation<'_>,
+    node: &NodeView,
+    tracking: &Tracking,
+    with_others: bool,
+) {
+    for kind in ItemKind::ALL.into_iter().filter(|_| with_others) {
         for key in node.keys(kind) {
-            ledger.item(kind, &key);
+            explanation.item(kind, &key);
         }
     }
-    for ((kind, key), item) in &mut ledger.items {
+    for ((kind, key), item) in &mut explanation.items {
         item.value = node.value(*kind, key).map(Into::into);
         item.state = if item.value.is_some() {
             "foreign"
@@ -84,18 +95,18 @@ fn compare(ledger: &mut Ledger<'_>, node: &NodeView, tracking: &Tracking, with_o
         }
         .into();
     }
-    for kind in Kind::ALL {
+    for kind in ItemKind::ALL {
         for (key, value) in tracking.owned(node, kind) {
-            let item = ledger.item(kind, &key);
+            let item = explanation.item(kind, &key);
             (item.state, item.value) = ("set".into(), Some(value));
         }
     }
 }
 
 /// Says what becomes of each item that is not simply ours and right.
-fn judge(ledger: &mut Ledger<'_>, comparison: &Comparison, changes: Vec<ItemChange>) {
+fn judge(explanation: &mut Explanation<'_>, comparison: &Comparison, changes: Vec<ItemChange>) {
     for change in changes {
-        let item = ledger.item(change.kind, &change.key);
+        let item = explanation.item(change.kind, &change.key);
         item.reason = match (&change.before, &change.after) {
             (None, _) => "it is to be added",
             (_, None) => "it is to be removed, since nothing gives it any more",
@@ -106,19 +117,19 @@ fn judge(ledger: &mut Ledger<'_>, comparison: &Comparison, changes: Vec<ItemChan
         item.state = "pending".into();
     }
     for (change, hold) in comparison.held() {
-        let item = ledger.item(change.kind, &change.key);
+        let item = explanation.item(change.kind, &change.key);
         if hold.reason.is_delay() {
             item.state = "held".into();
             item.reason = format!("{}, but {}", item.reason, hold.reason);
         } else {
             item.reason = match hold.reason {
-                Reason::Foreign => hold.reason.to_string(),
+                HoldReason::Foreign => hold.reason.to_string(),
                 _ => format!("it stays as it is, since {}", hold.reason),
             };
             item.state = item.state.replace("set", "kept");
         }
     }
-    for ((kind, _), item) in ledger
+    for ((kind, _), item) in explanation
         .items
         .iter_mut()
         .filter(|(_, it)| it.reason.is_empty())
@@ -128,7 +139,7 @@ fn judge(ledger: &mut Ledger<'_>, comparison: &Comparison, changes: Vec<ItemChan
         item.reason = match (item.state.as_str(), &item.wanted) {
             ("set", _) if comparison.is_silent() => {
                 item.state = "kept".into();
-                Reason::Silent.to_string()
+                HoldReason::Silent.to_string()
             }
             ("foreign", None) if !comparison.is_silent() => {
                 "nodemark does not own it, and so leaves it alone".into()
@@ -141,9 +152,14 @@ fn judge(ledger: &mut Ledger<'_>, comparison: &Comparison, changes: Vec<ItemChan
     }
 }
 
-fn show_startup_taint(ledger: &mut Ledger<'_>, node: &NodeView, key: &str, awaited: &Awaited) {
+fn show_startup_taint(
+    explanation: &mut Explanation<'_>,
+    node: &NodeView,
+    key: &str,
+    awaited: &Awaited,
+) {
     for taint in node.taints.iter().filter(|taint| taint.key == key) {
-        let item = ledger.item(Kind::Taint, &format!("{key}:{}", taint.effect));
+        let item = explanation.item(ItemKind::Taint, &format!("{key}:{}", taint.effect));
         if item.wanted.is_none() {
             (item.state, item.value) = ("foreign".into(), Some(taint.value.clone()));
             item.reason = format!("it is the startup taint, and the node waits for {awaited}");

@@ -6,14 +6,14 @@ use jiff::Timestamp;
 use tonic::Status;
 use tracing::info;
 
-use super::{instead, nodes::Nodes};
+use super::{instead, nodes::NodeQueries};
 use crate::{
     api::v1,
     master::guards::cordons::{Cordon, Cordons},
 };
 
 pub struct Gpus {
-    pub nodes: Arc<Nodes>,
+    pub nodes: Arc<NodeQueries>,
     pub cordons: Arc<Cordons>,
 }
 

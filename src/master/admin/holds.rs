@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::count;
 use crate::{
     api::v1::{self, NodeSample},
-    rules::holds::{Hold, Reason},
+    rules::holds::{Hold, HoldReason},
     text,
 };
 
@@ -15,8 +15,8 @@ const MAX_KEYS: usize = 10;
 
 #[derive(Default)]
 pub struct HoldTally {
-    causes: BTreeMap<Reason, Cause>,
-    /// How many nodes have a hold, by [`Reason::name`].
+    causes: BTreeMap<HoldReason, Cause>,
+    /// How many nodes have a hold, by [`HoldReason::name`].
     pub nodes: BTreeMap<String, u32>,
     pub contested_keys: usize,
     /// Each as its object and its name.
@@ -37,8 +37,8 @@ impl HoldTally {
         for (hold, changes) in holds {
             names.insert(hold.reason.name());
             match &hold.reason {
-                Reason::Rival(_) | Reason::Flapping => self.contested_keys += 1,
-                Reason::BrokenRule(it) => {
+                HoldReason::Rival(_) | HoldReason::Flapping => self.contested_keys += 1,
+                HoldReason::BrokenRule(it) => {
                     self.broken_rules
                         .insert((it.object.clone(), it.rule.clone()));
                 }
@@ -65,7 +65,7 @@ impl HoldTally {
 
     /// The widest first.
     pub fn summaries(&self) -> Vec<v1::HoldSummary> {
-        let summary = |(reason, cause): (&Reason, &Cause)| v1::HoldSummary {
+        let summary = |(reason, cause): (&HoldReason, &Cause)| v1::HoldSummary {
             reason: reason.name().into(),
             message: reason.to_string(),
             keys: cause.keys.iter().cloned().collect(),
@@ -76,7 +76,7 @@ impl HoldTally {
     }
 
     /// A line for each cause, the widest first. `is_shown` also gets how many changes it keeps back.
-    pub fn lines(&self, is_shown: impl Fn(&Reason, usize) -> bool) -> Vec<String> {
+    pub fn lines(&self, is_shown: impl Fn(&HoldReason, usize) -> bool) -> Vec<String> {
         let shown = self
             .widest_first()
             .into_iter()
@@ -86,7 +86,7 @@ impl HoldTally {
             .collect()
     }
 
-    fn widest_first(&self) -> Vec<(&Reason, &Cause)> {
+    fn widest_first(&self) -> Vec<(&HoldReason, &Cause)> {
         let mut causes = Vec::from_iter(&self.causes);
         causes.sort_by_key(|(_, cause)| std::cmp::Reverse(cause.nodes.count));
         causes
@@ -94,10 +94,10 @@ impl HoldTally {
 }
 
 /// `label a, label b: held, since REASON`
-pub fn describe(reason: &Reason, keys: &BTreeSet<String>) -> String {
+pub fn describe(reason: &HoldReason, keys: &BTreeSet<String>) -> String {
     match reason {
         _ if keys.is_empty() => reason.to_string(),
-        Reason::Brake { .. } => format!("{}: {reason}", text::some_of(keys.iter())),
+        HoldReason::Brake { .. } => format!("{}: {reason}", text::some_of(keys.iter())),
         _ if keys.iter().all(|key| reason.to_string().contains(key)) => {
             format!("{reason}; the Node keeps what it has")
         }

@@ -12,7 +12,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::{explain::explain, nodes::Nodes, plan::plan};
+use super::{explain::explain, nodes::NodeQueries, plan::plan};
 use crate::api::v1;
 
 /// More than the largest object in a default etcd.
@@ -22,13 +22,13 @@ const WAIT: Duration = Duration::from_secs(15);
 const DEADLINE: Duration = Duration::from_secs(20);
 
 pub struct Inspector {
-    nodes: Arc<Nodes>,
+    nodes: Arc<NodeQueries>,
     explaining: Arc<Semaphore>,
     planning: Arc<Semaphore>,
 }
 
 impl Inspector {
-    pub fn new(nodes: Arc<Nodes>) -> Self {
+    pub fn new(nodes: Arc<NodeQueries>) -> Self {
         Self {
             nodes,
             explaining: Arc::new(Semaphore::new(1)),

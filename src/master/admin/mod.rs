@@ -17,13 +17,15 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use self::{commands::Commands, gpus::Gpus, inspector::Inspector, nodes::Nodes, status::Overview};
-use crate::{rules::names, text};
+use self::{
+    commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries, status::Overview,
+};
+use crate::{features::names, text};
 
 /// The admin services of one term as leader.
 pub struct Admin {
     pub overview: Overview,
-    pub nodes: Arc<Nodes>,
+    pub nodes: Arc<NodeQueries>,
     pub inspector: Inspector,
     pub gpus: Gpus,
     pub commands: Commands,

@@ -10,7 +10,7 @@ use tonic::Status;
 use super::{count, holds, selector::LabelSelector, shown, time};
 use crate::{
     api::v1,
-    features::Reading,
+    features::{SetState, names},
     master::{
         cache::{Inputs, Rules, Store},
         controllers::node::{
@@ -24,10 +24,9 @@ use crate::{
         jobs::{Job, Jobs},
     },
     rules::{
-        filter::Kind,
-        holds::Reason,
-        names,
-        node::{self, Speaker},
+        filter::ItemKind,
+        holds::HoldReason,
+        node::{self, ReportSource},
     },
     text,
 };
@@ -43,14 +42,14 @@ pub const STATES: [&str; 7] = [
     "current",
 ];
 
-pub struct Nodes {
+pub struct NodeQueries {
     pub store: Arc<Store>,
     pub jobs: Jobs,
     pub brake: Arc<Brake>,
     pub memories: Arc<NodeMemories>,
 }
 
-impl Nodes {
+impl NodeQueries {
     pub fn must_exist(&self, name: &str) -> Result<(), Status> {
         let names = self.store.node_names();
         if names.contains(name) {
@@ -95,7 +94,7 @@ impl Nodes {
                 "there is no state \"{shown}\"{hint}"
             )));
         }
-        let no_labels = node::Pairs::default();
+        let no_labels = node::SharedMap::default();
         let mut found = self.store.node_names().into_iter().filter_map(|name| {
             let inputs = (name > request.after).then(|| self.store.inputs(&name))?;
             let is_asked = |state| request.states.iter().any(|asked| asked == state);
@@ -117,14 +116,14 @@ impl Nodes {
     /// All of [`STATES`] that hold, which is at least one.
     fn states(&self, name: &str, inputs: &Inputs) -> Vec<&'static str> {
         let job = Job::Node(name.into());
-        let standing = self.jobs.queue.standing(&job);
+        let key_status = self.jobs.queue.key_status(&job);
         let holds = [
             inputs.node.is_none(),
-            standing.failed,
-            inputs.speaker().is_none(),
+            key_status.failed,
+            inputs.report_source().is_none(),
             !self.brake.counts.lock().held_on(name).is_empty(),
-            standing.in_hand,
-            standing.queued,
+            key_status.in_flight,
+            key_status.queued,
         ];
         let holds = holds.into_iter().chain([!holds.contains(&true)]);
         let states = STATES.into_iter().zip(holds);
@@ -144,7 +143,7 @@ impl Nodes {
     /// Why a node that lacks nothing else still has the startup taint.
     pub(super) fn unwritten(&self, name: &str) -> Awaited {
         Awaited::Labels(
-            match self.jobs.queue.standing(&Job::Node(name.into())).error {
+            match self.jobs.queue.key_status(&Job::Node(name.into())).error {
                 Some(error) => format!("the last update failed: {error}"),
                 None => "a write is due, which a pause or a long queue may hold up".into(),
             },
@@ -160,8 +159,8 @@ impl Nodes {
     }
 
     fn failure(&self, job: &Job) -> Option<String> {
-        let standing = self.jobs.queue.standing(job);
-        standing.error.filter(|_| standing.failed)
+        let key_status = self.jobs.queue.key_status(job);
+        key_status.error.filter(|_| key_status.failed)
     }
 
     fn worker_warnings(&self, name: &str, inputs: &Inputs) -> Vec<String> {
@@ -179,13 +178,13 @@ impl Nodes {
     }
 
     fn summary(&self, name: &str, inputs: &Inputs) -> v1::NodeSummary {
-        let standing = self.jobs.queue.standing(&Job::Node(name.into()));
-        let speaker = inputs.speaker();
-        let worker = match speaker {
+        let key_status = self.jobs.queue.key_status(&Job::Node(name.into()));
+        let report_source = inputs.report_source();
+        let worker = match report_source {
             _ if inputs.worker.connected => "connected",
-            Some(Speaker::Worker | Speaker::WorkerOverNfd) => "disconnected",
-            Some(Speaker::NfdWorker) => "nfd",
-            Some(Speaker::Nobody) | None => "none",
+            Some(ReportSource::Worker | ReportSource::WorkerOverNfd) => "disconnected",
+            Some(ReportSource::NfdWorker) => "nfd",
+            Some(ReportSource::Nobody) | None => "none",
         };
         v1::NodeSummary {
             name: name.into(),
@@ -198,8 +197,8 @@ impl Nodes {
                 .map(|report| report.worker_version.clone())
                 .unwrap_or_default(),
             reported_at: time(inputs.worker.reported_at),
-            owned_labels: count(self.owned(inputs, Kind::Label).len()),
-            error: standing.error.unwrap_or_default(),
+            owned_labels: count(self.owned(inputs, ItemKind::Label).len()),
+            error: key_status.error.unwrap_or_default(),
         }
     }
 
@@ -208,8 +207,8 @@ impl Nodes {
         let report = self.store.worker(name).report;
         let readings = report.iter().flat_map(|report| report.features.iter());
         let found = readings.filter_map(|(set, reading)| match reading {
-            Reading::Found(found) => Some((set.into(), found.as_ref().into())),
-            Reading::Unknown(_) | Reading::Absent => None,
+            SetState::Found(found) => Some((set.into(), found.as_ref().into())),
+            SetState::Unknown(_) | SetState::Absent => None,
         });
         found.collect()
     }
@@ -219,10 +218,10 @@ impl Nodes {
         let owned = |kind| self.owned(&inputs, kind).into_iter();
         let mut detail = v1::NodeDetail {
             summary: Some(self.summary(name, &inputs)),
-            labels: owned(Kind::Label).collect(),
-            annotations: owned(Kind::Annotation).collect(),
-            resources: owned(Kind::Resource).collect(),
-            taints: owned(Kind::Taint)
+            labels: owned(ItemKind::Label).collect(),
+            annotations: owned(ItemKind::Annotation).collect(),
+            resources: owned(ItemKind::Resource).collect(),
+            taints: owned(ItemKind::Taint)
                 .map(|(identity, value)| node::format_taint(&identity, &value))
                 .collect(),
             warnings: self.warnings(
@@ -235,11 +234,13 @@ impl Nodes {
         };
         for (set, reading) in inputs.features().unwrap_or_default().iter() {
             match reading {
-                Reading::Found(found) => {
+                SetState::Found(found) => {
                     drop(detail.features.insert(set.into(), found.as_ref().into()));
                 }
-                Reading::Unknown(reason) => drop(detail.unknown.insert(set.into(), reason.clone())),
-                Reading::Absent => {}
+                SetState::Unknown(reason) => {
+                    drop(detail.unknown.insert(set.into(), reason.clone()))
+                }
+                SetState::Absent => {}
             }
         }
         detail
@@ -254,7 +255,7 @@ impl Nodes {
     ) -> Vec<String> {
         let mut warnings = self.worker_warnings(name, inputs);
         let Some(decision) = decision else {
-            let desired = inputs.desire(&self.store.rules());
+            let desired = inputs.compute(&self.store.rules());
             warnings.extend(desired.iter().flat_map(|(desired, _)| desired.warnings()));
             return warnings;
         };
@@ -267,11 +268,11 @@ impl Nodes {
         let (comparison, mut told) = (&decision.comparison, std::collections::HashSet::new());
         for hold in comparison.holds() {
             warnings.extend(match (&hold.reason, &inputs.distrusted) {
-                (Reason::Foreign, _) => None,
-                (Reason::Silent, Some(key)) => Some(format!(
+                (HoldReason::Foreign, _) => None,
+                (HoldReason::Silent, Some(key)) => Some(format!(
                     "the Node is left untouched until nodemark's worker reports: under restrictions.denyNodeFeatureLabels, NodeFeature {key} does not count as NFD's worker's, since it is in another namespace"
                 )),
-                (Reason::Silent, None) => Some(format!(
+                (HoldReason::Silent, None) => Some(format!(
                     "the Node is left untouched until its worker reports; if that is gone for good, run `nodemark admin forget {name}`"
                 )),
                 (reason, _) => Some(holds::describe(reason, &hold.scope.describe().into_iter().collect())),
@@ -283,7 +284,7 @@ impl Nodes {
         warnings
     }
 
-    fn owned(&self, inputs: &Inputs, kind: Kind) -> Vec<(String, String)> {
+    fn owned(&self, inputs: &Inputs, kind: ItemKind) -> Vec<(String, String)> {
         inputs
             .node
             .as_ref()

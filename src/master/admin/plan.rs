@@ -7,7 +7,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{
-    inspector::too_slow, nodes::Nodes, proposal::Proposal, tally::Tally, unknown_sets::KnownSets,
+    inspector::too_slow, nodes::NodeQueries, proposal::Proposal, tally::Tally,
+    unknown_sets::KnownSets,
 };
 use crate::{
     api::v1,
@@ -15,7 +16,7 @@ use crate::{
 };
 
 pub fn plan(
-    nodes: &Nodes,
+    nodes: &NodeQueries,
     request: &v1::PlanRequest,
     cancel: &CancellationToken,
 ) -> Result<v1::PlanResponse, Status> {

@@ -14,11 +14,13 @@ use crate::{
         nfd::{self, NodeFeatureRuleSpec},
         v1,
     },
+    features::names,
+    gocompat::pattern,
     master::{
         cache::{RuleRow, Rules, Store},
         key::ObjectKey,
     },
-    rules::{self, RuleSet, filter::Kind, names, pattern},
+    rules::{self, RuleSet, filter::ItemKind},
     text,
 };
 
@@ -145,12 +147,12 @@ fn check_cost(rules: &[&nfd::Rule]) -> Result<(), Status> {
     Ok(())
 }
 
-fn gives(rule: &nfd::Rule, kind: Kind) -> bool {
+fn gives(rule: &nfd::Rule, kind: ItemKind) -> bool {
     match kind {
-        Kind::Label => !rule.labels.is_empty() || !rule.labels_template.is_empty(),
-        Kind::Annotation => !rule.annotations.is_empty(),
-        Kind::Resource => !rule.extended_resources.is_empty(),
-        Kind::Taint => !rule.taints.is_empty(),
+        ItemKind::Label => !rule.labels.is_empty() || !rule.labels_template.is_empty(),
+        ItemKind::Annotation => !rule.annotations.is_empty(),
+        ItemKind::Resource => !rule.extended_resources.is_empty(),
+        ItemKind::Taint => !rule.taints.is_empty(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{rules::names, rules::node::Pairs, text};
+use crate::{features::names, rules::node::SharedMap, text};
 
 const MAX_BYTES: usize = 4096;
 
@@ -19,7 +19,7 @@ struct Term {
 }
 
 impl LabelSelector {
-    pub fn matches(&self, labels: &Pairs) -> bool {
+    pub fn matches(&self, labels: &SharedMap) -> bool {
         self.0.iter().all(|term| {
             let is_listed = |value| term.values.as_ref().is_none_or(|all| all.contains(value));
             labels.get(&term.key).is_some_and(is_listed) != term.is_negated

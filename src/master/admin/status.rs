@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{count, holds::HoldTally, nodes::Nodes, time, unknown_sets::KnownSets};
+use super::{count, holds::HoldTally, nodes::NodeQueries, time, unknown_sets::KnownSets};
 use crate::{
     api::v1,
-    files::config::Live,
+    files::config::LiveConfig,
     master::{
-        cache::{Rivalry, Store},
+        cache::{NfdMasterActivity, Store},
         config::MasterConfig,
         guards::{
             brake::{self, Brake},
@@ -30,7 +30,7 @@ use crate::{
     ops::VERSION,
     rules::{
         RuleSet,
-        holds::{Eviction, Reason},
+        holds::{Eviction, HoldReason},
     },
     text::some_of,
 };
@@ -43,14 +43,14 @@ const RIVAL_MEMORY: Duration = Duration::from_mins(10);
 
 pub struct Overview {
     pub store: Arc<Store>,
-    pub nodes: Arc<Nodes>,
+    pub nodes: Arc<NodeQueries>,
     pub jobs: Jobs,
     pub pause: Arc<PauseControl>,
     pub pool_size: Arc<PoolSize>,
     pub brake: Arc<Brake>,
     pub lost_objects: Arc<LostObjects>,
     pub cordons: Arc<Cordons>,
-    pub config: watch::Receiver<Live<MasterConfig>>,
+    pub config: watch::Receiver<LiveConfig<MasterConfig>>,
     pub max_qps: u32,
     /// A signal has come.
     pub ending: CancellationToken,
@@ -82,7 +82,7 @@ impl Overview {
             parallelism: count(self.pool_size.get().0.get()),
             max_qps: self.max_qps,
             queued: count(counts.queued),
-            updating: count(counts.in_hand),
+            updating: count(counts.in_flight),
             failed: count(counts.failed),
             pending_deletions: count(being_deleted),
             shadow: cache.settings().shadow,
@@ -99,12 +99,12 @@ impl Overview {
 
     fn add_rival(&self, status: &mut v1::Status) {
         let cache = &self.store.cache;
-        let Rivalry { named, strip } = cache.nodes.rivalry();
+        let NfdMasterActivity { named, strip } = cache.nodes.nfd_master_activity();
         // A standby cannot tell the leader's writes from anyone else's. And until an update is over,
         // what looks like a strip may be its own write.
         let strip = strip.filter(|write| {
             write.seen > self.began
-                && !(self.jobs.queue.standing(&Job::Node(write.node.clone()))).in_hand
+                && !(self.jobs.queue.key_status(&Job::Node(write.node.clone()))).in_flight
         });
         let suspects = [
             ("NFD's master", named),
@@ -205,7 +205,7 @@ impl Overview {
             let inputs = self.store.inputs(&name);
             status.nodes += u32::from(inputs.node.is_some());
             status.connected += u32::from(inputs.worker.connected);
-            status.silent += u32::from(inputs.speaker().is_none());
+            status.silent += u32::from(inputs.report_source().is_none());
             status.unhealthy_devices += count(inputs.worker.devices.ailing().count());
             has_topology |= inputs.worker.topology.is_published();
             inputs.each_features(|features| sets.add(features));
@@ -235,8 +235,8 @@ impl Overview {
             problems.extend(of_group.map(|it| ("NodeFeatureGroup", it)));
         }
         let unreadable = rules.rows.iter().filter(|row| row.error.is_some()).count();
-        let is_listed = |reason: &Reason, _| match reason {
-            Reason::Silent | Reason::Foreign | Reason::Brake { .. } => false,
+        let is_listed = |reason: &HoldReason, _| match reason {
+            HoldReason::Silent | HoldReason::Foreign | HoldReason::Brake { .. } => false,
             _ => !rules.holds.iter().any(|hold| hold.reason == *reason),
         };
         let mut lines = holds.lines(is_listed);

@@ -12,8 +12,8 @@ use crate::{
     rules::{
         RuleError,
         desired::Desired,
-        filter::Kind,
-        holds::{Eviction, ItemChange, Reason},
+        filter::ItemKind,
+        holds::{Eviction, HoldReason, ItemChange},
         node::{Comparison, NodeView},
     },
 };
@@ -47,7 +47,7 @@ pub struct Tally {
     changed: NodeSample,
     silent: NodeSample,
     in_doubt: NodeSample,
-    changes: BTreeMap<(Action, Kind, String), BTreeMap<Values, NodeSample>>,
+    changes: BTreeMap<(Action, ItemKind, String), BTreeMap<Values, NodeSample>>,
     added_labels: usize,
     errors: BTreeMap<RuleError, NodeSample>,
     warnings: BTreeMap<String, NodeSample>,
@@ -105,7 +105,7 @@ impl Tally {
             self.in_doubt.add(name);
         }
         for (change, hold) in comparison.held() {
-            if let Reason::Brake { eviction, .. } = &hold.reason {
+            if let HoldReason::Brake { eviction, .. } = &hold.reason {
                 let what = ((change.kind, change.key.clone()), change.after.is_some());
                 self.braked.entry(what).or_insert((eviction.clone(), 0)).1 += 1;
             }
@@ -168,7 +168,7 @@ impl Tally {
             _ => Action::Change,
         };
         let what = (action, kind, key);
-        if (action, kind) == (Action::Add, Kind::Label) && !self.changes.contains_key(&what) {
+        if (action, kind) == (Action::Add, ItemKind::Label) && !self.changes.contains_key(&what) {
             if self.added_labels == MAX_ADDED_LABELS {
                 self.cut.insert("added labels");
                 return;
@@ -234,10 +234,10 @@ impl Tally {
             .cut
             .iter()
             .map(|what| format!("there are more {what} than are listed"));
-        let is_listed = |reason: &Reason, changes| match reason {
-            Reason::Silent | Reason::Foreign | Reason::Brake { .. } => false,
+        let is_listed = |reason: &HoldReason, changes| match reason {
+            HoldReason::Silent | HoldReason::Foreign | HoldReason::Brake { .. } => false,
             // It is among the plan's errors already.
-            Reason::BrokenRule(_) => changes > 0,
+            HoldReason::BrokenRule(_) => changes > 0,
             _ => true,
         };
         let held = self.holds.lines(is_listed);
@@ -335,7 +335,7 @@ mod tests {
     fn values_and_keys_that_differ_on_every_node_are_bounded_and_still_counted() {
         let mut tally = Tally::default();
         let add = |key: &str, value: &str| ItemChange {
-            kind: Kind::Label,
+            kind: ItemKind::Label,
             key: key.into(),
             before: None,
             after: Some(value.into()),

@@ -4,9 +4,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
-    features::{BUILT_IN_SETS, Features},
+    features::{BUILT_IN_SETS, Features, names},
     master::cache::RuleRow,
-    rules::names,
     text,
 };
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{devices::MAX_AILMENT_BYTES, sets::Measured};
+use super::{devices::MAX_AILMENT_BYTES, sets::SizedSet};
 use crate::{
     api::{
         sets::{
@@ -11,7 +11,7 @@ use crate::{
         },
         v1::{self, set_reading::State},
     },
-    features::{FeatureSet, Features, LabelHold, Packed, Reading},
+    features::{FeatureSet, Features, LabelHold, Packed, SetState},
     text,
 };
 
@@ -22,7 +22,7 @@ const MAX_GPU_NAME_BYTES: usize = 96;
 
 /// A worker's report, as the master holds it.
 #[derive(Debug, PartialEq)]
-pub struct HeldReport {
+pub struct StoredReport {
     pub features: Features,
     /// The labels are its attributes.
     pub labels: Arc<FeatureSet>,
@@ -35,7 +35,7 @@ pub struct HeldReport {
     pub worker_version: String,
 }
 
-impl HeldReport {
+impl StoredReport {
     /// Whether a Node would be the same under both. Warnings and the version make no difference.
     pub fn has_same_effect(&self, other: &Self) -> bool {
         (&self.features, &self.labels, &self.origins)
@@ -45,7 +45,7 @@ impl HeldReport {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum NotTaken {
+pub enum ReportRejection {
     Missing(Vec<Digest>),
     Refused(String),
 }
@@ -54,14 +54,14 @@ pub enum NotTaken {
 pub fn admit(
     report: v1::Report,
     boot_id: Option<String>,
-    find: impl Fn(&Digest) -> Option<Measured>,
-) -> Result<HeldReport, NotTaken> {
+    find: impl Fn(&Digest) -> Option<SizedSet>,
+) -> Result<StoredReport, ReportRejection> {
     let sets = report.sets.len() + usize::from(report.origins.is_some());
     within("feature sets", sets, MAX_REPORT_SETS)?;
     let mut tally = Tally::default();
     let labels = report
         .labels
-        .ok_or_else(|| NotTaken::Refused("the report names no set of labels".into()))?;
+        .ok_or_else(|| ReportRejection::Refused("the report names no set of labels".into()))?;
     let labels = tally.resolve(&labels, &find)?;
     let origins = report.origins.map(|named| tally.resolve(&named, &find));
     let origins = origins.transpose()?.flatten();
@@ -70,10 +70,10 @@ pub fn admit(
     for (name, reading) in report.sets {
         within("bytes in the name of a set", name.len(), MAX_NAME_BYTES)?;
         let reading = match reading.state {
-            Some(State::Found(set)) => tally.resolve(&set, &find)?.map(Reading::Found),
+            Some(State::Found(set)) => tally.resolve(&set, &find)?.map(SetState::Found),
             Some(State::Absent(_)) => None,
-            Some(State::Unknown(reason)) => Some(Reading::Unknown(showable(&reason))),
-            None => Some(Reading::Unknown(
+            Some(State::Unknown(reason)) => Some(SetState::Unknown(showable(&reason))),
+            None => Some(SetState::Unknown(
                 "the worker sent a state that this master does not know".into(),
             )),
         };
@@ -85,7 +85,7 @@ pub fn admit(
     within("bytes", tally.bytes, MAX_REPORT_BYTES)?;
     within("elements", tally.elements, MAX_REPORT_ELEMENTS)?;
     let Some(labels) = labels.filter(|_| tally.missing.is_empty()) else {
-        return Err(NotTaken::Missing(tally.missing));
+        return Err(ReportRejection::Missing(tally.missing));
     };
     within(
         "labels",
@@ -93,7 +93,7 @@ pub fn admit(
         MAX_REPORT_LABELS,
     )?;
     let features: Features = features.into_iter().collect();
-    Ok(HeldReport {
+    Ok(StoredReport {
         holds: match report.holds {
             Some(told) => LabelHold::bounded(told.holds.into_iter().map(label_hold).collect()),
             None if origins.is_some() => untold_holds(&features),
@@ -161,10 +161,11 @@ impl Tally {
     fn resolve(
         &mut self,
         named: &v1::SetRef,
-        find: impl Fn(&Digest) -> Option<Measured>,
-    ) -> Result<Option<Arc<FeatureSet>>, NotTaken> {
-        let digest = Digest::try_from(named.digest.as_slice())
-            .map_err(|_| NotTaken::Refused("a digest is not the 32 bytes of a SHA-256".into()))?;
+        find: impl Fn(&Digest) -> Option<SizedSet>,
+    ) -> Result<Option<Arc<FeatureSet>>, ReportRejection> {
+        let digest = Digest::try_from(named.digest.as_slice()).map_err(|_| {
+            ReportRejection::Refused("a digest is not the 32 bytes of a SHA-256".into())
+        })?;
         let found = find(&digest);
         // The worker's word for a size counts only until the set is here.
         let claimed = (usize::try_from(named.size).unwrap_or(usize::MAX), 0);
@@ -180,9 +181,9 @@ impl Tally {
     }
 }
 
-fn within(what: &str, count: usize, limit: usize) -> Result<(), NotTaken> {
+fn within(what: &str, count: usize, limit: usize) -> Result<(), ReportRejection> {
     if count > limit {
-        return Err(NotTaken::Refused(format!(
+        return Err(ReportRejection::Refused(format!(
             "the report has {count} {what}; the limit is {limit}"
         )));
     }

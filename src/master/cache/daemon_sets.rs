@@ -8,11 +8,11 @@ use k8s_openapi::api::{
 };
 use parking_lot::Mutex;
 
-use super::{Change, Row, Table};
+use super::{Row, Table, WatchUpdate};
 use crate::{
     features::Attributes,
     master::key::ObjectKey,
-    rules::{filter::Kind, holds::ItemChange, node::Pairs},
+    rules::{filter::ItemKind, holds::ItemChange, node::SharedMap},
 };
 
 #[derive(Default)]
@@ -23,12 +23,12 @@ pub struct DaemonSets {
 
 impl DaemonSets {
     /// Returns whether anything that decides evictions has changed.
-    pub(super) fn apply(&self, change: Change<DaemonSetRow>) -> bool {
+    pub(super) fn apply(&self, change: WatchUpdate<DaemonSetRow>) -> bool {
         let was_listed = self.why_unlisted().is_none();
         match &change {
-            Change::Unlisted(cause) => *self.unlisted.lock() = Some(cause.clone()),
-            Change::Replace(_) => *self.unlisted.lock() = None,
-            Change::Put(..) | Change::Delete(_) => {}
+            WatchUpdate::Unlisted(cause) => *self.unlisted.lock() = Some(cause.clone()),
+            WatchUpdate::Replace(_) => *self.unlisted.lock() = None,
+            WatchUpdate::Put(..) | WatchUpdate::Delete(_) => {}
         }
         !self.rows.apply(change).is_empty() || was_listed != self.why_unlisted().is_none()
     }
@@ -84,17 +84,17 @@ impl DaemonSetRow {
 
     /// Whether `change` is of a label that decides which nodes it selects.
     pub fn requires(&self, change: &ItemChange) -> bool {
-        change.kind == Kind::Label && self.required_keys.contains(&change.key)
+        change.kind == ItemKind::Label && self.required_keys.contains(&change.key)
     }
 
     /// Whether `change` is of a label that it requires or prefers.
     pub fn names(&self, change: &ItemChange) -> bool {
         self.requires(change)
-            || (change.kind == Kind::Label && self.preferred_keys.contains(&change.key))
+            || (change.kind == ItemKind::Label && self.preferred_keys.contains(&change.key))
     }
 
     /// Whether it selects a node that has `labels`, and would not after `changes`.
-    pub fn would_leave(&self, node: &str, labels: &Pairs, changes: &[ItemChange]) -> bool {
+    pub fn would_leave(&self, node: &str, labels: &SharedMap, changes: &[ItemChange]) -> bool {
         let changes: Vec<_> = changes.iter().filter(|it| self.requires(it)).collect();
         let before = |key: &str| labels.get(key).map(String::as_str);
         let after = |key: &str| match changes.iter().find(|change| change.key == key) {

@@ -18,7 +18,7 @@ const WINDOW: Duration = Duration::from_mins(1);
 const EVENT_LIFE: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct State {
+pub struct HealthState {
     /// `None` if the device has recovered.
     pub ailment: Option<String>,
     pub since: Timestamp,
@@ -27,15 +27,15 @@ pub struct State {
 /// One node's devices that are unhealthy or have been, by ID.
 #[derive(Clone, Debug, Default)]
 pub struct Devices {
-    states: Arc<BTreeMap<String, State>>,
+    states: Arc<BTreeMap<String, HealthState>>,
     /// When the window of Events began, and how many it has had.
     told: Option<(Instant, usize)>,
 }
 
 /// The devices that changed in the same way at the same time.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Change {
-    pub state: State,
+pub struct HealthChange {
+    pub state: HealthState,
     pub ids: Vec<String>,
 }
 
@@ -47,10 +47,10 @@ impl Devices {
     }
 
     /// Returns the changes that are to be told.
-    pub fn update(&mut self, health: v1::DeviceHealth, now: Timestamp) -> Vec<Change> {
+    pub fn update(&mut self, health: v1::DeviceHealth, now: Timestamp) -> Vec<HealthChange> {
         let states = health.devices.into_iter().take(MAX_DEVICES).map(|device| {
             let ailment = Some(showable(&device.ailment, MAX_AILMENT_BYTES));
-            let state = State {
+            let state = HealthState {
                 ailment: ailment.filter(|ailment| !ailment.is_empty()),
                 since: Timestamp::from_millisecond(device.since_unix_ms).unwrap_or(now),
             };
@@ -69,16 +69,16 @@ impl Devices {
 }
 
 fn changes(
-    before: &BTreeMap<String, State>,
-    after: &BTreeMap<String, State>,
+    before: &BTreeMap<String, HealthState>,
+    after: &BTreeMap<String, HealthState>,
     now: Timestamp,
-) -> Vec<Change> {
-    let is_news = |(id, state): &(&String, &State)| match before.get(*id) {
+) -> Vec<HealthChange> {
+    let is_news = |(id, state): &(&String, &HealthState)| match before.get(*id) {
         Some(earlier) => earlier.ailment != state.ailment,
         None => state.ailment.is_some() || now.duration_since(state.since) < EVENT_LIFE,
     };
     // A worker that has restarted does not list what has been well since it started.
-    let well = State {
+    let well = HealthState {
         ailment: None,
         since: now,
     };
@@ -87,11 +87,11 @@ fn changes(
         .filter(|(id, state)| state.ailment.is_some() && !after.contains_key(*id))
         .map(|(id, _)| (id, &well));
 
-    let mut changes: Vec<Change> = Vec::new();
+    let mut changes: Vec<HealthChange> = Vec::new();
     for (id, state) in after.iter().filter(is_news).chain(unlisted) {
         match changes.iter_mut().find(|change| change.state == *state) {
             Some(change) => change.ids.push(id.clone()),
-            None => changes.push(Change {
+            None => changes.push(HealthChange {
                 state: state.clone(),
                 ids: vec![id.clone()],
             }),
@@ -117,7 +117,7 @@ mod tests {
             devices: listed.collect(),
         };
         let changes = devices.update(health, Timestamp::from_millisecond(NOW).unwrap());
-        let line = |Change { state, ids }| {
+        let line = |HealthChange { state, ids }| {
             let ailment = state.ailment.as_deref().unwrap_or("well");
             format!("{}: {ailment}", ids.join("+"))
         };

@@ -23,20 +23,21 @@ use std::sync::{Arc, Weak};
 use parking_lot::RwLock;
 
 pub use self::{
-    admission::{HeldReport, NotTaken, admit, bounded_gpus, showable},
+    admission::{ReportRejection, StoredReport, admit, bounded_gpus, showable},
     inputs::{GPU_RESOURCES, Inputs, Rules, Store, is_difference},
     node_object::NodeObject,
-    nodes::{NodeChange, Rivalry, find_node},
+    nodes::{NfdMasterActivity, NodeChange, find_node},
     objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
-    reports::{Identity, StreamId, Superseded},
+    reports::{NodeIdentity, StreamId, Superseded},
     sets::SetPool,
-    table::{Change, Edit, Row, Table},
+    table::{Edit, Row, Table, WatchUpdate},
     watch_handlers::CacheEvent,
 };
 use self::{
-    daemon_sets::DaemonSets, nodes::Nodes, retained::Retained, topology::Published, watch::Watches,
+    daemon_sets::DaemonSets, nodes::NodeCache, retained::Retained, topology::Published,
+    watch::Watches,
 };
-use super::{config::Settings, events::Subject};
+use super::{config::Settings, events::EventSubject};
 use crate::rules::node::Tracking;
 
 /// Hears of each change once the cache has it.
@@ -49,7 +50,7 @@ pub struct Cache {
     pub namespace: String,
     pub tracking: Tracking,
     pub sets: SetPool,
-    pub nodes: Nodes,
+    pub nodes: NodeCache,
     pub features: Retained<FeatureRow>,
     pub rules: Retained<RuleRow>,
     pub groups: Table<GroupRow>,
@@ -67,7 +68,7 @@ impl Cache {
     pub fn new(namespace: String, tracking: Tracking, settings: Settings) -> Self {
         Self {
             namespace,
-            nodes: Nodes::new(tracking.clone()),
+            nodes: NodeCache::new(tracking.clone()),
             tracking,
             sets: SetPool::default(),
             features: Retained::default(),
@@ -111,7 +112,7 @@ impl Cache {
     }
 
     /// The Node, as an Event names it.
-    pub fn node_subject(&self, name: &str) -> Subject {
-        Subject::of_node(name, self.nodes.get(name).map(|node| node.uid.clone()))
+    pub fn node_subject(&self, name: &str) -> EventSubject {
+        EventSubject::of_node(name, self.nodes.get(name).map(|node| node.uid.clone()))
     }
 }

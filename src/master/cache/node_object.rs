@@ -14,7 +14,7 @@ use crate::{
         cluster::{FIELD_MANAGER, WriteRequest},
         nfd::Taint,
     },
-    rules::node::{Endpoint, NodeView, Owned, Pairs, Patch},
+    rules::node::{Endpoint, NodeView, Owned, Patch, SharedMap},
 };
 
 /// The field manager that the API server makes of its user agent.
@@ -45,8 +45,8 @@ struct Metadata {
     uid: Option<String>,
     resource_version: Option<String>,
     creation_timestamp: Option<Timestamp>,
-    labels: Option<Pairs>,
-    annotations: Option<Pairs>,
+    labels: Option<SharedMap>,
+    annotations: Option<SharedMap>,
     managed_fields: Option<Vec<Manager>>,
 }
 
@@ -65,8 +65,8 @@ struct Spec {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
-    capacity: Pairs,
-    allocatable: Pairs,
+    capacity: SharedMap,
+    allocatable: SharedMap,
     node_info: NodeInfo,
 }
 

@@ -6,11 +6,11 @@ use kube::{Api, Client, api::ListParams};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use super::{NodeObject, table::Change};
+use super::{NodeObject, table::WatchUpdate};
 use crate::{
     api::cluster::{self, CallError},
     rules::{
-        filter::Kind,
+        filter::ItemKind,
         node::{NodeView, Tracking},
     },
 };
@@ -27,7 +27,7 @@ pub enum NodeChange {
 
 /// The last signs that NFD's master is writing too.
 #[derive(Clone, Default)]
-pub struct Rivalry {
+pub struct NfdMasterActivity {
     /// It changed something of ours.
     pub named: Option<Write>,
     /// Someone took all our labels, and their record. A write that only removes leaves no name.
@@ -41,18 +41,18 @@ pub struct Write {
     version: String,
 }
 
-pub struct Nodes {
+pub struct NodeCache {
     views: RwLock<HashMap<String, Arc<NodeView>>>,
     tracking: Tracking,
-    rivalry: Mutex<Rivalry>,
+    nfd_master_activity: Mutex<NfdMasterActivity>,
 }
 
-impl Nodes {
+impl NodeCache {
     pub fn new(tracking: Tracking) -> Self {
         Self {
             views: RwLock::default(),
             tracking,
-            rivalry: Mutex::default(),
+            nfd_master_activity: Mutex::default(),
         }
     }
 
@@ -65,7 +65,7 @@ impl Nodes {
     }
 
     /// How many Nodes have this key, whoever set it.
-    pub fn count_with(&self, kind: Kind, key: &str) -> usize {
+    pub fn count_with(&self, kind: ItemKind, key: &str) -> usize {
         let views = self.views.read();
         (views
             .values()
@@ -73,11 +73,11 @@ impl Nodes {
         .count()
     }
 
-    pub fn rivalry(&self) -> Rivalry {
-        self.rivalry.lock().clone()
+    pub fn nfd_master_activity(&self) -> NfdMasterActivity {
+        self.nfd_master_activity.lock().clone()
     }
 
-    pub fn apply(&self, change: Change<NodeView>) -> Vec<(String, NodeChange)> {
+    pub fn apply(&self, change: WatchUpdate<NodeView>) -> Vec<(String, NodeChange)> {
         let mut views = self.views.write();
         let mut changes = Vec::new();
         let mut put = |views: &mut HashMap<_, _>,
@@ -91,7 +91,7 @@ impl Nodes {
             views.insert(name, Arc::new(view));
         };
         match change {
-            Change::Put(key, view) => {
+            WatchUpdate::Put(key, view) => {
                 // The watch may lag behind the reply to a patch.
                 let before = views.get(&key.name).cloned();
                 if !before
@@ -101,15 +101,15 @@ impl Nodes {
                     put(&mut views, key.name, before, view);
                 }
             }
-            Change::Delete(key) => changes.extend(
+            WatchUpdate::Delete(key) => changes.extend(
                 views
                     .remove(&key.name)
                     .map(|_| (key.name, NodeChange::Deleted)),
             ),
-            Change::Unlisted(_) => {}
+            WatchUpdate::Unlisted(_) => {}
             // A list wins even where it is older, as after a restore of etcd. A patch from a view
             // that is too old is refused once; one from a view too new would be refused for ever.
-            Change::Replace(listed) => {
+            WatchUpdate::Replace(listed) => {
                 let mut earlier = std::mem::take(&mut *views);
                 for (key, view) in listed {
                     let before = earlier.remove(&key.name);
@@ -124,7 +124,7 @@ impl Nodes {
     /// Takes the reply to a patch, unless the watch has brought something later, a deletion too.
     pub fn advance(&self, name: &str, mut view: NodeView) -> Arc<NodeView> {
         let mut views = self.views.write();
-        (self.rivalry.lock().strip).take_if(|write| write.version == view.version);
+        (self.nfd_master_activity.lock().strip).take_if(|write| write.version == view.version);
         let Some(cached) = views
             .get_mut(name)
             .filter(|cached| cached.is_older_than(&view))
@@ -158,14 +158,15 @@ impl Nodes {
         };
         // An NFD of another instance has items of its own, and is no rival.
         let differs = |kind| owned(before, kind) != owned(after, kind);
-        if after.nfd_wrote > before.nfd_wrote && Kind::ALL.into_iter().any(differs) {
-            self.rivalry.lock().named = Some(write());
+        if after.nfd_wrote > before.nfd_wrote && ItemKind::ALL.into_iter().any(differs) {
+            self.nfd_master_activity.lock().named = Some(write());
         } else if before.is_older_than(after)
             && self.tracking.lists_labels(before)
             && !self.tracking.lists_labels(after)
-            && (owned(before, Kind::Label).iter()).all(|(key, _)| !after.labels.contains_key(key))
+            && (owned(before, ItemKind::Label).iter())
+                .all(|(key, _)| !after.labels.contains_key(key))
         {
-            self.rivalry.lock().strip = Some(write());
+            self.nfd_master_activity.lock().strip = Some(write());
         }
     }
 }
@@ -192,14 +193,14 @@ mod tests {
 
     #[test]
     fn the_cache_moves_back_only_for_a_list() {
-        let nodes = Nodes::new(Tracking::new(None));
+        let nodes = NodeCache::new(Tracking::new(None));
         let key = || ObjectKey {
             name: "n".into(),
             ..ObjectKey::default()
         };
         let watch = |version| {
             nodes
-                .apply(Change::Put(key(), view(version)))
+                .apply(WatchUpdate::Put(key(), view(version)))
                 .pop()
                 .map(|(_, changes)| changes)
         };
@@ -211,10 +212,10 @@ mod tests {
         nodes.advance("n", view(11));
         assert_eq!(version().as_deref(), Some("12"));
 
-        nodes.apply(Change::Replace(vec![(key(), view(3))]));
+        nodes.apply(WatchUpdate::Replace(vec![(key(), view(3))]));
         assert_eq!(version().as_deref(), Some("3"));
         assert_eq!(
-            nodes.apply(Change::Replace(Vec::new())),
+            nodes.apply(WatchUpdate::Replace(Vec::new())),
             [("n".into(), NodeChange::Deleted)]
         );
         nodes.advance("n", view(13));

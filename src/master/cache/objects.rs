@@ -15,10 +15,10 @@ use crate::{
         sets::{self, Digest},
     },
     features::{Attributes, Features, Packed},
-    master::{events::Subject, key::ObjectKey},
+    master::{events::EventSubject, key::ObjectKey},
     rules::{
         OutputHistory, RuleSet,
-        holds::Scope,
+        holds::HoldScope,
         provenance::{Input, Rank},
     },
     text,
@@ -45,7 +45,7 @@ fn named(key: &ObjectKey) -> ObjectMeta {
 
 /// Who has written a NodeFeature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Publisher {
+pub enum FeatureAuthor {
     /// It is named as its node, and is signed as NFD's worker's or is in the master's namespace.
     NfdWorker,
     /// `nodemark admin hand-back`, for NFD's master.
@@ -56,13 +56,13 @@ pub enum Publisher {
 /// A NodeFeature.
 #[derive(Debug, PartialEq)]
 pub struct FeatureRow {
-    pub subject: Subject,
+    pub subject: EventSubject,
     pub version: String,
     /// It has been deleted, and waits for a finalizer.
     pub is_terminating: bool,
     pub created: Option<Timestamp>,
     pub node: Option<String>,
-    pub publisher: Publisher,
+    pub publisher: FeatureAuthor,
     pub features: Features,
     pub labels: Packed,
     /// Why it cannot be decoded, if it cannot.
@@ -81,15 +81,16 @@ impl RetainedRow for FeatureRow {
 
     /// When an NFD worker's object goes, its node turns silent, which loses nothing.
     fn retained_uid(&self) -> Option<&str> {
-        (self.publisher == Publisher::ThirdParty && self.node.is_some()).then(|| self.subject.uid())
+        (self.publisher == FeatureAuthor::ThirdParty && self.node.is_some())
+            .then(|| self.subject.uid())
     }
 
     fn unread(key: &ObjectKey, _: String) -> Self {
         Self::without_spec(&named(key), "")
     }
 
-    fn unread_scope() -> Option<Scope> {
-        Some(Scope::any_output(
+    fn unread_scope() -> Option<HoldScope> {
+        Some(HoldScope::any_output(
             Input::NodeFeature(String::new()),
             Rank::MAX,
         ))
@@ -115,16 +116,16 @@ impl FeatureRow {
             .is_some_and(|annotations| annotations.contains_key(WORKER_VERSION_ANNOTATION));
         let is_local = metadata.namespace.as_deref() == Some(namespace);
         Self {
-            subject: Subject::of::<NodeFeature>(metadata),
+            subject: EventSubject::of::<NodeFeature>(metadata),
             version: metadata.resource_version.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),
             created: metadata.creation_timestamp.as_ref().map(|time| time.0),
             publisher: if label(HAND_BACK_LABEL).is_some() {
-                Publisher::HandBack
+                FeatureAuthor::HandBack
             } else if node == metadata.name && (is_signed || is_local) {
-                Publisher::NfdWorker
+                FeatureAuthor::NfdWorker
             } else {
-                Publisher::ThirdParty
+                FeatureAuthor::ThirdParty
             },
             node,
             features: Features::default(),
@@ -135,7 +136,7 @@ impl FeatureRow {
 
     pub fn input(&self) -> Input {
         match self.publisher {
-            Publisher::NfdWorker => Input::Worker,
+            FeatureAuthor::NfdWorker => Input::Worker,
             _ => Input::NodeFeature(self.subject.key.to_string()),
         }
     }
@@ -144,7 +145,7 @@ impl FeatureRow {
 /// A NodeFeatureRule, compiled.
 #[derive(Clone, Debug)]
 pub struct RuleRow {
-    pub subject: Subject,
+    pub subject: EventSubject,
     pub rules: RuleSet,
     /// Why it cannot be decoded, if it cannot.
     pub error: Option<String>,
@@ -187,7 +188,7 @@ impl RetainedRow for RuleRow {
 
 impl RuleRow {
     pub fn new(object: &DeserializeGuard<NodeFeatureRule>) -> Self {
-        let subject = Subject::of::<NodeFeatureRule>(object.meta());
+        let subject = EventSubject::of::<NodeFeatureRule>(object.meta());
         let (name, spec) = (&subject.key.name, object.0.as_ref().ok().map(|it| &it.spec));
         Self {
             rules: match spec {
@@ -203,7 +204,7 @@ impl RuleRow {
     /// A row that stands for no object in the cluster.
     pub fn of(rules: RuleSet) -> Self {
         Self {
-            subject: Subject::of::<NodeFeatureRule>(&named(&rules.name().into())),
+            subject: EventSubject::of::<NodeFeatureRule>(&named(&rules.name().into())),
             rules,
             error: None,
             digest: Digest::default(),
@@ -214,7 +215,7 @@ impl RuleRow {
 /// A NodeFeatureGroup, compiled.
 #[derive(Debug)]
 pub struct GroupRow {
-    pub subject: Subject,
+    pub subject: EventSubject,
     pub version: String,
     /// The error is why the object cannot be decoded. Its status is then left alone.
     pub rules: Result<RuleSet, String>,
@@ -233,7 +234,7 @@ impl PartialEq for GroupRow {
 
 impl GroupRow {
     pub fn new(object: &DeserializeGuard<NodeFeatureGroup>) -> Self {
-        let subject = Subject::of::<NodeFeatureGroup>(object.meta());
+        let subject = EventSubject::of::<NodeFeatureGroup>(object.meta());
         let group = object.0.as_ref().ok();
         let members = group
             .and_then(|group| group.status.as_ref())

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::{
-    admission::HeldReport,
+    admission::StoredReport,
     devices::Devices,
     topology::{DesiredTopology, ReportedTopology},
 };
@@ -25,13 +25,13 @@ pub type StreamId = u64;
 
 /// Which Node object, and which boot of a machine, a stream speaks for.
 #[derive(Clone, Debug, Default)]
-pub struct Identity {
+pub struct NodeIdentity {
     /// That of the Node when the stream's token was reviewed, and the one in the token.
     pub node_uids: Vec<String>,
     pub boot_id: Option<String>,
 }
 
-impl Identity {
+impl NodeIdentity {
     /// The error says why the stream does not speak for `node`.
     pub fn check(&self, node: &NodeView) -> Result<(), String> {
         match (&self.boot_id, &node.boot_id) {
@@ -50,9 +50,9 @@ impl Identity {
 
 /// What is known of a node's worker.
 #[derive(Clone, Debug, Default)]
-pub struct Worker {
+pub struct WorkerState {
     pub connected: bool,
-    pub report: Option<Arc<HeldReport>>,
+    pub report: Option<Arc<StoredReport>>,
     pub reported_at: Option<Timestamp>,
     /// Why its newest report was not taken.
     pub refusal: Option<String>,
@@ -63,10 +63,10 @@ pub struct Worker {
     pub gpus: Option<Arc<GpuList>>,
     pub topology: ReportedTopology,
     /// Of the stream that spoke last.
-    identity: Option<Arc<Identity>>,
+    identity: Option<Arc<NodeIdentity>>,
 }
 
-impl Worker {
+impl WorkerState {
     /// Drops all that was said for an earlier Node of the name, or by another boot.
     fn drop_unless_for(&mut self, node: &NodeView) {
         if (self.identity.as_ref()).is_some_and(|identity| identity.check(node).is_err()) {
@@ -80,14 +80,14 @@ impl Worker {
 
 struct Stream {
     id: StreamId,
-    identity: Arc<Identity>,
+    identity: Arc<NodeIdentity>,
     /// Tells the stream of changes to the Node, and ends it when dropped.
     node_changed: watch::Sender<()>,
 }
 
 #[derive(Default)]
 struct Record {
-    worker: Worker,
+    worker: WorkerState,
     /// Oldest first.
     streams: Vec<Stream>,
     reported_by: StreamId,
@@ -126,7 +126,7 @@ pub struct Reports {
 
 impl Reports {
     /// `node` is the Node of this name, if there is one.
-    pub(super) fn worker(&self, name: &str, node: Option<&NodeView>) -> Worker {
+    pub(super) fn worker(&self, name: &str, node: Option<&NodeView>) -> WorkerState {
         let mut worker = (self.records.get(name).map(|it| it.worker.clone())).unwrap_or_default();
         // The cache has a new Node a moment before `node_changed` is called.
         if let Some(node) = node {
@@ -143,7 +143,7 @@ impl Reports {
     }
 
     /// The receiver wakes when the Node may have changed, and ends when the stream must.
-    pub fn open(&self, node: &str, identity: Arc<Identity>) -> (StreamId, watch::Receiver<()>) {
+    pub fn open(&self, node: &str, identity: Arc<NodeIdentity>) -> (StreamId, watch::Receiver<()>) {
         let mut record = self.records.entry(node.into()).or_default();
         let id = self.streams_opened.fetch_add(1, Ordering::Relaxed) + 1;
         let (node_changed, ended) = watch::channel(());
@@ -187,13 +187,13 @@ impl Reports {
         &self,
         node: &str,
         stream: StreamId,
-        report: HeldReport,
+        report: StoredReport,
     ) -> Result<bool, Superseded> {
         let mut record = self.records.get_mut(node).ok_or(Superseded)?;
         record.admit(stream)?;
         let held = record.worker.report.as_ref();
         let changed = held.is_none_or(|held| !held.has_same_effect(&report));
-        record.worker = Worker {
+        record.worker = WorkerState {
             connected: true,
             report: Some(Arc::new(report)),
             reported_at: Some(Timestamp::now()),
@@ -211,7 +211,7 @@ impl Reports {
         &self,
         node: &str,
         stream: StreamId,
-        edit: impl FnOnce(&mut Worker) -> T,
+        edit: impl FnOnce(&mut WorkerState) -> T,
     ) -> Result<T, Superseded> {
         let mut record = self.records.get_mut(node).ok_or(Superseded)?;
         record.admit(stream)?;
@@ -230,10 +230,10 @@ impl Reports {
         if record.worker.connected {
             return Err(Connected);
         }
-        record.worker = Worker::default();
+        record.worker = WorkerState::default();
         record.worker.forgotten = true;
         record.worker.topology.desired = DesiredTopology::Withdraw;
-        record.worker.identity = Some(Arc::new(Identity {
+        record.worker.identity = Some(Arc::new(NodeIdentity {
             node_uids: uid.into_iter().map(Into::into).collect(),
             boot_id: None,
         }));

@@ -6,12 +6,12 @@ use dashmap::DashMap;
 
 use crate::{
     api::sets::{self, Digest, MAX_REPORT_ELEMENTS},
-    features::{FeatureSet, Features, Reading},
+    features::{FeatureSet, Features, SetState},
 };
 
 /// A set, and what it counts for against the limits of a report.
 #[derive(Clone, Debug)]
-pub struct Measured<Set = Arc<FeatureSet>> {
+pub struct SizedSet<Set = Arc<FeatureSet>> {
     pub set: Set,
     pub bytes: usize,
     pub elements: usize,
@@ -27,12 +27,12 @@ pub enum UploadError {
 
 /// A set stays here for as long as someone else holds it.
 #[derive(Default)]
-pub struct SetPool(DashMap<Digest, Measured<Weak<FeatureSet>>>);
+pub struct SetPool(DashMap<Digest, SizedSet<Weak<FeatureSet>>>);
 
 impl SetPool {
-    pub fn get(&self, digest: &Digest) -> Option<Measured> {
+    pub fn get(&self, digest: &Digest) -> Option<SizedSet> {
         let known = self.0.get(digest)?;
-        Some(Measured {
+        Some(SizedSet {
             set: known.set.upgrade()?,
             bytes: known.bytes,
             elements: known.elements,
@@ -56,7 +56,7 @@ impl SetPool {
             };
             Ok(self.share(
                 digest,
-                Measured {
+                SizedSet {
                     set,
                     bytes: encoded.len(),
                     elements,
@@ -68,18 +68,18 @@ impl SetPool {
 
     /// `features`, with each set swapped for an equal one that is held already.
     pub fn intern(&self, features: &Features) -> Features {
-        let intern = |reading: &Reading| {
-            let Reading::Found(set) = reading else {
+        let intern = |reading: &SetState| {
+            let SetState::Found(set) = reading else {
                 return reading.clone();
             };
             let encoded = sets::encode(set);
             let elements = sets::count_elements(&encoded).unwrap_or(usize::MAX);
-            let measured = Measured {
+            let measured = SizedSet {
                 set: set.clone(),
                 bytes: encoded.len(),
                 elements,
             };
-            Reading::Found(self.share(sets::digest(&encoded), measured))
+            SetState::Found(self.share(sets::digest(&encoded), measured))
         };
         features
             .iter()
@@ -90,13 +90,13 @@ impl SetPool {
     fn share(
         &self,
         digest: Digest,
-        Measured {
+        SizedSet {
             set,
             bytes,
             elements,
-        }: Measured,
+        }: SizedSet,
     ) -> Arc<FeatureSet> {
-        let mut known = self.0.entry(digest).or_insert(Measured {
+        let mut known = self.0.entry(digest).or_insert(SizedSet {
             set: Weak::new(),
             bytes,
             elements,

@@ -10,7 +10,7 @@ use parking_lot::RwLock;
 use crate::master::key::ObjectKey;
 
 /// What a watch brings.
-pub enum Change<V> {
+pub enum WatchUpdate<V> {
     Put(ObjectKey, V),
     Delete(ObjectKey),
     /// A whole list.
@@ -74,13 +74,13 @@ impl<V: Row> Table<V> {
     }
 
     /// Readers see all of a change or none.
-    pub fn apply(&self, change: Change<V>) -> Vec<Edit<V>> {
+    pub fn apply(&self, change: WatchUpdate<V>) -> Vec<Edit<V>> {
         let mut rows = self.0.write();
         let wanted: BTreeMap<_, _> = match change {
-            Change::Put(key, row) => [(key, Some(row))].into(),
-            Change::Delete(key) => [(key, None)].into(),
-            Change::Unlisted(_) => BTreeMap::new(),
-            Change::Replace(listed) => {
+            WatchUpdate::Put(key, row) => [(key, Some(row))].into(),
+            WatchUpdate::Delete(key) => [(key, None)].into(),
+            WatchUpdate::Unlisted(_) => BTreeMap::new(),
+            WatchUpdate::Replace(listed) => {
                 let mut wanted: BTreeMap<_, _> =
                     rows.by_key.keys().map(|key| (key.clone(), None)).collect();
                 wanted.extend(listed.into_iter().map(|(key, row)| (key, Some(row))));

@@ -9,7 +9,7 @@ use prost::Message;
 use super::{Row, showable};
 use crate::api::{
     sets::{self, Digest, MAX_WARNINGS},
-    topology::{self, Content, Invalid, NodeResourceTopology},
+    topology::{self, Content, InvalidTopology, NodeResourceTopology},
     v1::{self, topology_report::State},
 };
 
@@ -29,7 +29,7 @@ pub struct ReportedTopology {
 
 impl ReportedTopology {
     /// Returns why the topology was not taken, if it was not.
-    pub fn update(&mut self, report: v1::TopologyReport) -> Option<Invalid> {
+    pub fn update(&mut self, report: v1::TopologyReport) -> Option<InvalidTopology> {
         let mut refusal = None;
         match report.state {
             Some(State::Found(found)) => match topology::check(&found) {

@@ -14,7 +14,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::Change;
+use super::WatchUpdate;
 use crate::{api::cluster::CallError, master::key::ObjectKey, queue::Backoff};
 
 /// Small pages keep the peak of memory low: a NodeFeature can be 130 kB.
@@ -36,7 +36,7 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
 }
 
 /// When the master goes on without a list of a kind. The kind then counts as loaded, and its cache
-/// gets a [`Change::Unlisted`].
+/// gets a [`WatchUpdate::Unlisted`].
 #[derive(Clone, Copy)]
 pub enum Optional {
     No,
@@ -143,7 +143,7 @@ impl Watches {
     where
         K: Watched,
         Convert: Fn(K) -> V,
-        Apply: Fn(Change<V>),
+        Apply: Fn(WatchUpdate<V>),
     {
         let mut follower = Follower {
             watches: self.clone(),
@@ -184,7 +184,7 @@ impl Follower {
         &mut self,
         api: Api<K>,
         convert: impl Fn(K) -> V,
-        apply: impl Fn(Change<V>),
+        apply: impl Fn(WatchUpdate<V>),
     ) {
         let config = watcher::Config::default()
             .page_size(PAGE_SIZE)
@@ -208,14 +208,14 @@ impl Follower {
                 Ok(Event::InitApply(object)) => listing.get_or_insert_default().push(row(object)),
                 Ok(Event::InitDone) => {
                     self.clear_trouble();
-                    apply(Change::Replace(listing.take().unwrap_or_default()));
+                    apply(WatchUpdate::Replace(listing.take().unwrap_or_default()));
                     self.note_listed();
                 }
                 Ok(Event::Apply(object)) => {
                     let (key, row) = row(object);
-                    apply(Change::Put(key, row));
+                    apply(WatchUpdate::Put(key, row));
                 }
-                Ok(Event::Delete(object)) => apply(Change::Delete(object.meta().into())),
+                Ok(Event::Delete(object)) => apply(WatchUpdate::Delete(object.meta().into())),
                 // Its version has expired, and the watcher lists again by itself.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                 // A connection broke, and the watcher goes on from where it was.
@@ -228,7 +228,12 @@ impl Follower {
         }
     }
 
-    async fn fail<V>(&mut self, error: CallError, was_listing: bool, apply: impl Fn(Change<V>)) {
+    async fn fail<V>(
+        &mut self,
+        error: CallError,
+        was_listing: bool,
+        apply: impl Fn(WatchUpdate<V>),
+    ) {
         let kind = &self.kind;
         let trouble = if error.is_not_found() && self.optional.allows(&error) {
             format!(
@@ -238,7 +243,7 @@ impl Follower {
             format!("cannot watch {kind}: {error}")
         };
         if was_listing && self.optional.allows(&error) {
-            apply(Change::Unlisted(error.to_string()));
+            apply(WatchUpdate::Unlisted(error.to_string()));
             self.note_listed();
         }
         self.back_off(trouble).await;

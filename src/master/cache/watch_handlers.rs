@@ -10,7 +10,8 @@ use kube::{
 use tokio::task::JoinSet;
 
 use super::{
-    Cache, Change, Edit, FeatureRow, GroupRow, NamespaceRow, NodeChange, NodeObject, Row, RuleRow,
+    Cache, Edit, FeatureRow, GroupRow, NamespaceRow, NodeChange, NodeObject, Row, RuleRow,
+    WatchUpdate,
     daemon_sets::DaemonSetRow,
     retained::Applied,
     topology::Published,
@@ -21,14 +22,14 @@ use crate::{
         nfd::{NodeFeature, NodeFeatureGroup, NodeFeatureRule},
         topology::NodeResourceTopology,
     },
-    queue::Lane,
+    queue::Priority,
     rules::node::NodeView,
 };
 
-/// A change that the cache has taken in. Those that come with a whole list are in [`Lane::Bulk`].
+/// A change that the cache has taken in. Those that come with a whole list are in [`Priority::Low`].
 pub enum CacheEvent {
-    Node(String, NodeChange, Lane),
-    NodeFeature(Edit<FeatureRow>, Lane),
+    Node(String, NodeChange, Priority),
+    NodeFeature(Edit<FeatureRow>, Priority),
     /// With the rows that are new.
     Rules(Vec<Arc<RuleRow>>),
     /// Objects have become unknown, or are known again. That bears on every node.
@@ -97,40 +98,40 @@ impl Cache {
             tokio::join!(
                 (cache.rules).follow_crd(&client, &cache.watches, |it| cache.rules_changed(it)),
                 (cache.features).follow_crd(&client, &cache.watches, |it| {
-                    cache.features_changed(it, Lane::News);
+                    cache.features_changed(it, Priority::High);
                 }),
             );
         });
     }
 
-    fn on_nodes(&self, change: Change<NodeView>) {
-        let lane = lane_of(&change);
+    fn on_nodes(&self, change: WatchUpdate<NodeView>) {
+        let priority = lane_of(&change);
         for (name, change) in self.nodes.apply(change) {
             if change == NodeChange::Deleted {
                 let about = self.features.rows.about(&name).into_iter();
                 let dropped = self.features.give_up(&about.map(|(key, _)| key).collect());
-                self.features_changed(dropped, lane);
+                self.features_changed(dropped, priority);
             }
-            self.notify(CacheEvent::Node(name, change, lane));
+            self.notify(CacheEvent::Node(name, change, priority));
         }
     }
 
-    fn on_features(&self, change: Change<FeatureRow>) {
-        let lane = lane_of(&change);
+    fn on_features(&self, change: WatchUpdate<FeatureRow>) {
+        let priority = lane_of(&change);
         let has_node = |row: &FeatureRow| row.node().is_some_and(|it| self.nodes.get(it).is_some());
-        self.features_changed(self.features.apply(change, has_node), lane);
+        self.features_changed(self.features.apply(change, has_node), priority);
     }
 
-    pub fn features_changed(&self, applied: Applied<FeatureRow>, lane: Lane) {
+    pub fn features_changed(&self, applied: Applied<FeatureRow>, priority: Priority) {
         for edit in applied.edits {
-            self.notify(CacheEvent::NodeFeature(edit, lane));
+            self.notify(CacheEvent::NodeFeature(edit, priority));
         }
         if applied.holds_changed {
             self.notify(CacheEvent::UnknownObjects);
         }
     }
 
-    fn on_rules(&self, change: Change<RuleRow>) {
+    fn on_rules(&self, change: WatchUpdate<RuleRow>) {
         self.rules_changed(self.rules.apply(change, |_| true));
     }
 
@@ -143,27 +144,27 @@ impl Cache {
         }
     }
 
-    fn on_groups(&self, change: Change<GroupRow>) {
+    fn on_groups(&self, change: WatchUpdate<GroupRow>) {
         for edit in self.groups.apply(change) {
             self.notify(CacheEvent::Group(edit));
         }
     }
 
-    fn on_namespaces(&self, change: Change<NamespaceRow>) {
+    fn on_namespaces(&self, change: WatchUpdate<NamespaceRow>) {
         let edits = self.namespaces.apply(change).into_iter();
         self.notify(CacheEvent::Namespaces(
             edits.map(|edit| edit.key.name).collect(),
         ));
     }
 
-    fn on_daemon_sets(&self, change: Change<DaemonSetRow>) {
+    fn on_daemon_sets(&self, change: WatchUpdate<DaemonSetRow>) {
         if self.daemon_sets.apply(change) {
             self.notify(CacheEvent::DaemonSets);
         }
     }
 
-    fn on_topologies(&self, change: Change<Published>) {
-        let is_list = matches!(change, Change::Replace(_));
+    fn on_topologies(&self, change: WatchUpdate<Published>) {
+        let is_list = matches!(change, WatchUpdate::Replace(_));
         let edits = self.topologies.apply(change);
         if is_list {
             return self.notify(CacheEvent::TopologiesListed);
@@ -186,7 +187,7 @@ impl Watcher<'_> {
         &mut self,
         optional: Optional,
         convert: fn(&Cache, K) -> V,
-        apply: fn(&Cache, Change<V>),
+        apply: fn(&Cache, WatchUpdate<V>),
     ) {
         let (converter, applier) = (self.cache.clone(), self.cache.clone());
         self.tasks.spawn(self.watches.follow(
@@ -198,10 +199,10 @@ impl Watcher<'_> {
     }
 }
 
-fn lane_of<V>(change: &Change<V>) -> Lane {
-    if matches!(change, Change::Replace(_)) {
-        Lane::Bulk
+fn lane_of<V>(change: &WatchUpdate<V>) -> Priority {
+    if matches!(change, WatchUpdate::Replace(_)) {
+        Priority::Low
     } else {
-        Lane::News
+        Priority::High
     }
 }

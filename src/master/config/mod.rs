@@ -11,13 +11,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::max_removals::{BrakeSettings, MaxRemovals};
 use crate::{
-    features::Attributes,
+    features::{Attributes, names},
     files::config::{ConfigFile, Ignored},
-    rules::{
-        filter::{Kind, Policy},
-        names,
-        pattern::Pattern,
-    },
+    gocompat::pattern::Pattern,
+    rules::filter::{ItemKind, Policy},
 };
 
 /// How many updaters run at once.
@@ -258,11 +255,11 @@ impl Settings {
         let (file, flags) = (file.clone(), flags.clone());
         let restrictions = file.restrictions;
         let disabled = [
-            (Kind::Label, restrictions.disable_labels),
-            (Kind::Annotation, restrictions.disable_annotations),
-            (Kind::Resource, restrictions.disable_extended_resources),
+            (ItemKind::Label, restrictions.disable_labels),
+            (ItemKind::Annotation, restrictions.disable_annotations),
+            (ItemKind::Resource, restrictions.disable_extended_resources),
             (
-                Kind::Taint,
+                ItemKind::Taint,
                 !flags.enable_taints.unwrap_or(file.enable_taints),
             ),
         ];
@@ -302,12 +299,12 @@ impl Settings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::files::config::{self, Source};
+    use crate::files::config::{self, ConfigSource};
 
     #[test]
     fn the_example_shows_the_defaults() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/config/master.yaml").into();
-        let loaded = config::load::<MasterConfig>(&Source {
+        let loaded = config::load::<MasterConfig>(&ConfigSource {
             path,
             required: true,
         })

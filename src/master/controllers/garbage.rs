@@ -13,14 +13,14 @@ use tracing::info;
 
 use crate::{
     api::nfd::NodeFeature,
+    features::names,
     master::{
         cache::{Store, find_node},
         guards::gate::Gate,
         jobs::{Job, Jobs},
         key::ObjectKey,
     },
-    queue::{Lane, Outcome, Turn},
-    rules::names,
+    queue::{Priority, UpdateResult, WriteThrottle},
 };
 
 pub struct GarbageCollector {
@@ -37,7 +37,7 @@ impl GarbageCollector {
         for row in cache.features.rows.values() {
             let is_orphan = (row.node.as_ref()).is_some_and(|node| cache.nodes.get(node).is_none());
             if is_orphan && is_due(row.created) {
-                (self.jobs).add(Job::Collect(row.subject.key.clone()), Lane::Bulk);
+                (self.jobs).add(Job::Collect(row.subject.key.clone()), Priority::Low);
             }
         }
     }
@@ -52,7 +52,11 @@ impl GarbageCollector {
         }
     }
 
-    pub async fn collect(&self, key: &ObjectKey, turn: &Turn) -> Result<(), Outcome> {
+    pub async fn collect(
+        &self,
+        key: &ObjectKey,
+        throttle: &WriteThrottle,
+    ) -> Result<(), UpdateResult> {
         let cache = &self.store.cache;
         let Some(row) = cache
             .features
@@ -69,7 +73,10 @@ impl GarbageCollector {
         if cache.nodes.get(node).is_some() {
             return Ok(());
         }
-        let permit = self.gate.permit(&Job::Collect(key.clone()), turn).await?;
+        let permit = self
+            .gate
+            .permit(&Job::Collect(key.clone()), throttle)
+            .await?;
 
         // A deletion cannot be undone, and no version ties it to the Node. So this one write does
         // not trust the cache, which may not have heard yet of a Node that is new.

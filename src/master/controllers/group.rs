@@ -19,10 +19,10 @@ use crate::{
         guards::gate::Gate,
         jobs::{Job, Jobs},
         key::ObjectKey,
-        metrics::Metrics,
+        metrics::MasterMetrics,
     },
-    queue::{Lane, Outcome, Turn},
-    rules::{self, RuleSet, Verdict},
+    queue::{Priority, UpdateResult, WriteThrottle},
+    rules::{self, GroupMatch, RuleSet},
 };
 
 /// Every group is computed from every node, so a burst of reports is given this long to gather.
@@ -33,7 +33,7 @@ pub async fn queue_outdated(cache: &Cache, jobs: &Jobs) {
     loop {
         jobs.groups_outdated.notified().await;
         for key in cache.groups.keys() {
-            jobs.add(Job::Group(key), Lane::Bulk);
+            jobs.add(Job::Group(key), Priority::Low);
         }
         tokio::time::sleep(GROUP_INTERVAL).await;
     }
@@ -43,11 +43,15 @@ pub struct GroupController {
     pub store: Arc<Store>,
     pub gate: Arc<Gate>,
     pub events: Arc<Events>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<MasterMetrics>,
 }
 
 impl GroupController {
-    pub async fn update(&self, key: &ObjectKey, turn: &Turn) -> Result<(), Outcome> {
+    pub async fn update(
+        &self,
+        key: &ObjectKey,
+        throttle: &WriteThrottle,
+    ) -> Result<(), UpdateResult> {
         let Some(group) = self.store.cache.groups.get(key) else {
             return Ok(());
         };
@@ -76,7 +80,7 @@ impl GroupController {
             &PatchParams::apply(FIELD_MANAGER),
             &Patch::Merge(body),
         );
-        let permit = self.gate.permit(&Job::Group(key.clone()), turn).await?;
+        let permit = self.gate.permit(&Job::Group(key.clone()), throttle).await?;
         permit
             .write::<IgnoredAny>("nodefeaturegroups/status", request)
             .await?;
@@ -88,7 +92,7 @@ impl GroupController {
     fn belongs(&self, name: &str, group: &GroupRow, rules: &RuleSet) -> bool {
         let inputs = self.store.inputs(name);
         let was_member = group.members.contains(name);
-        if inputs.speaker().is_none() {
+        if inputs.report_source().is_none() {
             return was_member;
         }
         let is_incomplete =
@@ -102,9 +106,9 @@ impl GroupController {
             self.events.warn_of_rule(&group.subject, error);
         }
         match membership.verdict {
-            Verdict::Yes => true,
-            Verdict::No => was_member && is_incomplete,
-            Verdict::Unknown => was_member,
+            GroupMatch::Yes => true,
+            GroupMatch::No => was_member && is_incomplete,
+            GroupMatch::Unknown => was_member,
         }
     }
 }

@@ -19,17 +19,17 @@ use self::{
 use super::{
     cache::Cache,
     events::Events,
-    guards::gate::{Gate, Refusal},
+    guards::gate::{Gate, NoPermit},
     jobs::Job,
-    leader::Tenure,
-    metrics::Metrics,
+    leader::HeldLease,
+    metrics::MasterMetrics,
 };
 use crate::{
     api::cluster::CallError,
-    queue::{Handler, Outcome, RETRIES, Run, Turn, Verdict},
+    queue::{FinishedUpdate, Handler, RETRIES, RetryDecision, UpdateResult, WriteThrottle},
 };
 
-impl From<CallError> for Outcome {
+impl From<CallError> for UpdateResult {
     fn from(error: CallError) -> Self {
         if error.is_gone() {
             // If it comes back, the watch says so.
@@ -52,44 +52,46 @@ pub struct Dispatcher {
     pub garbage: Arc<GarbageCollector>,
     pub topology: Arc<TopologyController>,
     pub gate: Arc<Gate>,
-    pub tenure: Tenure,
+    pub held_lease: HeldLease,
     pub cache: Arc<Cache>,
     pub events: Arc<Events>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<MasterMetrics>,
 }
 
 impl Handler<Job> for Dispatcher {
-    async fn update(&self, job: &Job, turn: &Turn) -> Outcome {
+    async fn update(&self, job: &Job, throttle: &WriteThrottle) -> UpdateResult {
         // Before anything is decided, since the brake counts what is.
-        if let Err(refusal @ (Refusal::Loading | Refusal::Paused)) = self.gate.check(job) {
+        if let Err(refusal @ (NoPermit::Loading | NoPermit::Paused)) = self.gate.check(job) {
             return refusal.into();
         }
         let work = async {
             match job {
-                Job::Node(name) => self.nodes.update(name, turn).await,
-                Job::Group(key) => self.groups.update(key, turn).await,
-                Job::Collect(key) => self.garbage.collect(key, turn).await,
-                Job::Topology(name) => self.topology.update(name, turn).await,
+                Job::Node(name) => self.nodes.update(name, throttle).await,
+                Job::Group(key) => self.groups.update(key, throttle).await,
+                Job::Collect(key) => self.garbage.collect(key, throttle).await,
+                Job::Topology(name) => self.topology.update(name, throttle).await,
             }
         };
         // What is cut short is dropped, since each term begins by looking at everything.
-        let ended_early = self.tenure.run(work).await;
-        ended_early.and_then(Result::err).unwrap_or(Outcome::Done)
+        let ended_early = self.held_lease.run(work).await;
+        ended_early
+            .and_then(Result::err)
+            .unwrap_or(UpdateResult::Done)
     }
 
-    fn finished(&self, job: &Job, run: &Run) {
-        if run.outcome == Outcome::Deferred {
+    fn finished(&self, job: &Job, run: &FinishedUpdate) {
+        if run.outcome == UpdateResult::Deferred {
             return;
         }
         self.metrics.queue_wait.observe(run.waited.as_secs_f64());
         self.metrics.update_duration.observe(run.took.as_secs_f64());
         match (&run.outcome, run.verdict) {
-            (Outcome::Stale, _) => drop(self.metrics.conflicts.inc()),
-            (Outcome::Error { cause, .. }, Some(Verdict::Retry { after })) => {
+            (UpdateResult::Stale, _) => drop(self.metrics.conflicts.inc()),
+            (UpdateResult::Error { cause, .. }, Some(RetryDecision::Retry { after })) => {
                 self.metrics.retries.inc();
                 debug!(%job, cause, ?after, "update failed, and is tried again");
             }
-            (Outcome::Error { cause, .. }, Some(Verdict::Failed { again })) => {
+            (UpdateResult::Error { cause, .. }, Some(RetryDecision::Failed { again })) => {
                 self.metrics.failures.inc();
                 let tries = RETRIES + 1;
                 let message = format!("{tries} tries failed, and more follow each minute: {cause}");

@@ -10,7 +10,7 @@ use crate::{
         guards::brake::Brake,
         jobs::{Job, Jobs},
     },
-    queue::Lane,
+    queue::Priority,
 };
 
 pub struct WatchEvents {
@@ -25,12 +25,12 @@ pub struct WatchEvents {
 impl CacheListener for WatchEvents {
     fn changed(&self, event: CacheEvent) {
         match event {
-            CacheEvent::Node(name, change, lane) => self.on_node(name, change, lane),
-            CacheEvent::NodeFeature(edit, lane) => {
+            CacheEvent::Node(name, change, priority) => self.on_node(name, change, priority),
+            CacheEvent::NodeFeature(edit, priority) => {
                 edit.after.iter().for_each(|row| self.check_features(row));
                 for row in [edit.before, edit.after].into_iter().flatten() {
                     if let Some(node) = &row.node {
-                        self.jobs.inputs_changed(node.clone(), lane);
+                        self.jobs.inputs_changed(node.clone(), priority);
                     }
                 }
             }
@@ -43,11 +43,11 @@ impl CacheListener for WatchEvents {
             CacheEvent::UnknownObjects => self.requeue_all(),
             CacheEvent::Group(edit) => {
                 edit.after.iter().for_each(|row| self.check_group(row));
-                self.jobs.add(Job::Group(edit.key), Lane::News);
+                self.jobs.add(Job::Group(edit.key), Priority::High);
             }
             CacheEvent::Namespaces(names) => self.on_namespaces(&names),
             CacheEvent::DaemonSets => self.brake.requeue_held(),
-            CacheEvent::Topology(name) => self.topology.review(&name, Lane::News),
+            CacheEvent::Topology(name) => self.topology.review(&name, Priority::High),
             CacheEvent::TopologiesListed => self.topology.listed(),
             CacheEvent::Settings => {
                 self.requeue_all();
@@ -76,23 +76,23 @@ impl WatchEvents {
         self.jobs.all_changed(self.store.cache.nodes.names());
     }
 
-    fn on_node(&self, name: String, change: NodeChange, lane: Lane) {
+    fn on_node(&self, name: String, change: NodeChange, priority: Priority) {
         let Store { cache, reports } = &*self.store;
         // Also when it is only touched: the reply to a patch of ours may have brought the change.
         reports.node_changed(&name, cache.nodes.get(&name).as_deref());
         if change == NodeChange::Deleted {
             reports.node_gone(&name);
             for (key, _) in cache.features.rows.about(&name) {
-                self.jobs.add(Job::Collect(key), Lane::Bulk);
+                self.jobs.add(Job::Collect(key), Priority::Low);
             }
             self.topology.queue_orphan(&name, |_| true);
-        } else if change == NodeChange::Added || lane == Lane::Bulk {
+        } else if change == NodeChange::Added || priority == Priority::Low {
             // In a list, a Node that has changed may be a new one of the same name.
-            self.topology.review(&name, lane);
+            self.topology.review(&name, priority);
         }
         match change {
-            NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, lane),
-            NodeChange::Changed => self.jobs.add(Job::Node(name), lane),
+            NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),
+            NodeChange::Changed => self.jobs.add(Job::Node(name), priority),
             NodeChange::Touched => self.jobs.queue.wake(&Job::Node(name)),
         }
     }
@@ -105,7 +105,7 @@ impl WatchEvents {
         let mut rows = cache.features.rows.values();
         rows.retain(|row| edited.contains(&row.subject.key.namespace));
         for node in rows.iter().filter_map(|row| row.node.clone()) {
-            self.jobs.inputs_changed(node, Lane::Bulk);
+            self.jobs.inputs_changed(node, Priority::Low);
         }
     }
 

@@ -9,13 +9,13 @@ use crate::{
     api::fpga::{
         AcceleratorFunction, FpgaRegion, Mode, RESOURCE_PREFIX, function_resource, region_resource,
     },
-    master::{cache::Change, key::ObjectKey},
-    rules::names,
+    features::names,
+    master::{cache::WatchUpdate, key::ObjectKey},
     text::shorten,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum MappingKind {
     Function,
     Region,
 }
@@ -109,7 +109,7 @@ impl Entry {
 
 /// One namespace's objects, by name. No name has an empty map.
 #[derive(Default)]
-pub struct Aliases(BTreeMap<String, BTreeMap<Kind, Entry>>);
+pub struct Aliases(BTreeMap<String, BTreeMap<MappingKind, Entry>>);
 
 impl Aliases {
     /// What `alias`, a resource's whole name, stands for.
@@ -125,7 +125,7 @@ impl Aliases {
 }
 
 /// The two kinds share their aliases, and the later change wins.
-fn newest(objects: &BTreeMap<Kind, Entry>) -> Option<&Result<Mapping, Flaw>> {
+fn newest(objects: &BTreeMap<MappingKind, Entry>) -> Option<&Result<Mapping, Flaw>> {
     let entry = objects.values().max_by_key(|entry| entry.version)?;
     Some(&entry.mapping)
 }
@@ -140,11 +140,11 @@ impl Mappings {
     }
 
     /// Readers see all of a change or none.
-    pub fn apply(&self, kind: Kind, change: Change<Entry>) {
+    pub fn apply(&self, kind: MappingKind, change: WatchUpdate<Entry>) {
         let mut tables = self.0.write();
         let added = match change {
-            Change::Put(key, entry) => vec![(key, entry)],
-            Change::Delete(key) => {
+            WatchUpdate::Put(key, entry) => vec![(key, entry)],
+            WatchUpdate::Delete(key) => {
                 if let Some(aliases) = tables.get_mut(&key.namespace) {
                     aliases.remove(kind, |name| name == key.name);
                     if aliases.0.is_empty() {
@@ -153,8 +153,8 @@ impl Mappings {
                 }
                 return;
             }
-            Change::Unlisted(_) => return,
-            Change::Replace(listed) => {
+            WatchUpdate::Unlisted(_) => return,
+            WatchUpdate::Replace(listed) => {
                 tables.retain(|_, aliases| {
                     aliases.remove(kind, |_| true);
                     !aliases.0.is_empty()
@@ -170,7 +170,7 @@ impl Mappings {
 }
 
 impl Aliases {
-    fn remove(&mut self, kind: Kind, goes: impl Fn(&str) -> bool) {
+    fn remove(&mut self, kind: MappingKind, goes: impl Fn(&str) -> bool) {
         self.0.retain(|name, objects| {
             if goes(name) {
                 objects.remove(&kind);
@@ -217,16 +217,19 @@ pub mod tests {
     #[test]
     fn of_two_kinds_with_one_name_the_later_change_wins_in_whichever_order_they_arrive() {
         let mappings = Mappings::default();
-        mappings.apply(Kind::Region, Change::Put(key("a"), region(10, "11111111")));
+        mappings.apply(
+            MappingKind::Region,
+            WatchUpdate::Put(key("a"), region(10, "11111111")),
+        );
         let older = function(9, "region", "22222222", "33333333");
-        mappings.apply(Kind::Function, Change::Put(key("a"), older));
+        mappings.apply(MappingKind::Function, WatchUpdate::Put(key("a"), older));
         assert_eq!(mode(&mappings, "a"), Some(Ok(Mode::Regiondevel)));
         let hidden = region_resource("22222222");
         assert!(mappings.with("team", |it| it.yielding(&hidden).is_empty()));
 
-        mappings.apply(Kind::Region, Change::Delete(key("a")));
+        mappings.apply(MappingKind::Region, WatchUpdate::Delete(key("a")));
         assert_eq!(mode(&mappings, "a"), Some(Ok(Mode::Region)));
-        mappings.apply(Kind::Function, Change::Delete(key("a")));
+        mappings.apply(MappingKind::Function, WatchUpdate::Delete(key("a")));
         assert!(mappings.0.read().is_empty());
     }
 
@@ -234,9 +237,15 @@ pub mod tests {
     fn a_list_replaces_only_its_own_kind() {
         let mappings = Mappings::default();
         let af = || function(1, "af", "11111111", "22222222");
-        mappings.apply(Kind::Region, Change::Put(key("r"), region(1, "11111111")));
-        mappings.apply(Kind::Function, Change::Put(key("old"), af()));
-        mappings.apply(Kind::Function, Change::Replace(vec![(key("new"), af())]));
+        mappings.apply(
+            MappingKind::Region,
+            WatchUpdate::Put(key("r"), region(1, "11111111")),
+        );
+        mappings.apply(MappingKind::Function, WatchUpdate::Put(key("old"), af()));
+        mappings.apply(
+            MappingKind::Function,
+            WatchUpdate::Replace(vec![(key("new"), af())]),
+        );
         assert_eq!(
             ["r", "old", "new"].map(|name| mode(&mappings, name)),
             [Some(Ok(Mode::Regiondevel)), None, Some(Ok(Mode::Af))]

@@ -13,7 +13,7 @@ use kube::{Client, core::DeserializeGuard};
 use rustls::ServerConfig;
 use tokio::task::JoinSet;
 
-use self::mappings::{Entry, Kind, Mappings};
+use self::mappings::{Entry, MappingKind, Mappings};
 use super::{
     cache::{Cache, watch::Optional},
     leader::Leadership,
@@ -55,13 +55,13 @@ pub(super) fn start(
         client.clone(),
         Optional::IfNotInstalled,
         |object: DeserializeGuard<AcceleratorFunction>| Entry::of_function(&object),
-        follower(Kind::Function),
+        follower(MappingKind::Function),
     ));
     tasks.spawn(watches.follow(
         client.clone(),
         Optional::IfNotInstalled,
         |object: DeserializeGuard<FpgaRegion>| Entry::of_region(&object),
-        follower(Kind::Region),
+        follower(MappingKind::Region),
     ));
     tasks.spawn(webhook::serve(listener, tls, mappings, watches.clone()));
     tasks.spawn(trust::keep(

@@ -19,7 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use super::{mappings::Mappings, review};
 use crate::{
     master::cache::watch::Watches,
-    ops::{listener::Listener, lobby::Lobby},
+    ops::{listener::Listener, pre_auth::PreAuthLimiter},
 };
 
 /// Each review has its own, and by default an API server runs up to 600 requests at once.
@@ -57,7 +57,7 @@ pub fn serve(
     let router = Router::new()
         .route("/pods", post(pods))
         .with_state(Arc::new(webhook));
-    listener.serve(Lobby::new(MAX_CONNECTIONS), move |stream, _| {
+    listener.serve(PreAuthLimiter::new(MAX_CONNECTIONS), move |stream, _| {
         connection(stream, acceptor.clone(), router.clone())
     })
 }

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 use crate::rules::{
-    filter::Kind,
-    holds::{ItemChange, Reason},
+    filter::ItemKind,
+    holds::{HoldReason, ItemChange},
 };
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
@@ -50,7 +50,7 @@ struct Streak {
     repairs: u32,
     changes: u32,
     /// Set once a write has had to wait.
-    reason: Option<Reason>,
+    reason: Option<HoldReason>,
 }
 
 impl Streak {
@@ -69,21 +69,21 @@ impl Streak {
     /// When it no longer shows as contested.
     fn end(&self) -> Instant {
         match self.reason {
-            Some(Reason::Flapping) => self.changes_end(),
+            Some(HoldReason::Flapping) => self.changes_end(),
             _ => self.repairs_end(),
         }
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct RecentWrites(BTreeMap<(Kind, String), Streak>);
+pub struct RecentWrites(BTreeMap<(ItemKind, String), Streak>);
 
 /// A key whose writes back off.
 #[derive(Debug, PartialEq)]
 pub struct Contested {
-    pub kind: Kind,
+    pub kind: ItemKind,
     pub key: String,
-    pub reason: Reason,
+    pub reason: HoldReason,
     /// A change of it that is due must wait.
     pub must_wait: bool,
     /// This is the first time that it does.
@@ -137,16 +137,16 @@ impl RecentWrites {
             let (delay, reason) = if streak.is_repair(change) {
                 (
                     REPAIRS.delay(streak.repairs),
-                    Reason::Rival(SOME_RIVAL.into()),
+                    HoldReason::Rival(SOME_RIVAL.into()),
                 )
             } else if change.before.is_some() {
-                (CHANGES.delay(streak.changes), Reason::Flapping)
+                (CHANGES.delay(streak.changes), HoldReason::Flapping)
             } else {
                 // A key that comes and goes is better there than not.
                 continue;
             };
             if now < streak.at + delay {
-                let is_rival = |reason: &Reason| matches!(reason, Reason::Rival(_));
+                let is_rival = |reason: &HoldReason| matches!(reason, HoldReason::Rival(_));
                 let is_new = streak.reason.as_ref().map(is_rival) != Some(is_rival(&reason));
                 if is_new {
                     streak.reason = Some(reason);
@@ -154,7 +154,7 @@ impl RecentWrites {
                 waits.insert(key, (streak.at + delay, is_new));
             }
         }
-        let contested = |(key, streak): (&(Kind, String), &Streak)| {
+        let contested = |(key, streak): (&(ItemKind, String), &Streak)| {
             let (reason, wait) = (streak.reason.clone()?, waits.get(key));
             Some(Contested {
                 kind: key.0,
@@ -168,9 +168,9 @@ impl RecentWrites {
         self.0.iter().filter_map(contested).collect()
     }
 
-    pub fn name_rival(&mut self, kind: Kind, key: &str, rival: String) {
+    pub fn name_rival(&mut self, kind: ItemKind, key: &str, rival: String) {
         if let Some(streak) = self.0.get_mut(&(kind, key.into())) {
-            streak.reason = Some(Reason::Rival(rival));
+            streak.reason = Some(HoldReason::Rival(rival));
         }
     }
 }
@@ -181,7 +181,7 @@ mod tests {
 
     fn change(before: Option<&str>, after: Option<&str>) -> ItemChange {
         ItemChange {
-            kind: Kind::Label,
+            kind: ItemKind::Label,
             key: "gpu".into(),
             before: before.map(Into::into),
             after: after.map(Into::into),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tonic::Status;
 
-use crate::master::state::{STATE_OBJECT, State, Stored};
+use crate::master::state::{STATE_OBJECT, StateConfigMap, StoredRecords};
 
 const STATE_KEY: &str = "cordons";
 const FORMAT: u32 = 1;
@@ -31,7 +31,7 @@ struct Record {
 }
 
 pub struct Cordons {
-    state: Arc<State>,
+    state: Arc<StateConfigMap>,
     /// The error is why the stored record cannot be read.
     record: RwLock<Result<Record, String>>,
     /// Held for the whole of each change.
@@ -40,7 +40,7 @@ pub struct Cordons {
 
 impl Cordons {
     /// Takes up what the last leader left.
-    pub fn new(state: Arc<State>, stored: &Stored) -> Self {
+    pub fn new(state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
         let record = stored.parse(STATE_KEY).map(Option::unwrap_or_default);
         if record.is_err() {
             state.leave_to_admin(STATE_KEY);
@@ -119,13 +119,16 @@ impl Cordons {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::master::leader::Tenure;
+    use crate::master::leader::HeldLease;
 
     #[tokio::test]
     async fn the_first_format_opens_and_damage_is_not_taken_for_no_cordons() {
         let load = |record: &str| {
-            let stored = Stored::of(&[(STATE_KEY, record)]);
-            Cordons::new(Arc::new(State::new(&stored, Tenure::unending())), &stored)
+            let stored = StoredRecords::of(&[(STATE_KEY, record)]);
+            Cordons::new(
+                Arc::new(StateConfigMap::new(&stored, HeldLease::unending())),
+                &stored,
+            )
         };
         let cordons = load(
             r#"{"version":1,"nodes":{"n":{"GPU-1":{"since":"2026-01-02T03:04:05Z","by":"me"}}}}"#,

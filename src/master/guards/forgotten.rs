@@ -10,7 +10,7 @@ use crate::{
     api::cluster::CallError,
     master::{
         cache::Store,
-        state::{State, Stored},
+        state::{StateConfigMap, StoredRecords},
     },
 };
 
@@ -31,7 +31,7 @@ pub enum ForgetError {
 
 pub struct Forgotten {
     store: Arc<Store>,
-    state: Arc<State>,
+    state: Arc<StateConfigMap>,
     /// As it is stored.
     record: parking_lot::Mutex<Record>,
     /// Held for the whole of each change.
@@ -40,7 +40,7 @@ pub struct Forgotten {
 
 impl Forgotten {
     /// Takes up what the last leader had yet to write.
-    pub fn new(store: Arc<Store>, state: Arc<State>, stored: &Stored) -> Self {
+    pub fn new(store: Arc<Store>, state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
         let record: Record = (stored.parse(STATE_KEY))
             .inspect_err(|cause| warn!("{cause}, so any `forget` must be said again"))
             .ok()

@@ -8,14 +8,14 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     api::cluster::{self, CallError, WriteRequest},
-    master::{cache::Cache, jobs::Job, leader::Tenure, metrics::Metrics},
-    queue::{Outcome, Stopped, Turn},
-    rules::filter::Kind,
+    master::{cache::Cache, jobs::Job, leader::HeldLease, metrics::MasterMetrics},
+    queue::{Stopped, UpdateResult, WriteThrottle},
+    rules::filter::ItemKind,
 };
 
 /// Why there is no permit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum NoPermit {
     /// This master has lost the Lease, or is shutting down.
     NotLeading,
     /// Its watches have yet to load.
@@ -25,12 +25,12 @@ pub enum Refusal {
     NoPublish,
 }
 
-impl From<Refusal> for Outcome {
-    fn from(refusal: Refusal) -> Self {
+impl From<NoPermit> for UpdateResult {
+    fn from(refusal: NoPermit) -> Self {
         match refusal {
-            Refusal::Loading | Refusal::Paused => Self::Deferred,
+            NoPermit::Loading | NoPermit::Paused => Self::Deferred,
             // Each term, and each change of the settings, begins by looking at everything.
-            Refusal::NotLeading | Refusal::Shadow | Refusal::NoPublish => Self::Done,
+            NoPermit::NotLeading | NoPermit::Shadow | NoPermit::NoPublish => Self::Done,
         }
     }
 }
@@ -56,9 +56,9 @@ struct Conditions {
 
 pub struct Gate {
     client: Client,
-    tenure: Tenure,
+    held_lease: HeldLease,
     cache: Arc<Cache>,
-    metrics: Arc<Metrics>,
+    metrics: Arc<MasterMetrics>,
     conditions: Mutex<Conditions>,
 }
 
@@ -66,10 +66,15 @@ pub struct Gate {
 pub struct WritePermit<'a>(&'a Gate);
 
 impl Gate {
-    pub fn new(client: Client, tenure: Tenure, cache: Arc<Cache>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        client: Client,
+        held_lease: HeldLease,
+        cache: Arc<Cache>,
+        metrics: Arc<MasterMetrics>,
+    ) -> Self {
         Self {
             client,
-            tenure,
+            held_lease,
             cache,
             metrics,
             conditions: Mutex::default(),
@@ -77,15 +82,19 @@ impl Gate {
     }
 
     /// Waits until the rate limit allows one write of `job`.
-    pub async fn permit(&self, job: &Job, turn: &Turn) -> Result<WritePermit<'_>, Outcome> {
+    pub async fn permit(
+        &self,
+        job: &Job,
+        throttle: &WriteThrottle,
+    ) -> Result<WritePermit<'_>, UpdateResult> {
         self.check(job)?;
-        (turn.before_write().await).map_err(|Stopped| Outcome::Interrupted)?;
+        (throttle.before_write().await).map_err(|Stopped| UpdateResult::Interrupted)?;
         self.check(job)?;
         Ok(WritePermit(self))
     }
 
     /// What [`Self::permit`] would say, without the wait.
-    pub fn check(&self, job: &Job) -> Result<(), Refusal> {
+    pub fn check(&self, job: &Job) -> Result<(), NoPermit> {
         let mut conditions = self.conditions.lock();
         self.decide(&mut conditions, |conditions| {
             self.is_new_node(conditions, job)
@@ -95,14 +104,17 @@ impl Gate {
     /// Whether updaters have anything to do. Those of a shadow find its differences.
     pub fn needs_updaters(&self) -> bool {
         let decision = self.decide(&mut self.conditions.lock(), |_| true);
-        matches!(decision, Ok(()) | Err(Refusal::Shadow | Refusal::NoPublish))
+        matches!(
+            decision,
+            Ok(()) | Err(NoPermit::Shadow | NoPermit::NoPublish)
+        )
     }
 
     fn decide(
         &self,
         conditions: &mut Conditions,
         is_new_node: impl FnOnce(&mut Conditions) -> bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NoPermit> {
         let settings = self.cache.settings();
         let is_paused = match conditions.paused {
             Paused::No => false,
@@ -111,13 +123,13 @@ impl Gate {
         };
         let refusals = [
             (
-                conditions.is_ending || !self.tenure.is_current(),
-                Refusal::NotLeading,
+                conditions.is_ending || !self.held_lease.is_current(),
+                NoPermit::NotLeading,
             ),
-            (!conditions.is_loaded, Refusal::Loading),
-            (settings.shadow, Refusal::Shadow),
-            (is_paused, Refusal::Paused),
-            (!settings.publish, Refusal::NoPublish),
+            (!conditions.is_loaded, NoPermit::Loading),
+            (settings.shadow, NoPermit::Shadow),
+            (is_paused, NoPermit::Paused),
+            (!settings.publish, NoPermit::NoPublish),
         ];
         let first = refusals.into_iter().find(|(applies, _)| *applies);
         first.map_or(Ok(()), |(_, refusal)| Err(refusal))
@@ -131,7 +143,7 @@ impl Gate {
             conditions.unfinished.remove(name);
             return true;
         };
-        if self.cache.tracking.owned(&node, Kind::Label).is_empty() {
+        if self.cache.tracking.owned(&node, ItemKind::Label).is_empty() {
             conditions.unfinished.insert(name.clone());
         }
         conditions.unfinished.contains(name)

@@ -6,10 +6,10 @@ use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
 use crate::{
-    files::config::{LastGood, Live},
+    files::config::{LastGood, LiveConfig},
     master::{
         config::MasterConfig,
-        state::{STATE_OBJECT, State, Stored},
+        state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
     queue::Backoff,
 };
@@ -26,14 +26,14 @@ struct Record {
     file: LastGood,
 }
 
-pub fn stored(stored: &Stored) -> Option<LastGood> {
+pub fn stored(stored: &StoredRecords) -> Option<LastGood> {
     let record = stored.parse::<Record>(STATE_KEY);
     let record = record.inspect_err(|cause| warn!("{cause}")).ok().flatten();
     record.map(|record| record.file)
 }
 
 /// Runs for ever.
-pub async fn keep(state: &State, mut config: watch::Receiver<Live<MasterConfig>>) {
+pub async fn keep(state: &StateConfigMap, mut config: watch::Receiver<LiveConfig<MasterConfig>>) {
     let mut failures = 0_u32;
     loop {
         let file = config.borrow_and_update().last_good.clone();

@@ -17,9 +17,9 @@ use crate::{
             retained::{Entry, Retained, RetainedRow},
         },
         key::ObjectKey,
-        state::{STATE_OBJECT, State, Stored},
+        state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
-    queue::{Backoff, Lane},
+    queue::{Backoff, Priority},
     rules::OutputHistory,
 };
 
@@ -47,7 +47,7 @@ struct StoredObject {
 
 pub struct LostObjects {
     cache: Arc<Cache>,
-    state: Arc<State>,
+    state: Arc<StateConfigMap>,
     /// Held during a write, so that an older list never replaces a newer one.
     storing: tokio::sync::Mutex<()>,
     trouble: Mutex<Option<String>>,
@@ -55,10 +55,10 @@ pub struct LostObjects {
 
 impl LostObjects {
     /// Takes up what the last leader knew.
-    pub fn new(cache: Arc<Cache>, state: Arc<State>, stored: &Stored) -> Self {
+    pub fn new(cache: Arc<Cache>, state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
         cache.rules_changed(cache.rules.resume(decode(stored, RULES_KEY)));
         let features = cache.features.resume(decode(stored, FEATURES_KEY));
-        cache.features_changed(features, Lane::Bulk);
+        cache.features_changed(features, Priority::Low);
         Self {
             cache,
             state,
@@ -86,7 +86,7 @@ impl LostObjects {
             (self.cache).rules_changed(rules.give_up(&rules.awaiting_approval()));
         } else if crd == FeatureRow::CRD {
             let applied = features.give_up(&features.awaiting_approval());
-            self.cache.features_changed(applied, Lane::Bulk);
+            self.cache.features_changed(applied, Priority::Low);
         }
         self.store().await
     }
@@ -160,7 +160,7 @@ fn encode(mut objects: Objects, key: &str) -> Option<Value> {
 }
 
 /// If the record cannot be read, any object may be lost.
-fn decode(stored: &Stored, key: &str) -> Objects {
+fn decode(stored: &StoredRecords, key: &str) -> Objects {
     #[derive(Deserialize)]
     struct Record {
         #[serde(alias = "features")]
@@ -192,12 +192,12 @@ mod tests {
 
     fn round_trip(objects: Objects, key: &str) -> Objects {
         let record = encode(objects, key).unwrap().to_string();
-        decode(&Stored::of(&[(key, &record)]), key)
+        decode(&StoredRecords::of(&[(key, &record)]), key)
     }
 
     #[tokio::test]
     async fn both_versions_open_and_damage_counts_as_a_loss() {
-        let open = |record| decode(&Stored::of(&[(RULES_KEY, record)]), RULES_KEY);
+        let open = |record| decode(&StoredRecords::of(&[(RULES_KEY, record)]), RULES_KEY);
         let first = open(r#"{"version":1,"rules":{"gpu":{"uid":"1","crd":null,"lost":true}}}"#);
         assert!(first[&"gpu".into()].0.lost);
         let second = open(

@@ -16,8 +16,8 @@ use crate::{
     api::cluster::CallError,
     master::{
         jobs::Jobs,
-        leader::Tenure,
-        state::{STATE_OBJECT, State, Stored},
+        leader::HeldLease,
+        state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
     queue::{Backoff, Pool},
     text,
@@ -85,7 +85,7 @@ impl Pause {
 
     /// The pause that the last leader left. Its copy on the Lease counts if the ConfigMap has been
     /// deleted or overwritten while no master was there to put it back.
-    fn left_behind(stored: &Stored, on_lease: Option<&str>) -> Option<Self> {
+    fn left_behind(stored: &StoredRecords, on_lease: Option<&str>) -> Option<Self> {
         let resumed = stored.parse::<Resumed>(RESUMED_KEY).ok().flatten();
         let is_in_force = |pause: &Self| resumed.is_none_or(|it| it.since != pause.since);
         let copy = on_lease.map(Self::parse).filter(is_in_force);
@@ -98,8 +98,8 @@ pub struct PauseControl {
     pool: Arc<Pool>,
     gate: Arc<Gate>,
     jobs: Jobs,
-    state: Arc<State>,
-    tenure: Tenure,
+    state: Arc<StateConfigMap>,
+    held_lease: HeldLease,
     /// Held for the whole of each change, so that they happen one at a time.
     changing: Mutex<()>,
     pause: watch::Sender<Option<Pause>>,
@@ -110,23 +110,23 @@ impl PauseControl {
         pool: Arc<Pool>,
         gate: Arc<Gate>,
         jobs: Jobs,
-        state: Arc<State>,
-        tenure: Tenure,
+        state: Arc<StateConfigMap>,
+        held_lease: HeldLease,
     ) -> Self {
         Self {
             pool,
             gate,
             jobs,
             state,
-            tenure,
+            held_lease,
             changing: Mutex::default(),
             pause: watch::Sender::default(),
         }
     }
 
     /// Takes up the pause that the last leader left.
-    pub async fn load(&self, stored: &Stored) -> Result<(), CallError> {
-        let pause = Pause::left_behind(stored, self.tenure.pause_on_lease().as_deref());
+    pub async fn load(&self, stored: &StoredRecords) -> Result<(), CallError> {
+        let pause = Pause::left_behind(stored, self.held_lease.pause_on_lease().as_deref());
         if pause.is_some() && stored.get(PAUSE_KEY).is_none() {
             warn!("ConfigMap {STATE_OBJECT} has lost the pause, which goes on");
             return self.switch(pause).await;
@@ -168,7 +168,7 @@ impl PauseControl {
             }
         }
         self.switch(Some(pause)).await?;
-        if !self.tenure.until_pause_is_on_lease().await {
+        if !self.held_lease.until_pause_is_on_lease().await {
             return Err(CallError::other("this master no longer leads"));
         }
         Ok(())
@@ -238,7 +238,7 @@ impl PauseControl {
             Some(pause) if pause.allow_new_nodes => Paused::ExceptNewNodes,
             Some(_) => Paused::Fully,
         });
-        (self.tenure).set_pause_on_lease(pause.as_ref().map(|pause| json!(pause).to_string()));
+        (self.held_lease).set_pause_on_lease(pause.as_ref().map(|pause| json!(pause).to_string()));
         self.pause.send_replace(pause);
         self.steer().await;
     }
@@ -282,7 +282,7 @@ mod tests {
     async fn the_copy_on_the_lease_counts_unless_that_very_pause_was_ended() {
         let resumed = |since| format!(r#"{{"version":1,"since":"{since}"}}"#);
         let is_paused = |records: &[(&str, &str)], on_lease| {
-            Pause::left_behind(&Stored::of(records), on_lease).is_some()
+            Pause::left_behind(&StoredRecords::of(records), on_lease).is_some()
         };
         assert!(!is_paused(&[], None));
         assert!(is_paused(&[], Some(FIRST)));

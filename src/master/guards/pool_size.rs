@@ -11,7 +11,7 @@ use crate::{
     master::{
         cache::Cache,
         config::Parallelism,
-        state::{STATE_OBJECT, State, Stored},
+        state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
     queue::Pool,
 };
@@ -30,13 +30,13 @@ struct Record {
 pub struct PoolSize {
     pool: Arc<Pool>,
     cache: Arc<Cache>,
-    state: Arc<State>,
+    state: Arc<StateConfigMap>,
     /// Held for the whole of each change, so that the pool and the record agree.
     changing: tokio::sync::Mutex<()>,
 }
 
 impl PoolSize {
-    pub fn new(pool: Arc<Pool>, cache: Arc<Cache>, state: Arc<State>) -> Self {
+    pub fn new(pool: Arc<Pool>, cache: Arc<Cache>, state: Arc<StateConfigMap>) -> Self {
         Self {
             pool,
             cache,
@@ -46,7 +46,7 @@ impl PoolSize {
     }
 
     /// Takes up the size that the last leader was given, unless the config has changed since.
-    pub async fn load(&self, stored: &Stored) -> Result<(), CallError> {
+    pub async fn load(&self, stored: &StoredRecords) -> Result<(), CallError> {
         match stored.parse::<Record>(STATE_KEY) {
             Ok(Some(record)) if record.configured == self.cache.settings().parallelism => {
                 self.pool.resize(record.resized.0);

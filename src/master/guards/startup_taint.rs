@@ -4,12 +4,12 @@ use std::fmt;
 
 use super::brake::has_nvidia_gpu_on_bus;
 use crate::{
-    features::{GPU_SET, Reading},
+    features::{GPU_SET, SetState},
     master::cache::{GPU_RESOURCES, Inputs},
     rules::{
-        filter::Kind,
-        holds::{Hold, Reason, Scope},
-        node::{NodeView, Speaker},
+        filter::ItemKind,
+        holds::{Hold, HoldReason, HoldScope},
+        node::{NodeView, ReportSource},
     },
 };
 
@@ -52,12 +52,13 @@ pub fn key(inputs: &Inputs) -> Option<&str> {
 
 /// What the node lacks, apart from any write that is due.
 pub fn awaited<'a>(inputs: &Inputs, mut holds: impl Iterator<Item = &'a Hold>) -> Option<Awaited> {
-    let (Some(node), Some(Speaker::Worker | Speaker::NfdWorker)) = (&inputs.node, inputs.speaker())
+    let (Some(node), Some(ReportSource::Worker | ReportSource::NfdWorker)) =
+        (&inputs.node, inputs.report_source())
     else {
         return Some(Awaited::Worker);
     };
     let labels = holds.find_map(|hold| match (&hold.scope, &hold.reason) {
-        (Scope::Key(Kind::Taint, key), Reason::Brake { .. }) => {
+        (HoldScope::Key(ItemKind::Taint, key), HoldReason::Brake { .. }) => {
             Some(format!("taint {key}: {}", hold.reason))
         }
         (_, reason) => reason.awaits_input().then(|| reason.to_string()),
@@ -69,10 +70,10 @@ pub fn awaited<'a>(inputs: &Inputs, mut holds: impl Iterator<Item = &'a Hold>) -
 fn gpu_obstacle(inputs: &Inputs, node: &NodeView) -> Option<String> {
     let (features, list) = (inputs.features()?, inputs.worker.gpus.as_ref());
     let has_gpus = match (features.reading(GPU_SET), list) {
-        (Reading::Unknown(reason), _) => return Some(reason.clone()),
+        (SetState::Unknown(reason), _) => return Some(reason.clone()),
         (_, Some(list)) => !list.gpus.is_empty(),
-        (Reading::Found(_), None) => true,
-        (Reading::Absent, None) => has_nvidia_gpu_on_bus(&features)?,
+        (SetState::Found(_), None) => true,
+        (SetState::Absent, None) => has_nvidia_gpu_on_bus(&features)?,
     };
     if !has_gpus {
         return None;

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use http::Uri;
 
 use crate::{
-    api::{dial::Address, leader::Holder},
-    rules::names,
+    api::{dial::Address, leader::LeaseHolder},
+    features::names,
 };
 
 #[derive(Debug, clap::Args)]
@@ -29,7 +29,7 @@ pub enum CandidateError {
 
 #[derive(Clone, Debug)]
 pub struct Candidate {
-    pub holder: Holder,
+    pub holder: LeaseHolder,
     /// This process has bound the port that it advertises.
     owns_port: bool,
 }
@@ -66,7 +66,7 @@ impl Candidate {
         };
         let parsed = with_port.parse::<Address>();
         Ok(Self {
-            holder: Holder {
+            holder: LeaseHolder {
                 identity: format!("{pod}_{:016x}", fastrand::u64(..)),
                 address: Some(parsed.map_err(|_| CandidateError::Invalid(address.into()))?),
             },
@@ -76,7 +76,7 @@ impl Candidate {
 
     /// Whether `holder` was an earlier process in this very pod. It has then ended, or this one
     /// could not have bound its port.
-    pub(super) fn succeeds(&self, holder: &Holder) -> bool {
+    pub(super) fn succeeds(&self, holder: &LeaseHolder) -> bool {
         self.owns_port && holder.pod() == self.holder.pod() && holder.address == self.holder.address
     }
 }

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use tokio::time::Instant;
 
 use super::Candidate;
-use crate::api::leader::{ADDRESS_ANNOTATION, Holder};
+use crate::api::leader::{ADDRESS_ANNOTATION, LeaseHolder};
 
 pub const LEASE_SECONDS: u8 = 15;
 const PAUSE_ANNOTATION: &str = "nodemark.io/pause";
@@ -25,8 +25,8 @@ impl Sighting {
     /// `lease` has just been read, and is `None` if there is none.
     pub fn is_free(&mut self, lease: Option<&Lease>, me: &Candidate, now: Instant) -> bool {
         if let Some(lease) = lease {
-            let is_other = |holder: Holder| holder != me.holder && !me.succeeds(&holder);
-            if !Holder::of(lease).is_some_and(is_other) {
+            let is_other = |holder: LeaseHolder| holder != me.holder && !me.succeeds(&holder);
+            if !LeaseHolder::of(lease).is_some_and(is_other) {
                 self.0 = None;
             } else if self.0.as_ref().is_none_or(|(seen, _)| *seen != lease.spec) {
                 // A later release may hold it for longer. A typing mistake must not, for days.
@@ -42,7 +42,7 @@ impl Sighting {
 }
 
 /// `lease` as it is once `me` has taken or renewed it.
-pub fn claimed(mut lease: Lease, me: &Holder, now: Timestamp) -> Lease {
+pub fn claimed(mut lease: Lease, me: &LeaseHolder, now: Timestamp) -> Lease {
     let address = me.address.iter();
     let address = address.map(|address| (ADDRESS_ANNOTATION.to_owned(), address.to_string()));
     lease.annotations_mut().extend(address);

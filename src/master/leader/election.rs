@@ -12,13 +12,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::{
-    Candidate, Leadership, Tenure,
+    Candidate, HeldLease, Leadership,
     claim::{self, LEASE_SECONDS, Sighting},
 };
 use crate::{
     api::{
         cluster::{CallError, FIELD_MANAGER},
-        leader::Holder,
+        leader::LeaseHolder,
     },
     text,
 };
@@ -41,7 +41,7 @@ pub struct Election {
     leadership: Leadership,
     sighting: Sighting,
     /// The Lease as this master last wrote it.
-    held: Option<(Lease, Tenure)>,
+    held: Option<(Lease, HeldLease)>,
     /// What was last logged, so that it is not said twice a second.
     said: String,
 }
@@ -60,7 +60,7 @@ impl Election {
     }
 
     /// Takes the Lease if it is free.
-    pub async fn try_to_win(&mut self) -> Result<Option<Tenure>, CallError> {
+    pub async fn try_to_win(&mut self) -> Result<Option<HeldLease>, CallError> {
         let found = in_time(self.api.get_opt(&self.name)).await?;
         if (self.sighting).is_free(found.as_ref(), &self.me, Instant::now()) {
             return match self.claim(found).await {
@@ -68,8 +68,8 @@ impl Election {
                 claimed => claimed.map(Some),
             };
         }
-        let holder = found.as_ref().and_then(Holder::of);
-        let leader = text::escape(holder.as_ref().map_or("", Holder::pod));
+        let holder = found.as_ref().and_then(LeaseHolder::of);
+        let leader = text::escape(holder.as_ref().map_or("", LeaseHolder::pod));
         if self.is_news(&leader) {
             info!(leader, "standing by");
         }
@@ -78,10 +78,10 @@ impl Election {
     }
 
     /// Returns when this master holds the Lease.
-    pub async fn win(&mut self) -> Tenure {
+    pub async fn win(&mut self) -> HeldLease {
         loop {
             match self.try_to_win().await {
-                Ok(Some(tenure)) => return tenure,
+                Ok(Some(held_lease)) => return held_lease,
                 Ok(None) => {}
                 Err(error) => self.warn_of(&error),
             }
@@ -92,8 +92,8 @@ impl Election {
     /// Renews the Lease. Returns, as a standby, when it is lost or could not be renewed in time.
     pub async fn keep(&mut self) {
         let mut interval = RENEW_EVERY;
-        while let Some((lease, tenure)) = &self.held {
-            let (until, mut pause) = (*tenure.until.lock(), tenure.pause.subscribe());
+        while let Some((lease, held_lease)) = &self.held {
+            let (until, mut pause) = (*held_lease.until.lock(), held_lease.pause.subscribe());
             let is_outdated = claim::pause_on(lease) != *pause.borrow();
             let renewal = async {
                 let wait = if is_outdated {
@@ -124,7 +124,7 @@ impl Election {
     /// Stops leading, and frees the Lease so that a standby need not wait for it to run out.
     pub async fn resign(mut self) {
         self.leadership.stand_by(None);
-        let Some((_, tenure)) = &self.held else {
+        let Some((_, held_lease)) = &self.held else {
             return;
         };
         // A renewal that was cut short may have been applied, so the version that is held is no good.
@@ -132,7 +132,8 @@ impl Election {
             let found = in_time(self.api.get_opt(&self.name)).await?;
             match found.filter(|lease| self.is_mine(lease)) {
                 Some(lease) => {
-                    let lease = claim::with_pause(claim::released(lease), tenure.pause_on_lease());
+                    let lease =
+                        claim::with_pause(claim::released(lease), held_lease.pause_on_lease());
                     self.write(&lease).await.map(drop)
                 }
                 None => Ok(()),
@@ -161,7 +162,7 @@ impl Election {
     }
 
     /// `found` has the version that the write is conditional on.
-    async fn claim(&mut self, found: Option<Lease>) -> Result<Tenure, CallError> {
+    async fn claim(&mut self, found: Option<Lease>) -> Result<HeldLease, CallError> {
         let lease = found.unwrap_or_else(|| Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),
@@ -170,20 +171,22 @@ impl Election {
             spec: None,
         });
         let until = Instant::now() + TENURE;
-        let tenure = match &self.held {
-            Some((_, tenure)) => tenure.clone(),
-            None => Tenure::new(until, claim::pause_on(&lease)),
+        let held_lease = match &self.held {
+            Some((_, held_lease)) => held_lease.clone(),
+            None => HeldLease::new(until, claim::pause_on(&lease)),
         };
         let lease = claim::claimed(lease, &self.me.holder, Timestamp::now());
         let written = self
-            .write(&claim::with_pause(lease, tenure.pause_on_lease()))
+            .write(&claim::with_pause(lease, held_lease.pause_on_lease()))
             .await?;
-        *tenure.until.lock() = until;
-        tenure.written_pause.send_replace(claim::pause_on(&written));
-        self.held = Some((written, tenure.clone()));
-        self.leadership.lead(tenure.clone());
+        *held_lease.until.lock() = until;
+        held_lease
+            .written_pause
+            .send_replace(claim::pause_on(&written));
+        self.held = Some((written, held_lease.clone()));
+        self.leadership.lead(held_lease.clone());
         self.said.clear();
-        Ok(tenure)
+        Ok(held_lease)
     }
 
     async fn write(&self, lease: &Lease) -> Result<Lease, CallError> {
@@ -199,7 +202,7 @@ impl Election {
     }
 
     fn is_mine(&self, lease: &Lease) -> bool {
-        Holder::of(lease).is_some_and(|holder| holder.identity == self.me.holder.identity)
+        LeaseHolder::of(lease).is_some_and(|holder| holder.identity == self.me.holder.identity)
     }
 
     fn warn_of(&mut self, error: &CallError) {

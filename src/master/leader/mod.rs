@@ -24,7 +24,7 @@ use crate::api::dial::Address;
 pub struct Leadership(Arc<Mutex<Role>>);
 
 enum Role {
-    Leader(Tenure),
+    Leader(HeldLease),
     Standby(Standby),
 }
 
@@ -47,36 +47,36 @@ impl Leadership {
 
     pub fn check(&self) -> Result<(), Standby> {
         match &*self.0.lock() {
-            Role::Leader(tenure) if tenure.is_current() => Ok(()),
+            Role::Leader(held_lease) if held_lease.is_current() => Ok(()),
             Role::Leader(_) => Err(Standby::default()),
             Role::Standby(standby) => Err(standby.clone()),
         }
     }
 
-    /// As [`Tenure::run`], in the tenure that is under way.
+    /// As [`HeldLease::run`], in the tenure that is under way.
     pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let tenure = match &*self.0.lock() {
-            Role::Leader(tenure) => tenure.clone(),
+        let held_lease = match &*self.0.lock() {
+            Role::Leader(held_lease) => held_lease.clone(),
             Role::Standby(_) => return None,
         };
-        tenure.run(work).await
+        held_lease.run(work).await
     }
 
-    fn lead(&self, tenure: Tenure) {
-        *self.0.lock() = Role::Leader(tenure);
+    fn lead(&self, held_lease: HeldLease) {
+        *self.0.lock() = Role::Leader(held_lease);
     }
 
     fn stand_by(&self, leader: Option<Address>) {
         let before = std::mem::replace(&mut *self.0.lock(), Role::Standby(Standby { leader }));
-        if let Role::Leader(tenure) = before {
-            tenure.lost.cancel();
+        if let Role::Leader(held_lease) = before {
+            held_lease.lost.cancel();
         }
     }
 }
 
 /// One unbroken hold on the Lease.
 #[derive(Clone)]
-pub struct Tenure {
+pub struct HeldLease {
     /// When this master must have stopped writing, unless it renews the Lease.
     until: Arc<Mutex<Instant>>,
     lost: CancellationToken,
@@ -86,7 +86,7 @@ pub struct Tenure {
     written_pause: watch::Sender<Option<String>>,
 }
 
-impl Tenure {
+impl HeldLease {
     fn new(until: Instant, pause: Option<String>) -> Self {
         Self {
             until: Arc::new(until.into()),
@@ -156,7 +156,10 @@ mod tests {
         let nap = |seconds| tokio::time::sleep(Duration::from_secs(seconds));
         assert_eq!(leadership.while_leading(nap(0)).await, None);
 
-        leadership.lead(Tenure::new(Instant::now() + Duration::from_secs(10), None));
+        leadership.lead(HeldLease::new(
+            Instant::now() + Duration::from_secs(10),
+            None,
+        ));
         assert_eq!(leadership.while_leading(nap(9)).await, Some(()));
         let mut stepped = false;
         let late = async {

@@ -10,7 +10,7 @@ use crate::{
     api::cluster::{self, CallError},
     queue::{RETRIES, retry_delay},
     rules::{
-        filter::Kind,
+        filter::ItemKind,
         node::{self, NodeView, Patch, Tracking},
     },
 };
@@ -21,7 +21,7 @@ const PARALLELISM: usize = 10;
 /// A Node that had something of ours.
 pub struct Pruned {
     pub name: String,
-    pub owned: Vec<(Kind, String)>,
+    pub owned: Vec<(ItemKind, String)>,
     pub error: Option<CallError>,
 }
 
@@ -58,7 +58,7 @@ pub async fn prune(
                 .map(move |(key, _)| (kind, key))
                 .filter(|(kind, key)| node::is_prunable(*kind, key))
         };
-        let owned = Kind::ALL.into_iter().flat_map(owned).collect();
+        let owned = ItemKind::ALL.into_iter().flat_map(owned).collect();
         let error = if dry_run {
             None
         } else {

@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 use tracing::debug;
 
 use super::{Server, UPLOAD_PATH, stall};
-use crate::{api::dial::LEADER_HEADER, master::leader::Standby, ops::lobby::Guest};
+use crate::{api::dial::LEADER_HEADER, master::leader::Standby, ops::pre_auth::Connection};
 
 /// For any call but the report stream, which lasts as long as its token. A pause may take two of the
 /// API server's deadlines: one to be stored, and one for the writes in flight.
@@ -34,11 +34,11 @@ pub struct AdminName(pub String);
 
 pub async fn check(
     State(server): State<Arc<Server>>,
-    Extension(guest): Extension<Guest>,
+    Extension(connection): Extension<Connection>,
     request: Request,
     next: Next,
 ) -> Response {
-    let passed = tokio::time::timeout(CALL_DEADLINE, server.pass(&guest, request, next)).await;
+    let passed = tokio::time::timeout(CALL_DEADLINE, server.pass(&connection, request, next)).await;
     let passed = passed.unwrap_or_else(|_| {
         Err(Status::deadline_exceeded(format!(
             "the call took over {CALL_DEADLINE:?}"
@@ -66,13 +66,13 @@ pub async fn check(
 impl Server {
     async fn pass(
         &self,
-        guest: &Guest,
+        connection: &Connection,
         mut request: Request,
         next: Next,
     ) -> Result<Response, Status> {
         let path = request.uri().path().to_owned();
         if path.starts_with("/grpc.health.") || path.starts_with("/grpc.reflection.") {
-            if !guest.may_be_served() {
+            if !connection.may_be_served() {
                 let cause = "too many callers without a token; try again shortly";
                 return Err(Status::resource_exhausted(cause));
             }
@@ -91,19 +91,19 @@ impl Server {
             };
             let name = self.authenticator.admin(&token, verb).await?;
             request.extensions_mut().insert(AdminName(name));
-            let _pass = guest.admit();
+            let _pass = connection.admit();
             Ok(next.run(request.map(stall::bound_call)).await)
         } else if path == UPLOAD_PATH {
             let worker = self.authenticator.connected_worker(&token).await?;
             let _alone = worker.allowance.uploading.lock().await;
             request.extensions_mut().insert(worker.clone());
-            let _pass = guest.admit();
+            let _pass = connection.admit();
             Ok(next.run(request.map(stall::bound_call)).await)
         } else {
             // The stream takes its own pass.
             request
                 .extensions_mut()
-                .insert(self.authenticator.worker(&token, Some(guest)).await?);
+                .insert(self.authenticator.worker(&token, Some(connection)).await?);
             Ok(next.run(request.map(stall::bound_stream)).await)
         }
     }

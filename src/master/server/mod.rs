@@ -35,7 +35,7 @@ use super::{
     admin::{Admin, inspector::MAX_PLAN_BYTES},
     cache::watch::Watches,
     leader::{Leadership, Standby},
-    metrics::Metrics,
+    metrics::MasterMetrics,
 };
 use crate::{
     api::{
@@ -48,7 +48,7 @@ use crate::{
     },
     ops::{
         listener::Listener,
-        lobby::{Guest, Lobby},
+        pre_auth::{Connection, PreAuthLimiter},
     },
 };
 
@@ -80,7 +80,7 @@ pub struct Server {
     pub leadership: Leadership,
     /// Set from when a term has begun until it is over.
     pub services: RwLock<Option<LeaderServices>>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<MasterMetrics>,
     /// A signal has come.
     pub ending: CancellationToken,
 }
@@ -151,12 +151,12 @@ pub async fn serve(
         }
     };
     tokio::join!(
-        listener.serve(Lobby::new(MAX_STRANGERS), serve),
+        listener.serve(PreAuthLimiter::new(MAX_STRANGERS), serve),
         report_health
     );
 }
 
-async fn connection(stream: TcpStream, guest: Guest, acceptor: TlsAcceptor, app: Router) {
+async fn connection(stream: TcpStream, guest: Connection, acceptor: TlsAcceptor, app: Router) {
     // This fails only on a connection that is gone already.
     let _ = probe_when_quiet(&stream);
     let mut first = [0];
@@ -192,7 +192,7 @@ fn probe_when_quiet(stream: &TcpStream) -> rustix::io::Result<()> {
     sockopt::set_socket_keepalive(stream, true)
 }
 
-async fn http2(stream: impl AsyncRead + AsyncWrite + Unpin, app: Router, guest: Guest) {
+async fn http2(stream: impl AsyncRead + AsyncWrite + Unpin, app: Router, guest: Connection) {
     let service = TowerToHyperService::new(Extension(guest).layer(app));
     // How a connection ended matters only to the calls on it, which have heard.
     let _ = http2::Builder::new(TokioExecutor::new())

@@ -21,11 +21,11 @@ use crate::{
         v1::{self, master_message, report_service_server::ReportService, worker_message},
     },
     master::{
-        cache::{Identity, StreamId, Superseded},
+        cache::{NodeIdentity, StreamId, Superseded},
         leader::Leadership,
         state::STATE_OBJECT,
     },
-    ops::lobby::Guest,
+    ops::pre_auth::Connection,
     text,
 };
 
@@ -59,7 +59,7 @@ impl ReportService for ReportServer {
         request: Request<Streaming<v1::WorkerMessage>>,
     ) -> Result<Response<Self::ConnectStream>, Status> {
         let worker: Arc<Worker> = attached(request.extensions())?;
-        let pass = attached::<Guest>(request.extensions())?.admit();
+        let pass = attached::<Connection>(request.extensions())?.admit();
         let (answers, outgoing) = mpsc::channel(2);
         // Kept aside, so that the stream can be ended even if the worker has stopped reading.
         let last_word = answers
@@ -87,7 +87,7 @@ impl ReportService for ReportServer {
                 // So that a worker has its settings by the time that its first report is answered.
                 biased;
                 () = is_ending.cancelled() => Err(ending()),
-                () = handler.tenure.ended() => Err(leadership.check().map_or_else(Status::from, |()| ending())),
+                () = handler.held_lease.ended() => Err(leadership.check().map_or_else(Status::from, |()| ending())),
                 status = follow_node(&handler, &node, &identity, node_changes, answers.clone()) => Err(status),
                 end = session.run(request.into_inner(), answers) => end,
             };
@@ -144,13 +144,13 @@ async fn identify(
     handler: &ReportHandler,
     worker: &Worker,
     boot_id: Option<String>,
-) -> Result<Identity, Status> {
+) -> Result<NodeIdentity, Status> {
     let node = handler.store.cache.nodes.get(&worker.node);
     let uids = [
         node.as_ref().map(|node| node.uid.clone()),
         worker.node_uid.clone(),
     ];
-    let identity = Identity {
+    let identity = NodeIdentity {
         node_uids: uids.into_iter().flatten().collect(),
         boot_id: boot_id.filter(|id| !id.is_empty()),
     };
@@ -173,7 +173,7 @@ async fn identify(
 async fn follow_node(
     handler: &ReportHandler,
     name: &str,
-    identity: &Identity,
+    identity: &NodeIdentity,
     mut node_changes: watch::Receiver<()>,
     answers: mpsc::Sender<Answer>,
 ) -> Status {
@@ -213,7 +213,7 @@ fn superseded() -> Status {
 /// One open stream.
 struct Session {
     handler: Arc<ReportHandler>,
-    identity: Arc<Identity>,
+    identity: Arc<NodeIdentity>,
     authenticator: Arc<Authenticator>,
     worker: Arc<Worker>,
     id: StreamId,

@@ -11,15 +11,15 @@ use crate::{
         v1::{self, ack},
     },
     master::{
-        cache::{self, NotTaken, Store, StreamId, Superseded, devices::Change},
+        cache::{self, ReportRejection, Store, StreamId, Superseded, devices::HealthChange},
         controllers::topology::TopologyController,
         events::{Events, Severity},
         guards::{cordons::Cordons, forgotten::Forgotten, startup_taint},
         jobs::{Job, Jobs},
-        leader::Tenure,
-        metrics::Metrics,
+        leader::HeldLease,
+        metrics::MasterMetrics,
     },
-    queue::Lane,
+    queue::Priority,
     rules::node::NodeView,
     text,
 };
@@ -33,8 +33,8 @@ pub struct ReportHandler {
     pub cordons: Arc<Cordons>,
     pub forgotten: Arc<Forgotten>,
     pub events: Arc<Events>,
-    pub metrics: Arc<Metrics>,
-    pub tenure: Tenure,
+    pub metrics: Arc<MasterMetrics>,
+    pub held_lease: HeldLease,
 }
 
 impl ReportHandler {
@@ -48,15 +48,17 @@ impl ReportHandler {
         match cache::admit(report, boot_id, |digest| self.store.cache.sets.get(digest)) {
             Ok(report) => {
                 if self.store.reports.accept(node, stream, report)? {
-                    self.jobs.inputs_changed(node.into(), Lane::News);
+                    self.jobs.inputs_changed(node.into(), Priority::High);
                 }
                 self.count_report("accepted");
                 Ok(ack::Result::Accepted(v1::Accepted {}))
             }
-            Err(NotTaken::Missing(digests)) => Ok(ack::Result::Missing(v1::Missing {
+            Err(ReportRejection::Missing(digests)) => Ok(ack::Result::Missing(v1::Missing {
                 digests: digests.into_iter().map(Vec::from).collect(),
             })),
-            Err(NotTaken::Refused(reason)) => Ok(ack::Result::Refused(self.refuse(node, reason))),
+            Err(ReportRejection::Refused(reason)) => {
+                Ok(ack::Result::Refused(self.refuse(node, reason)))
+            }
         }
     }
 
@@ -85,7 +87,7 @@ impl ReportHandler {
             "refused"
         });
         (self.metrics.topologies.get_or_create(&[("result", result)])).inc();
-        self.topology.review(node, Lane::News);
+        self.topology.review(node, Priority::High);
         Ok(())
     }
 
@@ -98,7 +100,7 @@ impl ReportHandler {
         let list = Arc::new(cache::bounded_gpus(list));
         (self.store.reports).edit(node, stream, |worker| worker.gpus = Some(list))?;
         if startup_taint::key(&self.store.inputs(node)).is_some() {
-            self.jobs.add(Job::Node(node.into()), Lane::News);
+            self.jobs.add(Job::Node(node.into()), Priority::High);
         }
         Ok(())
     }
@@ -113,7 +115,7 @@ impl ReportHandler {
         let now = Timestamp::now();
         let changes =
             (self.store.reports).edit(node, stream, |it| it.devices.update(health, now))?;
-        for Change { state, ids } in changes {
+        for HealthChange { state, ids } in changes {
             let (since, ids) = (state.since, ids.join(", "));
             let (severity, reason, message) = match &state.ailment {
                 Some(ailment) => (

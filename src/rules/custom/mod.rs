@@ -137,7 +137,7 @@ impl JsonSchema for CustomRules {
 
 /// What a worker's rules give.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Outcome {
+pub struct CustomOutput {
     /// Keys are as written. `@` values are resolved; a label whose attribute is missing is left out.
     pub labels: Attributes,
     pub errors: Vec<RuleError>,
@@ -148,11 +148,14 @@ pub struct Outcome {
 }
 
 /// Runs `lists` in the order given, as one sequence of rules.
-pub fn run<'a>(lists: impl IntoIterator<Item = &'a CustomRules>, features: &Features) -> Outcome {
+pub fn run<'a>(
+    lists: impl IntoIterator<Item = &'a CustomRules>,
+    features: &Features,
+) -> CustomOutput {
     let sets = lists.into_iter().map(|list| &list.compiled);
     let mut traces = Vec::new();
     let evaluation = evaluate_labels(sets, features, Some(&mut traces));
-    Outcome {
+    CustomOutput {
         origins: traces
             .iter()
             .flat_map(|trace| origins(trace, &evaluation.labels))
@@ -175,12 +178,12 @@ fn origins(Trace { set, rule, end }: &Trace<'_>, given: &Attributes) -> Vec<Orig
             let reason = "an @ value names an attribute that the node does not have";
             (!given.contains_key(key)).then(|| ("dropped", reason.into()))
         };
-        let setback = end.setback().or_else(unresolved);
+        let rejection = end.rejection().or_else(unresolved);
         Origin {
             source: source.clone(),
             key: key.clone(),
             value: Some(resolved.unwrap_or(written).clone()),
-            setback: setback.map(|(outcome, reason)| (outcome.into(), reason)),
+            rejection: rejection.map(|(outcome, reason)| (outcome.into(), reason)),
         }
     };
     labels.iter().map(origin).collect()

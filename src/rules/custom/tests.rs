@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    features::{FeatureSet, Reading},
+    features::{FeatureSet, SetState},
     files::yaml,
 };
 
@@ -148,7 +148,7 @@ fn later_lists_see_earlier_vars_and_at_values_are_resolved() {
 
 #[test]
 fn rdma_labels_need_a_mellanox_device_and_both_modules() {
-    let outcome = |vendor: &str, modules: Reading| {
+    let outcome = |vendor: &str, modules: SetState| {
         let mut features = Features::default();
         let device = [("vendor".into(), vendor.into())].into();
         features.insert("pci.device", FeatureSet::of_instances(vec![device]));
@@ -167,7 +167,7 @@ fn rdma_labels_need_a_mellanox_device_and_both_modules() {
         outcome("8086", loaded(&["ib_uverbs", "rdma_ucm"])).labels,
         only("rdma.available")
     );
-    let unsure = outcome("15b3", Reading::Unknown("unreadable".into()));
+    let unsure = outcome("15b3", SetState::Unknown("unreadable".into()));
     assert_eq!(unsure.labels, only("rdma.capable"));
     assert!(unsure.holds[0].scope.describe() == ["label rdma.available"]);
 }

@@ -3,11 +3,10 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use crate::{
-    features::{FeatureSet, Features, LabelHold, Packed, origins},
+    features::{FeatureSet, Features, LabelHold, Packed, key_pattern::KeyPattern, origins},
     rules::{
-        filter::Kind,
-        holds::{Hold, Reason, Scope},
-        key_pattern::KeyPattern,
+        filter::ItemKind,
+        holds::{Hold, HoldReason, HoldScope},
         provenance::{Input, KeyId, Rank},
     },
 };
@@ -37,7 +36,7 @@ impl<'a> Contribution<'a> {
     /// Its labels, by the part of it that gives them, in the order in which those apply.
     pub(super) fn given(&self) -> Vec<(Input, Vec<KeyId>)> {
         let labels = self.labels.unwrap_or(Packed::none());
-        let id = |key: &str| KeyId::new(Kind::Label, key);
+        let id = |key: &str| KeyId::new(ItemKind::Label, key);
         let mut unexplained: BTreeSet<_> = labels.keys().collect();
         let mut given = Vec::new();
         for (source, keys) in self.origins.into_iter().flat_map(origins::keys_by_source) {
@@ -57,8 +56,8 @@ impl<'a> Contribution<'a> {
     /// For what it cannot tell. `ranks` are those of [`Self::given`].
     pub(super) fn holds(&self, ranks: &Range<Rank>, auto_prefix: bool) -> Vec<Hold> {
         let of_set = |(set, cause): (&str, &str)| Hold {
-            scope: Scope::labels_of_set(set, ranks.clone()),
-            reason: Reason::UnknownSet {
+            scope: HoldScope::labels_of_set(set, ranks.clone()),
+            reason: HoldReason::UnknownSet {
                 set: crate::text::escape(set),
                 cause: crate::text::escape(cause),
             },
@@ -73,12 +72,12 @@ impl<'a> Contribution<'a> {
                 }
             });
             Hold {
-                scope: Scope::Output {
+                scope: HoldScope::Output {
                     input: Input::of_worker(&hold.source),
-                    keys: keys.map(|pattern| (Kind::Label, pattern)).collect(),
+                    keys: keys.map(|pattern| (ItemKind::Label, pattern)).collect(),
                     rank: ranks.end,
                 },
-                reason: Reason::Worker(hold.reason.clone()),
+                reason: HoldReason::Worker(hold.reason.clone()),
             }
         };
         let of_sets = self.features.unknown().map(of_set);

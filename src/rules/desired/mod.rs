@@ -12,20 +12,19 @@ pub use self::{
 use super::{
     RuleError, RuleSet,
     engine::{self, Evaluation, Matched, Traces},
-    filter::{self, Kind, Policy, Refusal},
-    holds::{Hold, Reason, Scope},
-    key_pattern::KeyPattern,
-    names,
+    filter::{self, DropCause, ItemKind, Policy},
+    holds::{Hold, HoldReason, HoldScope},
     provenance::{Input, KeyId, Provenance, Rank},
     quantity::Quantity,
 };
+use crate::features::{key_pattern::KeyPattern, names};
 use crate::{api::nfd::Taint, features::Attributes, text};
 
 /// The value that the Node has under a key.
-pub type Present<'a> = &'a dyn Fn(Kind, &str) -> Option<&'a str>;
+pub type CurrentValue<'a> = &'a dyn Fn(ItemKind, &str) -> Option<&'a str>;
 
 /// For where there is no Node.
-pub const NOTHING_PRESENT: Present<'static> = &|_, _| None;
+pub const NOTHING_PRESENT: CurrentValue<'static> = &|_, _| None;
 
 /// What a Node should carry, and why some of what was asked for is not there.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,9 +45,9 @@ pub struct Desired {
 /// One item that was asked for, and is not published.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dropped {
-    pub kind: Kind,
+    pub kind: ItemKind,
     pub key: String,
-    pub cause: Refusal,
+    pub cause: DropCause,
     /// Who asked for it, unless it is the admin's config that drops it.
     pub culprit: Option<Input>,
 }
@@ -66,13 +65,13 @@ impl Dropped {
         })
     }
 
-    fn reason(&self) -> Reason {
+    fn reason(&self) -> HoldReason {
         match (self.rule_error(), &self.culprit) {
-            (Some(error), _) => Reason::BrokenRule(error),
+            (Some(error), _) => HoldReason::BrokenRule(error),
             (None, Some(Input::NodeFeature(name))) => {
-                Reason::InvalidNodeFeature(format!("NodeFeature {name}: {self}"))
+                HoldReason::InvalidNodeFeature(format!("NodeFeature {name}: {self}"))
             }
-            (None, _) => Reason::Worker(self.to_string()),
+            (None, _) => HoldReason::Worker(self.to_string()),
         }
     }
 }
@@ -90,20 +89,20 @@ impl fmt::Display for Dropped {
 }
 
 /// Later contributions win, and rules win over all.
-pub fn desire<'a>(
+pub fn compute<'a>(
     contributions: &[Contribution<'_>],
     rules: impl IntoIterator<Item = &'a RuleSet>,
     policy: &Policy,
-    present: Present<'_>,
+    present: CurrentValue<'_>,
 ) -> Desired {
-    desire_traced(contributions, rules, policy, present, None)
+    compute_traced(contributions, rules, policy, present, None)
 }
 
-pub(super) fn desire_traced<'a>(
+pub(super) fn compute_traced<'a>(
     contributions: &[Contribution<'_>],
     rules: impl IntoIterator<Item = &'a RuleSet>,
     policy: &Policy,
-    present: Present<'_>,
+    present: CurrentValue<'_>,
     traces: Traces<'_, 'a>,
 ) -> Desired {
     let auto_prefix = !policy.bare_keys;
@@ -124,7 +123,7 @@ pub(super) fn desire_traced<'a>(
     let (mut output, matches) = engine::evaluate(rules, &features, auto_prefix, traces);
     let first_rule = given.len();
     for mut hold in output.holds.drain(..) {
-        if let Scope::Output { rank, .. } = &mut hold.scope {
+        if let HoldScope::Output { rank, .. } = &mut hold.scope {
             *rank += first_rule;
         }
         desired.holds.push(hold);
@@ -148,11 +147,11 @@ pub(super) fn desire_traced<'a>(
 fn given_by(matched: &Matched<'_>) -> (Input, Vec<KeyId>) {
     let Matched { rule, labels, .. } = matched;
     let taints = rule.taints.iter();
-    let mut keys: Vec<_> = (taints.map(|it| KeyId::new(Kind::Taint, &it.identity()))).collect();
+    let mut keys: Vec<_> = (taints.map(|it| KeyId::new(ItemKind::Taint, &it.identity()))).collect();
     for (kind, items) in [
-        (Kind::Label, labels),
-        (Kind::Annotation, &rule.annotations),
-        (Kind::Resource, &rule.resources),
+        (ItemKind::Label, labels),
+        (ItemKind::Annotation, &rule.annotations),
+        (ItemKind::Resource, &rule.resources),
     ] {
         keys.extend(items.keys().map(|key| KeyId::new(kind, key)));
     }
@@ -174,29 +173,30 @@ impl Sieve<'_> {
         let resolve = |value: &str| {
             let found = engine::resolve(value, &asked.features);
             found
-                .map_err(|error| Refusal::Unresolved(error.to_string()))
+                .map_err(|error| DropCause::Unresolved(error.to_string()))
                 .map(str::to_owned)
         };
-        self.desired.labels = self.pass(Kind::Label, asked.labels, |key, value| {
+        self.desired.labels = self.pass(ItemKind::Label, asked.labels, |key, value| {
             let value = resolve(value)?;
             policy.check_label(key, &value).map(|()| value)
         });
-        self.desired.annotations = self.pass(Kind::Annotation, asked.annotations, |key, value| {
-            filter::check_annotation(key, value).map(|()| value.into())
-        });
-        self.desired.resources = self.pass(Kind::Resource, asked.resources, |key, value| {
+        self.desired.annotations =
+            self.pass(ItemKind::Annotation, asked.annotations, |key, value| {
+                filter::check_annotation(key, value).map(|()| value.into())
+            });
+        self.desired.resources = self.pass(ItemKind::Resource, asked.resources, |key, value| {
             filter::check_resource(key, &resolve(value)?)
         });
-        if !policy.disabled.contains(&Kind::Taint) {
+        if !policy.disabled.contains(&ItemKind::Taint) {
             self.pass_taints();
         }
     }
 
     fn pass<Value>(
         &mut self,
-        kind: Kind,
+        kind: ItemKind,
         items: Attributes,
-        check: impl Fn(&str, &str) -> Result<Value, Refusal>,
+        check: impl Fn(&str, &str) -> Result<Value, DropCause>,
     ) -> BTreeMap<String, Value> {
         let enabled = !self.policy.disabled.contains(&kind);
         let pass = |(key, value): (String, String)| match check(&key, &value) {
@@ -205,7 +205,7 @@ impl Sieve<'_> {
                 let rank = self.desired.provenance.winner(kind, &key);
                 let culprit = rank.map(|(rank, input)| (rank, input.clone()));
                 // What a well-formed `@` value stands for is the node's data, and nobody's mistake.
-                let is_data = kind != Kind::Annotation
+                let is_data = kind != ItemKind::Annotation
                     && engine::is_reference(&value)
                     && self.policy.permits(kind, &key).is_ok();
                 let held = (!is_data).then(|| KeyPattern::new(&key));
@@ -235,7 +235,7 @@ impl Sieve<'_> {
                         let (culprit, held) =
                             ((rank, matched.input()), engine::taint_pattern(written));
                         self.drop_item(
-                            Kind::Taint,
+                            ItemKind::Taint,
                             written.to_string(),
                             cause,
                             Some(culprit),
@@ -251,9 +251,9 @@ impl Sieve<'_> {
     /// under other keys before an edit.
     fn drop_item(
         &mut self,
-        kind: Kind,
+        kind: ItemKind,
         key: String,
-        cause: Refusal,
+        cause: DropCause,
         culprit: Option<(Rank, Input)>,
         held: Option<KeyPattern>,
     ) {
@@ -268,7 +268,7 @@ impl Sieve<'_> {
             let matched = (rank.checked_sub(self.first_rule)).and_then(|it| self.matches.get(it));
             let former = matched.map(Matched::former_outputs).unwrap_or_default();
             let mut keys = former.on_node(!self.policy.bare_keys);
-            if matches!(dropped.cause, Refusal::Reserved | Refusal::Bare) {
+            if matches!(dropped.cause, DropCause::Reserved | DropCause::Bare) {
                 // Only its namespace is wrong, so it can stand only for a key of the same name.
                 let name = names::split(held.as_str()).1;
                 keys.retain(|(of, key)| *of == kind && names::split(key.as_str()).1 == name);
@@ -276,7 +276,7 @@ impl Sieve<'_> {
                 keys.push((kind, held));
             }
             self.desired.holds.push(Hold {
-                scope: Scope::Output { input, keys, rank },
+                scope: HoldScope::Output { input, keys, rank },
                 reason: dropped.reason(),
             });
         }
@@ -298,12 +298,12 @@ impl Desired {
     }
 
     /// A taint's `key` is `key:Effect`.
-    pub fn value(&self, kind: Kind, key: &str) -> Option<String> {
+    pub fn value(&self, kind: ItemKind, key: &str) -> Option<String> {
         match kind {
-            Kind::Label => self.labels.get(key).cloned(),
-            Kind::Annotation => self.annotations.get(key).cloned(),
-            Kind::Resource => self.resources.get(key).map(ToString::to_string),
-            Kind::Taint => (self.taints.iter())
+            ItemKind::Label => self.labels.get(key).cloned(),
+            ItemKind::Annotation => self.annotations.get(key).cloned(),
+            ItemKind::Resource => self.resources.get(key).map(ToString::to_string),
+            ItemKind::Taint => (self.taints.iter())
                 .find(|taint| key.rsplit_once(':') == Some((&taint.key, &taint.effect)))
                 .map(|taint| taint.value.clone()),
         }

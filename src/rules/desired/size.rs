@@ -2,12 +2,14 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use super::{Desired, Dropped, Present};
-use crate::rules::{
-    filter::{Kind, Refusal},
-    holds::{Hold, Scope},
-    names,
-    provenance::{Input, KeyId},
+use super::{CurrentValue, Desired, Dropped};
+use crate::{
+    features::names,
+    rules::{
+        filter::{DropCause, ItemKind},
+        holds::{Hold, HoldScope},
+        provenance::{Input, KeyId},
+    },
 };
 
 /// What all items may add to a Node's annotations, the lists of what is owned included. Past 256 KiB
@@ -17,15 +19,15 @@ pub const MAX_BYTES: usize = 240 << 10;
 const MIN_ITEM_BYTES: usize = 24;
 
 /// What an item counts towards [`MAX_BYTES`]. Only an annotation's value does.
-pub fn item_bytes(kind: Kind, key: &str, value: &str) -> usize {
+pub fn item_bytes(kind: ItemKind, key: &str, value: &str) -> usize {
     let listed = match names::split(key) {
-        (Some(names::FEATURE_NAMESPACE), name) if kind != Kind::Taint => name.len(),
+        (Some(names::FEATURE_NAMESPACE), name) if kind != ItemKind::Taint => name.len(),
         _ => key.len(),
     };
     let own = match kind {
-        Kind::Annotation => key.len() + value.len(),
-        Kind::Taint => value.len() + 1,
-        Kind::Label | Kind::Resource => 0,
+        ItemKind::Annotation => key.len() + value.len(),
+        ItemKind::Taint => value.len() + 1,
+        ItemKind::Label | ItemKind::Resource => 0,
     };
     MIN_ITEM_BYTES.max(own + listed + 1)
 }
@@ -34,12 +36,12 @@ pub fn item_bytes(kind: Kind, key: &str, value: &str) -> usize {
 #[derive(Default)]
 struct Share {
     bytes: usize,
-    items: Vec<(Kind, String)>,
+    items: Vec<(ItemKind, String)>,
 }
 
 impl Desired {
     /// While all is too much, the object or file that would add the most loses what it would add.
-    pub(super) fn fit(&mut self, present: Present<'_>) {
+    pub(super) fn fit(&mut self, present: CurrentValue<'_>) {
         let sizes = self
             .items()
             .map(|(kind, key, it)| item_bytes(kind, &key, it));
@@ -69,14 +71,15 @@ impl Desired {
 
         dropped.sort_unstable();
         let stays = |kind, key: &str| dropped.binary_search(&KeyId::new(kind, key)).is_err();
-        self.labels.retain(|key, _| stays(Kind::Label, key));
-        (self.annotations).retain(|key, _| stays(Kind::Annotation, key));
-        self.resources.retain(|key, _| stays(Kind::Resource, key));
-        (self.taints).retain(|taint| stays(Kind::Taint, &taint.identity()));
+        self.labels.retain(|key, _| stays(ItemKind::Label, key));
+        (self.annotations).retain(|key, _| stays(ItemKind::Annotation, key));
+        self.resources
+            .retain(|key, _| stays(ItemKind::Resource, key));
+        (self.taints).retain(|taint| stays(ItemKind::Taint, &taint.identity()));
     }
 
     /// By object or file, and in an object by rule.
-    fn shares(&self, present: Present<'_>) -> BTreeMap<Input, BTreeMap<Input, Share>> {
+    fn shares(&self, present: CurrentValue<'_>) -> BTreeMap<Input, BTreeMap<Input, Share>> {
         let mut wholes = BTreeMap::<_, BTreeMap<_, Share>>::new();
         for (kind, key, value) in self.items() {
             let grows = present(kind, &key)
@@ -91,37 +94,38 @@ impl Desired {
         wholes
     }
 
-    fn note_too_much(&mut self, held: Input, culprit: Input, items: &[(Kind, String)]) {
+    fn note_too_much(&mut self, held: Input, culprit: Input, items: &[(ItemKind, String)]) {
         let Some(((kind, key), others)) = items.split_first() else {
             return;
         };
         let dropped = Dropped {
             kind: *kind,
             key: key.clone(),
-            cause: Refusal::TooMuch {
+            cause: DropCause::TooMuch {
                 others: others.len(),
             },
             culprit: Some(culprit),
         };
         self.holds.push(Hold {
-            scope: Scope::any_output(held, 0),
+            scope: HoldScope::any_output(held, 0),
             reason: dropped.reason(),
         });
         self.dropped.push(dropped);
     }
 
     /// Each item's kind and key, and its value if that is text.
-    fn items(&self) -> impl Iterator<Item = (Kind, Cow<'_, str>, &str)> {
-        let labels = (self.labels.iter()).map(|(key, it)| (Kind::Label, key.into(), it.as_str()));
-        let annotations =
-            (self.annotations.iter()).map(|(key, it)| (Kind::Annotation, key.into(), it.as_str()));
-        let resources = (self.resources.keys()).map(|key| (Kind::Resource, key.into(), ""));
-        let taints =
-            (self.taints.iter()).map(|it| (Kind::Taint, it.identity().into(), it.value.as_str()));
+    fn items(&self) -> impl Iterator<Item = (ItemKind, Cow<'_, str>, &str)> {
+        let labels =
+            (self.labels.iter()).map(|(key, it)| (ItemKind::Label, key.into(), it.as_str()));
+        let annotations = (self.annotations.iter())
+            .map(|(key, it)| (ItemKind::Annotation, key.into(), it.as_str()));
+        let resources = (self.resources.keys()).map(|key| (ItemKind::Resource, key.into(), ""));
+        let taints = (self.taints.iter())
+            .map(|it| (ItemKind::Taint, it.identity().into(), it.value.as_str()));
         labels.chain(annotations).chain(resources).chain(taints)
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = (Kind, Cow<'_, str>)> {
+    pub fn keys(&self) -> impl Iterator<Item = (ItemKind, Cow<'_, str>)> {
         self.items().map(|(kind, key, _)| (kind, key))
     }
 }

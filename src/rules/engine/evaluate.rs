@@ -10,11 +10,9 @@ use super::{
 };
 use crate::{
     api::nfd::Taint,
-    features::{Attributes, Features},
+    features::{Attributes, Features, key_pattern::KeyPattern, names},
     rules::{
-        holds::{self, Hold, Reason},
-        key_pattern::KeyPattern,
-        names,
+        holds::{self, Hold, HoldReason},
         provenance::{Input, Rank},
     },
 };
@@ -155,7 +153,7 @@ fn qualify(map: &Attributes, auto_prefix: bool) -> Attributes {
 
 /// Whether a node belongs to a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum GroupMatch {
     Yes,
     No,
     /// No rule matched, but one is skipped or broken: the node should stay in, or out, as it is.
@@ -165,7 +163,7 @@ pub enum Verdict {
 /// What a group's rules say of one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
-    pub verdict: Verdict,
+    pub verdict: GroupMatch,
     pub errors: Vec<RuleError>,
 }
 
@@ -174,11 +172,11 @@ pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     let mut errors = Vec::new();
     let steps = run([group], &mut Scope::new(features), &mut errors, None);
     let verdict = if steps.iter().any(|step| matches!(step, Step::Matched(_))) {
-        Verdict::Yes
+        GroupMatch::Yes
     } else if steps.is_empty() {
-        Verdict::No
+        GroupMatch::No
     } else {
-        Verdict::Unknown
+        GroupMatch::Unknown
     };
     Membership { verdict, errors }
 }
@@ -193,7 +191,7 @@ enum Step<'a> {
 struct Undecided {
     input: Input,
     outputs: Outputs,
-    reason: Reason,
+    reason: HoldReason,
 }
 
 impl Undecided {
@@ -208,7 +206,7 @@ impl Undecided {
         Self {
             input: set.giver(rule),
             outputs: rule.outputs.clone(),
-            reason: Reason::SkippedRule(error),
+            reason: HoldReason::SkippedRule(error),
         }
     }
 
@@ -217,7 +215,7 @@ impl Undecided {
         Self {
             input: set.giver(rule),
             outputs: set.outputs_of_broken(rule),
-            reason: Reason::BrokenRule(error),
+            reason: HoldReason::BrokenRule(error),
         }
     }
 
@@ -236,13 +234,13 @@ impl Undecided {
                 vars: any(),
                 was_renamed: false,
             }),
-            reason: Reason::UnknownObjects(why.into()),
+            reason: HoldReason::UnknownObjects(why.into()),
         }
     }
 
     fn hold(self, auto_prefix: bool, rank: Rank) -> Hold {
         Hold {
-            scope: holds::Scope::Output {
+            scope: holds::HoldScope::Output {
                 input: self.input,
                 keys: self.outputs.on_node(auto_prefix),
                 rank,

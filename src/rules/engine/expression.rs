@@ -13,7 +13,7 @@ use regex::Regex;
 use super::version::Version;
 use crate::{
     api::nfd,
-    rules::pattern::{self, PatternError},
+    gocompat::pattern::{self, PatternError},
 };
 
 /// Why an expression is neither true nor false.

@@ -15,7 +15,9 @@ mod tests;
 mod trace;
 mod version;
 
-pub use evaluate::{Evaluation, Matched, Traces, Verdict, evaluate, evaluate_labels, membership};
+pub use evaluate::{
+    Evaluation, GroupMatch, Matched, Traces, evaluate, evaluate_labels, membership,
+};
 pub use outputs::OutputHistory;
 pub use rule::{expressions, taint_pattern};
 pub use rule_set::{RuleError, RuleSet};

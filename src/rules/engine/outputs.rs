@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::rules::{filter::Kind, key_pattern::KeyPattern};
+use crate::{features::key_pattern::KeyPattern, rules::filter::ItemKind};
 
 /// How many keys of one kind are remembered that a rule no longer names.
 const MAX_FORMER_KEYS: usize = 256;
@@ -65,16 +65,16 @@ impl Outputs {
     }
 
     /// The keys as they would be on a Node.
-    pub fn on_node(&self, auto_prefix: bool) -> Vec<(Kind, KeyPattern)> {
+    pub fn on_node(&self, auto_prefix: bool) -> Vec<(ItemKind, KeyPattern)> {
         let mut keys = Vec::new();
         for (kind, patterns) in [
-            (Kind::Label, &self.labels),
-            (Kind::Annotation, &self.annotations),
-            (Kind::Resource, &self.resources),
-            (Kind::Taint, &self.taints),
+            (ItemKind::Label, &self.labels),
+            (ItemKind::Annotation, &self.annotations),
+            (ItemKind::Resource, &self.resources),
+            (ItemKind::Taint, &self.taints),
         ] {
             for pattern in patterns {
-                if auto_prefix && kind != Kind::Taint {
+                if auto_prefix && kind != ItemKind::Taint {
                     keys.extend(pattern.qualified().into_iter().map(|it| (kind, it)));
                 } else {
                     keys.push((kind, pattern.clone()));

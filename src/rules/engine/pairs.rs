@@ -4,11 +4,8 @@ use std::collections::BTreeSet;
 
 use super::stop::Stop;
 use crate::{
-    features::Attributes,
-    rules::{
-        key_pattern::KeyPattern,
-        template::{Data, Template, TemplateError},
-    },
+    features::{Attributes, key_pattern::KeyPattern},
+    gocompat::template::{Data, Template, TemplateError},
     text,
 };
 

@@ -14,8 +14,10 @@ use crate::{
         nfd::{self, Taint},
         v1::FailedTerm,
     },
-    features::Attributes,
-    rules::{filter::TAINT_EFFECTS, key_pattern::KeyPattern, memo::Memo, template::Data},
+    features::{Attributes, key_pattern::KeyPattern},
+    gocompat::template::Data,
+    memo::Memo,
+    rules::filter::TAINT_EFFECTS,
 };
 
 /// Roughly what a label or a var takes beyond its text.

@@ -8,11 +8,7 @@ use super::{
     outputs::{OutputHistory, Outputs},
     rule::Rule,
 };
-use crate::{
-    api::nfd,
-    rules::{key_pattern::KeyPattern, provenance::Input},
-    text,
-};
+use crate::{api::nfd, features::key_pattern::KeyPattern, rules::provenance::Input, text};
 
 /// Errors quote users' text, and end up in Events, whose notes hold 1,024 bytes.
 const MAX_CAUSE_BYTES: usize = 600;

@@ -7,8 +7,7 @@ use std::{
 };
 
 use crate::{
-    features::{Attributes, FeatureSet, Features, Reading},
-    rules::key_pattern::KeyPattern,
+    features::{Attributes, FeatureSet, Features, SetState, key_pattern::KeyPattern},
     text,
 };
 
@@ -70,15 +69,15 @@ impl<'a> Scope<'a> {
         // Until a rule has run, even whether the set exists is in doubt.
         let is_in_doubt = |names: &Vec<_>| self.given.is_none() || names.iter().any(&reads);
         match (self.features.reading(name), &self.given) {
-            (Reading::Unknown(reason), _) => Err(format!("{name} could not be read: {reason}")),
+            (SetState::Unknown(reason), _) => Err(format!("{name} could not be read: {reason}")),
             _ if name == MATCHED && self.doubted.as_ref().is_some_and(is_in_doubt) => Err(format!(
                 "it reads from {MATCHED} what a skipped or broken rule might have given"
             )),
             (_, Some(given)) if name == MATCHED => {
                 Ok(Some(self.matched.get_or_init(|| self.as_set(given))))
             }
-            (Reading::Found(set), _) => Ok(Some(set)),
-            (Reading::Absent, _) => Ok(None),
+            (SetState::Found(set), _) => Ok(Some(set)),
+            (SetState::Absent, _) => Ok(None),
         }
     }
 
@@ -86,11 +85,11 @@ impl<'a> Scope<'a> {
     pub fn identify(&self, name: &str) -> Result<Option<SetId>, NotShared> {
         match self.features.reading(name) {
             _ if name == MATCHED => Err(NotShared),
-            Reading::Absent => Ok(None),
-            Reading::Found(set) if Arc::strong_count(set) > HOLDERS_OF_A_LONE_SET => {
+            SetState::Absent => Ok(None),
+            SetState::Found(set) if Arc::strong_count(set) > HOLDERS_OF_A_LONE_SET => {
                 Ok(Some(SetId(Arc::downgrade(set))))
             }
-            Reading::Found(_) | Reading::Unknown(_) => Err(NotShared),
+            SetState::Found(_) | SetState::Unknown(_) => Err(NotShared),
         }
     }
 
@@ -124,7 +123,7 @@ impl<'a> Scope<'a> {
     pub fn into_features(self) -> Features {
         let mut features = self.features.clone();
         if let Some(given) = &self.given
-            && !matches!(features.reading(MATCHED), Reading::Unknown(_))
+            && !matches!(features.reading(MATCHED), SetState::Unknown(_))
         {
             features.insert(MATCHED, self.as_set(given));
         }
@@ -152,9 +151,9 @@ pub fn resolve<'a>(value: &'a str, features: &'a Features) -> Result<&'a str, Re
     let shown = || text::escape(&text::shorten(value, 200));
     let (set, element) = split_reference(value).ok_or_else(|| ResolveError::Malformed(shown()))?;
     match features.reading(set) {
-        Reading::Found(set) => set.attribute(element),
-        Reading::Absent => None,
-        Reading::Unknown(_) => return Err(ResolveError::Unknown(shown())),
+        SetState::Found(set) => set.attribute(element),
+        SetState::Absent => None,
+        SetState::Unknown(_) => return Err(ResolveError::Unknown(shown())),
     }
     .ok_or_else(|| ResolveError::Missing(shown()))
 }

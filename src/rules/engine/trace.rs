@@ -22,7 +22,7 @@ pub enum End {
 
 impl End {
     /// The outcome of the rule's claims and the reason, unless it matched.
-    pub fn setback(&self) -> Option<(&'static str, String)> {
+    pub fn rejection(&self) -> Option<(&'static str, String)> {
         match self {
             Self::Matched(_) => None,
             Self::Missed(terms) => {

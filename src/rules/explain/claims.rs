@@ -1,12 +1,12 @@
 //! Who asks for what: each worker's, NodeFeature's and rule's wishes, as claims.
 
-use super::Party;
+use super::LabelSource;
 use crate::{
     api::v1::Claim,
     features::{Attributes, Origin, origins},
     rules::{
         engine::{End, Trace},
-        filter::{self, Kind},
+        filter::{self, ItemKind},
     },
     text,
 };
@@ -17,14 +17,14 @@ pub const DROPPED: &str = "dropped";
 
 /// A claim to a key as it is written. One that is still in the running is [`OVERRIDDEN`] until it
 /// turns out to be the last.
-pub type Wish = (Kind, String, Claim);
+pub type Wish = (ItemKind, String, Claim);
 
-pub fn of_party(party: &Party<'_>) -> Vec<Wish> {
+pub fn of_party(party: &LabelSource<'_>) -> Vec<Wish> {
     let told = party.origins.map(|set| origins::unpack(set, party.labels));
     let mut all = told.unwrap_or_default();
     // The labels are what counts. An older worker tells no origins, and any may tell them wrong.
-    all.retain(|origin| origin.setback.is_some() || party.labels.get(&origin.key).is_some());
-    let last_words: Attributes = (all.iter().filter(|origin| origin.setback.is_none()))
+    all.retain(|origin| origin.rejection.is_some() || party.labels.get(&origin.key).is_some());
+    let last_words: Attributes = (all.iter().filter(|origin| origin.rejection.is_none()))
         .filter_map(|origin| Some((origin.key.clone(), origin.value.clone()?)))
         .collect();
     for (key, value) in party.labels.iter() {
@@ -33,12 +33,14 @@ pub fn of_party(party: &Party<'_>) -> Vec<Wish> {
                 source: party.name.clone(),
                 key: key.into(),
                 value: Some(value.into()),
-                setback: party.ignored.map(|why| (DROPPED.into(), why.into())),
+                rejection: party.ignored.map(|why| (DROPPED.into(), why.into())),
             });
         }
     }
     let wish = |origin: Origin| {
-        let (outcome, reason) = origin.setback.unwrap_or((OVERRIDDEN.into(), String::new()));
+        let (outcome, reason) = origin
+            .rejection
+            .unwrap_or((OVERRIDDEN.into(), String::new()));
         let claim = Claim {
             source: origin.source,
             value: origin.value,
@@ -46,7 +48,7 @@ pub fn of_party(party: &Party<'_>) -> Vec<Wish> {
             reason,
             terms: Vec::new(),
         };
-        (Kind::Label, origin.key, claim)
+        (ItemKind::Label, origin.key, claim)
     };
     all.into_iter().map(wish).collect()
 }
@@ -63,9 +65,9 @@ pub fn of_rule(trace: &Trace<'_>) -> Vec<Wish> {
     };
     let mut wishes = Vec::new();
     for (kind, items) in [
-        (Kind::Label, labels),
-        (Kind::Annotation, &rule.annotations),
-        (Kind::Resource, &rule.resources),
+        (ItemKind::Label, labels),
+        (ItemKind::Annotation, &rule.annotations),
+        (ItemKind::Resource, &rule.resources),
     ] {
         wishes.extend(
             items
@@ -79,7 +81,7 @@ pub fn of_rule(trace: &Trace<'_>) -> Vec<Wish> {
         if let (End::Matched(_), Err(refusal)) = (&trace.end, filter::check_taint(taint.clone())) {
             (claim.outcome, claim.reason) = (DROPPED.into(), refusal.to_string());
         }
-        wishes.push((Kind::Taint, taint.identity(), claim));
+        wishes.push((ItemKind::Taint, taint.identity(), claim));
     }
     wishes
 }
@@ -107,7 +109,7 @@ pub fn of_template(trace: &Trace<'_>, spellings: &[&str]) -> Option<Claim> {
 /// What all claims of one rule have in common.
 fn blank(Trace { set, rule, end }: &Trace<'_>) -> Claim {
     const MAX_TERMS: usize = 16;
-    let (outcome, reason) = end.setback().unwrap_or((OVERRIDDEN, String::new()));
+    let (outcome, reason) = end.rejection().unwrap_or((OVERRIDDEN, String::new()));
     Claim {
         source: format!(
             "rule \"{}\" ({})",

@@ -1,5 +1,5 @@
 //! Why a node gets what it gets, and not the rest. Every verdict here is that of
-//! [`desired::desire`], run once with a trace.
+//! [`desired::compute`], run once with a trace.
 
 mod claims;
 #[cfg(test)]
@@ -10,11 +10,11 @@ use std::collections::BTreeMap;
 use self::claims::{APPLIED, DROPPED, OVERRIDDEN};
 use super::{
     RuleSet,
-    desired::{self, Contribution, Desired, Present},
+    desired::{self, Contribution, CurrentValue, Desired},
     engine::Trace,
-    filter::{Kind, Policy, Refusal},
-    names::{self, FEATURE_NAMESPACE},
+    filter::{DropCause, ItemKind, Policy},
 };
+use crate::features::names::{self, FEATURE_NAMESPACE};
 use crate::{
     api::v1::ExplainedItem,
     features::{FeatureSet, Packed},
@@ -25,7 +25,7 @@ use crate::{
 pub const LABELS_DENIED: &str = "restrictions.denyNodeFeatureLabels is set";
 
 /// One who asks for labels: a worker or a NodeFeature.
-pub struct Party<'a> {
+pub struct LabelSource<'a> {
     pub name: String,
     pub labels: &'a Packed,
     /// What a worker says of where they are from.
@@ -36,33 +36,33 @@ pub struct Party<'a> {
 
 #[derive(Debug, thiserror::Error)]
 #[error("nothing on the node is named \"{key}\", and no source or rule asks for it{hint}")]
-pub struct UnknownKey {
+pub struct KeyNotFound {
     key: String,
     hint: String,
 }
 
 /// An account of every item that anyone asks for on one node, or might.
 #[derive(Default)]
-pub struct Ledger<'a> {
+pub struct Explanation<'a> {
     desired: Desired,
     /// As on a Node that is up to date, and has nothing else.
-    pub items: BTreeMap<(Kind, String), ExplainedItem>,
+    pub items: BTreeMap<(ItemKind, String), ExplainedItem>,
     traces: Vec<Trace<'a>>,
     bare_keys: bool,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Explanation<'a> {
     /// `parties` are those behind `contributions`, in the same order, and any that are ignored.
     pub fn new(
         contributions: &[Contribution<'_>],
-        parties: &[Party<'_>],
+        label_sources: &[LabelSource<'_>],
         rules: impl IntoIterator<Item = &'a RuleSet>,
         policy: &Policy,
-        present: Present<'_>,
+        present: CurrentValue<'_>,
     ) -> Self {
         let mut traces = Vec::new();
-        let mut ledger = Self {
-            desired: desired::desire_traced(
+        let mut explanation = Self {
+            desired: desired::compute_traced(
                 contributions,
                 rules,
                 policy,
@@ -72,22 +72,22 @@ impl<'a> Ledger<'a> {
             bare_keys: policy.bare_keys,
             ..Self::default()
         };
-        let parties = parties.iter().map(claims::of_party);
-        for mut wishes in parties.chain(traces.iter().map(claims::of_rule)) {
+        let label_sources = label_sources.iter().map(claims::of_party);
+        for mut wishes in label_sources.chain(traces.iter().map(claims::of_rule)) {
             // A key that spells out the namespace beats its bare twin.
             wishes.sort_by_key(|(_, key, _)| key.contains('/'));
             for (kind, key, claim) in wishes {
-                let key = ledger.full_key(kind, &key);
-                ledger.item(kind, &key).claims.push(claim);
+                let key = explanation.full_key(kind, &key);
+                explanation.item(kind, &key).claims.push(claim);
             }
         }
-        ledger.traces = traces;
-        ledger.settle(policy);
-        ledger
+        explanation.traces = traces;
+        explanation.settle(policy);
+        explanation
     }
 
     /// The entry for an item, which starts as `absent`.
-    pub fn item(&mut self, kind: Kind, key: &str) -> &mut ExplainedItem {
+    pub fn item(&mut self, kind: ItemKind, key: &str) -> &mut ExplainedItem {
         let blank = || ExplainedItem {
             kind: kind.name().into(),
             key: key.into(),
@@ -98,16 +98,16 @@ impl<'a> Ledger<'a> {
     }
 
     /// Whether a user who says `asked` means this key.
-    fn is_meant(kind: Kind, key: &str, asked: &str) -> bool {
+    fn is_meant(kind: ItemKind, key: &str, asked: &str) -> bool {
         key == asked
             || match kind {
-                Kind::Taint => key.rsplit_once(':').is_some_and(|(key, _)| key == asked),
+                ItemKind::Taint => key.rsplit_once(':').is_some_and(|(key, _)| key == asked),
                 _ => names::split(key) == (Some(FEATURE_NAMESPACE), asked),
             }
     }
 
     /// All items, or those that `asked` means.
-    pub fn finish(mut self, asked: Option<&str>) -> Result<Vec<ExplainedItem>, UnknownKey> {
+    pub fn finish(mut self, asked: Option<&str>) -> Result<Vec<ExplainedItem>, KeyNotFound> {
         if let Some(asked) = asked {
             let all = std::mem::take(&mut self.items).into_iter();
             let (meant, others): (BTreeMap<_, _>, _) =
@@ -123,13 +123,13 @@ impl<'a> Ledger<'a> {
     }
 
     /// For a key that is written nowhere.
-    fn guess(mut self, asked: &str, hint: String) -> Result<Vec<ExplainedItem>, UnknownKey> {
-        let key = self.full_key(Kind::Label, asked);
-        self.item(Kind::Label, &key).reason = format!("only a template could give it{hint}");
+    fn guess(mut self, asked: &str, hint: String) -> Result<Vec<ExplainedItem>, KeyNotFound> {
+        let key = self.full_key(ItemKind::Label, asked);
+        self.item(ItemKind::Label, &key).reason = format!("only a template could give it{hint}");
         self.ask_templates();
         if self.items.values().all(|item| item.claims.is_empty()) {
             let key = text::escape(&text::shorten(asked, 320));
-            return Err(UnknownKey { key, hint });
+            return Err(KeyNotFound { key, hint });
         }
         Ok(self.items.into_values().collect())
     }
@@ -137,7 +137,7 @@ impl<'a> Ledger<'a> {
     /// Adds, to each label that nobody gives, the templates that might have.
     fn ask_templates(&mut self) {
         for ((kind, key), item) in &mut self.items {
-            if *kind != Kind::Label || item.wanted.is_some() {
+            if *kind != ItemKind::Label || item.wanted.is_some() {
                 continue;
             }
             let spellings = match names::split(key) {
@@ -150,8 +150,8 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn full_key(&self, kind: Kind, key: &str) -> String {
-        if self.bare_keys || kind == Kind::Taint {
+    fn full_key(&self, kind: ItemKind, key: &str) -> String {
+        if self.bare_keys || kind == ItemKind::Taint {
             key.into()
         } else {
             names::qualify(key)
@@ -180,7 +180,7 @@ impl<'a> Ledger<'a> {
             last.outcome = DROPPED.into();
             last.reason = match refusals.get(&(*kind, key.as_str())) {
                 _ if policy.disabled.contains(kind) => kind.why_disabled().into(),
-                Some(cause) if !matches!(cause, Refusal::TooMuch { .. }) => cause.to_string(),
+                Some(cause) if !matches!(cause, DropCause::TooMuch { .. }) => cause.to_string(),
                 // Of a share that is dropped whole, only one item is listed.
                 _ => "with the rest from the same source, it is too much for one Node".into(),
             };

@@ -22,14 +22,14 @@ fn claims(rules: &str, policy: &Policy, key: &str) -> Result<Vec<String>, String
     let rules: Vec<nfd::Rule> = serde_saphyr::from_str(rules).unwrap();
     let set = RuleSet::compile("object", &rules);
     let contributions = [Contribution::new(&features, None)];
-    let ledger = Ledger::new(
+    let explanation = Explanation::new(
         &contributions,
         &[],
         [&set],
         policy,
         desired::NOTHING_PRESENT,
     );
-    let items = ledger.finish(Some(key));
+    let items = explanation.finish(Some(key));
     let items = items.map_err(|error| error.to_string())?;
     let claims = items.iter().flat_map(|item| &item.claims);
     Ok(claims
@@ -91,7 +91,7 @@ fn a_bad_label_takes_the_earlier_one_with_it_and_a_bad_taint_does_not() {
     assert!(found[1].contains("@k.values.z"), "{found:?}");
 
     let policy = Policy {
-        disabled: vec![Kind::Taint],
+        disabled: vec![ItemKind::Taint],
         ..Policy::default()
     };
     let found = claims(rules, &policy, "a.io/k:NoSchedule").unwrap();

@@ -9,24 +9,23 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub use self::reason::{Eviction, Reason};
+pub use self::reason::{Eviction, HoldReason};
 use super::{
     desired::Desired,
-    filter::Kind,
-    key_pattern::KeyPattern,
-    names::FEATURE_NAMESPACE,
+    filter::ItemKind,
     provenance::{Input, KeyId, Provenance, Rank},
 };
+use crate::features::{key_pattern::KeyPattern, names::FEATURE_NAMESPACE};
 use crate::text;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Hold {
-    pub scope: Scope,
-    pub reason: Reason,
+    pub scope: HoldScope,
+    pub reason: HoldReason,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Scope {
+pub enum HoldScope {
     /// Nothing on the Node changes.
     Node,
     /// Nothing is removed from the Node.
@@ -35,17 +34,17 @@ pub enum Scope {
     /// input of `rank` or above, which would have won anyway. What the Node lacks is still added.
     Output {
         input: Input,
-        keys: Vec<(Kind, KeyPattern)>,
+        keys: Vec<(ItemKind, KeyPattern)>,
         rank: Rank,
     },
     /// This key stays as it is, even if that is absent.
-    Key(Kind, String),
+    Key(ItemKind, String),
 }
 
 /// One item that is added, changed or removed. A taint's key is `key:Effect`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ItemChange {
-    pub kind: Kind,
+    pub kind: ItemKind,
     pub key: String,
     pub before: Option<String>,
     pub after: Option<String>,
@@ -61,14 +60,14 @@ impl ItemChange {
     /// Whether it sets a taint that evicts the pods which do not tolerate it.
     pub fn sets_no_execute(&self) -> bool {
         let effect = self.key.rsplit_once(':').map(|(_, effect)| effect);
-        self.kind == Kind::Taint && self.after.is_some() && effect == Some("NoExecute")
+        self.kind == ItemKind::Taint && self.after.is_some() && effect == Some("NoExecute")
     }
 }
 
-impl Scope {
+impl HoldScope {
     /// For an input of whose keys nothing can be told.
     pub fn any_output(input: Input, rank: Rank) -> Self {
-        let keys = Kind::ALL.map(|kind| (kind, KeyPattern::any())).into();
+        let keys = ItemKind::ALL.map(|kind| (kind, KeyPattern::any())).into();
         Self::Output { input, keys, rank }
     }
 
@@ -97,7 +96,7 @@ impl Scope {
             // A newer worker's.
             _ => built_in(vec!["*".into()]),
         };
-        let label = |pattern: String| (Kind::Label, KeyPattern::new(pattern));
+        let label = |pattern: String| (ItemKind::Label, KeyPattern::new(pattern));
         let keys = patterns.into_iter().map(label).collect();
         Self::Output { input, keys, rank }
     }
@@ -133,14 +132,15 @@ impl Scope {
     }
 
     /// Whether `key` has the shape of one that an input under this hold could give.
-    pub fn might_give(&self, kind: Kind, key: &str) -> bool {
+    pub fn might_give(&self, kind: ItemKind, key: &str) -> bool {
         matches!(self, Self::Output { keys, .. }
             if keys.iter().any(|(of, pattern)| *of == kind && pattern.matches(key)))
     }
 
     /// The keys, a line each, as an admin reads them.
     pub fn describe(&self) -> Vec<String> {
-        let item = |kind: Kind, key: &str| format!("{} {}", kind.name(), text::showable(key, 320));
+        let item =
+            |kind: ItemKind, key: &str| format!("{} {}", kind.name(), text::showable(key, 320));
         match self {
             Self::Node => vec!["every change".into()],
             Self::Removals => vec!["every removal".into()],
@@ -171,7 +171,7 @@ pub fn remember(
     let has = |keys: &[KeyId], key| keys.binary_search(&key).is_ok();
     let is_silenced = |giver: &Input| {
         desired.holds.iter().any(|hold| {
-            matches!(&hold.scope, Scope::Output { input, .. }
+            matches!(&hold.scope, HoldScope::Output { input, .. }
                 if input.includes(giver) || input.may_replace(giver))
         })
     };

@@ -6,7 +6,7 @@ use crate::{rules::RuleError, text};
 
 /// All text in it is escaped.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Reason {
+pub enum HoldReason {
     /// The node has had a worker, and the master holds no report.
     Silent,
     /// The worker could not read a set, and has no earlier value of it.
@@ -51,7 +51,7 @@ pub enum Eviction {
     MaxRemovals,
 }
 
-impl Reason {
+impl HoldReason {
     /// Every value of [`Self::name`].
     pub const NAMES: [&str; 11] = [
         "silent",
@@ -117,7 +117,7 @@ impl Reason {
 }
 
 /// A clause that can follow "because".
-impl fmt::Display for Reason {
+impl fmt::Display for HoldReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Silent => write!(f, "the node is silent, so nothing on it changes"),

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    features::{Attributes, FeatureSet, Features, Origin, Packed, Reading, names, origins},
+    features::{Attributes, FeatureSet, Features, Origin, Packed, SetState, names, origins},
     rules::{
         OutputHistory, RuleSet,
         desired::{self, Contribution},
         filter::Policy,
-        node::{self, Comparison, Limits, NodeView, Speaker, Tracking},
+        node::{self, Comparison, NodeView, ReportSource, Tracking, WriteConstraints},
     },
 };
 
@@ -34,7 +34,7 @@ impl Machine {
     }
 
     fn unknown(mut self, set: &str) -> Self {
-        self.features.insert(set, Reading::Unknown("why".into()));
+        self.features.insert(set, SetState::Unknown("why".into()));
         self
     }
 }
@@ -83,7 +83,7 @@ impl Cluster {
             source: source.clone(),
             key: key.clone(),
             value: Some(value.clone()),
-            setback: None,
+            rejection: None,
         };
         let pair = |(_, key, value): &(_, String, String)| (key.clone(), value.clone());
         let labels: Attributes = machine.labels.iter().map(pair).collect();
@@ -97,19 +97,19 @@ impl Cluster {
             ..Contribution::new(&machine.features, Some(&labels))
         };
         let present = |kind, key: &str| view.value(kind, key);
-        let desired = desired::desire(&[report], [&rules], &self.policy, &present);
-        let limits = Limits {
+        let desired = desired::compute(&[report], [&rules], &self.policy, &present);
+        let limits = WriteConstraints {
             policy: &self.policy,
             overwrite: true,
             seen: &self.seen,
         };
         let tracking = Tracking::new(None);
-        let comparison = Comparison::new(&view, desired, Speaker::Worker, &tracking, limits);
+        let comparison = Comparison::new(&view, desired, ReportSource::Worker, &tracking, limits);
         self.seen = comparison.remember(&self.seen);
         node::tests::converge(&mut self.node, &comparison.target);
 
         let view = self.view();
-        let items = Kind::ALL
+        let items = ItemKind::ALL
             .into_iter()
             .flat_map(|kind| tracking.owned(&view, kind));
         let bare = |key: String| key.replace(&names::qualify(""), "");
@@ -315,7 +315,7 @@ fn a_key_that_the_filters_refuse_goes_only_if_it_is_known_to_be_ours() {
     let mut running = Cluster::default();
     running.expect(&card(), rule, "v.io/a=x v.io/t:NoSchedule=");
     running.policy.denied_label_namespaces.push("v.io".into());
-    running.policy.disabled.push(Kind::Taint);
+    running.policy.disabled.push(ItemKind::Taint);
     running.clone().expect(&card(), "[]", "");
     running.clone().restarted().expect(&card(), rule, "");
     (running.restarted()).expect(&card(), "[]", "v.io/a=x v.io/t:NoSchedule=");

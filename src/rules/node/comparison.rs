@@ -1,17 +1,17 @@
 //! Compares a Node with what it should be, and sorts the differences into those that are due and
 //! those that a hold keeps back.
 
-use super::{NodeView, Speaker, Target, Tracking, diff::reconcile};
+use super::{NodeView, ReportSource, Target, Tracking, diff::reconcile};
 use crate::rules::{
     desired::Desired,
-    filter::{Kind, Policy, Refusal},
-    holds::{self, Hold, ItemChange, Reason, Scope},
+    filter::{DropCause, ItemKind, Policy},
+    holds::{self, Hold, HoldReason, HoldScope, ItemChange},
     provenance::Provenance,
 };
 
 /// What decides, beside the desired state's own holds, whether a change may be made.
 #[derive(Clone, Copy)]
-pub struct Limits<'a> {
+pub struct WriteConstraints<'a> {
     pub policy: &'a Policy,
     /// Whether a value that someone else has set may be replaced.
     pub overwrite: bool,
@@ -32,12 +32,12 @@ impl Comparison {
     pub fn new(
         node: &NodeView,
         desired: Desired,
-        speaker: Speaker,
+        report_source: ReportSource,
         tracking: &Tracking,
-        limits: Limits<'_>,
+        limits: WriteConstraints<'_>,
     ) -> Self {
         let mut comparison = Self::default();
-        (comparison.target.desired, comparison.target.speaker) = (desired, speaker);
+        (comparison.target.desired, comparison.target.report_source) = (desired, report_source);
         let of_inputs = comparison.holds().len();
         for change in changes(node, &comparison.target, tracking) {
             let Desired {
@@ -59,14 +59,16 @@ impl Comparison {
     pub fn silent() -> Self {
         let mut comparison = Self::default();
         comparison.target.desired.holds.push(Hold {
-            scope: Scope::Node,
-            reason: Reason::Silent,
+            scope: HoldScope::Node,
+            reason: HoldReason::Silent,
         });
         comparison
     }
 
     pub fn is_silent(&self) -> bool {
-        self.holds().iter().any(|hold| hold.scope == Scope::Node)
+        self.holds()
+            .iter()
+            .any(|hold| hold.scope == HoldScope::Node)
     }
 
     pub fn holds(&self) -> &[Hold] {
@@ -88,14 +90,14 @@ impl Comparison {
     }
 
     /// Adds a hold on one key. Any change of it that was due now waits.
-    pub fn hold_key(&mut self, kind: Kind, key: &str, reason: Reason) {
+    pub fn hold_key(&mut self, kind: ItemKind, key: &str, reason: HoldReason) {
         match (self.due.iter()).position(|it| it.kind == kind && it.key == key) {
             Some(place) => {
                 let change = self.due.remove(place);
                 self.hold(change, reason);
             }
             None => self.target.desired.holds.push(Hold {
-                scope: Scope::Key(kind, key.into()),
+                scope: HoldScope::Key(kind, key.into()),
                 reason,
             }),
         }
@@ -111,7 +113,7 @@ impl Comparison {
             if !is_wanted(&identity) && !self.due.iter().any(|it| it.key == identity) {
                 self.target.lifted.extend(is_next.then(|| identity.clone()));
                 self.due.push(ItemChange {
-                    kind: Kind::Taint,
+                    kind: ItemKind::Taint,
                     key: identity,
                     before: Some(taint.value.clone()),
                     after: None,
@@ -127,8 +129,8 @@ impl Comparison {
         holds::remember(seen, &self.target.desired, &self.due, &held)
     }
 
-    fn hold(&mut self, change: ItemChange, reason: Reason) {
-        let scope = Scope::Key(change.kind, change.key.clone());
+    fn hold(&mut self, change: ItemChange, reason: HoldReason) {
+        let scope = HoldScope::Key(change.kind, change.key.clone());
         self.keep_back(change, self.holds().len());
         self.target.desired.holds.push(Hold { scope, reason });
     }
@@ -142,14 +144,18 @@ impl Comparison {
 /// What the patches of [`super::diff`] would change, on both endpoints.
 fn changes(node: &NodeView, target: &Target, tracking: &Tracking) -> Vec<ItemChange> {
     let of_kind = |kind| reconcile(kind, node, target, tracking).0;
-    Kind::ALL.into_iter().flat_map(of_kind).collect()
+    ItemKind::ALL.into_iter().flat_map(of_kind).collect()
 }
 
 /// Why a change is not nodemark's to make.
-fn objection(change: &ItemChange, asked: &Provenance, limits: Limits<'_>) -> Option<Reason> {
+fn objection(
+    change: &ItemChange,
+    asked: &Provenance,
+    limits: WriteConstraints<'_>,
+) -> Option<HoldReason> {
     if change.after.is_some() {
         let is_foreign = change.before.is_some() && !change.is_owned;
-        return (is_foreign && !limits.overwrite).then_some(Reason::Foreign);
+        return (is_foreign && !limits.overwrite).then_some(HoldReason::Foreign);
     }
     // Anyone who may edit the Node can list any key as ours. So one that the filters refuse goes only
     // if it was seen to pass them, or if it is the admin's config that drops what an input asks for.
@@ -157,8 +163,8 @@ fn objection(change: &ItemChange, asked: &Provenance, limits: Limits<'_>) -> Opt
     let is_in = |provenance: &Provenance| provenance.of(change.id()).next().is_some();
     let is_by_config = matches!(
         refusal,
-        Refusal::Denied | Refusal::Unlisted | Refusal::Disabled(_)
+        DropCause::Denied | DropCause::Unlisted | DropCause::Disabled(_)
     );
     let is_ours = is_in(limits.seen) || (is_by_config && is_in(asked));
-    (!is_ours).then(|| Reason::NotPermitted(refusal.to_string()))
+    (!is_ours).then(|| HoldReason::NotPermitted(refusal.to_string()))
 }

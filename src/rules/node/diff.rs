@@ -14,11 +14,11 @@ use super::{
 };
 use crate::{
     api::nfd::Taint,
+    features::names,
     rules::{
         desired::Desired,
-        filter::{Kind, Policy},
+        filter::{ItemKind, Policy},
         holds::ItemChange,
-        names,
         quantity::Quantity,
     },
 };
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct Target {
     pub desired: Desired,
-    pub speaker: Speaker,
+    pub report_source: ReportSource,
     /// The keys that holds keep as they are.
     pub held: Owned,
     /// The startup taints that are to go. They are the only foreign items that ever do.
@@ -36,7 +36,7 @@ pub struct Target {
 
 /// Whose report a target rests on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Speaker {
+pub enum ReportSource {
     /// Only NodeFeatures and rules count.
     #[default]
     Nobody,
@@ -78,7 +78,7 @@ pub fn diff(node: &NodeView, target: &Target, tracking: &Tracking) -> Option<Pat
 
 /// As [`diff`], towards a Node that has nothing of ours, bookkeeping included.
 pub fn prune(node: &NodeView, tracking: &Tracking) -> Option<Patch> {
-    let owned = Kind::ALL.into_iter().flat_map(|kind| {
+    let owned = ItemKind::ALL.into_iter().flat_map(|kind| {
         let keys = tracking.listed(node, kind).keys().into_iter();
         keys.map(move |key| (kind, key))
     });
@@ -106,17 +106,17 @@ pub fn prune(node: &NodeView, tracking: &Tracking) -> Option<Patch> {
 
 /// Whether any config could have let the master write this key. `extraLabelNs` can allow every label
 /// namespace, but that of `NodeRestriction` is how admins mark a node that they do not trust.
-pub fn is_prunable(kind: Kind, key: &str) -> bool {
+pub fn is_prunable(kind: ItemKind, key: &str) -> bool {
     let namespace = names::split(key).0.unwrap_or_default();
     match kind {
-        Kind::Label => !namespace.ends_with("node-restriction.kubernetes.io"),
+        ItemKind::Label => !namespace.ends_with("node-restriction.kubernetes.io"),
         _ => Policy::default().permits(kind, key).is_ok(),
     }
 }
 
 fn bookkeeping(node: &NodeView, annotations: &Changes) -> Vec<ItemChange> {
     let change = |(key, after): (&String, &Option<String>)| ItemChange {
-        kind: Kind::Annotation,
+        kind: ItemKind::Annotation,
         key: key.clone(),
         before: node.annotations.get(key).cloned(),
         after: after.clone(),
@@ -131,9 +131,9 @@ fn patch(
     target: &Target,
     tracking: &Tracking,
 ) -> Option<Patch> {
-    let kinds: &[Kind] = match endpoint {
-        Endpoint::Node => &[Kind::Label, Kind::Annotation, Kind::Taint],
-        Endpoint::Status => &[Kind::Resource],
+    let kinds: &[ItemKind] = match endpoint {
+        Endpoint::Node => &[ItemKind::Label, ItemKind::Annotation, ItemKind::Taint],
+        Endpoint::Status => &[ItemKind::Resource],
     };
     let mut body = json!({"metadata": {"resourceVersion": node.version}});
     let mut annotations = Changes::new();
@@ -146,17 +146,19 @@ fn patch(
         items.append(&mut of_kind);
         match kind {
             _ if changes.is_empty() => {}
-            Kind::Label => body["metadata"]["labels"] = json!(changes),
-            Kind::Annotation => annotations.extend(changes),
+            ItemKind::Label => body["metadata"]["labels"] = json!(changes),
+            ItemKind::Annotation => annotations.extend(changes),
             // A merge patch replaces the whole list, which the version makes safe.
-            Kind::Taint => {
+            ItemKind::Taint => {
                 body["spec"] = json!({"taints": taints(node, &target.desired, &changes)});
             }
-            Kind::Resource => body["status"] = json!({"capacity": changes, "allocatable": changes}),
+            ItemKind::Resource => {
+                body["status"] = json!({"capacity": changes, "allocatable": changes})
+            }
         }
     }
 
-    let tracked = Kind::ALL
+    let tracked = ItemKind::ALL
         .map(|kind| tracking.name(kind))
         .iter()
         .any(|&name| {
@@ -169,15 +171,15 @@ fn patch(
         &mut annotations,
         node,
         &tracking.workerless,
-        target.speaker == Speaker::Nobody && tracked,
+        target.report_source == ReportSource::Nobody && tracked,
     );
     let news = !items.is_empty() || !annotations.is_empty();
-    if news || target.speaker != Speaker::Worker {
+    if news || target.report_source != ReportSource::Worker {
         mark(
             &mut annotations,
             node,
             &tracking.taken_over,
-            target.speaker == Speaker::WorkerOverNfd,
+            target.report_source == ReportSource::WorkerOverNfd,
         );
     }
     if !news && annotations.is_empty() {
@@ -203,7 +205,7 @@ fn patch(
 
 /// The changes to one kind, and its tracking annotation after them.
 pub(super) fn reconcile(
-    kind: Kind,
+    kind: ItemKind,
     node: &NodeView,
     target: &Target,
     tracking: &Tracking,
@@ -256,7 +258,7 @@ pub(super) fn reconcile(
             present => change(key, present, None, true),
         }
     }
-    for key in (target.lifted.iter()).filter(|key| kind == Kind::Taint && !is_held(key)) {
+    for key in (target.lifted.iter()).filter(|key| kind == ItemKind::Taint && !is_held(key)) {
         if let present @ Some(_) = tracking::value(node, kind, key) {
             change(key, present, None, false);
         }
@@ -274,17 +276,17 @@ pub(super) fn reconcile(
 }
 
 /// No key comes twice.
-fn wanted(kind: Kind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)> {
+fn wanted(kind: ItemKind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)> {
     let texts = match kind {
-        Kind::Label => &desired.labels,
-        Kind::Annotation => &desired.annotations,
-        Kind::Resource => {
+        ItemKind::Label => &desired.labels,
+        ItemKind::Annotation => &desired.annotations,
+        ItemKind::Resource => {
             let all = desired.resources.iter();
             return all
                 .map(|(key, amount)| (key.into(), amount.to_string().into()))
                 .collect();
         }
-        Kind::Taint => {
+        ItemKind::Taint => {
             let all = desired.taints.iter();
             return all
                 .map(|taint| (taint.identity().into(), (&taint.value).into()))
@@ -297,8 +299,8 @@ fn wanted(kind: Kind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)> {
         .collect()
 }
 
-pub fn same(kind: Kind, present: &str, wanted: &str) -> bool {
-    present == wanted || kind == Kind::Resource && present.parse::<Quantity>() == wanted.parse()
+pub fn same(kind: ItemKind, present: &str, wanted: &str) -> bool {
+    present == wanted || kind == ItemKind::Resource && present.parse::<Quantity>() == wanted.parse()
 }
 
 /// The Node's taints after `changes`. Those of others stay as they are.

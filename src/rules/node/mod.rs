@@ -8,8 +8,8 @@ pub mod tests;
 mod tracking;
 mod view;
 
-pub use comparison::{Comparison, Limits};
-pub use diff::{Endpoint, Patch, Speaker, Target, diff, is_prunable, prune, same};
-pub use pairs::Pairs;
-pub use tracking::{History, Owned, Tracking, format_taint};
+pub use comparison::{Comparison, WriteConstraints};
+pub use diff::{Endpoint, Patch, ReportSource, Target, diff, is_prunable, prune, same};
+pub use pairs::SharedMap;
+pub use tracking::{Owned, Tracking, WorkerHistory, format_taint};
 pub use view::NodeView;

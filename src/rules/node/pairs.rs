@@ -25,9 +25,9 @@ static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
 
 /// Reads as a map does. In key order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Pairs(Box<[Pair]>);
+pub struct SharedMap(Box<[Pair]>);
 
-impl Pairs {
+impl SharedMap {
     pub fn get(&self, key: &str) -> Option<&String> {
         self.get_near(key, &mut 0)
     }
@@ -56,7 +56,7 @@ impl Pairs {
     }
 }
 
-impl From<Attributes> for Pairs {
+impl From<Attributes> for SharedMap {
     fn from(map: Attributes) -> Self {
         let mut pool = POOL.lock();
         Self(map.iter().map(|pair| pool.share(pair.0, pair.1)).collect())
@@ -64,7 +64,7 @@ impl From<Attributes> for Pairs {
 }
 
 /// Each write and each heartbeat brings a whole Node, so a pair that is known is never copied.
-impl<'de> Deserialize<'de> for Pairs {
+impl<'de> Deserialize<'de> for SharedMap {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Reader)
     }
@@ -76,13 +76,13 @@ struct Reader;
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'de> Visitor<'de> for Reader {
-    type Value = Pairs;
+    type Value = SharedMap;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a map of strings")
     }
 
-    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Pairs, M::Error> {
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<SharedMap, M::Error> {
         let mut pairs = Vec::new();
         while let Some((Text(key), Text(value))) = map.next_entry()? {
             pairs.push(POOL.lock().share(&key, &value));
@@ -92,7 +92,7 @@ impl<'de> Visitor<'de> for Reader {
             let map: Attributes = pairs.iter().map(|pair| (**pair).clone()).collect();
             return Ok(map.into());
         }
-        Ok(Pairs(pairs.into()))
+        Ok(SharedMap(pairs.into()))
     }
 }
 
@@ -140,13 +140,13 @@ mod tests {
             r#"{"a": "1", "a": "2"}"#,
         ] {
             let map: Attributes = serde_json::from_str(json).unwrap();
-            assert_eq!(serde_json::from_str::<Pairs>(json).unwrap(), map.into());
+            assert_eq!(serde_json::from_str::<SharedMap>(json).unwrap(), map.into());
         }
     }
 
     #[test]
     fn where_the_search_starts_does_not_change_what_it_finds() {
-        let pairs: Pairs = serde_json::from_str(r#"{"a": "1", "c": "2", "d": "3"}"#).unwrap();
+        let pairs: SharedMap = serde_json::from_str(r#"{"a": "1", "c": "2", "d": "3"}"#).unwrap();
         for start in 0..5 {
             let mut next = start;
             let found = ["a", "b", "c", "d", "e", "c"]

@@ -8,8 +8,8 @@ use crate::{
     features::Attributes,
     rules::{
         desired::Desired,
-        filter::{Kind, Policy},
-        holds::{Hold, Reason, Scope},
+        filter::{ItemKind, Policy},
+        holds::{Hold, HoldReason, HoldScope},
         provenance::Provenance,
     },
 };
@@ -19,7 +19,7 @@ const GPU: &str = "feature.node.kubernetes.io/gpu";
 
 pub fn view(node: &Value) -> NodeView {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let pairs = |value: &Value| Pairs::deserialize(value).unwrap_or_default();
+    let pairs = |value: &Value| SharedMap::deserialize(value).unwrap_or_default();
     NodeView {
         version: text(&node["metadata"]["resourceVersion"]),
         labels: pairs(&node["metadata"]["labels"]),
@@ -44,7 +44,7 @@ fn wanting(labels: &[(&str, &str)]) -> Target {
     };
     Target {
         desired,
-        speaker: Speaker::Worker,
+        report_source: ReportSource::Worker,
         ..Target::default()
     }
 }
@@ -119,7 +119,7 @@ fn a_label_edited_out_of_the_record_is_tracked_again_but_never_removed() {
 fn a_key_is_listed_once_however_it_is_spelled() {
     let list = format!("gpu, {GPU},/{GPU},/gpu,,a.io/gpu,feature.node.kubernetes.io.x/gpu");
     let node = view(&json!({"metadata": {"annotations": {LABELS: list}}}));
-    let listed = Tracking::new(None).listed(&node, Kind::Label);
+    let listed = Tracking::new(None).listed(&node, ItemKind::Label);
     let keys = ["a.io/gpu", "feature.node.kubernetes.io.x/gpu", GPU, "gpu"];
     assert_eq!(Vec::from_iter(listed.keys()), keys);
     assert_eq!(listed.len(), keys.len());
@@ -132,7 +132,7 @@ fn what_is_held_keeps_its_value() {
     let mut node =
         json!({"metadata": {"labels": {GPU: "from-rule"}, "annotations": {LABELS: "gpu"}}});
     let mut target = wanting(&[(GPU, "from-worker")]);
-    target.held.insert((Kind::Label, GPU.into()));
+    target.held.insert((ItemKind::Label, GPU.into()));
     assert_eq!(converge(&mut node, &target), []);
     target.held.clear();
     assert_eq!(converge(&mut node, &target), [Endpoint::Node]);
@@ -150,39 +150,51 @@ fn nfds_record_of_a_taint_that_two_rules_set_is_read_and_left_alone() {
     assert_eq!(converge(&mut node, &wanting(&[])), [Endpoint::Node]);
     assert_eq!(
         (view(&node).taints, view(&node).annotations),
-        (Vec::new(), super::Pairs::default())
+        (Vec::new(), super::SharedMap::default())
     );
 }
 
 #[test]
 fn the_node_itself_tells_a_restarted_master_who_has_spoken_for_it() {
     let mut node = json!({"metadata": {}});
-    let mut history = |speaker, labels: &[_]| {
+    let mut history = |report_source, labels: &[_]| {
         let writes = converge(
             &mut node,
             &Target {
-                speaker,
+                report_source,
                 ..wanting(labels)
             },
         )
         .len();
-        let History {
+        let WorkerHistory {
             had_worker,
             taken_over,
         } = Tracking::new(None).history(&view(&node));
         (writes, had_worker, taken_over)
     };
-    assert_eq!(history(Speaker::Nobody, &[]), (0, false, false));
-    assert_eq!(history(Speaker::Nobody, &[(GPU, "1")]), (1, false, false));
-    assert_eq!(history(Speaker::NfdWorker, &[(GPU, "1")]), (1, true, false));
+    assert_eq!(history(ReportSource::Nobody, &[]), (0, false, false));
     assert_eq!(
-        history(Speaker::WorkerOverNfd, &[(GPU, "1")]),
+        history(ReportSource::Nobody, &[(GPU, "1")]),
+        (1, false, false)
+    );
+    assert_eq!(
+        history(ReportSource::NfdWorker, &[(GPU, "1")]),
+        (1, true, false)
+    );
+    assert_eq!(
+        history(ReportSource::WorkerOverNfd, &[(GPU, "1")]),
         (1, true, true)
     );
     // NFD's object is gone. The marker does no harm, so it waits for another change.
-    assert_eq!(history(Speaker::Worker, &[(GPU, "1")]), (0, true, true));
-    assert_eq!(history(Speaker::Worker, &[(GPU, "2")]), (1, true, false));
-    assert_eq!(history(Speaker::Nobody, &[]), (1, false, false));
+    assert_eq!(
+        history(ReportSource::Worker, &[(GPU, "1")]),
+        (0, true, true)
+    );
+    assert_eq!(
+        history(ReportSource::Worker, &[(GPU, "2")]),
+        (1, true, false)
+    );
+    assert_eq!(history(ReportSource::Nobody, &[]), (1, false, false));
     assert_eq!(view(&node).annotations, Attributes::new().into());
 }
 
@@ -203,15 +215,20 @@ fn taints(items: Attributes) -> Vec<Taint> {
 }
 
 fn targets() -> impl Strategy<Value = Target> {
-    let speaker =
-        prop::sample::select(&[Speaker::Nobody, Speaker::Worker, Speaker::WorkerOverNfd][..]);
+    let report_source = prop::sample::select(
+        &[
+            ReportSource::Nobody,
+            ReportSource::Worker,
+            ReportSource::WorkerOverNfd,
+        ][..],
+    );
     (
         [items(), items(), items(), items()],
         prop::bool::weighted(0.2),
-        speaker,
+        report_source,
     )
         .prop_map(
-            |([labels, annotations, resources, tainted], doubtful, speaker)| {
+            |([labels, annotations, resources, tainted], doubtful, report_source)| {
                 let desired = Desired {
                     labels,
                     annotations,
@@ -221,26 +238,26 @@ fn targets() -> impl Strategy<Value = Target> {
                         .collect(),
                     taints: taints(tainted),
                     holds: Vec::from_iter(doubtful.then(|| Hold {
-                        scope: Scope::Removals,
-                        reason: Reason::UnknownObjects("rules cannot be listed".into()),
+                        scope: HoldScope::Removals,
+                        reason: HoldReason::UnknownObjects("rules cannot be listed".into()),
                     })),
                     ..Desired::default()
                 };
                 Target {
                     desired,
-                    speaker,
+                    report_source,
                     ..Target::default()
                 }
             },
         )
 }
 
-fn wanted(desired: &Desired, kind: Kind, key: &str) -> Option<String> {
+fn wanted(desired: &Desired, kind: ItemKind, key: &str) -> Option<String> {
     match kind {
-        Kind::Label => desired.labels.get(key).cloned(),
-        Kind::Annotation => desired.annotations.get(key).cloned(),
-        Kind::Resource => desired.resources.get(key).map(ToString::to_string),
-        Kind::Taint => desired
+        ItemKind::Label => desired.labels.get(key).cloned(),
+        ItemKind::Annotation => desired.annotations.get(key).cloned(),
+        ItemKind::Resource => desired.resources.get(key).map(ToString::to_string),
+        ItemKind::Taint => desired
             .taints
             .iter()
             .find(|taint| key.starts_with(&taint.key))
@@ -267,13 +284,13 @@ proptest! {
         let mut ours = std::collections::BTreeSet::new();
         for target in targets {
             let (before, tracking) = (view(&node), Tracking::new(None));
-            let limits = Limits { policy: &Policy::default(), overwrite: !yields, seen: &Provenance::default() };
-            let comparison = Comparison::new(&before, target.desired.clone(), target.speaker, &tracking, limits);
+            let limits = WriteConstraints { policy: &Policy::default(), overwrite: !yields, seen: &Provenance::default() };
+            let comparison = Comparison::new(&before, target.desired.clone(), target.report_source, &tracking, limits);
             converge(&mut node, &comparison.target);
             let after = view(&node);
-            for kind in Kind::ALL {
+            for kind in ItemKind::ALL {
                 for name in [GPU, "feature.node.kubernetes.io/b", "a.io/b", "a.io/c"] {
-                    let key = if kind == Kind::Taint { format!("{name}:NoExecute") } else { name.into() };
+                    let key = if kind == ItemKind::Taint { format!("{name}:NoExecute") } else { name.into() };
                     let (had, entry) = (value(&before, kind, &key).map(String::from), (kind, key.clone()));
                     let expected = match wanted(&target.desired, kind, &key) {
                         Some(_) if yields && had.is_some() && !ours.contains(&entry) => had.clone(),

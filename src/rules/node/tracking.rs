@@ -4,9 +4,9 @@
 use std::{borrow::Cow, collections::BTreeSet};
 
 use super::NodeView;
-use crate::rules::{
-    filter::{Kind, OWN_NAMESPACE},
-    names::{self, FEATURE_NAMESPACE},
+use crate::{
+    features::names::{self, FEATURE_NAMESPACE},
+    rules::filter::{ItemKind, OWN_NAMESPACE},
 };
 
 const NFD_NAMESPACE: &str = "nfd.node.kubernetes.io";
@@ -16,7 +16,7 @@ const NFD_TAINTS: &str = "nfd.node.kubernetes.io/taints";
 pub(super) const MARKED: &str = "true";
 
 /// Keys by kind. A taint's key is `key:Effect`, which is its identity.
-pub type Owned = BTreeSet<(Kind, String)>;
+pub type Owned = BTreeSet<(ItemKind, String)>;
 
 /// `key=value:Effect`, or `key:Effect`.
 pub fn format_taint(identity: &str, value: &str) -> String {
@@ -29,7 +29,7 @@ pub fn format_taint(identity: &str, value: &str) -> String {
 
 /// Who, by the Node's own account, has spoken for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct History {
+pub struct WorkerHistory {
     /// Some worker, ours or NFD's.
     pub had_worker: bool,
     /// Ours, after NFD's.
@@ -39,7 +39,7 @@ pub struct History {
 /// The names of the tracking annotations.
 #[derive(Clone, Debug)]
 pub struct Tracking {
-    /// In the order of [`Kind`].
+    /// In the order of [`ItemKind`].
     names: [String; 4],
     namespace: String,
     /// Marks a Node whose tracking annotations do not mean that it has had a worker.
@@ -68,7 +68,7 @@ impl Tracking {
         }
     }
 
-    pub(super) fn name(&self, kind: Kind) -> &str {
+    pub(super) fn name(&self, kind: ItemKind) -> &str {
         &self.names[kind as usize]
     }
 
@@ -84,9 +84,9 @@ impl Tracking {
             || annotation == self.taken_over
     }
 
-    pub fn history(&self, node: &NodeView) -> History {
+    pub fn history(&self, node: &NodeView) -> WorkerHistory {
         let has = |name: &str| node.annotations.contains_key(name);
-        History {
+        WorkerHistory {
             had_worker: self.lists_any(node) && !has(&self.workerless),
             taken_over: has(&self.taken_over),
         }
@@ -98,16 +98,16 @@ impl Tracking {
     }
 
     pub fn lists_labels(&self, node: &NodeView) -> bool {
-        node.annotations.contains_key(self.name(Kind::Label))
+        node.annotations.contains_key(self.name(ItemKind::Label))
     }
 
     /// The keys that `node` lists as ours.
-    pub(super) fn listed<'a>(&self, node: &'a NodeView, kind: Kind) -> Listed<'a> {
-        Listed::parse(node, self.name(kind), kind)
+    pub(super) fn listed<'a>(&self, node: &'a NodeView, kind: ItemKind) -> TrackedKeys<'a> {
+        TrackedKeys::parse(node, self.name(kind), kind)
     }
 
     /// What is ours on `node`, with its values.
-    pub fn owned(&self, node: &NodeView, kind: Kind) -> Vec<(String, String)> {
+    pub fn owned(&self, node: &NodeView, kind: ItemKind) -> Vec<(String, String)> {
         let listed = self.listed(node, kind).keys().into_iter();
         listed
             .filter_map(|key| Some((key.clone(), value(node, kind, &key)?.to_owned())))
@@ -121,7 +121,7 @@ impl Tracking {
         if before.uid != after.uid {
             return disowned;
         }
-        for kind in Kind::ALL {
+        for kind in ItemKind::ALL {
             let name = self.name(kind);
             if before.disowned.is_empty()
                 && before.annotations.get(name) == after.annotations.get(name)
@@ -145,32 +145,32 @@ impl Tracking {
 
 /// The keys that may have been ours. Each is ours again if it is wanted, and is never removed
 /// before that.
-pub(super) fn claimable(node: &NodeView, kind: Kind) -> BTreeSet<String> {
+pub(super) fn claimable(node: &NodeView, kind: ItemKind) -> BTreeSet<String> {
     let disowned = node.disowned.iter().filter(|(of, _)| *of == kind);
     let mut keys: BTreeSet<_> = disowned.map(|(_, key)| key.clone()).collect();
-    if kind == Kind::Taint {
-        keys.extend(Listed::parse(node, NFD_TAINTS, kind).keys());
+    if kind == ItemKind::Taint {
+        keys.extend(TrackedKeys::parse(node, NFD_TAINTS, kind).keys());
     }
     keys
 }
 
 /// The value that `node` has under `key`.
-pub(super) fn value<'a>(node: &'a NodeView, kind: Kind, key: &str) -> Option<&'a str> {
+pub(super) fn value<'a>(node: &'a NodeView, kind: ItemKind, key: &str) -> Option<&'a str> {
     value_near(node, kind, key, &mut 0)
 }
 
 /// As [`value`], for many keys in order. `next` starts at 0.
 pub(super) fn value_near<'a>(
     node: &'a NodeView,
-    kind: Kind,
+    kind: ItemKind,
     key: &str,
     next: &mut usize,
 ) -> Option<&'a str> {
     let value = match kind {
-        Kind::Label => node.labels.get_near(key, next),
-        Kind::Annotation => node.annotations.get_near(key, next),
-        Kind::Resource => node.capacity.get_near(key, next),
-        Kind::Taint => node
+        ItemKind::Label => node.labels.get_near(key, next),
+        ItemKind::Annotation => node.annotations.get_near(key, next),
+        ItemKind::Resource => node.capacity.get_near(key, next),
+        ItemKind::Taint => node
             .taints
             .iter()
             .find(|taint| taint.identity() == key)
@@ -180,13 +180,13 @@ pub(super) fn value_near<'a>(
 }
 
 /// The keys in one tracking annotation. Every update reads them all, so they are not copied.
-pub(super) struct Listed<'a>(Vec<Entry<'a>>);
+pub(super) struct TrackedKeys<'a>(Vec<Entry<'a>>);
 
 /// Whether a key is in the feature namespace, and then its name; otherwise all of it.
 type Entry<'a> = (bool, Cow<'a, str>);
 
-impl<'a> Listed<'a> {
-    fn parse(node: &'a NodeView, annotation: &str, kind: Kind) -> Self {
+impl<'a> TrackedKeys<'a> {
+    fn parse(node: &'a NodeView, annotation: &str, kind: ItemKind) -> Self {
         let list = node.annotations.get(annotation).map_or("", String::as_str);
         let mut entries: Vec<_> = (list.split(',').map(str::trim))
             .filter(|written| !written.is_empty())
@@ -222,8 +222,8 @@ fn entry(key: &str) -> Entry<'_> {
     (name.is_some(), name.unwrap_or(key).into())
 }
 
-fn parse_entry(kind: Kind, written: &str) -> Entry<'_> {
-    if kind == Kind::Taint {
+fn parse_entry(kind: ItemKind, written: &str) -> Entry<'_> {
+    if kind == ItemKind::Taint {
         let (pair, effect) = written.rsplit_once(':').unwrap_or((written, ""));
         let key = pair.split_once('=').map_or(pair, |(key, _)| key);
         let identity = format!("{key}:{effect}");
@@ -238,16 +238,16 @@ fn parse_entry(kind: Kind, written: &str) -> Entry<'_> {
 }
 
 /// The annotation that lists `items`; `None` if there are none. Taints keep their order.
-pub(super) fn format_list<'a>(kind: Kind, items: &[(&'a str, &str)]) -> Option<String> {
+pub(super) fn format_list<'a>(kind: ItemKind, items: &[(&'a str, &str)]) -> Option<String> {
     let written = |&(key, value): &(&'a str, &str)| match (kind, names::split(key)) {
-        (Kind::Taint, _) => Cow::from(format_taint(key, value)),
+        (ItemKind::Taint, _) => Cow::from(format_taint(key, value)),
         (_, (Some(FEATURE_NAMESPACE), name)) => name.into(),
         (_, (Some(_), _)) => key.into(),
         // Written bare, it would read back as a key in the feature namespace. NFD skips this form.
         (_, (None, name)) => format!("/{name}").into(),
     };
     let mut entries: Vec<_> = items.iter().map(written).collect();
-    if kind != Kind::Taint {
+    if kind != ItemKind::Taint {
         entries.sort_unstable();
     }
     (!entries.is_empty()).then(|| entries.join(","))

@@ -4,10 +4,10 @@
 use jiff::Timestamp;
 
 use super::{
-    pairs::Pairs,
+    pairs::SharedMap,
     tracking::{self, Owned},
 };
-use crate::{api::nfd::Taint, rules::filter::Kind};
+use crate::{api::nfd::Taint, rules::filter::ItemKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeView {
@@ -16,12 +16,12 @@ pub struct NodeView {
     pub created: Option<Timestamp>,
     /// As the kubelet last reported it.
     pub boot_id: Option<String>,
-    pub labels: Pairs,
-    pub annotations: Pairs,
+    pub labels: SharedMap,
+    pub annotations: SharedMap,
     pub taints: Vec<Taint>,
-    pub capacity: Pairs,
+    pub capacity: SharedMap,
     /// Of extended resources only.
-    pub allocatable: Pairs,
+    pub allocatable: SharedMap,
     /// When NFD's master last set a field that is still its own.
     pub nfd_wrote: Option<Timestamp>,
     /// What was ours until someone edited it out of a tracking annotation. It is tracked again if
@@ -30,17 +30,17 @@ pub struct NodeView {
 }
 
 impl NodeView {
-    pub fn value(&self, kind: Kind, key: &str) -> Option<&str> {
+    pub fn value(&self, kind: ItemKind, key: &str) -> Option<&str> {
         tracking::value(self, kind, key)
     }
 
     /// The keys of all that it has of one kind, whoever set it.
-    pub fn keys(&self, kind: Kind) -> Vec<String> {
+    pub fn keys(&self, kind: ItemKind) -> Vec<String> {
         match kind {
-            Kind::Label => self.labels.keys().cloned().collect(),
-            Kind::Annotation => self.annotations.keys().cloned().collect(),
-            Kind::Resource => self.capacity.keys().cloned().collect(),
-            Kind::Taint => self.taints.iter().map(Taint::identity).collect(),
+            ItemKind::Label => self.labels.keys().cloned().collect(),
+            ItemKind::Annotation => self.annotations.keys().cloned().collect(),
+            ItemKind::Resource => self.capacity.keys().cloned().collect(),
+            ItemKind::Taint => self.taints.iter().map(Taint::identity).collect(),
         }
     }
 

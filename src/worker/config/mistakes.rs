@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use super::WorkerConfig;
 use crate::{
     api::nfd,
-    features::BUILT_IN_SETS,
-    rules::{RuleError, custom::CustomRules, names},
+    features::{BUILT_IN_SETS, names},
+    rules::{RuleError, custom::CustomRules},
     text::shorten,
 };
 

@@ -18,8 +18,9 @@ pub use self::{
     mistakes::check_label,
 };
 use crate::{
-    files::config::{ConfigFile, GoDuration, Ignored},
-    rules::{custom::CustomRules, pattern::Pattern},
+    files::config::{ConfigFile, Ignored},
+    gocompat::{duration::GoDuration, pattern::Pattern},
+    rules::custom::CustomRules,
 };
 
 /// The shortest time between two scans by the clock.

@@ -12,12 +12,14 @@ use super::{
 };
 use crate::{
     api::sets::MAX_WARNINGS,
-    features::{Features, Reading, Report},
+    features::{
+        Features, Report, SetState,
+        names::{self, FEATURE_NAMESPACE},
+    },
     rules::{
         custom::{self, CustomRules},
         desired::{MAX_BYTES, item_bytes},
-        filter::Kind,
-        names::{self, FEATURE_NAMESPACE},
+        filter::ItemKind,
     },
     text::showable,
     worker::config::{WorkerConfig, mistakes},
@@ -58,7 +60,7 @@ pub fn compose(
     }
     if let Err(reason) = may_run_rules {
         warnings.push(format!("source custom is unknown: {reason}"));
-        features.insert(RULES_SET, Reading::Unknown(reason));
+        features.insert(RULES_SET, SetState::Unknown(reason));
     } else if config.core.labels("custom") {
         let files = findings.iter().flat_map(|found| &found.rules);
         let lists = [&*BUILT_IN_RULES, &config.sources.custom].into_iter();
@@ -97,7 +99,7 @@ pub fn compose(
 
     let published = features.iter().filter_map(|(name, reading)| match reading {
         // Labels may be missing because of it, and the master must know to hold them.
-        Reading::Unknown(reason) => Some((name.into(), Reading::Unknown(tidy(reason)))),
+        SetState::Unknown(reason) => Some((name.into(), SetState::Unknown(tidy(reason)))),
         _ => (is_from_device(name) || config.core.publishes(name))
             .then(|| (name.into(), reading.clone())),
     });
@@ -116,7 +118,7 @@ fn too_large<'a>(files: &[&'a LabelFile]) -> BTreeSet<&'a str> {
         (file
             .labels
             .keys()
-            .map(|key| item_bytes(Kind::Label, key, "")))
+            .map(|key| item_bytes(ItemKind::Label, key, "")))
         .sum()
     };
     let mut sizes: Vec<_> = files

@@ -12,7 +12,7 @@ use super::{
     findings::Findings,
 };
 use crate::{
-    features::Reading,
+    features::SetState,
     files::{
         config::{Mistake, TRUNCATED, is_truncated},
         yaml,
@@ -88,7 +88,7 @@ impl DropInFile for RuleFile {
             findings.warnings.extend_from_slice(&file.content.warnings);
         }
         if let Some(reason) = unknown {
-            let unknown = Reading::Unknown(reason.to_owned());
+            let unknown = SetState::Unknown(reason.to_owned());
             findings.features.insert(RULES_SET, unknown);
         }
         findings

@@ -24,14 +24,14 @@ use super::{
 use crate::{
     devices::DeviceFindings,
     features::Report,
-    files::{blocking, config::Live},
+    files::{blocking, config::LiveConfig},
     worker::config::WorkerConfig,
 };
 
 /// Sources that are woken together get this long to land in one report.
 const GATHER: Duration = Duration::from_millis(15);
 
-type ConfigUpdates = watch::Receiver<Live<WorkerConfig>>;
+type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 /// `None` until every provider has a first result, which the first report waits for.
 type DeviceUpdates = watch::Receiver<Option<Vec<DeviceFindings>>>;
 type ReportSender = watch::Sender<Option<Arc<Report>>>;

@@ -14,7 +14,7 @@ use super::{
     source::{ReadContext, release},
 };
 use crate::{
-    features::{Attributes, FeatureSet, Reading},
+    features::{Attributes, FeatureSet, SetState},
     files::{
         dir::{MAX_FILE_BYTES, ReadError},
         read::{open_file, too_large},
@@ -71,8 +71,8 @@ pub fn read(context: &ReadContext) -> Result<ReadResult, ReadError> {
 
 /// To build the set takes over a megabyte, and it rarely changes. The allocator would keep what each
 /// pass used. So the file is compared with `known` line by line, and built anew only if it differs.
-fn parse(mut file: File, zipped: bool, known: &Reading) -> io::Result<Arc<FeatureSet>> {
-    if let Reading::Found(set) = known
+fn parse(mut file: File, zipped: bool, known: &SetState) -> io::Result<Arc<FeatureSet>> {
+    if let SetState::Found(set) = known
         && let Some(known) = &set.attributes
     {
         let (mut count, mut same) = (0, true);

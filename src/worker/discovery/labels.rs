@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use crate::{
-    features::{Attributes, LabelHold, Origin, Report, origins},
+    features::{Attributes, LabelHold, Origin, Report, names, origins},
+    gocompat::pattern::Pattern,
     rules::{
-        custom::Outcome,
-        holds::{Hold, Scope},
-        names,
-        pattern::Pattern,
+        custom::CustomOutput,
+        holds::{Hold, HoldScope},
     },
     worker::config::check_label,
 };
@@ -53,7 +52,7 @@ impl<'a> LabelCollector<'a> {
     }
 
     /// Of several rules that give one key, only the last counts as having asked. Returns warnings.
-    pub fn add_from_rules(&mut self, mut outcome: Outcome) -> Vec<String> {
+    pub fn add_from_rules(&mut self, mut outcome: CustomOutput) -> Vec<String> {
         let mut warnings = Vec::new();
         let mut dropped = Attributes::new();
         for (key, value) in outcome.labels {
@@ -64,13 +63,13 @@ impl<'a> LabelCollector<'a> {
             dropped.extend(reason.map(|reason| (key, reason)));
         }
         for origin in &mut outcome.origins {
-            if let (None, Some(reason)) = (&origin.setback, dropped.get(&origin.key)) {
-                origin.setback = Some(("dropped".into(), reason.clone()));
+            if let (None, Some(reason)) = (&origin.rejection, dropped.get(&origin.key)) {
+                origin.rejection = Some(("dropped".into(), reason.clone()));
             }
         }
         self.origins.append(&mut outcome.origins);
         for Hold { scope, reason } in outcome.holds {
-            if let Scope::Output { keys, .. } = scope {
+            if let HoldScope::Output { keys, .. } = scope {
                 let keys = keys.iter().map(|(_, pattern)| pattern.to_string());
                 self.hold(ANY_RULE, keys.collect(), reason.to_string());
             }
@@ -124,7 +123,7 @@ impl<'a> LabelCollector<'a> {
             source: source.into(),
             key,
             value: Some(value),
-            setback: dropped.map(|reason| ("dropped".into(), reason)),
+            rejection: dropped.map(|reason| ("dropped".into(), reason)),
         });
     }
 }

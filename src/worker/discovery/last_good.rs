@@ -13,7 +13,7 @@ use super::{
     read_result::{Gaps, ReadResult},
     source::ReadAttempt,
 };
-use crate::features::{FeatureSet, Features, Packed, Reading};
+use crate::features::{FeatureSet, Features, Packed, SetState};
 
 /// The last good values of one source's sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ struct SavedValue {
 
 impl LastGoodSets {
     pub fn features(&self) -> Features {
-        let found = |value: &SavedValue| Reading::Found(Arc::clone(&value.set));
+        let found = |value: &SavedValue| SetState::Found(Arc::clone(&value.set));
         let sets = self.0.iter();
         sets.map(|(name, value)| (name.clone(), found(value)))
             .collect()
@@ -47,15 +47,15 @@ impl LastGoodSets {
                 if let Some(value) = self.0.get(name) {
                     let warning = format!("{name} keeps its last good value: {reason}");
                     findings.warnings.push(warning);
-                    Reading::Found(Arc::clone(&value.set))
+                    SetState::Found(Arc::clone(&value.set))
                 } else {
                     findings
                         .warnings
                         .push(format!("{name} is unknown: {reason}"));
-                    Reading::Unknown(reason)
+                    SetState::Unknown(reason)
                 }
             });
-            if reading != Reading::Absent {
+            if reading != SetState::Absent {
                 findings.features.insert(name, reading);
             }
         }
@@ -63,7 +63,7 @@ impl LastGoodSets {
     }
 
     /// The attempt's own reading, or why it cannot be trusted.
-    fn accept(&mut self, attempt: ReadAttempt, file: &Path) -> Result<Reading, String> {
+    fn accept(&mut self, attempt: ReadAttempt, file: &Path) -> Result<SetState, String> {
         let ReadAttempt {
             set: name,
             result,
@@ -84,18 +84,18 @@ impl LastGoodSets {
                     None => set,
                 };
                 let scope = scope.or_else(|| last?.scope.clone());
-                let reading = Reading::Found(Arc::clone(&set));
+                let reading = SetState::Found(Arc::clone(&set));
                 self.0
                     .insert(name.to_owned(), SavedValue { scope, gaps, set });
                 Ok(reading)
             }
             ReadResult::Absent => {
                 self.0.remove(name);
-                Ok(Reading::Absent)
+                Ok(SetState::Absent)
             }
             ReadResult::Missing { reason, otherwise } => match last {
                 Some(last) if otherwise.as_ref() != Some(&last.set) => Err(lost(&reason, file)),
-                _ => Ok(otherwise.map_or(Reading::Absent, Reading::Found)),
+                _ => Ok(otherwise.map_or(SetState::Absent, SetState::Found)),
             },
             ReadResult::Failed(reason) => Err(reason),
         }

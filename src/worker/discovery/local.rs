@@ -15,8 +15,7 @@ use super::{
     findings::{Findings, LabelFile},
 };
 use crate::{
-    features::{Attributes, FeatureSet, Reading},
-    rules::names,
+    features::{Attributes, FeatureSet, SetState, names},
     text::shorten,
     worker::config::{WorkerConfig, check_label},
 };
@@ -165,7 +164,7 @@ impl DropInFile for FeatureFile {
         }
         for (name, set) in [("local.feature", feature_set), ("local.label", label_set)] {
             let reading = match unknown {
-                Some(reason) => Reading::Unknown(reason.to_owned()),
+                Some(reason) => SetState::Unknown(reason.to_owned()),
                 None => FeatureSet::of_attributes(set).into(),
             };
             findings.features.insert(name, reading);

@@ -28,7 +28,7 @@ use super::{
 use crate::{
     files::{
         blocking::{self, BlockingTask},
-        config::Live,
+        config::LiveConfig,
         state::StateFile,
         watch::Writer,
     },
@@ -46,7 +46,7 @@ pub struct SourceUpdate {
 pub struct SourceTask {
     pub host: Arc<Host>,
     pub state_dir: PathBuf,
-    pub config: watch::Receiver<Live<WorkerConfig>>,
+    pub config: watch::Receiver<LiveConfig<WorkerConfig>>,
     /// Notified when the source should be read again.
     pub wake: Arc<Notify>,
     pub updates: mpsc::Sender<SourceUpdate>,

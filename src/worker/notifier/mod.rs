@@ -14,7 +14,7 @@ use std::{
 
 use tokio::time::{Instant, sleep_until};
 
-use crate::files::watch::{Changes, Watch};
+use crate::files::watch::{FileChanges, Watch};
 
 /// In the kubelet's folder.
 pub const POD_RESOURCES_SOCKET: &str = "pod-resources/kubelet.sock";
@@ -116,8 +116,8 @@ impl Notifier {
         }
     }
 
-    fn is_relevant(&self, changes: &Changes) -> bool {
-        let Changes::Paths(paths) = changes else {
+    fn is_relevant(&self, changes: &FileChanges) -> bool {
+        let FileChanges::Paths(paths) = changes else {
             return true;
         };
         paths.iter().any(|path| {

@@ -6,14 +6,14 @@ use prometheus_client::{
 };
 
 #[derive(Clone, Default)]
-pub struct Metrics {
+pub struct ReporterMetrics {
     pub connected: Gauge,
     pub accepted: Counter,
     pub refused: Counter,
     pub stream_failures: Counter,
 }
 
-impl Metrics {
+impl ReporterMetrics {
     pub fn new(registry: &mut Registry) -> Self {
         let metrics = Self::default();
         registry.register(

@@ -18,7 +18,7 @@ use tokio::{
 use tonic::{Code, Status};
 use tracing::{debug, info, warn};
 
-pub use self::metrics::Metrics;
+pub use self::metrics::ReporterMetrics;
 use self::stream::{Delivery, ReportStream};
 use super::config::WorkerConfig;
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
         v1::{self, worker_message},
     },
     features::Report,
-    files::config::Live,
+    files::config::LiveConfig,
     queue::{Backoff, Retries},
 };
 
@@ -40,7 +40,7 @@ const SETTINGS_EFFECT: Duration = Duration::from_secs(5);
 
 /// `None` until the first scan is over.
 type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
-type ConfigUpdates = watch::Receiver<Live<WorkerConfig>>;
+type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 
 /// A message beside the reports. Its newest value, if any, is sent on each new stream and on change.
 pub type SideChannel = watch::Receiver<Option<worker_message::Kind>>;
@@ -113,7 +113,7 @@ pub struct Reporter {
     /// Gets what the master relays.
     pub settings: watch::Sender<Option<v1::NodeSettings>>,
     pub config: ConfigUpdates,
-    pub metrics: Metrics,
+    pub metrics: ReporterMetrics,
 }
 
 /// The failures in a row, so that each is logged once and waited out longer than the last.

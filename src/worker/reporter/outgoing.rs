@@ -7,7 +7,7 @@ use crate::{
         sets::{self, MAX_WARNING_BYTES, MAX_WARNINGS},
         v1::{self, set_reading::State},
     },
-    features::{FeatureSet, Reading, Report},
+    features::{FeatureSet, Report, SetState},
     ops::VERSION,
     text,
 };
@@ -35,9 +35,9 @@ impl Outgoing {
         let origins = report.origins.clone().map(&mut refer);
         let readings = report.features.iter().map(|(name, reading)| {
             let state = match reading {
-                Reading::Found(set) => State::Found(refer(set.clone())),
-                Reading::Absent => State::Absent(v1::Absent {}),
-                Reading::Unknown(reason) => {
+                SetState::Found(set) => State::Found(refer(set.clone())),
+                SetState::Absent => State::Absent(v1::Absent {}),
+                SetState::Unknown(reason) => {
                     State::Unknown(text::shorten(reason, MAX_WARNING_BYTES))
                 }
             };

@@ -6,7 +6,7 @@ use prometheus_client::{
 };
 
 #[derive(Clone, Default)]
-pub struct Metrics {
+pub struct TopologyMetrics {
     pub(super) scans: Family<[(&'static str, &'static str); 1], Counter>,
     pub(super) failures: Counter,
     pub(super) stale: Gauge,
@@ -14,7 +14,7 @@ pub struct Metrics {
     pub config_error: Gauge,
 }
 
-impl Metrics {
+impl TopologyMetrics {
     pub fn new(registry: &mut Registry) -> Self {
         let metrics = Self::default();
         registry.register(

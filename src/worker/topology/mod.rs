@@ -26,12 +26,13 @@ use super::{discovery::Host, notifier::Notifier, reporter::SideChannel};
 use crate::{
     api::v1::{self, topology_report::State, worker_message::Kind},
     files::{
-        config::{self as config_file, GoDuration, Source},
+        config::{self as config_file, ConfigSource},
         saved_config,
     },
+    gocompat::duration::GoDuration,
 };
 
-pub use self::metrics::Metrics;
+pub use self::metrics::TopologyMetrics;
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-topology-updater.conf";
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -62,7 +63,7 @@ pub async fn follow(
     kubelet_dir: &Path,
     state_dir: &Path,
     oneshot: bool,
-    metrics: Metrics,
+    metrics: TopologyMetrics,
 ) -> Result<SideChannel, config_file::Error> {
     if !flags.topology {
         let off = v1::TopologyReport {
@@ -71,7 +72,7 @@ pub async fn follow(
         };
         return Ok(watch::channel((!oneshot).then_some(Kind::Topology(off))).1);
     }
-    let source = Source::new(flags.topology_config, DEFAULT_CONFIG);
+    let source = ConfigSource::new(flags.topology_config, DEFAULT_CONFIG);
     let config = saved_config::follow::<TopologyConfig>(source, state_dir, "topology").await?;
     let interval = flags.topology_interval.positive();
     let notifier = Notifier::new(kubelet_dir, interval.map(|it| it.max(MIN_INTERVAL)));

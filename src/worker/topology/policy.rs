@@ -22,14 +22,13 @@ use crate::{
         dial::{self, Token},
         topology::{POLICY, SCOPE},
     },
-    features::Attributes,
+    features::{Attributes, names},
     files::{
         blocking::{BlockingTask, DEADLINE},
         channel::send_if_changed,
         yaml,
     },
     queue::{Backoff, Retries},
-    rules::names,
     text,
 };
 

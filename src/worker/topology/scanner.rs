@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tracing::{debug, info, warn};
 
 use super::{
-    Metrics,
+    TopologyMetrics,
     config::TopologyConfig,
     fingerprint::fingerprint,
     kubelet::{Kubelet, KubeletError},
@@ -17,13 +17,13 @@ use super::{
 use crate::{
     api::{
         sets::{MAX_WARNING_BYTES, MAX_WARNINGS},
-        topology::{self, FINGERPRINT, Invalid},
+        topology::{self, FINGERPRINT, InvalidTopology},
         v1::{self, topology_report::State, worker_message::Kind},
     },
     features::Attributes,
     files::{
         blocking::{BlockingError, BlockingTask},
-        config::Live,
+        config::LiveConfig,
         dir::ReadError,
     },
     queue::{Backoff, Retries},
@@ -43,7 +43,7 @@ enum ScanError {
     #[error("cannot read sysfs: {0}")]
     Blocking(#[from] BlockingError),
     #[error("the result cannot be published: {0}")]
-    Invalid(#[from] Invalid),
+    Invalid(#[from] InvalidTopology),
 }
 
 pub struct TopologyScanner {
@@ -51,9 +51,9 @@ pub struct TopologyScanner {
     kubelet: Kubelet,
     kubelet_started: Option<SystemTime>,
     sysfs: BlockingTask<Result<Machine, ReadError>>,
-    config: watch::Receiver<Live<TopologyConfig>>,
+    config: watch::Receiver<LiveConfig<TopologyConfig>>,
     policies: Policies,
-    metrics: Metrics,
+    metrics: TopologyMetrics,
     /// The newest scan has failed.
     is_stale: bool,
     retries: Retries,
@@ -64,9 +64,9 @@ impl TopologyScanner {
     pub fn new(
         host: Host,
         kubelet_dir: &Path,
-        config: watch::Receiver<Live<TopologyConfig>>,
+        config: watch::Receiver<LiveConfig<TopologyConfig>>,
         policies: Policies,
-        metrics: Metrics,
+        metrics: TopologyMetrics,
     ) -> Self {
         let kubelet = Kubelet::new(kubelet_dir);
         Self {

@@ -254,7 +254,7 @@ fn a_garbled_file_in_sysfs_is_named() {
 }
 
 fn load(path: PathBuf) -> TopologyConfig {
-    let loaded = config_file::load(&Source::new(Some(path), "")).unwrap();
+    let loaded = config_file::load(&ConfigSource::new(Some(path), "")).unwrap();
     assert_eq!(loaded.warnings, [""; 0]);
     loaded.value
 }

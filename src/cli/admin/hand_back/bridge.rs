@@ -9,12 +9,11 @@ use crate::{
         nfd::{HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureSpec},
         v1,
     },
-    features::{FeatureSet, Features, GPU_SET, Packed},
+    features::{FeatureSet, Features, GPU_SET, Packed, names},
     rules::{
         RuleSet,
         desired::{self, Contribution},
-        filter::{Kind, Policy},
-        names,
+        filter::{ItemKind, Policy},
     },
 };
 
@@ -53,7 +52,7 @@ fn object(name: &str, role: &str, node_name: &str, node: &v1::NodeDetail) -> Nod
 }
 
 /// What a node with these objects would lose, were those of a hand-back deleted.
-pub fn at_stake(mut objects: Vec<NodeFeature>, rules: &[RuleSet]) -> BTreeSet<(Kind, String)> {
+pub fn at_stake(mut objects: Vec<NodeFeature>, rules: &[RuleSet]) -> BTreeSet<(ItemKind, String)> {
     let is_ours = |object: &NodeFeature| object.labels().contains_key(HAND_BACK_LABEL);
     // NFD's order, if its namespace is the one that was handed back to.
     let home = objects.iter().find(|it| is_ours(it));
@@ -64,7 +63,7 @@ pub fn at_stake(mut objects: Vec<NodeFeature>, rules: &[RuleSet]) -> BTreeSet<(K
     &before - &outcome(&objects, rules)
 }
 
-fn outcome(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(Kind, String)> {
+fn outcome(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(ItemKind, String)> {
     let said: Vec<(Features, Packed)> = (objects.iter().map(|object| &object.spec))
         .map(|spec| (spec.features.clone().into(), (&spec.labels).into()))
         .collect();
@@ -78,11 +77,14 @@ fn outcome(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(Kind, String
         extra_label_namespaces: namespaces.into_iter().map(Into::into).collect(),
         ..Policy::default()
     };
-    let desired = desired::desire(&contributions, rules, &policy, desired::NOTHING_PRESENT);
-    let labels = desired.labels.into_keys().map(|key| (Kind::Label, key));
-    let annotations = (desired.annotations.into_keys()).map(|key| (Kind::Annotation, key));
-    let resources = (desired.resources.into_keys()).map(|key| (Kind::Resource, key));
-    let taints = desired.taints.into_iter().map(|it| (Kind::Taint, it.key));
+    let desired = desired::compute(&contributions, rules, &policy, desired::NOTHING_PRESENT);
+    let labels = desired.labels.into_keys().map(|key| (ItemKind::Label, key));
+    let annotations = (desired.annotations.into_keys()).map(|key| (ItemKind::Annotation, key));
+    let resources = (desired.resources.into_keys()).map(|key| (ItemKind::Resource, key));
+    let taints = desired
+        .taints
+        .into_iter()
+        .map(|it| (ItemKind::Taint, it.key));
     let all = labels.chain(annotations).chain(resources).chain(taints);
     all.collect()
 }

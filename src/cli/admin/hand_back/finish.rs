@@ -21,13 +21,14 @@ use crate::{
         },
         output::{self, Format},
     },
-    rules::{RuleSet, filter::Kind, names},
+    features::names,
+    rules::{RuleSet, filter::ItemKind},
 };
 
 enum Verdict {
     Finished,
     Unpublished,
-    WouldLose(BTreeSet<(Kind, String)>),
+    WouldLose(BTreeSet<(ItemKind, String)>),
 }
 
 #[derive(Default, Serialize)]

@@ -11,7 +11,7 @@ mod objects;
 mod start;
 
 pub use self::{finish::finish, start::start};
-use crate::rules::names;
+use crate::features::names;
 
 /// How many nodes are dealt with at once.
 const PARALLELISM: usize = 10;

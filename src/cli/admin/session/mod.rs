@@ -17,8 +17,8 @@ use crate::{
         v1::{self, admin_service_client::AdminServiceClient},
     },
     cli::output,
+    features::names,
     queue::Backoff,
-    rules::names,
 };
 
 const RENEW_AFTER: Duration = Duration::from_mins(5);

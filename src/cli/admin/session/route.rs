@@ -16,9 +16,9 @@ use crate::{
     api::{
         cluster,
         dial::{self, Address, SERVICE_NAME},
-        leader::{Holder, lease_name},
+        leader::{LeaseHolder, lease_name},
     },
-    rules::names,
+    features::names,
     text,
 };
 
@@ -130,7 +130,8 @@ impl Route<'_> {
                 Miss::Absent(cause)
             }
         };
-        let holder = Holder::of(&lease).ok_or_else(|| away(format!("no master holds {title}")))?;
+        let holder =
+            LeaseHolder::of(&lease).ok_or_else(|| away(format!("no master holds {title}")))?;
         let Some(address) = &holder.address else {
             return Err(away(format!(
                 "{title} does not say where its holder listens"

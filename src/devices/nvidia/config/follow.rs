@@ -9,7 +9,7 @@ use super::{
     source::{pending, required},
 };
 use crate::files::{
-    config::{self as config_file, Live},
+    config::{self as config_file, LiveConfig},
     watch::Watch,
 };
 
@@ -24,9 +24,9 @@ type Pick = Result<Option<PathBuf>, String>;
 /// only when something differs. Warnings and errors, `first`'s included, are logged here.
 pub fn follow(
     flags: Flags,
-    first: Live<NvidiaConfig>,
+    first: LiveConfig<NvidiaConfig>,
     chosen: watch::Receiver<Option<String>>,
-) -> watch::Receiver<Live<NvidiaConfig>> {
+) -> watch::Receiver<LiveConfig<NvidiaConfig>> {
     for warning in first.value.warnings() {
         tracing::warn!("{warning}");
     }
@@ -44,7 +44,7 @@ pub fn follow(
 
 struct ConfigFollower {
     flags: Arc<Flags>,
-    sender: watch::Sender<Live<NvidiaConfig>>,
+    sender: watch::Sender<LiveConfig<NvidiaConfig>>,
 }
 
 impl ConfigFollower {
@@ -90,7 +90,7 @@ impl ConfigFollower {
             Ok(Some(path)) => {
                 // An edit is checked against the text in force, if that is from this file. The
                 // first read always counts as a change, because no file can equal `pending`.
-                let first = Live {
+                let first = LiveConfig {
                     last_good: self.sender.borrow().last_good.clone(),
                     ..pending()
                 };
@@ -110,7 +110,7 @@ impl ConfigFollower {
     }
 
     /// Without `file`, the last good config stays.
-    fn update(&self, file: Option<Live<NvidiaConfig>>, error: Option<String>) {
+    fn update(&self, file: Option<LiveConfig<NvidiaConfig>>, error: Option<String>) {
         let before = self.sender.borrow().clone();
         // `load` has seen that the variables are good, and they do not change.
         let finished = file.and_then(|file| self.flags.finish(file).ok());

@@ -24,8 +24,8 @@ pub use self::{
 };
 use super::operator::Roots;
 use crate::{
+    features::names,
     files::config::{ConfigFile, Ignored},
-    rules::names,
 };
 
 /// What the last good config is called in the state folder.

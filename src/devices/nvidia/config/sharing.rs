@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
 use super::OneOrMore;
-use crate::{files::config::Ignored, rules::names};
+use crate::{features::names, files::config::Ignored};
 
 /// The most replicas of one device.
 pub const MAX_REPLICAS: u32 = 10_000;

@@ -15,7 +15,7 @@ use super::{
     variables::Variables,
     words,
 };
-use crate::files::config::{self as config_file, LastGood, Live, Loaded, Source};
+use crate::files::config::{self as config_file, ConfigSource, LastGood, LiveConfig, Loaded};
 
 /// The most entries in the folder of named configs.
 const MAX_CONFIGS: usize = 10_000;
@@ -60,7 +60,7 @@ enum Fallback {
 /// An error that a change of that label could fix is not returned as `Err`, since a worker that
 /// exits would never see the change. The config is then [`NvidiaConfig::pending`], and `error` says
 /// why.
-pub fn load(flags: &Flags, chosen: Option<&str>) -> Result<Live<NvidiaConfig>, Error> {
+pub fn load(flags: &Flags, chosen: Option<&str>) -> Result<LiveConfig<NvidiaConfig>, Error> {
     load_or_last_good(flags, chosen, None)
 }
 
@@ -70,7 +70,7 @@ pub fn load_or_last_good(
     flags: &Flags,
     chosen: Option<&str>,
     stored: Option<&LastGood>,
-) -> Result<Live<NvidiaConfig>, Error> {
+) -> Result<LiveConfig<NvidiaConfig>, Error> {
     let chosen = chosen.filter(|name| !name.is_empty());
     let read = flags.pick(chosen).and_then(|path| match path {
         Some(path) => Ok(config_file::load_or_last_good(&required(&path), stored)?),
@@ -96,20 +96,20 @@ pub fn load_or_last_good(
         }
         (_, None) => return Err(error),
     };
-    flags.finish(Live {
+    flags.finish(LiveConfig {
         error: Some(error.to_string()),
         ..substitute
     })
 }
 
-pub(super) fn pending() -> Live<NvidiaConfig> {
+pub(super) fn pending() -> LiveConfig<NvidiaConfig> {
     let mut loaded = Loaded::<NvidiaConfig>::default();
     loaded.value.pending = true;
     loaded.into()
 }
 
-pub(super) fn required(path: &Path) -> Source {
-    Source {
+pub(super) fn required(path: &Path) -> ConfigSource {
+    ConfigSource {
         path: path.to_owned(),
         required: true,
     }
@@ -182,15 +182,18 @@ impl Flags {
 
     /// The config when no file applies. Among named configs that is a choice like any other, so it
     /// is stored, as an empty text under the folder's path.
-    pub(super) fn defaults(&self) -> Live<NvidiaConfig> {
-        Live {
+    pub(super) fn defaults(&self) -> LiveConfig<NvidiaConfig> {
+        LiveConfig {
             last_good: self.folder().map(|folder| LastGood::new(folder, "")),
             ..Loaded::default().into()
         }
     }
 
     /// Lays the variables and flags over a file's config.
-    pub(super) fn finish(&self, mut live: Live<NvidiaConfig>) -> Result<Live<NvidiaConfig>, Error> {
+    pub(super) fn finish(
+        &self,
+        mut live: LiveConfig<NvidiaConfig>,
+    ) -> Result<LiveConfig<NvidiaConfig>, Error> {
         let config = Arc::make_mut(&mut live.value);
         self.variables.apply(config, self.gpu_operator)?;
         config.gke = self.gke;

@@ -12,10 +12,7 @@ use super::{
     plan::{Unit, has_mig_on, usable},
     vgpu::Vgpu,
 };
-use crate::{
-    features::{Attributes, FeatureSet},
-    rules::names,
-};
+use crate::features::{Attributes, FeatureSet, names};
 
 /// The longest value of a label.
 const MAX_VALUE: usize = 63;

@@ -21,7 +21,7 @@ use crate::{
         monitor::{self, MonitorSettings},
         observed::GpuPresence,
     },
-    files::config::Live,
+    files::config::LiveConfig,
 };
 
 /// How often NVML is asked which GPUs there are, and how often until it has answered.
@@ -63,7 +63,7 @@ impl Daemons {
         }
     }
 
-    pub async fn follow(&mut self, mut configs: watch::Receiver<Live<NvidiaConfig>>) {
+    pub async fn follow(&mut self, mut configs: watch::Receiver<LiveConfig<NvidiaConfig>>) {
         let mut config_changed = true;
         loop {
             let config = configs.borrow_and_update().value.clone();

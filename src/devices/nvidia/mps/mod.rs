@@ -29,13 +29,13 @@ use super::{
     nvml::{HelperSource, Library},
 };
 use crate::{
+    features::names,
     files::{
         root::{HostRootError, check_host_root},
         saved_config,
         state::STATE_DIR,
     },
     ops::VERSION,
-    rules::names,
 };
 
 #[derive(Debug, clap::Args)]

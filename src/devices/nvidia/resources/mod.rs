@@ -21,7 +21,7 @@ use super::{
 use crate::{
     devices::{
         health::UnhealthyReasons,
-        resource::{Cordons, Device, Grant, Resource, Resources},
+        resource::{CordonedDevices, Device, Grant, Resource, Resources},
     },
     text::escape,
 };
@@ -35,7 +35,7 @@ pub struct Offered {
 pub fn offer(
     inventory: &Arc<Inventory>,
     unhealthy: &UnhealthyReasons,
-    cordons: &Cordons,
+    cordons: &CordonedDevices,
     config: &Arc<NvidiaConfig>,
     facts: &HostFacts,
 ) -> Offered {

@@ -30,12 +30,12 @@ use crate::{
         health::UnhealthyReasons,
         provider::{DeviceFindings, ProviderContext, ProviderOutputs, WorkerMode},
         publisher::Publisher,
-        resource::Cordons,
+        resource::CordonedDevices,
     },
     files::{
         blocking::BlockingTask,
         channel::send_if_changed,
-        config::Live,
+        config::LiveConfig,
         saved_config::{self, SavedConfig},
         state::StateFile,
     },
@@ -102,7 +102,7 @@ pub async fn start(
 struct OfferInputs {
     inventory: Arc<Inventory>,
     unhealthy: UnhealthyReasons,
-    cordons: Cordons,
+    cordons: CordonedDevices,
     config: Arc<NvidiaConfig>,
     facts: HostFacts,
 }
@@ -112,7 +112,7 @@ struct GpuService {
     context: ProviderContext,
     observed: watch::Receiver<Option<Arc<Observed>>>,
     settings: watch::Sender<monitor::MonitorSettings>,
-    config: watch::Receiver<Live<NvidiaConfig>>,
+    config: watch::Receiver<LiveConfig<NvidiaConfig>>,
     config_store: SavedConfig,
     choices: watch::Receiver<Choice>,
     name: watch::Sender<Option<String>>,
@@ -172,7 +172,7 @@ impl GpuService {
     }
 
     /// The config, with the roots that the GPU Operator has named.
-    fn config(&mut self) -> Live<NvidiaConfig> {
+    fn config(&mut self) -> LiveConfig<NvidiaConfig> {
         let mut live = self.config.borrow_and_update().clone();
         self.config_error.set(live.error.is_some().into());
         self.gate.refresh();
@@ -280,11 +280,11 @@ impl GpuService {
     }
 
     /// The cordons that take effect: none where another program hands out the GPUs.
-    fn cordons(&self, config: &NvidiaConfig) -> Cordons {
+    fn cordons(&self, config: &NvidiaConfig) -> CordonedDevices {
         if self.context.role == WorkerMode::Serve && !config.flags.labels_only {
             self.choices.borrow().cordons.clone()
         } else {
-            Cordons::new()
+            CordonedDevices::new()
         }
     }
 

@@ -6,9 +6,9 @@ use super::*;
 
 const GOOD: &str = "core:\n  sleepInterval: 15s\n  sources:\n  - pci\n";
 
-fn file(required: bool) -> Source {
+fn file(required: bool) -> ConfigSource {
     let path = "/etc/conf".into();
-    Source { path, required }
+    ConfigSource { path, required }
 }
 
 /// Why `new` does not replace `old`, if it does not.

@@ -14,6 +14,7 @@ use tempfile::{TempDir, tempdir};
 use tokio::{runtime::Handle, sync::watch::Receiver, time::timeout};
 
 use super::*;
+use crate::gocompat::duration::GoDuration;
 
 #[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -60,14 +61,14 @@ impl ConfigFile for Config {
     }
 }
 
-fn start(source: &Source) -> Live<Config> {
+fn start(source: &ConfigSource) -> LiveConfig<Config> {
     load_or_last_good(source, None).unwrap()
 }
 
 /// An optional config file that is not there yet.
-fn source() -> (TempDir, Source) {
+fn source() -> (TempDir, ConfigSource) {
     let folder = tempdir().unwrap();
-    let source = Source {
+    let source = ConfigSource {
         path: folder.path().join("conf"),
         required: false,
     };
@@ -87,11 +88,11 @@ fn warnings(text: &str) -> Vec<String> {
     warnings.iter().map(|it| it.replace(&name, "")).collect()
 }
 
-struct Follower(Receiver<Live<Config>>);
+struct Follower(Receiver<LiveConfig<Config>>);
 
 impl Follower {
     /// Starts on a file that says one second.
-    async fn start(source: &Source) -> Self {
+    async fn start(source: &ConfigSource) -> Self {
         fs::write(&source.path, text(1)).unwrap();
         let mut follower = Self(follow(source.clone(), start(source)));
         assert!(follower.is_quiet_for(60).await);

@@ -4,8 +4,9 @@ use std::{borrow::Cow, iter::Enumerate, slice};
 
 use serde::de::{DeserializeSeed, Error as _, IntoDeserializer as _, MapAccess, SeqAccess};
 
-use super::{Cursor, Entry, Failure, Node, Step, UnknownKey, scalar};
+use super::{Cursor, Entry, Failure, Node, Step, UnknownKey};
 use crate::files::yaml::likeness;
+use crate::gocompat::yaml_scalar;
 
 pub(super) struct Items<'a> {
     list: &'a Cursor<'a>,
@@ -53,7 +54,7 @@ impl<'a> Entries<'a> {
             let value = map.child(Step::Key(&entry.key), &entry.node);
             note_if_repeated(entry, &value);
             (
-                value.spell(&entry.key, entry.bare, scalar::respelled),
+                value.spell(&entry.key, entry.bare, yaml_scalar::respelled),
                 value,
             )
         };

@@ -15,9 +15,10 @@ use self::{
     failure::Failure,
 };
 use super::{
-    Decoded, Error, Place, Reading, UnknownKey, scalar,
+    AmbiguousScalar, Decoded, Error, Place, UnknownKey,
     tree::{Entry, Node, Value},
 };
+use crate::gocompat::yaml_scalar;
 use crate::text::shorten;
 
 /// The most remarks of one kind that are kept for a document.
@@ -77,7 +78,7 @@ struct Attempt<'a> {
     config: Option<IsList<'a>>,
     without_default: &'a [Field],
     unknown_keys: Capped<UnknownKey>,
-    readings: Capped<Reading>,
+    readings: Capped<AmbiguousScalar>,
     blank_keys: Capped<Place>,
     repeated_keys: Capped<Place>,
 }
@@ -193,7 +194,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn note_reading(&self, written: &str, by_nfd: &str, as_written: bool) {
-        self.attempt.readings.add(|| Reading {
+        self.attempt.readings.add(|| AmbiguousScalar {
             place: self.place(),
             written: written.to_owned(),
             by_nfd: by_nfd.to_owned(),
@@ -225,18 +226,18 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
         match self.node.value {
             Value::Null => visitor.visit_unit(),
-            Value::Text { .. } => visitor.visit_str(&self.string(scalar::respelled_untyped)?),
+            Value::Text { .. } => visitor.visit_str(&self.string(yaml_scalar::respelled_untyped)?),
             Value::List(_) => self.deserialize_seq(visitor),
             Value::Map(_) => self.deserialize_map(visitor),
         }
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
-        visitor.visit_bool(self.scalar("true or false", scalar::boolean)?)
+        visitor.visit_bool(self.scalar("true or false", yaml_scalar::boolean)?)
     }
 
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
-        let integer = self.scalar("a whole number", scalar::integer)?;
+        let integer = self.scalar("a whole number", yaml_scalar::integer)?;
         let visited = match (u64::try_from(integer), i64::try_from(integer)) {
             (Ok(integer), _) => visitor.visit_u64(integer),
             (_, Ok(integer)) => visitor.visit_i64(integer),
@@ -248,11 +249,11 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
-        visitor.visit_f64(self.scalar("a number", scalar::number)?)
+        visitor.visit_f64(self.scalar("a number", yaml_scalar::number)?)
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
-        visitor.visit_str(&self.string(scalar::respelled)?)
+        visitor.visit_str(&self.string(yaml_scalar::respelled)?)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
@@ -282,7 +283,7 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
             return visitor.visit_newtype_struct(self);
         }
         let (text, bare) = self.text()?;
-        let by_nfd = bare.then(|| scalar::respelled(text)).flatten();
+        let by_nfd = bare.then(|| yaml_scalar::respelled(text)).flatten();
         if let Some(by_nfd) = &by_nfd {
             self.note_reading(text, by_nfd, true);
         }

@@ -9,9 +9,9 @@ use kube::core::SelectorExt;
 
 pub use self::shadow::{GPU_RESOURCES, is_difference};
 use super::{
-    Cache, FeatureRow, HeldReport, RuleRow,
-    objects::Publisher,
-    reports::{Reports, Worker},
+    Cache, FeatureRow, RuleRow, StoredReport,
+    objects::FeatureAuthor,
+    reports::{Reports, WorkerState},
 };
 use crate::{
     api::nfd::GFD_PREFIX,
@@ -19,8 +19,8 @@ use crate::{
     master::{config::Settings, key::ObjectKey},
     rules::{
         desired::{self, Contribution, Desired},
-        holds::{Hold, Reason, Scope},
-        node::{History, NodeView, Speaker},
+        holds::{Hold, HoldReason, HoldScope},
+        node::{NodeView, ReportSource, WorkerHistory},
         provenance::{Input, Rank},
     },
 };
@@ -42,8 +42,8 @@ pub struct Rules {
 /// One node's inputs at one moment.
 pub struct Inputs {
     pub node: Option<Arc<NodeView>>,
-    pub worker: Worker,
-    pub history: History,
+    pub worker: WorkerState,
+    pub history: WorkerHistory,
     pub settings: Arc<Settings>,
     /// The NodeFeature of an NFD worker.
     nfd: Option<Arc<FeatureRow>>,
@@ -80,7 +80,7 @@ impl Store {
         nodes.chain(self.reports.names()).collect()
     }
 
-    pub fn worker(&self, name: &str) -> Worker {
+    pub fn worker(&self, name: &str) -> WorkerState {
         (self.reports).worker(name, self.cache.nodes.get(name).as_deref())
     }
 
@@ -95,7 +95,7 @@ impl Store {
         let worker = self.reports.worker(name, node.as_deref());
         let mut rows = cache.features.rows.about(name);
         rows.retain(|(key, row)| {
-            row.publisher != Publisher::HandBack
+            row.publisher != FeatureAuthor::HandBack
                 && !left_out.contains(key)
                 && self.selects(&settings, key)
         });
@@ -105,7 +105,7 @@ impl Store {
         let is_local = |key: &ObjectKey| key.namespace == cache.namespace;
         rows.sort_by_key(|(key, _)| !is_local(key));
         let (nfd, others): (Vec<_>, Vec<_>) =
-            (rows.into_iter()).partition(|(_, row)| row.publisher == Publisher::NfdWorker);
+            (rows.into_iter()).partition(|(_, row)| row.publisher == FeatureAuthor::NfdWorker);
         // Where labels from other namespaces are not trusted, a claim to be NFD's worker is not
         // either. Of several that are, the newest belongs to the installation that still runs.
         let (trusted, mut distrusted): (Vec<_>, Vec<_>) = nfd
@@ -137,46 +137,46 @@ impl Store {
 
 impl Inputs {
     /// `None` if the node is silent: it has had a worker, and there is no word from it.
-    pub fn speaker(&self) -> Option<Speaker> {
+    pub fn report_source(&self) -> Option<ReportSource> {
         let history = if self.worker.forgotten {
-            History::default()
+            WorkerHistory::default()
         } else {
             self.history
         };
         match (&self.worker.report, &self.nfd) {
-            (Some(_), _) => Some(Speaker::Worker),
+            (Some(_), _) => Some(ReportSource::Worker),
             (None, _) if history.taken_over => None,
-            (None, Some(_)) => Some(Speaker::NfdWorker),
+            (None, Some(_)) => Some(ReportSource::NfdWorker),
             (None, None) if history.had_worker => None,
-            (None, None) => Some(Speaker::Nobody),
+            (None, None) => Some(ReportSource::Nobody),
         }
     }
 
     /// What the Node should be, and whose report that rests on; `None` if the node is silent.
-    pub fn desire(&self, rules: &Rules) -> Option<(Desired, Speaker)> {
-        let speaker = self.speaker()?;
+    pub fn compute(&self, rules: &Rules) -> Option<(Desired, ReportSource)> {
+        let report_source = self.report_source()?;
         let desired = self.desire_with(self.worker.report.as_deref(), rules);
         // A master that has just started sees NFD's object before it hears from our worker.
-        let overrules_nfd = speaker == Speaker::Worker
+        let overrules_nfd = report_source == ReportSource::Worker
             && self.nfd.is_some()
             && (self.history.taken_over
                 || !desired.has_same_output(&self.desire_with(None, rules)));
         Some((
             desired,
             if overrules_nfd {
-                Speaker::WorkerOverNfd
+                ReportSource::WorkerOverNfd
             } else {
-                speaker
+                report_source
             },
         ))
     }
 
     /// What the Node should be if its worker had sent `report`.
-    pub fn desire_with(&self, report: Option<&HeldReport>, rules: &Rules) -> Desired {
+    pub fn desire_with(&self, report: Option<&StoredReport>, rules: &Rules) -> Desired {
         let sets = rules.rows.iter().map(|row| &row.rules);
         let present = |kind, key: &str| self.node.as_ref()?.value(kind, key);
         let contributions = self.contributions(report);
-        let mut desired = desired::desire(&contributions, sets, &self.settings.policy, &present);
+        let mut desired = desired::compute(&contributions, sets, &self.settings.policy, &present);
         desired.holds.splice(..0, rules.holds.iter().cloned());
         let nfd = self.nfd.iter().filter(|_| report.is_none());
         for row in self
@@ -187,10 +187,13 @@ impl Inputs {
         {
             // It may have had any set, and so have decided any rule.
             let why = format!("NodeFeature {} cannot be read", row.subject.key);
-            let scopes = [Scope::Removals, Scope::any_output(row.input(), Rank::MAX)];
+            let scopes = [
+                HoldScope::Removals,
+                HoldScope::any_output(row.input(), Rank::MAX),
+            ];
             desired.holds.extend(scopes.map(|scope| Hold {
                 scope,
-                reason: Reason::UnknownObjects(why.clone()),
+                reason: HoldReason::UnknownObjects(why.clone()),
             }));
         }
         desired
@@ -222,12 +225,12 @@ impl Inputs {
     }
 
     /// Without a `report`, the NodeFeature of an NFD worker stands in for it.
-    fn contributions<'a>(&'a self, report: Option<&'a HeldReport>) -> Vec<Contribution<'a>> {
+    fn contributions<'a>(&'a self, report: Option<&'a StoredReport>) -> Vec<Contribution<'a>> {
         let of_object = |row: &'a Arc<FeatureRow>, has_labels: bool| Contribution {
             input: row.input(),
             ..Contribution::new(&row.features, has_labels.then_some(&row.labels))
         };
-        let of_report = |report: &'a HeldReport| Contribution {
+        let of_report = |report: &'a StoredReport| Contribution {
             origins: report.origins.as_deref(),
             holds: &report.holds,
             ..Contribution::new(&report.features, report.labels.attributes.as_ref())
@@ -238,7 +241,7 @@ impl Inputs {
             .iter()
             .map(|it| of_object(it, has_labels))
             .collect();
-        let nfd = self.nfd.as_ref().filter(|_| self.speaker().is_some());
+        let nfd = self.nfd.as_ref().filter(|_| self.report_source().is_some());
         if let Some(own) = report.map(of_report).or(nfd.map(|it| of_object(it, true))) {
             all.insert(self.report_place, own);
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Inputs;
 use crate::rules::{
-    filter::Kind,
+    filter::ItemKind,
     holds::ItemChange,
     node::{self, Comparison, Tracking},
 };
@@ -42,7 +42,7 @@ impl Inputs {
         if list.resources.is_empty() {
             return Vec::new();
         }
-        let from_rules = tracking.owned(node, Kind::Resource);
+        let from_rules = tracking.owned(node, ItemKind::Resource);
         let counted = node.capacity.keys().filter(|name| {
             name.starts_with(GPU_RESOURCES) && !from_rules.iter().any(|(key, _)| key == *name)
         });
@@ -53,11 +53,11 @@ impl Inputs {
             let after = list.resources.get(name).filter(|&&it| it > 0);
             let after = after.map(u32::to_string);
             let is_same = match (&before, &after) {
-                (Some(before), Some(after)) => node::same(Kind::Resource, before, after),
+                (Some(before), Some(after)) => node::same(ItemKind::Resource, before, after),
                 (before, after) => before == after,
             };
             (!is_same).then(|| ItemChange {
-                kind: Kind::Resource,
+                kind: ItemKind::Resource,
                 key: name.clone(),
                 before,
                 after,

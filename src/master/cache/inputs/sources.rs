@@ -2,32 +2,35 @@
 
 use std::sync::Arc;
 
-use super::{FeatureRow, Inputs, Publisher, RuleRow, Speaker, Store};
+use super::{FeatureAuthor, FeatureRow, Inputs, ReportSource, RuleRow, Store};
 use crate::{
     features::Packed,
-    rules::explain::{LABELS_DENIED, Ledger, Party},
+    rules::explain::{Explanation, LABELS_DENIED, LabelSource},
 };
 
 impl Inputs {
     /// Who asks for what on the node `name`; `None` if it is silent.
-    pub fn ledger<'a>(
+    pub fn explanation<'a>(
         &self,
         store: &Store,
         name: &str,
         rules: &'a [Arc<RuleRow>],
-    ) -> Option<Ledger<'a>> {
-        let speaker = self.speaker()?;
-        let nfd = self.nfd.as_ref().filter(|_| speaker == Speaker::NfdWorker);
+    ) -> Option<Explanation<'a>> {
+        let report_source = self.report_source()?;
+        let nfd = self
+            .nfd
+            .as_ref()
+            .filter(|_| report_source == ReportSource::NfdWorker);
         let denied = self.settings.deny_feature_labels.then_some(LABELS_DENIED);
-        let mut parties: Vec<_> = self.others.iter().map(|row| party(row, denied)).collect();
-        let worker = self.worker.report.as_ref().map(|report| Party {
+        let mut label_sources: Vec<_> = self.others.iter().map(|row| party(row, denied)).collect();
+        let worker = self.worker.report.as_ref().map(|report| LabelSource {
             name: "worker".into(),
             labels: report.labels.attributes.as_ref().unwrap_or(Packed::none()),
             origins: report.origins.as_deref(),
             ignored: None,
         });
         if let Some(report) = worker.or(nfd.map(|row| party(row, None))) {
-            parties.insert(self.report_place, report);
+            label_sources.insert(self.report_place, report);
         }
 
         let all = store.cache.features.rows.about(name);
@@ -38,7 +41,7 @@ impl Inputs {
                 .chain(nfd)
                 .any(|used| used.subject.key == *key)
             {
-                let why = if row.publisher == Publisher::HandBack {
+                let why = if row.publisher == FeatureAuthor::HandBack {
                     "`nodemark admin hand-back` wrote it, for NFD's master"
                 } else if !store.selects(&self.settings, key) {
                     "restrictions.nodeFeatureNamespaceSelector does not select its namespace"
@@ -47,16 +50,16 @@ impl Inputs {
                 } else {
                     "it is from NFD or GFD, and a newer worker has taken its place"
                 };
-                parties.push(party(row, Some(why)));
+                label_sources.push(party(row, Some(why)));
             }
         }
         let (contributions, sets) = (
             self.contributions(self.worker.report.as_deref()),
             rules.iter().map(|row| &row.rules),
         );
-        Some(Ledger::new(
+        Some(Explanation::new(
             &contributions,
-            &parties,
+            &label_sources,
             sets,
             &self.settings.policy,
             &|kind, key| self.node.as_ref()?.value(kind, key),
@@ -64,8 +67,8 @@ impl Inputs {
     }
 }
 
-fn party<'a>(row: &'a FeatureRow, ignored: Option<&'static str>) -> Party<'a> {
-    Party {
+fn party<'a>(row: &'a FeatureRow, ignored: Option<&'static str>) -> LabelSource<'a> {
+    LabelSource {
         name: format!("NodeFeature {}", row.subject.key),
         labels: &row.labels,
         origins: None,

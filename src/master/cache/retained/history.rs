@@ -42,12 +42,12 @@ pub enum Crd {
 }
 
 #[derive(Debug, Default)]
-pub struct History {
+pub struct ObjectHistory {
     present: BTreeMap<ObjectKey, Entry>,
     absent: BTreeMap<ObjectKey, Absent>,
 }
 
-impl History {
+impl ObjectHistory {
     pub fn mark_present(&mut self, key: &ObjectKey, uid: &str) {
         let absent = self.absent.remove(key).map(|absent| absent.entry);
         let same = (self.present.remove(key).or(absent)).filter(|entry| entry.uid == uid);
@@ -180,8 +180,8 @@ mod tests {
     }
 
     /// One object went at `gone`: under a running master, and before a new one started.
-    fn histories(gone: Instant) -> [History; 2] {
-        let (mut running, mut restarted) = (History::default(), History::default());
+    fn histories(gone: Instant) -> [ObjectHistory; 2] {
+        let (mut running, mut restarted) = (ObjectHistory::default(), ObjectHistory::default());
         running.mark_present(&key(), "1");
         running.judge(&sound("first"), gone, true);
         assert!(!running.needs_crd());

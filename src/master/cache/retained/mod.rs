@@ -17,13 +17,13 @@ use tokio::{
 };
 
 pub use self::history::Entry;
-use self::history::{Crd, History};
-use super::{Change, Edit, Row, Table};
+use self::history::{Crd, ObjectHistory};
+use super::{Edit, Row, Table, WatchUpdate};
 use crate::{
     master::key::ObjectKey,
     rules::{
         OutputHistory,
-        holds::{Hold, Reason, Scope},
+        holds::{Hold, HoldReason, HoldScope},
     },
     text::some_of,
 };
@@ -49,7 +49,7 @@ pub trait RetainedRow: Row + Sized {
     }
 
     /// What an object that has not been read holds, beside every removal and what its row holds.
-    fn unread_scope() -> Option<Scope> {
+    fn unread_scope() -> Option<HoldScope> {
         None
     }
 }
@@ -72,7 +72,7 @@ pub struct Retained<V> {
 
 #[derive(Default)]
 struct Known {
-    history: History,
+    history: ObjectHistory,
     /// Why the kind cannot be listed, if it cannot.
     unlisted: Option<String>,
     /// As last read, or why it could not be.
@@ -115,13 +115,13 @@ impl Known {
         let mut holds = Vec::new();
         for (why, is_unread) in [(unlisted, false), (missing, self.history.has_unread())] {
             let scopes = [
-                Some(Scope::Removals),
+                Some(HoldScope::Removals),
                 V::unread_scope().filter(|_| is_unread),
             ];
             holds.extend(scopes.into_iter().filter_map(|scope| {
                 Some(Hold {
                     scope: scope?,
-                    reason: Reason::UnknownObjects(why.clone()?),
+                    reason: HoldReason::UnknownObjects(why.clone()?),
                 })
             }));
         }
@@ -131,19 +131,19 @@ impl Known {
 
 impl<V: RetainedRow> Retained<V> {
     /// Takes in what the watch brings. An object that has gone is retained only if it `matters`.
-    pub(super) fn apply(&self, change: Change<V>, matters: impl Fn(&V) -> bool) -> Applied<V> {
+    pub(super) fn apply(&self, change: WatchUpdate<V>, matters: impl Fn(&V) -> bool) -> Applied<V> {
         let applied = self.edit(|known| {
             let (rows, gone) = match change {
-                Change::Put(key, row) => (vec![(key, row)], Vec::new()),
-                Change::Delete(key) => (Vec::new(), vec![key]),
-                Change::Replace(rows) => {
+                WatchUpdate::Put(key, row) => (vec![(key, row)], Vec::new()),
+                WatchUpdate::Delete(key) => (Vec::new(), vec![key]),
+                WatchUpdate::Replace(rows) => {
                     known.unlisted = None;
                     let listed: BTreeSet<_> = rows.iter().map(|(key, _)| key).collect();
                     let mut gone = self.rows.keys();
                     gone.retain(|key| !listed.contains(key));
                     (rows, gone)
                 }
-                Change::Unlisted(cause) => {
+                WatchUpdate::Unlisted(cause) => {
                     known.unlisted = Some(cause);
                     // If the CRD has gone, so have they, though the watch may have missed it.
                     (Vec::new(), self.rows.keys())

@@ -22,9 +22,9 @@ use crate::{
         },
     },
     rules::{
-        filter::Kind,
-        holds::{Eviction, ItemChange, Reason},
-        node::{self, Comparison, Limits, NodeView, Patch},
+        filter::ItemKind,
+        holds::{Eviction, HoldReason, ItemChange},
+        node::{self, Comparison, NodeView, Patch, WriteConstraints},
     },
 };
 
@@ -60,13 +60,15 @@ pub fn decide(
     context: &Context<'_>,
 ) -> Decision {
     let (settings, tracking) = (&inputs.settings, &context.cache.tracking);
-    let limits = Limits {
+    let limits = WriteConstraints {
         policy: &settings.policy,
         overwrite: settings.overwrite,
         seen: &memory.seen,
     };
-    let comparison = match inputs.desire(context.rules) {
-        Some((desired, speaker)) => Comparison::new(node, desired, speaker, tracking, limits),
+    let comparison = match inputs.compute(context.rules) {
+        Some((desired, report_source)) => {
+            Comparison::new(node, desired, report_source, tracking, limits)
+        }
         None => Comparison::silent(),
     };
     let mut decision = Decision {
@@ -165,8 +167,8 @@ impl Decision {
             daemon_sets: &cache.daemon_sets.all(),
             are_daemon_sets_listed: cache.daemon_sets.why_unlisted().is_none(),
         };
-        let speaker = self.comparison.target.speaker;
-        let exemptions = Exemptions::new(node, speaker, inputs, &self.memory, context);
+        let report_source = self.comparison.target.report_source;
+        let exemptions = Exemptions::new(node, report_source, inputs, &self.memory, context);
 
         let mut counts = context.counts.lock();
         counts.review(name, undecided);
@@ -199,7 +201,7 @@ impl Decision {
                 return;
             }
             for (change, eviction, is_first) in held {
-                let reason = Reason::Brake {
+                let reason = HoldReason::Brake {
                     key: change.key.clone(),
                     eviction: eviction.clone(),
                 };
@@ -225,6 +227,7 @@ impl Decision {
 
 /// What counts when `maxRemovals` is set, whether it would evict a pod or not.
 fn is_always_counted(change: &ItemChange) -> bool {
-    let is_removal = change.after.is_none() && matches!(change.kind, Kind::Label | Kind::Resource);
+    let is_removal =
+        change.after.is_none() && matches!(change.kind, ItemKind::Label | ItemKind::Resource);
     is_removal || change.sets_no_execute()
 }

@@ -8,12 +8,12 @@ use tokio::time::Instant;
 
 use super::{decision::Context, memory::NodeMemory};
 use crate::{
-    master::cache::{HeldReport, Inputs},
+    master::cache::{Inputs, StoredReport},
     rules::{
         desired::Desired,
-        filter::Kind,
+        filter::ItemKind,
         holds::ItemChange,
-        node::{Comparison, NodeView, Speaker},
+        node::{Comparison, NodeView, ReportSource},
         provenance::Input,
     },
 };
@@ -29,7 +29,7 @@ const KERNEL_LABEL: &str = "feature.node.kubernetes.io/kernel-version.full";
 #[derive(Clone)]
 pub struct Reboot {
     /// The last report before it, if this leader had one.
-    before: Option<Arc<HeldReport>>,
+    before: Option<Arc<StoredReport>>,
     noticed: Instant,
     /// The Node has been right since.
     pub has_settled: bool,
@@ -43,7 +43,7 @@ impl Reboot {
         due: &[ItemChange],
         now: Instant,
     ) -> Option<Self> {
-        let boot_id = |report: &Option<Arc<HeldReport>>| report.as_ref()?.boot_id.clone();
+        let boot_id = |report: &Option<Arc<StoredReport>>| report.as_ref()?.boot_id.clone();
         let before = memory.settled_report.clone();
         let has_rebooted = match (boot_id(&before), boot_id(&inputs.worker.report)) {
             (Some(earlier), Some(current)) => earlier != current,
@@ -89,7 +89,7 @@ pub struct Exemptions<'a> {
 impl<'a> Exemptions<'a> {
     pub fn new(
         node: &NodeView,
-        speaker: Speaker,
+        report_source: ReportSource,
         inputs: &'a Inputs,
         memory: &'a NodeMemory,
         context: &'a Context<'a>,
@@ -100,8 +100,10 @@ impl<'a> Exemptions<'a> {
             memory,
             context,
             is_young: node.created.is_some_and(is_young),
-            is_unlabelled: match speaker {
-                Speaker::Nobody => !memory.has_settled && !context.cache.tracking.lists_any(node),
+            is_unlabelled: match report_source {
+                ReportSource::Nobody => {
+                    !memory.has_settled && !context.cache.tracking.lists_any(node)
+                }
                 _ => memory.settled_report.is_none() && !inputs.history.had_worker,
             },
             without_reboot: OnceCell::new(),
@@ -127,15 +129,15 @@ impl<'a> Exemptions<'a> {
             return false;
         };
         let giver = (comparison.target.desired.provenance).winner(change.kind, &change.key);
-        let giver = giver.filter(|_| change.kind == Kind::Label && change.after.is_some());
+        let giver = giver.filter(|_| change.kind == ItemKind::Label && change.after.is_some());
         let is_in_boot = !reboot.has_settled || self.was_awaited(change);
         let is_late_file = matches!(giver, Some((_, Input::FeatureFile(_))))
             && reboot.is_recent(self.context.instant);
         match &reboot.before {
             _ if !is_in_boot && !is_late_file => false,
             Some(before) => {
-                let desire = || self.inputs.desire_with(Some(before), self.context.rules);
-                let desired = self.without_reboot.get_or_init(desire);
+                let compute = || self.inputs.desire_with(Some(before), self.context.rules);
+                let desired = self.without_reboot.get_or_init(compute);
                 is_late_file || desired.value(change.kind, &change.key) == change.before
             }
             // With nothing to compare, a removal or a taint may as well be somebody's mistake.

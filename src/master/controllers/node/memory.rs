@@ -8,9 +8,9 @@ use tokio::time::Instant;
 
 use super::exemptions::Reboot;
 use crate::{
-    master::{cache::HeldReport, guards::contention::RecentWrites},
+    master::{cache::StoredReport, guards::contention::RecentWrites},
     rules::{
-        holds::{Hold, Scope},
+        holds::{Hold, HoldScope},
         node::{Comparison, NodeView},
         provenance::Provenance,
     },
@@ -27,9 +27,9 @@ pub struct NodeMemory {
     /// This leader has found nothing due on it at least once.
     pub has_settled: bool,
     /// The report in force when that was last so.
-    pub settled_report: Option<Arc<HeldReport>>,
+    pub settled_report: Option<Arc<StoredReport>>,
     /// What the inputs that were unknown then could give.
-    pub awaited: Vec<Scope>,
+    pub awaited: Vec<HoldScope>,
     pub reboot: Option<Reboot>,
     pub writes: RecentWrites,
     /// When a timer will queue it again.
@@ -40,7 +40,7 @@ pub struct NodeMemory {
 
 impl NodeMemory {
     /// The Node is as `comparison` wants it, under `report`.
-    pub(super) fn settle(&mut self, comparison: &Comparison, report: Option<Arc<HeldReport>>) {
+    pub(super) fn settle(&mut self, comparison: &Comparison, report: Option<Arc<StoredReport>>) {
         (self.has_settled, self.settled_report) = (true, report);
         let unknown = (comparison.holds().iter()).filter(|it| it.reason.is_unknown());
         self.awaited = unknown.map(|hold| hold.scope.clone()).collect();

@@ -21,17 +21,17 @@ use self::{
 use crate::{
     api::cluster::CallError,
     master::{
-        cache::{HeldReport, NodeObject, Store},
+        cache::{NodeObject, Store, StoredReport},
         events::Events,
         guards::{brake::Brake, forgotten::Forgotten, gate::Gate, startup_taint},
         jobs::{Job, Jobs},
-        metrics::Metrics,
+        metrics::MasterMetrics,
         state::STATE_OBJECT,
     },
-    queue::{Lane, Outcome, Turn},
+    queue::{Priority, UpdateResult, WriteThrottle},
     rules::{
-        holds::Reason,
-        node::{self, Patch, Speaker},
+        holds::HoldReason,
+        node::{self, Patch, ReportSource},
     },
     text,
 };
@@ -50,19 +50,19 @@ pub struct NodeController {
     pub memories: Arc<NodeMemories>,
     pub jobs: Jobs,
     pub events: Arc<Events>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<MasterMetrics>,
 }
 
 /// A decision, and what must be known of its inputs once it has been written.
 struct Step {
     decision: Decision,
-    report: Option<Arc<HeldReport>>,
+    report: Option<Arc<StoredReport>>,
     has_startup_taint: bool,
     is_first_labelling: bool,
 }
 
 impl NodeController {
-    pub async fn update(&self, name: &str, turn: &Turn) -> Result<(), Outcome> {
+    pub async fn update(&self, name: &str, throttle: &WriteThrottle) -> Result<(), UpdateResult> {
         let job = Job::Node(name.into());
         // Inputs that change meanwhile have queued the node again.
         for _ in 0..MAX_WRITES {
@@ -73,7 +73,7 @@ impl NodeController {
                 return self.finish(name, &step).await;
             }
             let asked = Instant::now();
-            let permit = self.gate.permit(&job, turn).await?;
+            let permit = self.gate.permit(&job, throttle).await?;
             let mut is_stale = asked.elapsed() > FRESH;
             while is_stale || self.store_brake(&step).await? {
                 let Some(newer) = self.next_step(name).await else {
@@ -96,7 +96,7 @@ impl NodeController {
             info!(node = name, changes = summarize(patch), "updated");
             let rest = node::diff(&written, &step.decision.comparison.target, &cache.tracking);
             if let Some(rest) = rest.as_ref().filter(|rest| rest.endpoint == patch.endpoint) {
-                return Err(Outcome::error(format!(
+                return Err(UpdateResult::error(format!(
                     "an admission webhook or policy undid part of the patch: {}",
                     summarize(rest)
                 )));
@@ -125,7 +125,7 @@ impl NodeController {
         for contested in step.decision.contested.iter().filter(|it| it.is_new) {
             let (kind, key, mut reason) =
                 (contested.kind, &contested.key, contested.reason.clone());
-            if let Reason::Rival(rival) = &mut reason {
+            if let HoldReason::Rival(rival) = &mut reason {
                 *rival = rival::describe(&self.client, name, kind, key).await;
                 (self.memories).edit(name, |it| it.writes.name_rival(kind, key, rival.clone()));
                 has_new_rival = true;
@@ -195,23 +195,23 @@ impl NodeController {
         tokio::spawn(async move {
             sleep_until(time).await;
             if let Some(queue) = queue.upgrade() {
-                queue.add(job, Lane::News);
+                queue.add(job, Priority::High);
             }
         });
     }
 
     /// Returns whether it had to wait.
-    async fn store_brake(&self, step: &Step) -> Result<bool, Outcome> {
+    async fn store_brake(&self, step: &Step) -> Result<bool, UpdateResult> {
         let stored = self.brake.store(step.decision.counted).await;
         stored.map_err(|error| unstored("the brake cannot count the change", &error))
     }
 
     /// The Node is as `step` wants it.
-    async fn finish(&self, name: &str, step: &Step) -> Result<(), Outcome> {
+    async fn finish(&self, name: &str, step: &Step) -> Result<(), UpdateResult> {
         let comparison = &step.decision.comparison;
         let is_incomplete = (comparison.holds().iter()).any(|hold| hold.reason.awaits_input());
-        let speaker = comparison.target.speaker;
-        if !step.has_startup_taint && !is_incomplete && speaker != Speaker::Nobody {
+        let report_source = comparison.target.report_source;
+        if !step.has_startup_taint && !is_incomplete && report_source != ReportSource::Nobody {
             self.gate.finish_new_node(name);
         }
         if !comparison.is_silent() && step.report.is_none() {
@@ -220,7 +220,7 @@ impl NodeController {
         Ok(())
     }
 
-    async fn finish_forgetting(&self, name: &str) -> Result<(), Outcome> {
+    async fn finish_forgetting(&self, name: &str) -> Result<(), UpdateResult> {
         let cleared = self.forgotten.clear(name).await;
         cleared.map_err(|error| unstored("the end of a `forget` cannot be noted", &error))?;
         self.store.reports.finish_forgetting(name);
@@ -228,8 +228,8 @@ impl NodeController {
     }
 }
 
-fn unstored(what: &str, error: &CallError) -> Outcome {
-    Outcome::error(format!("{what} in ConfigMap {STATE_OBJECT}: {error}"))
+fn unstored(what: &str, error: &CallError) -> UpdateResult {
+    UpdateResult::error(format!("{what} in ConfigMap {STATE_OBJECT}: {error}"))
 }
 
 /// Removals first, since the line may be cut and they are what someone will be looking for.

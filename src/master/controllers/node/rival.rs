@@ -5,12 +5,12 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use crate::{
     api::cluster::{self, FIELD_MANAGER},
-    rules::filter::Kind,
+    rules::filter::ItemKind,
     text,
 };
 
 /// Names the rival for a message. The name is the rival's own word, so it decides nothing.
-pub async fn describe(client: &Client, node: &str, kind: Kind, key: &str) -> String {
+pub async fn describe(client: &Client, node: &str, kind: ItemKind, key: &str) -> String {
     let named = ListParams::default().fields(&format!("metadata.name={node}"));
     let listed = cluster::call(Api::<Node>::all(client.clone()).list_metadata(&named)).await;
     let entries = listed
@@ -26,15 +26,15 @@ pub async fn describe(client: &Client, node: &str, kind: Kind, key: &str) -> Str
 
 fn manager<'a>(
     entries: impl Iterator<Item = &'a ManagedFieldsEntry>,
-    kind: Kind,
+    kind: ItemKind,
     key: &str,
 ) -> Option<&'a str> {
     let field = format!("f:{key}");
     let path = match kind {
-        Kind::Label => vec!["f:metadata", "f:labels", &field],
-        Kind::Annotation => vec!["f:metadata", "f:annotations", &field],
-        Kind::Resource => vec!["f:status", "f:capacity", &field],
-        Kind::Taint => vec!["f:spec", "f:taints"],
+        ItemKind::Label => vec!["f:metadata", "f:labels", &field],
+        ItemKind::Annotation => vec!["f:metadata", "f:annotations", &field],
+        ItemKind::Resource => vec!["f:status", "f:capacity", &field],
+        ItemKind::Taint => vec!["f:spec", "f:taints"],
     };
     let owns = |entry: &&ManagedFieldsEntry| {
         let fields = entry.fields_v1.as_ref().map(|fields| &fields.0);

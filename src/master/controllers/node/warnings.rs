@@ -7,17 +7,17 @@ use super::decision::Decision;
 use crate::{
     master::{
         cache::{Inputs, Rules},
-        events::{Events, Subject},
+        events::{EventSubject, Events},
         guards::brake,
-        metrics::Metrics,
+        metrics::MasterMetrics,
     },
     rules::RuleError,
 };
 
 pub struct Warnings<'a> {
     pub events: &'a Events,
-    pub metrics: &'a Metrics,
-    pub node: &'a Subject,
+    pub metrics: &'a MasterMetrics,
+    pub node: &'a EventSubject,
 }
 
 impl Warnings<'_> {

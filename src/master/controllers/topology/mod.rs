@@ -20,7 +20,7 @@ use crate::{
         guards::gate::Gate,
         jobs::{Job, Jobs},
     },
-    queue::Lane,
+    queue::Priority,
 };
 
 pub struct TopologyController {
@@ -69,18 +69,18 @@ impl TopologyController {
     }
 
     /// Queues the node's object, if that needs a write. To be called after the store has the change.
-    pub fn review(&self, node: &str, lane: Lane) {
+    pub fn review(&self, node: &str, priority: Priority) {
         let job = Job::Topology(node.into());
         match self.action(node) {
             // Its Node may be on its way.
             None | Some(Action::Collect(_)) => self.jobs.queue.wake(&job),
-            Some(_) => self.jobs.add(job, lane),
+            Some(_) => self.jobs.add(job, priority),
         }
     }
 
     pub fn review_all(&self) {
         for node in self.store.reports.names() {
-            self.review(&node, Lane::Bulk);
+            self.review(&node, Priority::Low);
         }
     }
 
@@ -93,7 +93,7 @@ impl TopologyController {
 
     pub fn queue_orphan(&self, node: &str, is_due: impl Fn(Option<Timestamp>) -> bool) {
         if matches!(self.action(node), Some(Action::Collect(object)) if is_due(object.created)) {
-            self.jobs.add(Job::Topology(node.into()), Lane::Bulk);
+            self.jobs.add(Job::Topology(node.into()), Priority::Low);
         }
     }
 

@@ -26,7 +26,7 @@ use crate::{
         guards::gate::WritePermit,
         jobs::Job,
     },
-    queue::{Outcome, Turn},
+    queue::{UpdateResult, WriteThrottle},
 };
 
 const RESOURCE: &str = "noderesourcetopologies";
@@ -36,11 +36,14 @@ fn objects() -> Request {
 }
 
 impl TopologyController {
-    pub async fn update(&self, name: &str, turn: &Turn) -> Result<(), Outcome> {
+    pub async fn update(&self, name: &str, throttle: &WriteThrottle) -> Result<(), UpdateResult> {
         if self.action(name).is_none() {
             return Ok(());
         }
-        let permit = self.gate.permit(&Job::Topology(name.into()), turn).await?;
+        let permit = self
+            .gate
+            .permit(&Job::Topology(name.into()), throttle)
+            .await?;
         // Figures that came during the wait are the ones to write.
         let (object, why) = match self.action(name) {
             Some(Action::Write {
@@ -73,7 +76,7 @@ impl TopologyController {
         checked: &CheckedTopology,
         node_uid: &str,
         over: Option<&Published>,
-    ) -> Result<(), Outcome> {
+    ) -> Result<(), UpdateResult> {
         let content = Content::from(&checked.topology());
         let unless_empty = |list: Value| Some(list).filter(|it| *it != json!([]));
         // In a merge patch a list replaces the one that is there, and null removes it. So nothing is
@@ -103,7 +106,7 @@ impl TopologyController {
         };
         let written: DeserializeGuard<_> = match permit.write(RESOURCE, request).await {
             Err(error) if error.is_not_found() && over.is_none() => {
-                return Err(Outcome::error(
+                return Err(UpdateResult::error(
                     "the CRD is not installed; apply deploy/crds",
                 ));
             }
@@ -114,7 +117,7 @@ impl TopologyController {
         if Published::new(&written).shows(checked, node_uid) {
             Ok(())
         } else {
-            Err(Outcome::error(
+            Err(UpdateResult::error(
                 "an admission webhook, a policy or the CRD's schema changed what was written",
             ))
         }

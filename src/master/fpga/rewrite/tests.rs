@@ -2,9 +2,9 @@ use proptest::{collection, prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
 use crate::master::{
-    cache::Change,
+    cache::WatchUpdate,
     fpga::mappings::{
-        Kind, Mappings,
+        MappingKind, Mappings,
         tests::{function, key, region},
     },
 };
@@ -29,8 +29,14 @@ fn mappings() -> Mappings {
     ];
     let mappings = Mappings::default();
     let functions = functions.map(|(name, entry)| (key(name), entry));
-    mappings.apply(Kind::Function, Change::Replace(functions.into()));
-    mappings.apply(Kind::Region, Change::Put(key("devel"), region(1, A10)));
+    mappings.apply(
+        MappingKind::Function,
+        WatchUpdate::Replace(functions.into()),
+    );
+    mappings.apply(
+        MappingKind::Region,
+        WatchUpdate::Put(key("devel"), region(1, A10)),
+    );
     mappings
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     master::config::MaxRemovals,
     rules::{
-        filter::Kind,
+        filter::ItemKind,
         holds::{Eviction, ItemChange},
         node::Owned,
     },
@@ -21,7 +21,7 @@ const FORMAT: u32 = 1;
 /// A ConfigMap holds 1 MiB. Those that are tripped come first, then those that are nearest to it.
 const MAX_STORED_KEYS: usize = 1000;
 
-pub type Key = (Kind, String);
+pub type Key = (ItemKind, String);
 /// Grows with each change that the next leader must know of.
 pub type Revision = u64;
 
@@ -57,7 +57,7 @@ impl Count {
     ) -> bool {
         let total = self.total();
         // How many nodes would get a taint shows only as they come, so its limit grows with them.
-        if change.kind == Kind::Taint {
+        if change.kind == ItemKind::Taint {
             return total < max.of(total + self.held.len() + 1);
         }
         if self.tripped.is_some() {
@@ -278,7 +278,7 @@ impl Counts {
     pub fn resume(record: Record) -> Self {
         let mut counts = Self::default();
         for stored in record.keys {
-            let Some(kind) = Kind::named(&stored.kind) else {
+            let Some(kind) = ItemKind::named(&stored.kind) else {
                 continue;
             };
             let key = (kind, stored.key);

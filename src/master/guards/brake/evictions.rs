@@ -6,7 +6,7 @@ use crate::{
     features::{Features, GPU_SET, Packed, names::FEATURE_NAMESPACE},
     master::cache::daemon_sets::DaemonSetRow,
     rules::{
-        filter::Kind,
+        filter::ItemKind,
         holds::{Eviction, ItemChange},
         node::NodeView,
     },
@@ -49,7 +49,7 @@ impl Workloads<'_> {
             .filter(|row| row.would_leave(self.name, &self.node.labels, due))
             .collect();
         let eviction = |change: &ItemChange| {
-            let removes_label = change.kind == Kind::Label && change.after.is_none();
+            let removes_label = change.kind == ItemKind::Label && change.after.is_none();
             let selecting = leaving.iter().find(|row| row.requires(change));
             match selecting.filter(|_| change.before.is_some()) {
                 Some(row) => Some(Eviction::DaemonSet(row.key.to_string())),

@@ -21,13 +21,14 @@ pub use self::{
 };
 use crate::{
     api::cluster::CallError,
+    features::names,
     master::{
         cache::Cache,
         jobs::{Job, Jobs},
-        state::{STATE_OBJECT, State, Stored},
+        state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
-    queue::{Backoff, Lane},
-    rules::{filter::Kind, names},
+    queue::{Backoff, Priority},
+    rules::filter::ItemKind,
 };
 
 const STATE_KEY: &str = "brake";
@@ -35,7 +36,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Brake {
     pub counts: Mutex<Counts>,
-    state: Arc<State>,
+    state: Arc<StateConfigMap>,
     jobs: Jobs,
     /// What is stored. Held during a write, so that the updaters who wait share the next one.
     stored: tokio::sync::Mutex<Revision>,
@@ -44,7 +45,7 @@ pub struct Brake {
 /// `the removal of label KEY`
 pub fn describe((kind, key): &Key, changes_value: bool) -> String {
     match kind {
-        Kind::Taint => format!("taint {key}"),
+        ItemKind::Taint => format!("taint {key}"),
         _ if changes_value => format!("the change of {} {key}", kind.name()),
         _ => format!("the removal of {} {key}", kind.name()),
     }
@@ -69,7 +70,7 @@ pub fn meant<'a>(said: &str, held: &'a [Key]) -> Vec<&'a Key> {
 
 impl Brake {
     /// Takes up what the last leader left.
-    pub fn new(state: Arc<State>, jobs: Jobs, stored: &Stored) -> Self {
+    pub fn new(state: Arc<StateConfigMap>, jobs: Jobs, stored: &StoredRecords) -> Self {
         let counts = match stored.parse(STATE_KEY) {
             Ok(record) => Counts::resume(record.unwrap_or_default()),
             Err(cause) => {
@@ -116,7 +117,7 @@ impl Brake {
         };
         let released = nodes.len();
         for name in nodes {
-            self.jobs.add(Job::Node(name), Lane::Bulk);
+            self.jobs.add(Job::Node(name), Priority::Low);
         }
         self.store(revision).await.map(|_| released)
     }
@@ -125,7 +126,7 @@ impl Brake {
     pub fn requeue_held(&self) {
         let nodes = self.counts.lock().held_nodes();
         for name in nodes {
-            self.jobs.add(Job::Node(name), Lane::Bulk);
+            self.jobs.add(Job::Node(name), Priority::Low);
         }
     }
 

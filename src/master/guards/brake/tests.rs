@@ -4,7 +4,7 @@ use super::{Admission, Counts, Key};
 use crate::{
     master::config::MaxRemovals,
     rules::{
-        filter::Kind,
+        filter::ItemKind,
         holds::{Eviction, ItemChange},
         node::Owned,
     },
@@ -13,7 +13,7 @@ use crate::{
 const LIMIT: MaxRemovals = MaxRemovals::Count(2);
 
 fn key() -> Key {
-    (Kind::Label, "example.com/gpu".into())
+    (ItemKind::Label, "example.com/gpu".into())
 }
 
 fn removal((kind, key): Key) -> ItemChange {
@@ -97,7 +97,7 @@ fn time_releases_nothing_and_each_key_has_its_own_count() {
     let counts = &mut Counts::default();
     assert_eq!(pass(counts, "abcd", 0), "ab");
     assert_eq!(pass(counts, "cde", 600), "");
-    let other = removal((Kind::Resource, key().1));
+    let other = removal((ItemKind::Resource, key().1));
     assert!(admit(counts, "c", &other, (LIMIT, 9), 600));
 }
 
@@ -125,7 +125,7 @@ fn a_percentage_of_a_taint_is_of_the_nodes_that_would_get_it_and_time_adds_nothi
     let taint = ItemChange {
         before: None,
         after: Some(String::new()),
-        ..removal((Kind::Taint, "example.com/t:NoExecute".into()))
+        ..removal((ItemKind::Taint, "example.com/t:NoExecute".into()))
     };
     let (mut counts, mut waiting) = (Counts::default(), (0..39).collect::<Vec<_>>());
     for at in [0, 600] {
@@ -191,7 +191,7 @@ fn counts_that_cannot_be_read_are_taken_for_full() {
 
 #[test]
 fn approving_a_label_does_not_approve_the_taint_of_the_same_key() {
-    let held = [key(), (Kind::Taint, format!("{}:NoExecute", key().1))];
+    let held = [key(), (ItemKind::Taint, format!("{}:NoExecute", key().1))];
     assert_eq!(super::meant(&key().1, &held), [&held[0]]);
     assert_eq!(super::meant(&held[1].1, &held), [&held[1]]);
     assert_eq!(super::meant(&key().1, &held[1..]), [&held[1]]);

@@ -26,8 +26,8 @@ use crate::{
         dial::AUDIENCE,
         sets::{self, Digest},
     },
-    ops::lobby::Guest,
-    queue::Rate,
+    ops::pre_auth::Connection,
+    queue::RateLimiter,
     text,
 };
 
@@ -53,7 +53,7 @@ pub struct Worker {
 
 /// What one node or admin may use. All its calls share it, so reconnecting gains nothing.
 pub struct Allowance {
-    pub rate: Rate,
+    pub rate: RateLimiter,
     /// One upload at a time.
     pub uploading: tokio::sync::Mutex<()>,
     /// One login at a time may wait for its review, however long the line is.
@@ -65,14 +65,14 @@ pub struct Authenticator {
     namespace: String,
     worker_user: String,
     keys: RwLock<Keys>,
-    key_refreshes: Rate,
+    key_refreshes: RateLimiter,
     workers: Desk,
     admins: Desk,
     strangers: Desk,
     /// Users who have been let in as admins.
     known_admins: DashSet<String>,
-    stranger_rate: Rate,
-    keyless_rate: Rate,
+    stranger_rate: RateLimiter,
+    keyless_rate: RateLimiter,
     /// By node name or user name, of which only the latter have colons.
     allowances: DashMap<String, Arc<Allowance>>,
     /// By the digest of their token, for as long as a call holds them.
@@ -85,12 +85,12 @@ impl Authenticator {
             namespace: namespace.into(),
             worker_user: format!("system:serviceaccount:{namespace}:{worker_account}"),
             keys: RwLock::default(),
-            key_refreshes: Rate::per_second(1),
+            key_refreshes: RateLimiter::per_second(1),
             workers: Desk::new(client.clone(), 16, 512),
             admins: Desk::new(client.clone(), 4, 64),
             strangers: Desk::new(client.clone(), 8, 256),
-            stranger_rate: Rate::per_second(STRANGER_RATE),
-            keyless_rate: Rate::per_second(KEYLESS_RATE),
+            stranger_rate: RateLimiter::per_second(STRANGER_RATE),
+            keyless_rate: RateLimiter::per_second(KEYLESS_RATE),
             known_admins: DashSet::new(),
             allowances: DashMap::new(),
             in_use: DashMap::new(),
@@ -103,7 +103,11 @@ impl Authenticator {
     }
 
     /// Reviews a worker's token. `guest` is its connection, if that is waiting to open a stream.
-    pub async fn worker(&self, token: &str, guest: Option<&Guest>) -> Result<Arc<Worker>, Status> {
+    pub async fn worker(
+        &self,
+        token: &str,
+        connection: Option<&Connection>,
+    ) -> Result<Arc<Worker>, Status> {
         let jwt = Jwt::parse(token)
             .ok_or_else(|| Status::unauthenticated("the token is not a ServiceAccount's"))?;
         let expires = Instant::now() + time_left(&jwt)?;
@@ -111,7 +115,8 @@ impl Authenticator {
             let allowance = self.allowance(self.node_of(&jwt.claims.sub, jwt.claims.node())?);
             allowance.rate.take().await;
             // When a whole fleet comes at once, each refusal would cost both sides a handshake.
-            let place = guest.and_then(|it| Some((allowance.in_line.try_lock().ok()?, it.admit())));
+            let place =
+                connection.and_then(|it| Some((allowance.in_line.try_lock().ok()?, it.admit())));
             if place.is_some() {
                 self.workers.identify_invited(token).await?
             } else {
@@ -242,7 +247,7 @@ impl Authenticator {
     fn allowance(&self, caller: &str) -> Arc<Allowance> {
         let fresh = || {
             Arc::new(Allowance {
-                rate: Rate::per_second(CALLER_RATE),
+                rate: RateLimiter::per_second(CALLER_RATE),
                 uploading: ().into(),
                 in_line: ().into(),
             })

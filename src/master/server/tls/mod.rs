@@ -27,7 +27,7 @@ use crate::{
         cluster::CallError,
         dial::{CA_OBJECT, SERVICE_NAME},
     },
-    files::config::GoDuration,
+    gocompat::duration::GoDuration,
 };
 
 /// How often the Secret and the ConfigMap are read. The master may not watch them.

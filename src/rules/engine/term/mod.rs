@@ -7,8 +7,7 @@ use std::fmt;
 use super::expression::{Element, Expression, ExpressionError};
 use crate::{
     api::nfd,
-    features::{Attributes, FeatureSet, Packed},
-    rules::key_pattern::KeyPattern,
+    features::{Attributes, FeatureSet, Packed, key_pattern::KeyPattern},
 };
 
 /// An expression that failed, and where it is.

@@ -1,13 +1,13 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::features::{FeatureSet, Reading};
+use crate::features::{FeatureSet, SetState};
 
 const UNKNOWN: &str = "{feature: k.unknown}";
 
 fn unsure_node() -> Features {
     let mut features = node();
-    features.insert("k.unknown", Reading::Unknown("permission denied".into()));
+    features.insert("k.unknown", SetState::Unknown("permission denied".into()));
     features
 }
 
@@ -90,7 +90,7 @@ fn a_rule_matched_set_from_a_node_feature_is_added_to_and_no_other_set_is_copied
     );
     assert_eq!(matched(&evaluation), "a=given b=var");
     let readings = [&features, &evaluation.features].map(|all| all.reading("k.values"));
-    assert!(matches!(readings, [Reading::Found(a), Reading::Found(b)] if Arc::ptr_eq(a, b)));
+    assert!(matches!(readings, [SetState::Found(a), SetState::Found(b)] if Arc::ptr_eq(a, b)));
 }
 
 #[test]
@@ -232,12 +232,12 @@ fn an_at_value_stands_for_an_attribute_and_nothing_else() {
 #[test]
 fn a_node_is_in_a_group_if_any_rule_matches_and_unknown_only_if_none_does() {
     for (terms, verdict, errors) in [
-        ([FALSE, TRUE], Verdict::Yes, 0),
-        ([UNKNOWN, TRUE], Verdict::Yes, 0),
-        ([TRUE, FAILS], Verdict::Yes, 1),
-        ([FALSE, "{feature: rule.matched}"], Verdict::Yes, 0),
-        ([FALSE, UNKNOWN], Verdict::Unknown, 0),
-        ([FALSE, FAILS], Verdict::No, 1),
+        ([FALSE, TRUE], GroupMatch::Yes, 0),
+        ([UNKNOWN, TRUE], GroupMatch::Yes, 0),
+        ([TRUE, FAILS], GroupMatch::Yes, 1),
+        ([FALSE, "{feature: rule.matched}"], GroupMatch::Yes, 0),
+        ([FALSE, UNKNOWN], GroupMatch::Unknown, 0),
+        ([FALSE, FAILS], GroupMatch::No, 1),
     ] {
         let rule = |term| serde_saphyr::from_str(&format!("{{name: r, matchFeatures: [{term}]}}"));
         let group = RuleSet::compile_group("group", &terms.map(|term| rule(term).unwrap()));

@@ -3,7 +3,7 @@
 use tokio_util::sync::CancellationToken;
 
 use super::*;
-use crate::features::{FeatureSet, Reading};
+use crate::features::{FeatureSet, SetState};
 
 const ECHO: &str =
     "[{name: r, labelsTemplate: '{{ range .k.values }}{{ .Name }}={{ .Value }}{{ end }}',
@@ -41,7 +41,7 @@ fn sets_that_come_and_go_each_get_their_own_result() {
             .holds
             .is_empty()
     );
-    node.insert("k.values", Reading::Unknown("gone".into()));
+    node.insert("k.values", SetState::Unknown("gone".into()));
     assert_eq!(evaluate([&set], &node, false).holds.len(), 1);
 }
 

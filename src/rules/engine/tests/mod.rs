@@ -11,8 +11,8 @@ use crate::{
     api::nfd,
     features::{Attributes, Features, FeaturesSpec},
     rules::{
-        filter::Kind,
-        holds::{Hold, Reason},
+        filter::ItemKind,
+        holds::{Hold, HoldReason},
     },
 };
 
@@ -77,14 +77,14 @@ fn skipped(evaluation: &Evaluation) -> Vec<&str> {
         .holds
         .iter()
         .filter_map(|hold| match &hold.reason {
-            Reason::SkippedRule(error) => Some(error.rule.as_str()),
+            HoldReason::SkippedRule(error) => Some(error.rule.as_str()),
             _ => None,
         });
     names.collect()
 }
 
 fn holds_label(hold: &Hold, key: &str) -> bool {
-    hold.scope.might_give(Kind::Label, key)
+    hold.scope.might_give(ItemKind::Label, key)
 }
 
 fn shown(map: &Attributes) -> String {

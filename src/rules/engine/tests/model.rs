@@ -10,7 +10,7 @@ use proptest::{
 
 use super::*;
 use crate::features::Packed;
-use crate::features::{FeatureSet, Reading};
+use crate::features::{FeatureSet, SetState};
 
 /// `None` is an error.
 type Truth = Option<bool>;
@@ -194,7 +194,7 @@ fn rule() -> impl Strategy<Value = nfd::Rule> {
     )
 }
 
-fn features(a: impl Into<Reading>, b: FeatureSet) -> Features {
+fn features(a: impl Into<SetState>, b: FeatureSet) -> Features {
     [("k.a".into(), a.into()), ("k.b".into(), b.into())]
         .into_iter()
         .collect()
@@ -220,7 +220,7 @@ proptest! {
     #[test]
     fn a_set_that_turns_unknown_changes_no_result_without_a_skip(rule in rule(), a in set(), b in set()) {
         let set = RuleSet::compile("object", &[rule]);
-        let unknown = Reading::Unknown(String::new());
+        let unknown = SetState::Unknown(String::new());
         let before = evaluate([&set], &features(a, b.clone()), false);
         let after = evaluate([&set], &features(unknown, b), false);
         prop_assert!(after.labels == before.labels || after.holds.iter().any(|hold| holds_label(hold, "hit")));

@@ -5,7 +5,7 @@ use tempfile::TempDir;
 
 use super::{arm64::Hwcaps, *};
 use crate::{
-    features::{Features, Reading},
+    features::{Features, SetState},
     worker::config::CpuConfig,
 };
 
@@ -193,7 +193,7 @@ fn an_unknown_set_costs_only_its_own_labels() {
     let mut features = Host::server().features();
     let mut expected = labels(&features, &CpuConfig::default());
     expected.remove("cstate.enabled").unwrap();
-    features.insert("cpu.cstate", Reading::Unknown("unreadable".into()));
+    features.insert("cpu.cstate", SetState::Unknown("unreadable".into()));
     assert_eq!(labels(&features, &CpuConfig::default()), expected);
 }
 

@@ -18,9 +18,8 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{follow::follow_with, *};
 use crate::{
-    features::{Attributes, Reading},
-    files::config::{Live, Loaded},
-    rules::names::FEATURE_NAMESPACE,
+    features::{Attributes, SetState, names::FEATURE_NAMESPACE},
+    files::config::{LiveConfig, Loaded},
     worker::config::{Bus, Pci},
 };
 
@@ -158,7 +157,7 @@ impl Machine {
 
 struct Worker {
     reports: watch::Receiver<Option<Arc<Report>>>,
-    configs: watch::Sender<Live<WorkerConfig>>,
+    configs: watch::Sender<LiveConfig<WorkerConfig>>,
     kernel: UnixDatagram,
 }
 
@@ -202,8 +201,8 @@ fn config(yaml: &str) -> WorkerConfig {
     value
 }
 
-fn live(yaml: &str) -> Live<WorkerConfig> {
-    Live {
+fn live(yaml: &str) -> LiveConfig<WorkerConfig> {
+    LiveConfig {
         value: Arc::new(config(yaml)),
         warnings: Vec::new(),
         error: None,
@@ -243,9 +242,9 @@ fn line(attributes: &Attributes) -> String {
 /// A set on one line, with ` | ` between instances.
 fn set(report: &Report, name: &str) -> String {
     let set = match report.features.reading(name) {
-        Reading::Found(set) => set,
-        Reading::Absent => return "absent".into(),
-        Reading::Unknown(_) => return "unknown".into(),
+        SetState::Found(set) => set,
+        SetState::Absent => return "absent".into(),
+        SetState::Unknown(_) => return "unknown".into(),
     };
     let flags = set.flags.iter().flatten().cloned();
     let maps = set.attributes.iter().chain(set.instances.iter().flatten());

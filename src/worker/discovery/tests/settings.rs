@@ -17,7 +17,7 @@ fn after(earlier: &str) -> String {
 
 fn load_file(path: PathBuf) -> config::Loaded<WorkerConfig> {
     let required = true;
-    load(&config::Source { path, required }).unwrap()
+    load(&config::ConfigSource { path, required }).unwrap()
 }
 
 #[test]

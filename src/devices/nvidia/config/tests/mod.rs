@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use tempfile::{TempDir, tempdir};
 
 use super::*;
-use crate::{devices::nvidia::samples::config, files::config::Live};
+use crate::{devices::nvidia::samples::config, files::config::LiveConfig};
 
 /// Flags that name a file with `text`.
 fn file(text: &str, variables: &[(&str, &str)]) -> (TempDir, Flags) {
@@ -21,11 +21,11 @@ fn file(text: &str, variables: &[(&str, &str)]) -> (TempDir, Flags) {
 }
 
 /// The result does not name the file's folder, so that results can be compared.
-fn loaded(text: &str, variables: &[(&str, &str)]) -> Result<Live<NvidiaConfig>, String> {
+fn loaded(text: &str, variables: &[(&str, &str)]) -> Result<LiveConfig<NvidiaConfig>, String> {
     let (folder, flags) = file(text, variables);
     let prefix = format!("{}/", folder.path().display());
     let live = load(&flags, None).map_err(|error| error.to_string().replace(&prefix, ""))?;
-    Ok(Live {
+    Ok(LiveConfig {
         last_good: None,
         ..live
     })

@@ -94,8 +94,12 @@ fn the_stored_config_stands_in_only_for_another_of_its_folder() {
 }
 
 /// Waits for the config with this mark, and an error that has `cause`, or none.
-async fn comes(live: &mut watch::Receiver<Live<NvidiaConfig>>, mark: &str, cause: Option<&str>) {
-    let is_there = |live: &Live<NvidiaConfig>| {
+async fn comes(
+    live: &mut watch::Receiver<LiveConfig<NvidiaConfig>>,
+    mark: &str,
+    cause: Option<&str>,
+) {
+    let is_there = |live: &LiveConfig<NvidiaConfig>| {
         let has = |error: &String| cause.is_some_and(|cause| error.contains(cause));
         live.value.driver_root() == mark && live.error.as_ref().map_or(cause.is_none(), has)
     };
@@ -109,7 +113,7 @@ async fn comes(live: &mut watch::Receiver<Live<NvidiaConfig>>, mark: &str, cause
     );
 }
 
-async fn stays(live: &mut watch::Receiver<Live<NvidiaConfig>>) {
+async fn stays(live: &mut watch::Receiver<LiveConfig<NvidiaConfig>>) {
     let changed = timeout(Duration::from_mins(1), live.changed())
         .await
         .is_ok();

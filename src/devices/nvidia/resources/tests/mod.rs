@@ -29,7 +29,13 @@ fn offer_of(
         .map(|&it| (it.into(), "Xid 79".into()))
         .collect();
     let (inventory, config) = (Arc::new(inventory), Arc::new(config));
-    offer(&inventory, &unhealthy, &Cordons::new(), &config, facts)
+    offer(
+        &inventory,
+        &unhealthy,
+        &CordonedDevices::new(),
+        &config,
+        facts,
+    )
 }
 
 fn offered(gpus: impl IntoIterator<Item = Gpu>, text: &str) -> Offered {

@@ -1,0 +1,96 @@
+//! Compiles the regular expressions that templates use, keeps them, and prices them.
+
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
+use regex::Regex;
+use regex_automata::nfa::thompson::NFA;
+
+use crate::gocompat::{
+    pattern,
+    template::{error::Outcome, limits::Budget},
+};
+
+/// How many patterns are kept between renders, and within one.
+const MAX_SHARED: usize = 64;
+const MAX_PER_RENDER: usize = 32;
+/// What compiling costs in steps: at least, for each byte of pattern, and for each state.
+const COMPILE_STEPS: usize = 500;
+const COMPILE_STEPS_PER_BYTE: usize = 16;
+const COMPILE_STEPS_PER_STATE: usize = 8;
+
+type Cache = BTreeMap<String, Arc<Compiled>>;
+
+static SHARED: Mutex<Cache> = Mutex::new(Cache::new());
+
+pub struct Compiled {
+    pub regex: Regex,
+    /// The size of its automaton. At worst a search visits each state for each byte.
+    states: usize,
+}
+
+impl Compiled {
+    /// Pays for a search that may go through `bytes` of text.
+    pub fn charge(&self, budget: &Budget, bytes: usize) -> Outcome<()> {
+        budget.read(self.states.saturating_mul(bytes) / 4)
+    }
+}
+
+/// The patterns that one render has paid for. It pays even for those that it finds shared, so
+/// that whether it stays within its budget never depends on other renders.
+#[derive(Default)]
+pub struct Patterns(RefCell<Cache>);
+
+impl Patterns {
+    /// The outer error is a limit. The inner one says why the pattern is invalid, in Go too.
+    pub fn get(&self, source: &str, budget: &Budget) -> Outcome<Outcome<Arc<Compiled>>> {
+        if let Some(compiled) = self.0.borrow().get(source) {
+            return Ok(Ok(Arc::clone(compiled)));
+        }
+        budget.work(COMPILE_STEPS + source.len() * COMPILE_STEPS_PER_BYTE)?;
+        let shared = SHARED.lock().get(source).cloned();
+        let compiled = match shared.map_or_else(|| compile(source), Ok) {
+            Ok(compiled) => compiled,
+            // Both of the limits on a pattern are in bytes.
+            Err(cause) if cause.ends_with(" bytes") => return Err(cause),
+            Err(cause) => return Ok(Err(cause)),
+        };
+        budget.work(compiled.states * COMPILE_STEPS_PER_STATE)?;
+        keep(&mut self.0.borrow_mut(), MAX_PER_RENDER, source, &compiled);
+        Ok(Ok(compiled))
+    }
+}
+
+fn compile(source: &str) -> Outcome<Arc<Compiled>> {
+    let regex = pattern::compile(source).map_err(|error| error.to_string())?;
+    let automaton = NFA::new(regex.as_str()).map_err(|error| error.to_string())?;
+    let states = automaton.states().len();
+    let compiled = Arc::new(Compiled { regex, states });
+    keep(&mut SHARED.lock(), MAX_SHARED, source, &compiled);
+    Ok(compiled)
+}
+
+/// A full cache starts afresh: the patterns in steady use are back after one compile each.
+fn keep(cache: &mut Cache, limit: usize, source: &str, compiled: &Arc<Compiled>) {
+    if cache.len() >= limit {
+        cache.clear();
+    }
+    cache.insert(source.to_owned(), Arc::clone(compiled));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_in_a_loop_is_compiled_once_and_caches_stay_bounded() {
+        let (patterns, budget) = (Patterns::default(), Budget::default());
+        let get = |source: &str| patterns.get(source, &budget).unwrap().unwrap();
+        assert!(Arc::ptr_eq(&get("^once$"), &get("^once$")));
+        for number in 0..2 * MAX_SHARED {
+            get(&number.to_string());
+            assert!(patterns.0.borrow().len() <= MAX_PER_RENDER);
+            assert!(SHARED.lock().len() <= MAX_SHARED);
+        }
+    }
+}

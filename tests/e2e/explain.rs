@@ -180,7 +180,7 @@ Warning: label b.io/denied is dropped: its namespace is in denyLabelNs
         .sets
         .insert("local.label".into(), v1::SetReading { state: unknown });
     worker.send(report).await.unwrap();
-    let held = "kept: local.label is unknown: it hangs";
+    let held = "kept: it stays as it is, since local.label is unknown: it hangs";
     assert_eq!(state(&master, "a.io/old").await, held);
 
     master.restart().await;

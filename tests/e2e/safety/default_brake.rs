@@ -8,11 +8,11 @@ use super::{
 };
 use crate::support::{Cluster, Host, Master, Object, RawWorker, feature, run, until, v1};
 
-async fn tainted(cluster: &Cluster) -> usize {
+async fn tainted(cluster: &Cluster, key: &str) -> usize {
     let nodes = cluster.get("/api/v1/nodes").await;
     let nodes = nodes["items"].as_array().unwrap().iter();
     nodes
-        .filter(|node| node["spec"]["taints"].to_string().contains("a.io/bad"))
+        .filter(|node| node["spec"]["taints"].to_string().contains(key))
         .count()
 }
 
@@ -114,16 +114,19 @@ async fn an_evicting_taint_reaches_a_tenth_of_its_nodes_and_every_new_node() {
     cluster.put(&Object::rules("r", rule)).await;
     master.until_metric("held_changes", 20).await;
     master.idle().await;
-    assert_eq!(tainted(&cluster).await, 2);
+    assert_eq!(tainted(&cluster, "a.io/bad").await, 2);
 
     let mut new = RawWorker::new(&cluster, &master, "new").await;
     new.report(&[("on", "true")]).await;
     until("the new node has the taint", async || {
-        tainted(&cluster).await == 3
+        tainted(&cluster, "a.io/bad").await == 3
     })
     .await;
     cluster.file("master.yaml", "{enableTaints: true, maxRemovals: 100%}");
-    until("the brake is off", async || tainted(&cluster).await == 23).await;
+    until("the brake is off", async || {
+        tainted(&cluster, "a.io/bad").await == 23
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -151,7 +154,7 @@ async fn new_nodes_get_an_evicting_taint_also_if_the_set_that_decides_it_comes_l
     master.idle().await;
     super::report(&mut workers, 3).await;
     assert_eq!(master.idle().await["heldChanges"], 0);
-    assert_eq!(tainted(&cluster).await, 3);
+    assert_eq!(tainted(&cluster, "a.io/gpu").await, 3);
     cluster
         .put(&card_rule("r", &taint("a.io/bad"), "hopper"))
         .await;

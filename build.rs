@@ -1,5 +1,5 @@
-//! Generates the gRPC code, and finds the commit for `--version`. `protox` parses the `.proto`
-//! files, so no `protoc` is needed.
+//! Generates the gRPC code, finds the commit for `--version`, and marks the tests that cannot run
+//! here. `protox` parses the `.proto` files, so no `protoc` is needed.
 
 use std::{
     env,
@@ -40,6 +40,7 @@ const INSPECTED: [&str; 10] = [
 fn main() -> Result<(), Box<dyn Error>> {
     let commit = commit().map_or_else(String::new, |commit| format!(" ({commit})"));
     println!("cargo::rustc-env=NODEMARK_VERSION_SUFFIX={commit}");
+    ignore_tests_that_cannot_run();
 
     println!("cargo::rerun-if-changed=proto");
     let mut compiler = protox::Compiler::new(["proto"])?;
@@ -71,6 +72,25 @@ fn main() -> Result<(), Box<dyn Error>> {
         );
     }
     Ok(generator.compile_fds(compiler.file_descriptor_set())?)
+}
+
+/// Rust decides at compile time whether a test is ignored. So each thing that tests may lack is a
+/// `cfg`, which is set from the variables that `scripts/test` describes.
+fn ignore_tests_that_cannot_run() {
+    let is_set = |variable| {
+        println!("cargo::rerun-if-env-changed={variable}");
+        env::var_os(variable).is_some_and(|value| !value.is_empty())
+    };
+    for (cfg, is_lacking) in [
+        ("no_cases", !is_set("NODEMARK_CASES")),
+        ("no_chart", is_set("NODEMARK_NO_CHART")),
+        ("no_lab", is_set("NODEMARK_NO_LAB")),
+    ] {
+        println!("cargo::rustc-check-cfg=cfg({cfg})");
+        if is_lacking {
+            println!("cargo::rustc-cfg={cfg}");
+        }
+    }
 }
 
 fn commit() -> Option<String> {

@@ -54,9 +54,7 @@ pub fn assert_not_stale(module: &str, crds: &[Value]) {
 
 /// `crds` accept and keep exactly what those in this file of `NODEMARK_CASES` do.
 pub fn assert_like_those_in(file: &str, crds: &[Value]) {
-    let Some(cases) = env::var_os("NODEMARK_CASES") else {
-        return eprintln!("skipped: NODEMARK_CASES is not set");
-    };
+    let cases = env::var_os("NODEMARK_CASES").expect("NODEMARK_CASES is not set");
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(cases).join(file);
     let theirs: Vec<Value> =
         serde_saphyr::from_multiple(&fs::read_to_string(path).unwrap()).unwrap();

@@ -81,14 +81,16 @@ async fn replay(cluster: &Cluster, cases: &Path) {
 }
 
 #[tokio::test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 async fn every_step_recorded_from_nfd_is_reproduced() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     replay(&Cluster::lease().await, &cases).await;
 }
 
 #[tokio::test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 async fn nfds_own_crds_serve_in_place_of_ours() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let cluster = Cluster::lease().await;
     delete_crds(&cluster).await;
     install_crds(&cluster, "-f", &cases.join("crds/nfd.yaml")).await;
@@ -128,8 +130,9 @@ async fn the_master_runs_without_the_crds_and_notices_when_they_arrive() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 async fn published_samples_are_accepted_and_give_the_same_in_a_cluster_as_offline() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let samples = cases.join("rules/samples");
     let cluster = Cluster::lease().await;
     cluster.add_node("example-node").await;

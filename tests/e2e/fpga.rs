@@ -12,7 +12,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use crate::{
-    manifests::chart::{fpga_webhook, has_tools},
+    manifests::chart::fpga_webhook,
     support::{Cluster, Master, cases, until, until_equal, yaml},
 };
 
@@ -127,10 +127,9 @@ async fn post(master: &Master, body: &[u8]) -> String {
 }
 
 #[tokio::test]
+#[cfg_attr(any(no_cases, no_chart), ignore = "needs NODEMARK_CASES and helm")]
 async fn intels_demo_pods_get_their_real_names_only_where_and_while_the_mappings_are() {
-    let Some(cases) = cases().filter(|_| has_tools()) else {
-        return;
-    };
+    let cases = cases();
     let read = |name: &str| yaml(&fs::read_to_string(cases.join("fpga").join(name)).unwrap());
     let ready = read("test-fpga-preprogrammed.yaml");
     let orchestrated = read("test-fpga-orchestrated.yaml");
@@ -172,10 +171,8 @@ async fn intels_demo_pods_get_their_real_names_only_where_and_while_the_mappings
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn a_standby_follows_edits_refuses_what_is_wrong_and_holds_up_no_other_pod() {
-    if !has_tools() {
-        return;
-    }
     let cluster = Cluster::lease().await;
     add_namespace(&cluster, "team").await;
     let leader = Master::start(&cluster, &[LISTEN]).await;
@@ -249,10 +246,8 @@ async fn a_standby_follows_edits_refuses_what_is_wrong_and_holds_up_no_other_pod
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_api_server_trusts_the_webhook_all_through_a_rotation_in_a_pause() {
-    if !has_tools() {
-        return;
-    }
     let cluster = Cluster::lease().await;
     add_namespace(&cluster, "rotating").await;
     let function = function("f", "af", NLB0);

@@ -50,8 +50,9 @@ fn only(prefix: &str, mut labels: Value) -> Value {
 }
 
 #[tokio::test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 async fn a_real_servers_pci_devices_give_nfds_features_and_labels() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let recorded = fs::read(cases.join("hosts/pci-server.json")).unwrap();
     let mut recorded: Value = serde_json::from_slice(&recorded).unwrap();
     // The build of NFD that made the recording does not read this element. Upstream's does.
@@ -74,8 +75,9 @@ async fn a_real_servers_pci_devices_give_nfds_features_and_labels() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 async fn published_samples_work_out_their_example_nodes_labels_from_its_features() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let samples = cases.join("rules/samples");
     let example = samples.join("example-node.yaml");
     let mut node = yaml(&fs::read_to_string(&example).unwrap());

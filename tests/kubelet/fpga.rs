@@ -4,10 +4,7 @@ use serde_json::json;
 
 use crate::{
     e2e::{Process, until},
-    support::{
-        Lab, NODE,
-        chart::{fpga_webhook, has_tools},
-    },
+    support::{Lab, NODE, chart::fpga_webhook},
 };
 
 const INTERFACE: &str = "69528db6eb31577a8c3668f9faa081f6";
@@ -36,13 +33,9 @@ async fn set_mode(lab: &Lab, ending: &str) {
 }
 
 #[tokio::test]
+#[cfg_attr(any(no_chart, no_lab), ignore = "needs helm and a kubelet")]
 async fn a_pod_that_asks_for_an_alias_gets_the_device_nodes_of_its_mode() {
-    if !has_tools() {
-        return;
-    }
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let compat_id = "dfl-fme.0/dfl-fme-region.0/fpga_region/region1/compat_id";
     lab.write(&format!("{BOARD}/{compat_id}"), INTERFACE);
     lab.write(&format!("{BOARD}/dfl-port.0/afu_id"), AFU);

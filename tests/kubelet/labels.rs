@@ -6,10 +6,9 @@ use crate::{
 };
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn labels_reach_a_node_that_has_a_kubelet() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let master = lab.master(&[]).await;
     let _worker = Process::start(&mut lab.worker_of(&master));
     for value in ["first", "second"] {

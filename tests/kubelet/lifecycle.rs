@@ -76,10 +76,9 @@ async fn registers(worker: &Process, seen: usize) {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn it_registers_again_after_a_kubelet_restart() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (scene, worker) = Scene::new(&lab).await;
     let seen = worker.log().len();
     lab.restart_kubelet().await;
@@ -88,10 +87,9 @@ async fn it_registers_again_after_a_kubelet_restart() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn it_registers_again_after_its_socket_is_deleted() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (scene, worker) = Scene::new(&lab).await;
     for _ in 0..3 {
         let seen = worker.log().len();
@@ -104,10 +102,9 @@ async fn it_registers_again_after_its_socket_is_deleted() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_restarted_worker_takes_over_and_no_socket_is_left_behind() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (scene, mut worker) = Scene::new(&lab).await;
     let stale = lab.sockets();
     worker.kill().await;
@@ -124,10 +121,9 @@ async fn a_restarted_worker_takes_over_and_no_socket_is_left_behind() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn allocatable_does_not_stay_at_0_when_workers_overlap() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (scene, mut old) = Scene::new(&lab).await;
     let old_sockets = lab.sockets();
     let mut new = start(&lab).await;

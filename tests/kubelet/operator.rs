@@ -75,10 +75,9 @@ fn holds_on(folder: &Path) -> Vec<PathBuf> {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_driver_is_replaced_under_a_worker_that_stays_and_drops_no_label() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     lab.until_allocatable(GPU, 0).await;
     // This gives the host its sysfs and device nodes, and a library that nothing must load.
     let hosts_own = FakeNvml::install(&lab.root, Machine::a100s(2));

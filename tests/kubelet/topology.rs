@@ -95,10 +95,9 @@ async fn take_and_return(lab: &Lab, versions: &mut Versions, resource: &str, fre
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pinned_cpu_is_deducted_within_a_second_and_returns() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
     let _worker = Process::start(&mut scanning(&lab, lab.worker_of(&master)));
@@ -110,11 +109,10 @@ async fn a_pinned_cpu_is_deducted_within_a_second_and_returns() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_late_device_appears_and_is_deducted_within_a_second_and_returns() {
     const GPU: &str = "nvidia.com/gpu";
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
     let _worker = Process::start(&mut scanning(&lab, lab.worker_of(&master)));
@@ -130,10 +128,9 @@ async fn a_late_device_appears_and_is_deducted_within_a_second_and_returns() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn pods_on_shared_cpus_change_only_the_fingerprint() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
     let _worker = Process::start(&mut scanning(&lab, lab.worker_of(&master)));
@@ -150,10 +147,9 @@ async fn pods_on_shared_cpus_change_only_the_fingerprint() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_restart_of_the_kubelet_causes_no_write() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let mut versions = Versions::of_topology(&lab).await;
     let pod = lab.pod("taker", json!({"cpu": 1, "memory": "32Mi"})).await;
     let master = lab.master(&[]).await;
@@ -170,10 +166,9 @@ async fn a_restart_of_the_kubelet_causes_no_write() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn policy_and_scope_come_from_configz() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
     let mut command = scanning(&lab, lab.worker_of(&master));

@@ -10,12 +10,11 @@ use crate::{
 };
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pod_that_asks_for_a_volume_gets_its_device_and_no_other() {
     const FIRST: &str = "volumes.brightbox.com/vol-aaaaa";
     const SECOND: &str = "volumes.brightbox.com/vol-bbbbb";
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let flags = ["--plugins=volumes", "--http-listen=127.0.0.1:0"];
     let worker = Process::start(lab.worker().args(flags));
     let port = worker.port("--http-listen").await;
@@ -61,10 +60,9 @@ async fn a_pod_that_asks_for_a_volume_gets_its_device_and_no_other() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn folder_pattern_and_domain_are_settings() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     // The longest name that the kubelet takes.
     let (domain, id) = (vec!["d".repeat(48); 5].join("."), "x".repeat(63));
     lab.add_device(&format!("dev/cloud/disk-{id}"));
@@ -86,11 +84,10 @@ async fn folder_pattern_and_domain_are_settings() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_folder_that_cannot_be_read_takes_no_volume_away() {
     const VOLUME: &str = "volumes.brightbox.com/vol-ccccc";
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     lab.add_device("dev/real/vol-ccccc");
     let point = |target| {
         std::os::unix::fs::symlink(target, lab.place("dev/disk/draft")).unwrap();
@@ -108,10 +105,9 @@ async fn a_folder_that_cannot_be_read_takes_no_volume_away() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn oneshot_runs_no_plugins() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     lab.add_disk("vdb", "virtio-vol-eeeee");
     let master = lab.master(&[]).await;
     let flags = ["--plugins=volumes", "--oneshot"];

@@ -21,6 +21,7 @@ fn the_crds_in_deploy_are_not_stale() {
 }
 
 #[test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 fn the_crds_are_intels_but_for_a_pattern_that_admits_only_the_two_modes() {
     let mut ours = generated();
     let pattern = format!("{ROOT}/spec/properties/mode/pattern");

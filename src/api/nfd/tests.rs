@@ -19,6 +19,7 @@ fn the_crds_in_deploy_are_not_stale() {
 }
 
 #[test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 fn the_crds_accept_and_keep_exactly_what_nfds_do() {
     assert_like_those_in("crds/nfd.yaml", &generated());
 }

@@ -67,10 +67,9 @@ fn the_crd_in_deploy_is_not_stale() {
 }
 
 #[test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 fn the_crd_accepts_and_keeps_exactly_what_the_schedulers_own_does() {
-    let Some(cases) = env::var_os("NODEMARK_CASES") else {
-        return eprintln!("skipped: NODEMARK_CASES is not set");
-    };
+    let cases = env::var_os("NODEMARK_CASES").expect("NODEMARK_CASES is not set");
     let theirs = fs::read_to_string(Path::new(ROOT).join(cases).join("crds/topology.yaml"));
     let theirs: Value = serde_saphyr::from_str(&theirs.unwrap()).unwrap();
     let [ours, theirs] = [generated(), theirs].map(|mut crd| {

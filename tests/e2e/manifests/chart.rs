@@ -1,10 +1,6 @@
 //! The Helm chart and its tools. The tests under a kubelet take this file in too.
 
-use std::{
-    env,
-    io::{self, Write},
-    sync::LazyLock,
-};
+use std::{env, sync::LazyLock};
 
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -41,19 +37,4 @@ pub async fn fpga_webhook(port: u16) -> Value {
     let path = client["service"]["path"].as_str().unwrap();
     *client = json!({"url": format!("https://127.0.0.1:{port}{path}")});
     object
-}
-
-/// Whether those are to be had. If not, the test is to be skipped.
-pub fn has_tools() -> bool {
-    !is_skipped(env::var("NODEMARK_NO_CHART").ok())
-}
-
-/// Says so if the test cannot run. In CI that is a failure.
-pub fn is_skipped(obstacle: Option<String>) -> bool {
-    let Some(why) = obstacle else { return false };
-    assert!(!env::var("CI").is_ok_and(|ci| ci == "true"), "{why}");
-    let test = std::thread::current();
-    // `eprintln!` would be captured, and shown only for a failure.
-    let _ = writeln!(io::stderr(), "skipped {}: {why}", test.name().unwrap());
-    true
 }

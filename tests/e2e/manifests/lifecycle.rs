@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::chart::{CHART, has_tools, tool};
+use super::chart::{CHART, tool};
 use crate::support::{Cluster, Object, Output, ROOT, run, until};
 
 const RULES_CRD: &str = "crd/nodefeaturerules.nfd.k8s-sigs.io";
@@ -136,10 +136,8 @@ async fn deleting_what_kustomize_installed_keeps_users_objects_until_that_is_all
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn a_release_protects_crds_that_are_not_its_own_and_leaves_them_when_it_goes() {
-    if !has_tools() {
-        return;
-    }
     let cluster = cluster_for_helm().await;
     let objects = add_users_objects(&cluster).await;
     let install = ["install", "nodemark", CHART, "--skip-crds"];
@@ -156,10 +154,8 @@ async fn a_release_protects_crds_that_are_not_its_own_and_leaves_them_when_it_go
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn an_upgrade_may_change_the_instance_only_of_a_shadow() {
-    if !has_tools() {
-        return;
-    }
     let cluster = cluster_for_helm().await;
     let upgrade = async |values: &str| {
         let fixed = ["upgrade", "--install", "nodemark", CHART, "--skip-crds"];

@@ -7,7 +7,7 @@ mod ownership;
 
 use std::fs;
 
-use chart::{CHART, has_tools, tool};
+use chart::{CHART, tool};
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -49,10 +49,8 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_kustomize_base_is_what_the_chart_renders() {
-    if !has_tools() {
-        return;
-    }
     let script = format!("{ROOT}/scripts/manifests");
     run(&mut tool(&script, &["--check"])).await.ok();
 
@@ -76,10 +74,8 @@ fn the_chart_has_the_crates_version() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn every_profile_lints_renders_the_same_each_time_and_passes_the_api_server() {
-    if !has_tools() {
-        return;
-    }
     let cluster = Cluster::lease().await;
     for values in PROFILES {
         helm("lint", &[values, &["--strict"]].concat()).await.ok();
@@ -105,10 +101,8 @@ async fn every_profile_lints_renders_the_same_each_time_and_passes_the_api_serve
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_binary_takes_every_flag_and_variable_that_a_pod_gives_it() {
-    if !has_tools() {
-        return;
-    }
     for values in PROFILES {
         for object in render(values).await {
             for container in items(&object["spec"]["template"]["spec"]["containers"]) {
@@ -126,10 +120,8 @@ async fn the_binary_takes_every_flag_and_variable_that_a_pod_gives_it() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_master_and_the_prune_job_meet_the_restricted_standard() {
-    if !has_tools() {
-        return;
-    }
     let cluster = Cluster::lease().await;
     let labels = json!({"pod-security.kubernetes.io/warn": "restricted"});
     let namespace = json!({"metadata": {"name": "restricted", "labels": labels}});
@@ -149,10 +141,8 @@ async fn the_master_and_the_prune_job_meet_the_restricted_standard() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn a_shadow_may_write_nothing_of_the_clusters_and_has_no_way_to_the_kubelets_plugins() {
-    if !has_tools() {
-        return;
-    }
     let objects = render(&[EVERYTHING, SHADOW]).await;
     let roles = objects.iter().filter(|it| it["kind"] == "ClusterRole");
     let reads = |verb: &Value| verb == "get" || verb == "list" || verb == "watch";
@@ -175,10 +165,8 @@ async fn a_shadow_may_write_nothing_of_the_clusters_and_has_no_way_to_the_kubele
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn pods_go_where_they_must() {
-    if !has_tools() {
-        return;
-    }
     let objects = render(&[EVERYTHING, "--set=master.tolerateAllTaints=false"]).await;
     let master = pod(&objects, "Deployment", "nodemark-master");
     let keys: Vec<_> = items(&master["tolerations"]).map(|it| &it["key"]).collect();
@@ -227,10 +215,8 @@ async fn pods_go_where_they_must() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn device_plugins_register_in_the_fixed_folder_wherever_the_kubelet_keeps_the_rest() {
-    if !has_tools() {
-        return;
-    }
     let objects = render(&[EVERYTHING]).await;
     let worker = pod(&objects, "DaemonSet", "nodemark-worker");
     let container = &worker["containers"][0];
@@ -250,10 +236,8 @@ async fn device_plugins_register_in_the_fixed_folder_wherever_the_kubelet_keeps_
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn a_bad_value_is_refused_by_name() {
-    if !has_tools() {
-        return;
-    }
     for (value, named) in [
         ("paralelism=3", "paralelism"),
         ("master.tolerations[0].kye=a", "kye"),

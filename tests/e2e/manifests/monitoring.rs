@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::{
     EVERYTHING,
-    chart::{CHART, has_tools, tool},
+    chart::{CHART, tool},
     find, items, render,
 };
 use crate::support::{
@@ -116,10 +116,8 @@ fn scene(wrong: (&str, &str), minute: u32, alerts: &[&str]) -> Value {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn each_alert_fires_for_its_own_cause_alone_and_has_its_advice() {
-    if !has_tools() {
-        return;
-    }
     let rules = read("alerts.yaml");
     let names = captures(r"alert: Nodemark(\w+)", &rules);
     assert_eq!(names, TROUBLE.iter().map(|row| row.0.into()).collect());
@@ -141,10 +139,8 @@ async fn each_alert_fires_for_its_own_cause_alone_and_has_its_advice() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_dashboards_queries_parse() {
-    if !has_tools() {
-        return;
-    }
     let objects = render(&[EVERYTHING]).await;
     let shipped = &find(&objects, "ConfigMap", "nodemark-dashboard").unwrap()["data"];
     let dashboard: Value =

@@ -4,7 +4,7 @@ use http::{Request, request::Builder};
 use kube::{Client, config::Kubeconfig};
 use serde_json::{Map, Value, json};
 
-use super::{chart::has_tools, find, render};
+use super::{find, render};
 use crate::support::{Cluster, ROOT, until};
 
 const KEYS: [&str; 6] = [
@@ -128,10 +128,8 @@ async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone()
 }
 
 #[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_policies_are_on_unless_turned_off_or_in_a_shadow() {
-    if !has_tools() {
-        return;
-    }
     for (values, expected) in [
         // As after `helm upgrade --reuse-values` from a release without these values.
         ("protectOwnership=null,protectCrds=null", [true, true]),

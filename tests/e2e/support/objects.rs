@@ -9,13 +9,9 @@ use super::{Cluster, ROOT, until_equal};
 pub const NODE_NAME_LABEL: &str = "nfd.node.kubernetes.io/node-name";
 const API: &str = "nfd.k8s-sigs.io/v1alpha1";
 
-/// The folder of other projects' files. Without it, the test says that it is skipped.
-pub fn cases() -> Option<PathBuf> {
-    let cases = env::var_os("NODEMARK_CASES");
-    if cases.is_none() {
-        eprintln!("skipped: NODEMARK_CASES is not set");
-    }
-    Some(PathBuf::from(ROOT).join(cases?))
+/// The folder of files recorded from other projects.
+pub fn cases() -> PathBuf {
+    PathBuf::from(ROOT).join(env::var_os("NODEMARK_CASES").expect("NODEMARK_CASES is not set"))
 }
 
 pub fn yaml(text: &str) -> Value {

@@ -1,6 +1,6 @@
 //! The master's part: the object's content and its life.
 
-use std::{env, path::Path};
+use std::path::Path;
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ use super::{
     NO_INTERVAL, OBJECTS, QUICK, RESOURCE, Site,
     kubelet::api::{ContainerMemory, NumaNode, TopologyInfo},
 };
-use crate::support::{Cluster, ROOT, RawWorker, feature, nodemark, run, until, v1};
+use crate::support::{Cluster, ROOT, RawWorker, cases, feature, nodemark, run, until, v1};
 
 const TAKEN: &str = r#"topology_reports_total{result="accepted"}"#;
 
@@ -224,14 +224,13 @@ async fn a_missing_crd_or_permission_holds_up_no_label_and_is_noticed_when_it_co
         .await;
     assert_eq!(audit.requests(RESOURCE).await, [""; 0]);
 
-    let crd = env::var_os("NODEMARK_CASES").map_or_else(
-        || {
-            eprintln!("skipped the schedulers' own CRD: NODEMARK_CASES is not set");
-            format!("deploy/crds/{RESOURCE}.yaml").into()
-        },
-        |cases| Path::new(&cases).join("crds/topology.yaml"),
-    );
-    let crd = std::fs::read_to_string(Path::new(ROOT).join(crd)).unwrap();
+    // The schedulers' own CRD if it is at hand, since that is the one that users install.
+    let crd = if cfg!(no_cases) {
+        Path::new(ROOT).join(format!("deploy/crds/{RESOURCE}.yaml"))
+    } else {
+        cases().join("crds/topology.yaml")
+    };
+    let crd = std::fs::read_to_string(crd).unwrap();
     site.cluster.apply(&crd).await;
     site.until_free_cpus("3").await;
     assert_eq!(site.master.idle().await["warnings"], json!([]));

@@ -30,10 +30,9 @@ async fn until_admin_says(arguments: &[&str], words: &str) {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_cordon_leaves_a_running_pod_and_outlives_master_and_worker() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (_nvml, mut alone) = install(&lab, Machine::a100s(2)).await;
     let master = lab.master(&[]).await;
     let mut worker = Process::start(&mut lab.worker_of(&master));
@@ -70,11 +69,10 @@ async fn a_cordon_leaves_a_running_pod_and_outlives_master_and_worker() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn the_startup_taint_stays_until_the_gpus_are_allocatable() {
     const TAINT: &str = "example.com/starting";
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     lab.until_allocatable(GPU, 0).await;
     let nvml = FakeNvml::install(&lab.root, Machine::a100s(3));
     let taint = format!("{TAINT}:NoSchedule");

@@ -55,10 +55,9 @@ async fn assert_nodes(pod: &Pod<'_>, slots: &[u8]) {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pod_gets_whole_gpus_that_are_linked_and_its_own() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     // Links join GPUs that are far apart in the list, which the kubelet would seldom pair by chance.
     let gpu = |slot| Gpu {
         nvlinks: vec![slot ^ 4; 12],
@@ -80,11 +79,10 @@ async fn a_pod_gets_whole_gpus_that_are_linked_and_its_own() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn pods_share_gpus_evenly_among_thousands_of_replicas() {
     const SHARED: &str = "nvidia.com/gpu.shared";
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (nvml, mut worker) = install(&lab, Machine::a100s(8)).await;
     let config =
         "sharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, replicas: 1000}]}}";
@@ -102,10 +100,9 @@ async fn pods_share_gpus_evenly_among_thousands_of_replicas() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pod_gets_its_gpu_and_the_driver_through_cdi() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (nvml, mut worker) = install(&lab, Machine::a100s(2)).await;
     let version = &nvml.machine().driver_version;
     lab.write(&format!("usr/lib64/libcuda.so.{version}"), "the driver");
@@ -129,10 +126,9 @@ async fn a_pod_gets_its_gpu_and_the_driver_through_cdi() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pod_gets_its_gpu_and_the_driver_in_gkes_way() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (_nvml, mut worker) = install(&lab, Machine::new([Gpu::a100(3)])).await;
     lab.write("home/kubernetes/bin/nvidia/lib64/libcuda.so.1", "cuda ");
     lab.write("home/kubernetes/bin/nvidia/vulkan/icd.d/icd.json", "vulkan");
@@ -148,10 +144,9 @@ async fn a_pod_gets_its_gpu_and_the_driver_in_gkes_way() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn xid_79_on_one_gpu_of_eight_leaves_seven() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (mut nvml, mut worker) = install(&lab, Machine::a100s(8)).await;
     let _worker = Process::start(&mut worker);
     lab.until_allocatable(GPU, 8).await;
@@ -164,12 +159,11 @@ async fn xid_79_on_one_gpu_of_eight_leaves_seven() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_new_mig_layout_drops_the_old_resources_to_0() {
     const SMALL: &str = "nvidia.com/mig-1g.5gb";
     const LARGE: &str = "nvidia.com/mig-3g.20gb";
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let machine = Machine::new([Gpu::a100(0).with_mig(&[Profile::G1_5GB; 7]), Gpu::a100(1)]);
     let (mut nvml, mut worker) = install(&lab, machine).await;
     let _worker = configure(&lab, &mut worker, "flags: {migStrategy: mixed}");
@@ -191,10 +185,9 @@ async fn a_new_mig_layout_drops_the_old_resources_to_0() {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_saved_cordon_keeps_new_pods_off_a_gpu_and_leaves_the_one_that_has_it() {
-    let Some(lab) = Lab::lease().await else {
-        return;
-    };
+    let lab = Lab::lease().await;
     let (nvml, mut command) = install(&lab, Machine::a100s(2)).await;
     let mut worker = Process::start(command.arg("--http-listen=127.0.0.1:0"));
     let pod = lab.pod("holder", json!({GPU: 1})).await;

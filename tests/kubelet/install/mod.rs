@@ -15,7 +15,6 @@ use site::Site;
 use crate::{
     e2e::{Host, ROOT, feature},
     fake_nvml::{FakeNvml, Machine},
-    support::chart::has_tools,
 };
 
 const GPU: &str = "nvidia.com/gpu";
@@ -76,10 +75,9 @@ async fn in_a_pause(site: &Site, upgrade: impl Future<Output = ()>) {
 }
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn the_kustomize_base_labels_the_node_and_restarts_without_a_write() {
-    let Some(site) = Site::new("nodemark").await else {
-        return;
-    };
+    let site = Site::new("nodemark").await;
     let deploy = format!("{ROOT}/deploy");
     site.kubectl(&["apply", "-k", &deploy]).await;
     until_labelled(&site).await;
@@ -112,13 +110,9 @@ async fn the_kustomize_base_labels_the_node_and_restarts_without_a_write() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(no_chart, no_lab), ignore = "needs helm and a kubelet")]
 async fn the_chart_installs_upgrades_and_uninstalls() {
-    if !has_tools() {
-        return;
-    }
-    let Some(site) = Site::new("hardware").await else {
-        return;
-    };
+    let site = Site::new("hardware").await;
     let unprivileged = "--set-json=worker.plugins=[]";
     let install = ["install", "any-name", ".", "--create-namespace"];
     site.helm(&[&install[..], &[unprivileged]].concat()).await;

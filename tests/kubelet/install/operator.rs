@@ -6,7 +6,7 @@ use super::{GPU, Site};
 use crate::{
     e2e::feature,
     fake_nvml::{FakeNvml, Machine},
-    support::{NODE, chart::has_tools},
+    support::NODE,
 };
 
 const DRIVER_ROOT: &str = "run/nvidia/driver";
@@ -18,13 +18,9 @@ async fn set_client_label(site: &Site, value: &str) {
 }
 
 #[tokio::test]
+#[cfg_attr(any(no_chart, no_lab), ignore = "needs helm and a kubelet")]
 async fn a_shadow_writes_nothing_and_then_the_operator_can_evict_nvml_alone() {
-    if !has_tools() {
-        return;
-    }
-    let Some(site) = Site::new("nodemark").await else {
-        return;
-    };
+    let site = Site::new("nodemark").await;
     let lab = &site.lab;
     // The first gives the host its device nodes.
     let _devices = FakeNvml::install(&lab.root, Machine::a100s(2));

@@ -11,10 +11,9 @@ use crate::{
 };
 
 #[tokio::test]
+#[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_kubelet_registers_and_updates_its_status_under_the_policy() {
-    let Some(site) = Site::new("nodemark").await else {
-        return;
-    };
+    let site = Site::new("nodemark").await;
     let lab = &site.lab;
     let key = "nfd.node.kubernetes.io/feature-labels";
     let listed = format!("{key}=x");

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::Site;
-use crate::support::{NODE, chart::has_tools};
+use crate::support::NODE;
 
 const RULE: &str = "
 apiVersion: nfd.k8s-sigs.io/v1alpha1
@@ -19,16 +19,13 @@ spec:
         - {key: example.com/mistake, effect: NoSchedule}";
 const MASTERS: &str = "--selector=app.kubernetes.io/component=master";
 
-async fn install(values: &[&str]) -> Option<Site> {
-    if !has_tools() {
-        return None;
-    }
-    let site = Site::new("nodemark").await?;
+async fn install(values: &[&str]) -> Site {
+    let site = Site::new("nodemark").await;
     let install = ["install", "nodemark", ".", "--create-namespace"];
     let fixed = ["--set-json=worker.plugins=[]"];
     site.helm(&[&install[..], &fixed, values].concat()).await;
     site.until_rolled_out().await;
-    Some(site)
+    site
 }
 
 async fn until_taints(site: &Site, count: usize) {
@@ -69,12 +66,11 @@ async fn add_node(site: &Site, name: &str, cpu: &str, memory: &str) {
 }
 
 #[tokio::test]
+#[cfg_attr(any(no_chart, no_lab), ignore = "needs helm and a kubelet")]
 async fn a_new_master_starts_and_takes_back_a_taint_that_every_node_has() {
     // Tolerations of the user's own add to the chart's.
     let own = r#"--set-json=master.tolerations=[{"key":"example.com/own","operator":"Exists"}]"#;
-    let Some(site) = install(&["--set=master.config.enableTaints=true", own]).await else {
-        return;
-    };
+    let site = install(&["--set=master.config.enableTaints=true", own]).await;
     let masters = site.pods("master").await;
     site.lab.apply(RULE).await;
     until_taints(&site, 2).await;
@@ -88,14 +84,13 @@ async fn a_new_master_starts_and_takes_back_a_taint_that_every_node_has() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(no_chart, no_lab), ignore = "needs helm and a kubelet")]
 async fn a_master_leaves_a_drained_or_dead_node_and_its_replacement_goes_elsewhere() {
     let term = json!({"matchExpressions": [{"key": "retired", "operator": "DoesNotExist"}]});
     let affinity =
         json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
     let affinity = format!("--set-json=master.affinity.nodeAffinity={affinity}");
-    let Some(site) = install(&[&affinity]).await else {
-        return;
-    };
+    let site = install(&[&affinity]).await;
     // Each is so small that the scheduler would otherwise prefer the node that is being left.
     add_node(&site, "a", "400m", "512Mi").await;
     add_node(&site, "b", "400m", "512Mi").await;

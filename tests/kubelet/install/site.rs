@@ -23,12 +23,11 @@ pub struct Site {
 }
 
 impl Site {
-    /// `None` if the test is to be skipped.
-    pub async fn new(namespace: &'static str) -> Option<Self> {
-        let lab = Lab::full()?;
+    pub async fn new(namespace: &'static str) -> Self {
+        let lab = Lab::full();
         let config = Kubeconfig::read_from(lab.cluster_file("kubeconfig")).unwrap();
         network::serve(Client::try_from(config).unwrap(), namespace).await;
-        Some(Self { lab, namespace })
+        Self { lab, namespace }
     }
 
     pub async fn kubectl(&self, arguments: &[&str]) -> String {

@@ -29,7 +29,6 @@ use tokio::{
     sync::{Mutex, MutexGuard},
 };
 
-use super::chart::is_skipped;
 use crate::e2e::{ROOT, run, until};
 
 pub const NODE: &str = "lab";
@@ -86,13 +85,6 @@ impl Running {
     }
 }
 
-/// Whether a lab can run here. If not, the test is to be skipped.
-fn is_possible() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    let obstacle = (!is_root).then(|| "only root can run a kubelet".to_owned());
-    !is_skipped(obstacle.or(env::var("NODEMARK_NO_LAB").ok()))
-}
-
 fn swept_files(root: &Path) -> BTreeSet<PathBuf> {
     (SWEPT.iter())
         .flat_map(|folder| fs::read_dir(root.join(folder)).unwrap())
@@ -126,16 +118,13 @@ impl Lab {
     }
 
     /// A lab for this test alone, as `scripts/lab --full` makes it, with nothing applied.
-    pub fn full() -> Option<Self> {
+    pub fn full() -> Self {
         let options = ["--full", env!("CARGO_BIN_EXE_nodemark")];
-        is_possible().then(|| Self::enter(Running::start(&options, ":"), None))
+        Self::enter(Running::start(&options, ":"), None)
     }
 
-    /// The shared lab. `None` if the test is to be skipped.
-    pub async fn lease() -> Option<Self> {
-        if !is_possible() {
-            return None;
-        }
+    /// Waits for the shared lab, and clears what the last test left in it.
+    pub async fn lease() -> Self {
         let turn = TURN.lock().await;
         let lab = Self::enter(SHARED.clone(), Some(turn));
         lab.kubectl(&["delete", "pods,nodefeaturerules", "--all"])
@@ -143,7 +132,7 @@ impl Lab {
         for left in swept_files(&lab.root).difference(&SHARED.own_files) {
             (fs::remove_file(left).or_else(|_| fs::remove_dir_all(left))).unwrap();
         }
-        Some(lab)
+        lab
     }
 
     /// The admin of the shared lab's cluster.

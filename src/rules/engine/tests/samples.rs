@@ -4,10 +4,9 @@ use super::*;
 use crate::files::yaml;
 
 #[test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 fn published_rules_load_and_evaluate_without_error() {
-    let Some(cases) = env::var_os("NODEMARK_CASES") else {
-        return eprintln!("skipped: NODEMARK_CASES is not set");
-    };
+    let cases = env::var_os("NODEMARK_CASES").expect("NODEMARK_CASES is not set");
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join(cases)
         .join("rules/samples");

@@ -20,8 +20,9 @@ fn read(content: impl AsRef<[u8]>) -> Report {
 }
 
 #[test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 fn nfds_test_files_read_as_in_nfd() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let host = Host {
         features_dir: cases.join("features.d"),
         ..Machine::bare().host()

@@ -258,12 +258,9 @@ fn warns(report: &Report, text: &str) -> bool {
     report.warnings.iter().any(|line| line.contains(text))
 }
 
-fn cases() -> Option<PathBuf> {
-    let Some(cases) = env::var_os("NODEMARK_CASES") else {
-        eprintln!("skipped: NODEMARK_CASES is not set");
-        return None;
-    };
-    Some(Path::new(env!("CARGO_MANIFEST_DIR")).join(cases))
+fn cases() -> PathBuf {
+    let cases = env::var_os("NODEMARK_CASES").expect("NODEMARK_CASES is not set");
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(cases)
 }
 
 fn no_devices() -> watch::Receiver<Option<Vec<DeviceFindings>>> {

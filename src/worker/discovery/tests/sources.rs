@@ -279,8 +279,9 @@ fn pci_labels_follow_the_class_list_and_the_fields() {
 }
 
 #[test]
+#[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 fn a_real_servers_pci_devices_read_as_in_nfd() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let host = Host {
         root: cases.join("hosts/pci-server"),
         ..Machine::bare().host()

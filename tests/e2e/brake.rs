@@ -10,8 +10,8 @@ async fn count_with(cluster: &Cluster, label: &str) -> usize {
 }
 
 #[tokio::test]
-async fn a_bad_rollout_to_100_nodes_strips_10_and_a_restart_releases_nothing() {
-    let cluster = Cluster::lease().await;
+async fn a_bad_rollout_unlabels_only_10_of_100_nodes_even_across_restarts() {
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &["--max-removals=10%"]).await;
     let mut fleet = Vec::new();
     for number in 0..100 {
@@ -21,7 +21,7 @@ async fn a_bad_rollout_to_100_nodes_strips_10_and_a_restart_releases_nothing() {
     }
     master.idle().await;
 
-    // A crash before the brake trips does not start the count anew.
+    // A crash before the brake trips does not reset its count.
     for worker in &mut fleet[..6] {
         worker.report(&[("config", "2")]).await;
     }
@@ -71,7 +71,7 @@ async fn a_bad_rollout_to_100_nodes_strips_10_and_a_restart_releases_nothing() {
 
 #[tokio::test]
 async fn a_hold_ends_when_a_bad_worker_config_is_undone() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let config = cluster.file("master.yaml", "maxRemovals: 1");
     let master = Master::start(&cluster, &["--config", &config]).await;
     let mut hosts = Vec::new();
@@ -97,18 +97,18 @@ async fn a_hold_ends_when_a_bad_worker_config_is_undone() {
         );
         assert_eq!(master.names(&["--state=held"]).await.len(), held);
     }
-    (master.until_says(&["status", "-o", "json"], r#""holds": []"#)).await;
+    (master.until_prints(&["status", "-o", "json"], r#""holds": []"#)).await;
 }
 
 #[tokio::test]
-async fn resources_and_evicting_taints_are_held_and_plan_says_so_beforehand() {
-    let cluster = Cluster::lease().await;
+async fn resource_removals_and_no_execute_taints_are_held_as_plan_predicts() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &["--max-removals=0", "--enable-taints"]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n").await;
     worker.report(&[("a", "1")]).await;
     let before = "[{name: r, extendedResources: {example.com/slots: '2'}}]";
     cluster.put(&Object::rules("r", before)).await;
-    (cluster.until_carries("n", "capacity", "{example.com/slots: '2'}")).await;
+    (cluster.until_node_has("n", "capacity", "{example.com/slots: '2'}")).await;
 
     let after = Object::rules(
         "r",
@@ -120,14 +120,14 @@ async fn resources_and_evicting_taints_are_held_and_plan_says_so_beforehand() {
     cluster.put(&after).await;
     master.until_metric("held_changes", 2).await;
     master.idle().await;
-    let carried = cluster.carried("n").await;
-    assert_eq!(carried["taints"], json!(["example.com/t=:NoSchedule"]));
-    assert_eq!(carried["capacity"], json!({"example.com/slots": "2"}));
+    let state = cluster.node_state("n").await;
+    assert_eq!(state["taints"], json!(["example.com/t=:NoSchedule"]));
+    assert_eq!(state["capacity"], json!({"example.com/slots": "2"}));
 
     master.admin(&["approve", "example.com/t"]).await.ok();
     let both = "['example.com/t=:NoExecute', 'example.com/t=:NoSchedule']";
-    cluster.until_carries("n", "taints", both).await;
+    cluster.until_node_has("n", "taints", both).await;
     assert_eq!(master.idle().await["heldChanges"], 1);
     master.admin(&["approve", "--all"]).await.ok();
-    cluster.until_carries("n", "capacity", "{}").await;
+    cluster.until_node_has("n", "capacity", "{}").await;
 }

@@ -1,4 +1,4 @@
-//! The master's certificate and its CA change while it runs, and lock no worker out.
+//! The master's certificate and its CA can change while it runs, without locking any worker out.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,13 +13,14 @@ use crate::support::{Cluster, Host, Master, feature, nodemark, run, until, until
 
 const SECRETS: &str = "/api/v1/namespaces/nodemark/secrets";
 const SECRET: &str = "/api/v1/namespaces/nodemark/secrets/nodemark-ca";
-const MAP: &str = "/api/v1/namespaces/nodemark/configmaps/nodemark-ca";
+const CONFIG_MAP: &str = "/api/v1/namespaces/nodemark/configmaps/nodemark-ca";
 const EXPIRY: &str = "certificate_expiry_timestamp_seconds";
 const OVERLAP: Duration = Duration::from_secs(2);
-const QUICK: &str = "--ca-overlap=2s";
+const SHORT_OVERLAP: &str = "--ca-overlap=2s";
 
-/// Stores a CA of ten years as the releases did that rotated nothing, and returns its certificate.
-async fn plant(cluster: &Cluster, age_in_days: i64) -> String {
+/// Stores a ten-year CA of this age in the Secret, with no rotation under way, and returns its
+/// certificate.
+async fn store_ca(cluster: &Cluster, age_in_days: i64) -> String {
     let mut params = CertificateParams::default();
     (params.distinguished_name).push(DnType::CommonName, "nodemark CA");
     let made = time::OffsetDateTime::now_utc() - time::Duration::days(age_in_days);
@@ -29,7 +30,7 @@ async fn plant(cluster: &Cluster, age_in_days: i64) -> String {
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     let key = KeyPair::generate().unwrap();
     let pem = params.self_signed(&key).unwrap().pem();
-    for object in [SECRET, MAP] {
+    for object in [SECRET, CONFIG_MAP] {
         cluster.request("DELETE", object, &Value::Null).await;
     }
     let secret = json!({
@@ -41,9 +42,9 @@ async fn plant(cluster: &Cluster, age_in_days: i64) -> String {
     pem
 }
 
-/// Empty if there is no ConfigMap.
+/// The CA bundle in the ConfigMap, or an empty string if there is no ConfigMap.
 async fn published(cluster: &Cluster) -> String {
-    let (_, map) = cluster.request("GET", MAP, &Value::Null).await;
+    let (_, map) = cluster.request("GET", CONFIG_MAP, &Value::Null).await;
     map["data"]["ca.crt"].as_str().unwrap_or_default().into()
 }
 
@@ -70,8 +71,9 @@ async fn is_trusted(master: &Master, bundle: &str) -> bool {
     connector.connect(name, stream).await.is_ok()
 }
 
-/// Waits until `old` is neither published nor served, and returns what is. All the while, a client
-/// whose copy of the ConfigMap lags by a quarter of the overlap must be able to connect.
+/// Waits until `old` is neither published nor served, and returns the new bundle. Throughout, a
+/// client must be able to connect even if its copy of the ConfigMap lags by a quarter of the
+/// overlap.
 async fn until_rotated(cluster: &Cluster, masters: &[&Master], old: &str) -> String {
     let mut copies = vec![(Instant::now(), old.to_owned())];
     until("the old CA is gone", async || {
@@ -99,17 +101,18 @@ async fn until_rotated(cluster: &Cluster, masters: &[&Master], old: &str) -> Str
 }
 
 #[tokio::test]
-async fn two_masters_rotate_an_old_ca_with_streams_open_and_nobody_locked_out() {
-    let cluster = Cluster::lease().await;
-    let old = plant(&cluster, 0).await;
-    let flags = [QUICK, "--ca-lifetime=100h"];
+async fn two_masters_rotate_the_ca_without_breaking_streams_or_locking_workers_out() {
+    let cluster = Cluster::acquire().await;
+    let old = store_ca(&cluster, 0).await;
+    let flags = [SHORT_OVERLAP, "--ca-lifetime=100h"];
     let leader = Master::start(&cluster, &flags).await;
     leader.until_metric("leader", 1).await;
     let standby = Master::start(&cluster, &flags).await;
     let host = Host::new(&cluster, "n0").await;
     let worker = host.worker(&leader).await;
 
-    // As after a leak. The second is in mid-rotation, so the key that was to be next goes too.
+    // An admin deletes the Secret, as after a leak. The second deletion comes during a rotation, so
+    // the next key must be discarded too.
     let mut leaked = Vec::new();
     for _ in 0..2 {
         leaked.push(cluster.send("GET", SECRET, Value::Null).await["data"].take());
@@ -121,7 +124,7 @@ async fn two_masters_rotate_an_old_ca_with_streams_open_and_nobody_locked_out() 
     }
     let new = until_rotated(&cluster, &[&leader, &standby], &old).await;
 
-    // All that an older master reads, and no more.
+    // After the rotation, the Secret holds exactly the two keys of format 1.
     let secret = cluster.get(SECRET).await;
     assert_eq!(secret["metadata"]["annotations"]["nodemark.io/format"], "1");
     assert_eq!(secret["data"].as_object().unwrap().len(), 2);
@@ -137,7 +140,7 @@ async fn two_masters_rotate_an_old_ca_with_streams_open_and_nobody_locked_out() 
         "only the leader rotates"
     );
 
-    host.features("still-here");
+    host.write_features("still-here");
     let label = feature("still-here");
     cluster.until_label("n0", &label, Some("true")).await;
     assert!(!worker.log().contains("trying again"), "the stream broke");
@@ -147,9 +150,9 @@ async fn two_masters_rotate_an_old_ca_with_streams_open_and_nobody_locked_out() 
 
 #[tokio::test]
 async fn a_ca_is_rotated_when_it_is_due_even_across_a_restart() {
-    let cluster = Cluster::lease().await;
-    let old = plant(&cluster, 3000).await;
-    // The wait is too long to end, so the next master finds the rotation under way.
+    let cluster = Cluster::acquire().await;
+    let old = store_ca(&cluster, 3000).await;
+    // The overlap is so long that the next master finds the rotation still under way.
     let mut first = Master::start(&cluster, &["--ca-overlap=8s"]).await;
     until("a second CA is published", async || {
         published(&cluster).await.matches("BEGIN").count() == 2
@@ -160,58 +163,58 @@ async fn a_ca_is_rotated_when_it_is_due_even_across_a_restart() {
     let midway = cluster.get(SECRET).await;
     assert_eq!(stored(&midway, "tls.crt"), old);
 
-    // As a master of an older release leaves it.
+    // A master that does not support rotation would publish only the old CA.
     let only_old = json!({"data": {"ca.crt": old}});
-    cluster.send("PATCH", MAP, only_old).await;
-    let second = Master::start(&cluster, &[QUICK]).await;
+    cluster.send("PATCH", CONFIG_MAP, only_old).await;
+    let second = Master::start(&cluster, &[SHORT_OVERLAP]).await;
     let new = until_rotated(&cluster, &[&second], &old).await;
     assert_eq!(new, stored(&midway, "next.crt"));
 }
 
 #[tokio::test]
-async fn an_old_secret_opens_unchanged_and_damage_is_repaired() {
-    let cluster = Cluster::lease().await;
-    let old = plant(&cluster, 400).await;
+async fn an_existing_ca_secret_is_used_unchanged_and_damage_is_repaired() {
+    let cluster = Cluster::acquire().await;
+    let old = store_ca(&cluster, 400).await;
     let before = cluster.get(SECRET).await;
-    let master = Master::start(&cluster, &[QUICK]).await;
-    let stranger = rcgen::generate_simple_self_signed(["x".into()]).unwrap();
-    let widened = json!({"data": {"ca.crt": old.clone() + &stranger.cert.pem()}});
+    let master = Master::start(&cluster, &[SHORT_OVERLAP]).await;
+    let unrelated = rcgen::generate_simple_self_signed(["x".into()]).unwrap();
+    let widened = json!({"data": {"ca.crt": old.clone() + &unrelated.cert.pem()}});
     for (method, body) in [
         ("DELETE", Value::Null),
         ("PATCH", json!({"data": {"ca.crt": "oops"}})),
         ("PATCH", widened),
     ] {
-        cluster.send(method, MAP, body).await;
+        cluster.send(method, CONFIG_MAP, body).await;
         until_equal("the ConfigMap", &old, async || published(&cluster).await).await;
     }
     assert_eq!(cluster.get(SECRET).await, before);
 
-    let later = |format| json!({"metadata": {"annotations": {"nodemark.io/format": format}}});
-    let marked = cluster.send("PATCH", SECRET, later("2")).await;
+    let with_format = |format| json!({"metadata": {"annotations": {"nodemark.io/format": format}}});
+    let marked = cluster.send("PATCH", SECRET, with_format("2")).await;
     master.process.until_logged("from a later release").await;
     assert_eq!(cluster.get(SECRET).await, marked);
 
-    let key = stranger.signing_key.serialize_pem();
+    let key = unrelated.signing_key.serialize_pem();
     let mut theirs = json!({"metadata": {"annotations": null}, "stringData": {"tls.key": key}});
     theirs = cluster.send("PATCH", SECRET, theirs).await;
     master.process.until_logged("another certificate").await;
     assert_eq!(cluster.get(SECRET).await, theirs);
 
-    let mut damage = later("1");
-    damage["stringData"] = json!({"tls.key": stranger.signing_key.serialize_pem()});
+    let mut damage = with_format("1");
+    damage["stringData"] = json!({"tls.key": unrelated.signing_key.serialize_pem()});
     cluster.send("PATCH", SECRET, damage).await;
     until_rotated(&cluster, &[&master], &old).await;
 }
 
 #[tokio::test]
-async fn files_of_ones_own_are_reloaded_and_a_bad_one_changes_nothing() {
-    let cluster = Cluster::lease().await;
+async fn user_supplied_tls_files_are_reloaded_and_a_bad_one_is_ignored() {
+    let cluster = Cluster::acquire().await;
     let [first, second] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["nodemark-master".into()]).unwrap());
     let (old, new) = (first.cert.pem(), second.cert.pem());
     let old_key = first.signing_key.serialize_pem();
     let flags = [
-        QUICK,
+        SHORT_OVERLAP,
         "--tls-cert-file",
         &cluster.file("own.crt", &old),
         "--tls-key-file",
@@ -244,9 +247,9 @@ async fn files_of_ones_own_are_reloaded_and_a_bad_one_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_replica_that_starts_with_another_ca_takes_none_away_from_the_leader() {
-    let cluster = Cluster::lease().await;
-    let old = plant(&cluster, 0).await;
+async fn a_standby_that_creates_a_new_ca_keeps_the_leaders_ca_published() {
+    let cluster = Cluster::acquire().await;
+    let old = store_ca(&cluster, 0).await;
     let leader = Master::start(&cluster, &[]).await;
     cluster.send("DELETE", SECRET, Value::Null).await;
     let standby = Master::start(&cluster, &[]).await;
@@ -254,12 +257,12 @@ async fn a_replica_that_starts_with_another_ca_takes_none_away_from_the_leader()
     assert!(bundle.contains(&old));
     assert!(is_trusted(&leader, &bundle).await && is_trusted(&standby, &bundle).await);
     drop((leader, standby));
-    plant(&cluster, 0).await;
+    store_ca(&cluster, 0).await;
 }
 
 #[tokio::test]
-async fn periods_that_cannot_work_are_refused() {
-    let cluster = Cluster::lease().await;
+async fn invalid_ca_lifetimes_and_overlaps_are_refused() {
+    let cluster = Cluster::acquire().await;
     for (flag, code, cause) in [
         ("--ca-overlap=0", 2, "a second or more"),
         ("--ca-lifetime=1y", 2, "720h"),

@@ -1,12 +1,12 @@
-//! The command line: what it prints, and what it says of mistakes.
+//! The command line: its output, and its error messages.
 
 use serde_json::json;
 
 use crate::support::{Cluster, Host, Master, Output, feature, nodemark, run};
 
 #[track_caller]
-fn is_one_line(output: &Output, code: i32, words: &[&str]) {
-    output.fails(code, words);
+fn assert_one_line_error(output: &Output, code: i32, expected_text: &[&str]) {
+    output.fails(code, expected_text);
     assert_eq!(
         (output.stderr.lines().count(), output.stdout.as_str()),
         (1, ""),
@@ -15,19 +15,19 @@ fn is_one_line(output: &Output, code: i32, words: &[&str]) {
 }
 
 #[tokio::test]
-async fn a_mistake_at_start_gets_one_line_that_says_what_to_do() {
+async fn a_startup_error_is_one_line_that_says_what_to_do() {
     let scratch = tempfile::tempdir().unwrap();
-    // Bound, so that nobody else has it, but not listening.
+    // The port is bound, so that nothing else can take it, but it does not listen.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let server = format!("https://{}", socket.local_addr().unwrap());
-    let away = json!({
+    let unreachable = json!({
         "current-context": "c",
         "clusters": [{"name": "c", "cluster": {"server": server, "insecure-skip-tls-verify": true}}],
         "contexts": [{"name": "c", "context": {"cluster": "c"}}],
     });
     let files = [
-        ("away", away.to_string()),
+        ("away", unreachable.to_string()),
         ("zero", "\nnfdApiParallelism: 0".into()),
         ("torn", "core: [".into()),
     ];
@@ -79,11 +79,11 @@ async fn a_mistake_at_start_gets_one_line_that_says_what_to_do() {
         ),
         (&["admin", "status"], 1, &["set --kubeconfig"]),
     ];
-    for (arguments, code, words) in cases {
-        is_one_line(
+    for (arguments, code, expected_text) in cases {
+        assert_one_line_error(
             &run(nodemark(arguments).current_dir(&scratch)).await,
             code,
-            words,
+            expected_text,
         );
     }
     assert_eq!(run(&mut nodemark(&["mastre"])).await.code, 2);
@@ -91,9 +91,9 @@ async fn a_mistake_at_start_gets_one_line_that_says_what_to_do() {
 
 #[tokio::test]
 async fn a_master_without_its_roles_says_which_to_apply() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let kubeconfig = cluster.kubeconfig_of("nodemark-worker").await;
-    is_one_line(
+    assert_one_line_error(
         &run(&mut nodemark(&["master", "--kubeconfig", &kubeconfig])).await,
         1,
         &["forbidden", "apply deploy/rbac"],
@@ -101,8 +101,8 @@ async fn a_master_without_its_roles_says_which_to_apply() {
 }
 
 #[tokio::test]
-async fn a_flag_beats_its_variable_which_beats_the_file() {
-    let cluster = Cluster::lease().await;
+async fn a_flag_overrides_its_variable_which_overrides_the_config_file() {
+    let cluster = Cluster::acquire().await;
     let config = cluster.file("master.yaml", "nfdApiParallelism: 3");
     let kubeconfig = cluster.kubeconfig_of("nodemark-master").await;
     for (variable, flag, expected) in [
@@ -130,7 +130,7 @@ async fn a_flag_beats_its_variable_which_beats_the_file() {
 
 #[tokio::test]
 async fn admins_see_nodes_as_tables_and_as_json() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "gpu-1").await;
     cluster.add_node("plain").await;
@@ -188,7 +188,7 @@ async fn admins_see_nodes_as_tables_and_as_json() {
     );
 
     for command in ["node", "requeue", "forget"] {
-        is_one_line(
+        assert_one_line_error(
             &master.admin(&[command, "gpu1"]).await,
             1,
             &["NotFound", "did you mean gpu-1?"],
@@ -220,8 +220,8 @@ async fn the_demo_shows_labels_and_a_pause_and_leaves_nothing_behind() {
 }
 
 #[tokio::test]
-async fn kubectl_runs_it_as_a_plugin_with_or_without_the_word_admin() {
-    let cluster = Cluster::lease().await;
+async fn the_kubectl_plugin_works_with_or_without_the_admin_subcommand() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let folder = cluster.scratch.path();
     let link = folder.join("kubectl-nodemark");
@@ -270,7 +270,7 @@ async fn bash_completes_commands_and_flags() {
         assert!(script.contains("requeue"), "{shell}");
     }
     let unknown = run(&mut nodemark(&["completions", "csh"])).await;
-    is_one_line(&unknown, 2, &["csh", "bash"]);
+    assert_one_line_error(&unknown, 2, &["csh", "bash"]);
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! `admin gpu`. `tests/kubelet` has what a cordon does to the kubelet's count and to pods.
+//! `nodemark admin gpu`. `tests/kubelet` covers what a cordon does to allocatable GPUs and to pods.
 
 use serde_json::{Value, json};
 
@@ -22,16 +22,16 @@ async fn gpus(master: &Master) -> Value {
 
 #[tokio::test]
 async fn a_cordon_is_recorded_reaches_its_worker_and_outlives_the_master_and_the_node() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "gpu-7").await;
     assert!(next_cordons(&mut worker).await.is_empty());
     let early = master.admin(&["gpu", "cordon", "gpu-7", FIRST]).await;
     early.fails(1, &[FIRST, "its worker has told of none"]);
     worker.list_gpus(&[FIRST, SECOND]).await;
-    master.until_says(&["gpu", "list"], SECOND).await;
+    master.until_prints(&["gpu", "list"], SECOND).await;
 
-    for (node, uuid, words) in [
+    for (node, uuid, expected_text) in [
         ("gpu-8", FIRST, "did you mean gpu-7?".into()),
         (
             "gpu-7",
@@ -45,7 +45,7 @@ async fn a_cordon_is_recorded_reaches_its_worker_and_outlives_the_master_and_the
         ),
     ] {
         let refused = master.admin(&["gpu", "cordon", node, uuid]).await;
-        refused.fails(1, &[&words]);
+        refused.fails(1, &[&expected_text]);
     }
     assert_eq!(master.metric("cordoned_gpus").await, 0);
 

@@ -1,4 +1,5 @@
-//! NFD's objects give what they give under NFD, whichever program's CRDs are installed.
+//! NFD's custom resources have the same effect as under NFD, whichever program's CRDs are
+//! installed.
 
 use std::{fs, path::Path};
 
@@ -23,8 +24,9 @@ async fn install_crds(cluster: &Cluster, flag: &str, path: &Path) {
     cluster.kubectl(&established).await;
 }
 
-/// An object of NFD's end-to-end tests, placed as it was for the recording.
-fn placed(folder: &Path, name: &str) -> Object {
+/// Loads an object from NFD's end-to-end tests, with the namespace and node that it had in the
+/// recording.
+fn recorded_object(folder: &Path, name: &str) -> Object {
     let mut object = yaml(&fs::read_to_string(folder.join(format!("{name}.yaml"))).unwrap());
     if object["kind"] != "NodeFeatureRule" {
         object["metadata"]["namespace"] = "default".into();
@@ -33,6 +35,7 @@ fn placed(folder: &Path, name: &str) -> Object {
     Object(object)
 }
 
+/// Repeats each recorded step, and checks the Node and the number of writes after it.
 async fn replay(cluster: &Cluster, cases: &Path) {
     let folder = cases.join("rules");
     let steps = fs::read(folder.join("recorded.json")).unwrap();
@@ -49,11 +52,11 @@ async fn replay(cluster: &Cluster, cases: &Path) {
         let (step, expected) = (recorded["step"].as_str().unwrap(), &recorded["node"]);
         match step.split_once(' ') {
             None => master.until_reports(1).await,
-            Some(("apply", name)) => cluster.put(&placed(&folder, name)).await,
-            Some(("delete", name)) => cluster.remove(&placed(&folder, name)).await,
+            Some(("apply", name)) => cluster.put(&recorded_object(&folder, name)).await,
+            Some(("delete", name)) => cluster.remove(&recorded_object(&folder, name)).await,
             Some(_) => panic!("unknown step {step}"),
         }
-        until_equal(step, expected, async || cluster.carried("n0").await).await;
+        until_equal(step, expected, async || cluster.node_state("n0").await).await;
         master.idle().await;
         let writes = audit.nodes().await;
         audit = cluster.audit().await;
@@ -68,8 +71,9 @@ async fn replay(cluster: &Cluster, cases: &Path) {
         capacity = &expected["capacity"];
     }
 
-    // The first wants a set that the fake worker lacks.
-    let groups = ["nodefeaturegroup-1", "nodefeaturegroup-2"].map(|name| placed(&folder, name));
+    // The first group needs a feature set that the fake worker lacks.
+    let groups =
+        ["nodefeaturegroup-1", "nodefeaturegroup-2"].map(|name| recorded_object(&folder, name));
     for group in &groups {
         cluster.put(group).await;
     }
@@ -84,14 +88,14 @@ async fn replay(cluster: &Cluster, cases: &Path) {
 #[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
 async fn every_step_recorded_from_nfd_is_reproduced() {
     let cases = cases();
-    replay(&Cluster::lease().await, &cases).await;
+    replay(&Cluster::acquire().await, &cases).await;
 }
 
 #[tokio::test]
 #[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
-async fn nfds_own_crds_serve_in_place_of_ours() {
+async fn nfds_own_crds_work_in_place_of_ours() {
     let cases = cases();
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     delete_crds(&cluster).await;
     install_crds(&cluster, "-f", &cases.join("crds/nfd.yaml")).await;
     replay(&cluster, &cases).await;
@@ -100,7 +104,7 @@ async fn nfds_own_crds_serve_in_place_of_ours() {
 
 #[tokio::test]
 async fn the_master_runs_without_the_crds_and_notices_when_they_arrive() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     delete_crds(&cluster).await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
@@ -120,7 +124,7 @@ async fn the_master_runs_without_the_crds_and_notices_when_they_arrive() {
         cluster.put(object).await;
     }
     let all = "{a.io/worker: 'true', a.io/rule: x, a.io/object: x}";
-    cluster.until_carries("n0", "labels", all).await;
+    cluster.until_node_has("n0", "labels", all).await;
     until("the group is served", async || {
         cluster.get(&group.path()).await["status"]["nodes"][0]["name"] == "n0"
     })
@@ -131,10 +135,10 @@ async fn the_master_runs_without_the_crds_and_notices_when_they_arrive() {
 
 #[tokio::test]
 #[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
-async fn published_samples_are_accepted_and_give_the_same_in_a_cluster_as_offline() {
+async fn nfds_samples_are_accepted_and_give_the_same_labels_in_a_cluster_as_offline() {
     let cases = cases();
     let samples = cases.join("rules/samples");
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster.add_node("example-node").await;
     let namespace = json!({"metadata": {"name": "node-feature-discovery"}});
     cluster
@@ -150,13 +154,14 @@ async fn published_samples_are_accepted_and_give_the_same_in_a_cluster_as_offlin
     let master = Master::start(&cluster, &[]).await;
     assert_eq!(master.idle().await["warnings"], json!([]));
 
-    // As a user would take them from a cluster: a `List` each, with all that the server adds.
+    // Export the objects as a user would: a `List` of each kind, with all the fields that the
+    // server adds.
     let mut offline = nodemark(&["labels", "--strict", "-o", "json"]);
     for (flag, kind) in [("--rules", "nfr"), ("--from", "nodefeatures")] {
         let list = cluster.kubectl(&["get", kind, "-A", "-o", "yaml"]).await;
         offline.args([flag, &cluster.file(kind, &list)]);
     }
-    let labels = cluster.carried("example-node").await["labels"].take();
+    let labels = cluster.node_state("example-node").await["labels"].take();
     assert_eq!(labels, run(&mut offline).await.json());
     assert_eq!(labels[feature("my.backref.feature")], "true");
     assert_eq!(master.metric("rule_errors_total").await, 0);

@@ -1,5 +1,5 @@
-//! `nodemark admin explain` and `nodemark labels --explain`. `plan::random` holds them to what
-//! Nodes carry.
+//! `nodemark admin explain` and `nodemark labels --explain`. `plan::random` checks explanations
+//! against what is really on Nodes.
 
 use std::{fs, path::Path};
 
@@ -41,7 +41,7 @@ async fn explain(master: &Master, node: &str, key: &str) -> Value {
 }
 
 /// Gives a machine labels from each kind of source.
-fn furnish(root: &Path) {
+fn write_label_sources(root: &Path) {
     let features_d = |name| format!("{}/{name}", Host::FEATURES_DIR);
     for (path, content) in [
         ("etc/os-release".into(), "ID=debian\n"),
@@ -56,7 +56,7 @@ fn furnish(root: &Path) {
     }
 }
 
-/// What there is to say of a machine that has been through [`furnish`].
+/// Asserts where the labels of a machine that [`write_label_sources`] has set up come from.
 async fn assert_origins(explain: impl AsyncFn(&str) -> Value) {
     let rack = [
         "worker rule \"mine\" (sources.custom)=custom overridden",
@@ -84,9 +84,9 @@ async fn assert_origins(explain: impl AsyncFn(&str) -> Value) {
 }
 
 #[tokio::test]
-async fn labels_explains_a_machine_with_no_cluster() {
+async fn labels_explain_works_without_a_cluster() {
     let root = TempDir::new().unwrap();
-    furnish(root.path());
+    write_label_sources(root.path());
     let labels = async |flags: &[&str]| {
         let mut command = nodemark(&[
             "labels",
@@ -112,8 +112,8 @@ async fn labels_explains_a_machine_with_no_cluster() {
 }
 
 #[tokio::test]
-async fn explain_says_who_won_what_failed_and_what_is_someone_elses() {
-    let cluster = Cluster::lease().await;
+async fn explain_shows_the_winning_source_failed_matches_and_foreign_keys() {
+    let cluster = Cluster::acquire().await;
     let rules = "[{name: wins, labels: {a.io/zone: '@v.card.zone', b.io/denied: x}},
       {name: big, labels: {a.io/big: 'true'}, matchFeatures: [{feature: v.card, matchExpressions: {ports: {op: Ge, value: ['10']}}}]}]";
     cluster.put(&Object::rules("cards", rules)).await;
@@ -171,10 +171,10 @@ Warning: label b.io/denied is dropped: its namespace is in denyLabelNs
 
     master.admin(&["pause"]).await.ok();
     worker.report(&[]).await;
-    let going = "pending: it is to be removed, since nothing gives it any more";
-    assert_eq!(state(&master, "a.io/old").await, going);
+    let pending_removal = "pending: it is to be removed, since nothing gives it any more";
+    assert_eq!(state(&master, "a.io/old").await, pending_removal);
 
-    let mut report = worker.draft(&RawWorker::attributes([("", ""); 0]), &[]);
+    let mut report = worker.build_report(&RawWorker::attributes([("", ""); 0]), &[]);
     let unknown = Some(v1::set_reading::State::Unknown("it hangs".into()));
     report
         .sets
@@ -192,11 +192,11 @@ Warning: label b.io/denied is dropped: its namespace is in denyLabelNs
 }
 
 #[tokio::test]
-async fn a_worker_tells_where_its_labels_are_from_and_that_alone_writes_no_node() {
-    let cluster = Cluster::lease().await;
+async fn a_worker_reports_label_origins_and_a_changed_origin_patches_no_node() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
-    furnish(&host.root);
+    write_label_sources(&host.root);
     let mut command = host.command(&master);
     command.args(["--oneshot", "--config"]);
     run(command.arg(host.root.join("worker.yaml"))).await.ok();
@@ -204,7 +204,7 @@ async fn a_worker_tells_where_its_labels_are_from_and_that_alone_writes_no_node(
     assert_origins(async |key| explain(&master, "n0", key).await).await;
 
     let audit = cluster.audit().await;
-    host.features("rack=b2");
+    host.write_features("rack=b2");
     run(&mut command).await.ok();
     master.idle().await;
     let rack = explain(&master, "n0", "rack").await;

@@ -67,7 +67,7 @@ fn pod(limits: &Value) -> Value {
     json!({"metadata": {"name": "p"}, "spec": {"containers": containers}})
 }
 
-/// The spec as it would be stored, or why it would not.
+/// Creates the pod in a dry run. Returns its spec after admission, or the reason for the denial.
 async fn admit(cluster: &Cluster, namespace: &str, pod: &Value) -> Result<Value, String> {
     let path = format!("/api/v1/namespaces/{namespace}/pods?dryRun=All");
     match cluster.request("POST", &path, pod).await {
@@ -76,6 +76,8 @@ async fn admit(cluster: &Cluster, namespace: &str, pod: &Value) -> Result<Value,
     }
 }
 
+/// Waits until the pod is admitted with a limit of one of the resource `real`, and returns its
+/// spec.
 async fn until_granted(cluster: &Cluster, namespace: &str, pod: &Value, real: &str) -> Value {
     let count = |spec: Value| spec["containers"][0]["resources"]["limits"][real].clone();
     until_equal(real, &Ok(json!("1")), async || {
@@ -85,21 +87,21 @@ async fn until_granted(cluster: &Cluster, namespace: &str, pod: &Value, real: &s
     admit(cluster, namespace, pod).await.unwrap()
 }
 
-async fn until_denied(cluster: &Cluster, namespace: &str, pod: &Value, words: &str) {
-    until_equal("the denial", &Err(words.to_owned()), async || {
-        let verdict = admit(cluster, namespace, pod).await;
-        verdict.map_err(|said| {
-            if said.contains(words) {
-                words.into()
+async fn until_denied(cluster: &Cluster, namespace: &str, pod: &Value, expected_text: &str) {
+    until_equal("the denial", &Err(expected_text.to_owned()), async || {
+        let admitted = admit(cluster, namespace, pod).await;
+        admitted.map_err(|message| {
+            if message.contains(expected_text) {
+                expected_text.into()
             } else {
-                said
+                message
             }
         })
     })
     .await;
 }
 
-/// Calls the webhook as no API server would. Returns the whole reply.
+/// Posts a raw body to the webhook, bypassing the API server. Returns the whole HTTP response.
 async fn post(master: &Master, body: &[u8]) -> String {
     let mut roots = rustls::RootCertStore::empty();
     let ca = CertificateDer::pem_file_iter(&master.ca_file).unwrap();
@@ -128,12 +130,12 @@ async fn post(master: &Master, body: &[u8]) -> String {
 
 #[tokio::test]
 #[cfg_attr(any(no_cases, no_chart), ignore = "needs NODEMARK_CASES and helm")]
-async fn intels_demo_pods_get_their_real_names_only_where_and_while_the_mappings_are() {
+async fn intels_demo_pods_are_mutated_only_while_their_namespace_has_the_mappings() {
     let cases = cases();
     let read = |name: &str| yaml(&fs::read_to_string(cases.join("fpga").join(name)).unwrap());
     let ready = read("test-fpga-preprogrammed.yaml");
     let orchestrated = read("test-fpga-orchestrated.yaml");
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     add_namespace(&cluster, "demo").await;
     add_namespace(&cluster, "elsewhere").await;
     let mappings = cases.join("fpga/mappings-collection.yaml");
@@ -172,8 +174,8 @@ async fn intels_demo_pods_get_their_real_names_only_where_and_while_the_mappings
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn a_standby_follows_edits_refuses_what_is_wrong_and_holds_up_no_other_pod() {
-    let cluster = Cluster::lease().await;
+async fn a_standbys_webhook_follows_edits_denies_bad_pods_and_blocks_no_other_pod() {
+    let cluster = Cluster::acquire().await;
     add_namespace(&cluster, "team").await;
     let leader = Master::start(&cluster, &[LISTEN]).await;
     leader.until_metric("leader", 1).await;
@@ -205,7 +207,7 @@ async fn a_standby_follows_edits_refuses_what_is_wrong_and_holds_up_no_other_pod
         pod["spec"]["initContainers"][0]["name"] = "init".into();
         pod
     };
-    for (resources, words) in [
+    for (resources, expected_text) in [
         (
             json!({"limits": {ready: 2}, "requests": {ready: 1}}),
             "the request for",
@@ -217,8 +219,8 @@ async fn a_standby_follows_edits_refuses_what_is_wrong_and_holds_up_no_other_pod
             r#""fpga.intel.com/loaded" is in mode region and"#,
         ),
     ] {
-        let words = format!(r#"container "init": {words} "{ready}""#);
-        until_denied(&cluster, "team", &with_init(resources), &words).await;
+        let expected_text = format!(r#"container "init": {expected_text} "{ready}""#);
+        until_denied(&cluster, "team", &with_init(resources), &expected_text).await;
     }
 
     for (body, status) in [(b"{".to_vec(), "400"), (vec![b' '; 5 << 20], "413")] {
@@ -247,8 +249,8 @@ async fn a_standby_follows_edits_refuses_what_is_wrong_and_holds_up_no_other_pod
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn the_api_server_trusts_the_webhook_all_through_a_rotation_in_a_pause() {
-    let cluster = Cluster::lease().await;
+async fn the_api_server_trusts_the_webhook_throughout_a_ca_rotation_while_paused() {
+    let cluster = Cluster::acquire().await;
     add_namespace(&cluster, "rotating").await;
     let function = function("f", "af", NLB0);
     cluster.send("POST", &functions("rotating"), function).await;
@@ -281,7 +283,7 @@ async fn the_api_server_trusts_the_webhook_all_through_a_rotation_in_a_pause() {
 
 #[tokio::test]
 async fn no_review_is_answered_before_the_mappings_have_loaded() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/nodemark-master";
     let mut role = cluster.get(path).await;
     let all = role["rules"].clone();

@@ -1,4 +1,5 @@
-//! A worker's GPUs through faults, hangs and restarts. Its master never answers.
+//! The health of a worker's GPUs through faults, hangs and restarts. The master never answers in
+//! these tests.
 
 use std::{collections::BTreeMap, fs, net::TcpListener, path::PathBuf, time::Duration};
 
@@ -8,18 +9,18 @@ use tempfile::{TempDir, tempdir};
 use tokio::{process::Command, time::Instant};
 
 use crate::{
-    fake_nvml::{FakeNvml, Gpu, Machine, Mig, Profile, Trouble},
+    fake_nvml::{Failure, FakeNvml, Gpu, Machine, Mig, Profile},
     gpu_status::{gpu, status},
     support::{Output, Process, http_get, nodemark, run, until, until_equal},
 };
 
-struct Node {
+struct GpuMachine {
     root: TempDir,
     nvml: FakeNvml,
     master: TcpListener,
 }
 
-impl Node {
+impl GpuMachine {
     fn new(machine: Machine) -> Self {
         let root = tempdir().unwrap();
         let nvml = FakeNvml::install(root.path(), machine);
@@ -69,36 +70,38 @@ impl Worker {
         Self { process, port }
     }
 
-    /// Waits until just these resources are on offer, each with so many healthy and unhealthy devices.
-    async fn until_offers(&self, expected: &[(&str, [u32; 2])]) {
+    /// Waits until exactly these resources are advertised, each with these numbers of healthy and
+    /// unhealthy devices.
+    async fn until_advertises(&self, expected: &[(&str, [u32; 2])]) {
         let expected = expected
             .iter()
             .map(|&(name, counts)| (name.to_owned(), counts))
             .collect();
         until_equal("the devices on offer", &expected, async || {
-            let mut offers = BTreeMap::<_, [u32; 2]>::new();
+            let mut advertised = BTreeMap::<_, [u32; 2]>::new();
             let metrics = http_get(self.port, "/metrics").await.1;
             for line in metrics
                 .lines()
                 .filter(|line| line.contains("plugin_devices{") && line.contains("healthy"))
             {
                 let parts: Vec<_> = line.split(['"', ' ']).collect();
-                let counts = offers
+                let counts = advertised
                     .entry(parts[1].replace("nvidia.com/", ""))
                     .or_default();
                 counts[usize::from(parts[3] == "unhealthy")] = parts[5].parse().unwrap();
             }
-            offers.retain(|_, counts| *counts != [0, 0]);
-            offers
+            advertised.retain(|_, counts| *counts != [0, 0]);
+            advertised
         })
         .await;
     }
 
     async fn until_gpus(&self, healthy: u32, unhealthy: u32) {
-        self.until_offers(&[("gpu", [healthy, unhealthy])]).await;
+        self.until_advertises(&[("gpu", [healthy, unhealthy])])
+            .await;
     }
 
-    /// Each time that it took a device out of service: the device, and why.
+    /// The device and the reason for each time that the worker took a device out of service.
     fn outages(&self) -> Vec<(String, String)> {
         let log = self.process.log();
         let lines = log
@@ -113,8 +116,8 @@ impl Worker {
 }
 
 #[tokio::test]
-async fn a_gpu_that_falls_off_the_bus_leaves_seven_until_a_reboot_shows_it_gone() {
-    let mut node = Node::new(Machine::a100s(8));
+async fn a_gpu_that_falls_off_the_bus_stays_unhealthy_until_a_reboot_removes_it() {
+    let mut node = GpuMachine::new(Machine::a100s(8));
     let mut worker = node.start().await;
     worker.until_gpus(8, 0).await;
     let (gpus, lost) = (node.gpus(), node.nvml.uuid(3));
@@ -143,7 +146,7 @@ async fn a_gpu_that_falls_off_the_bus_leaves_seven_until_a_reboot_shows_it_gone(
 
 #[tokio::test]
 async fn a_fault_outlives_the_worker_until_a_clear_a_reset_or_a_reboot() {
-    let mut node = Node::new(Machine::a100s(4));
+    let mut node = GpuMachine::new(Machine::a100s(4));
     let mut worker = node.start().await;
     worker.until_gpus(4, 0).await;
     for (gpu, xid) in [(0, 94), (0, 13), (1, 48), (2, 119), (3, 95)] {
@@ -183,9 +186,9 @@ async fn a_fault_outlives_the_worker_until_a_clear_a_reset_or_a_reboot() {
 }
 
 #[tokio::test]
-async fn a_fault_reaches_every_replica_and_only_the_instance_that_it_names() {
+async fn a_fault_affects_every_replica_but_only_the_mig_instance_that_it_names() {
     let sliced = Gpu::a100(2).with_mig(&[Profile::G3_20GB; 2]);
-    let mut node = Node::new(Machine::new([Gpu::a100(0), Gpu::a100(1), sliced.clone()]));
+    let mut node = GpuMachine::new(Machine::new([Gpu::a100(0), Gpu::a100(1), sliced.clone()]));
     let config = node.root.path().join("config.yaml");
     fs::write(
         &config,
@@ -198,14 +201,14 @@ async fn a_fault_reaches_every_replica_and_only_the_instance_that_it_names() {
         .env("DP_DISABLE_HEALTHCHECKS", "119");
     let worker = Worker::start(&mut command).await;
     worker
-        .until_offers(&[("gpu", [6, 0]), ("mig-3g.20gb", [2, 0])])
+        .until_advertises(&[("gpu", [6, 0]), ("mig-3g.20gb", [2, 0])])
         .await;
 
     node.nvml.double_bit_ecc_error(0);
     node.nvml.mig_xid(2, 0, 119);
     node.nvml.mig_xid(2, 1, 95);
     worker
-        .until_offers(&[("gpu", [3, 3]), ("mig-3g.20gb", [1, 1])])
+        .until_advertises(&[("gpu", [3, 3]), ("mig-3g.20gb", [1, 1])])
         .await;
     assert!(
         worker
@@ -215,31 +218,31 @@ async fn a_fault_reaches_every_replica_and_only_the_instance_that_it_names() {
     );
     node.nvml.xid(2, 120);
     worker
-        .until_offers(&[("gpu", [3, 3]), ("mig-3g.20gb", [0, 2])])
+        .until_advertises(&[("gpu", [3, 3]), ("mig-3g.20gb", [0, 2])])
         .await;
 
     node.clear(&[&sliced.uuid]).await.ok();
     worker
-        .until_offers(&[("gpu", [3, 3]), ("mig-3g.20gb", [2, 0])])
+        .until_advertises(&[("gpu", [3, 3]), ("mig-3g.20gb", [2, 0])])
         .await;
 }
 
 #[tokio::test]
 async fn while_nvml_hangs_all_gpus_are_unhealthy_and_the_inventory_stays() {
-    let mut node = Node::new(Machine::a100s(2));
+    let mut node = GpuMachine::new(Machine::a100s(2));
     let mut worker = node.start().await;
     worker.until_gpus(2, 0).await;
     let gpus = node.gpus();
     node.nvml
-        .change(|machine| machine.trouble = [("MemoryInfo", Trouble::Stick)].into());
+        .change(|machine| machine.failures = [("MemoryInfo", Failure::HangForever)].into());
     worker.until_gpus(0, 2).await;
-    // A probe that hangs does not keep an Xid from being heard.
+    // Xids are still received while a probe hangs.
     node.nvml.xid(1, 119);
     let is_recorded = async || node.file("gpu-faults.json").exists();
     until("the fault is recorded", is_recorded).await;
     assert!(node.clear(&[]).await.ok().contains("Xid 119"));
-    // The calls that are stuck stay so: this takes a new helper.
-    node.nvml.change(|machine| machine.trouble.clear());
+    // The calls that hang never return, so recovery needs a new helper process.
+    node.nvml.change(|machine| machine.failures.clear());
     worker.until_gpus(2, 0).await;
     until("the old helper is gone", async || {
         node.nvml.holders().len() == 1
@@ -248,35 +251,35 @@ async fn while_nvml_hangs_all_gpus_are_unhealthy_and_the_inventory_stays() {
 
     worker.process.kill().await;
     node.nvml
-        .change(|machine| machine.trouble = [("Init", Trouble::Hang)].into());
+        .change(|machine| machine.failures = [("Init", Failure::Hang)].into());
     let worker = node.start().await;
     worker.until_gpus(0, 2).await;
     assert_eq!(worker.outages()[0].1, "NVML does not answer");
     assert_eq!(node.gpus(), gpus);
-    node.nvml.change(|machine| machine.trouble.clear());
+    node.nvml.change(|machine| machine.failures.clear());
     worker.until_gpus(2, 0).await;
 }
 
 #[tokio::test]
 async fn a_slow_start_of_nvml_takes_no_gpu_out_of_service() {
-    let mut node = Node::new(Machine::a100s(2));
+    let mut node = GpuMachine::new(Machine::a100s(2));
     let mut worker = node.start().await;
     worker.until_gpus(2, 0).await;
     worker.process.kill().await;
-    (node.nvml).change(|machine| machine.trouble = [("Init", Trouble::Hang)].into());
+    (node.nvml).change(|machine| machine.failures = [("Init", Failure::Hang)].into());
     let worker = node.start().await;
-    // The report does not wait for NVML, but the offer does.
+    // The report does not wait for NVML, but the device plugin does.
     worker.process.until_logged("as they were last seen").await;
-    worker.until_offers(&[]).await;
-    node.nvml.change(|machine| machine.trouble.clear());
+    worker.until_advertises(&[]).await;
+    node.nvml.change(|machine| machine.failures.clear());
     worker.until_gpus(2, 0).await;
     assert_eq!(worker.outages(), []);
 }
 
 #[tokio::test]
 async fn gpus_are_served_in_a_sandbox_that_shows_no_pci_device_and_has_no_events() {
-    let mut node = Node::new(Machine::a100s(1));
-    (node.nvml).change(|machine| machine.trouble = [("EventSetCreate", Trouble::UNKNOWN)].into());
+    let mut node = GpuMachine::new(Machine::a100s(1));
+    (node.nvml).change(|machine| machine.failures = [("EventSetCreate", Failure::UNKNOWN)].into());
     fs::remove_dir_all(node.root.path().join("sys/bus/pci")).unwrap();
     let worker = node.start().await;
     worker.until_gpus(1, 0).await;
@@ -284,8 +287,8 @@ async fn gpus_are_served_in_a_sandbox_that_shows_no_pci_device_and_has_no_events
 }
 
 #[tokio::test]
-async fn gpus_are_served_whatever_pci_labels_are_called() {
-    let node = Node::new(Machine::a100s(1));
+async fn gpus_are_served_whatever_the_pci_label_config_is() {
+    let node = GpuMachine::new(Machine::a100s(1));
     let config = node.root.path().join("worker.yaml");
     let fields = "sources: {pci: {deviceLabelFields: [device], deviceClassWhitelist: ['02']}}";
     fs::write(&config, fields).unwrap();
@@ -295,7 +298,7 @@ async fn gpus_are_served_whatever_pci_labels_are_called() {
 
 #[tokio::test]
 async fn gkes_driver_is_found_where_gke_puts_it() {
-    let node = Node::new(Machine::a100s(1));
+    let node = GpuMachine::new(Machine::a100s(1));
     let driver = node.root.path().join("home/kubernetes/bin/nvidia");
     fs::create_dir_all(&driver).unwrap();
     fs::rename(node.root.path().join("usr/lib64"), driver.join("lib64")).unwrap();
@@ -304,13 +307,13 @@ async fn gkes_driver_is_found_where_gke_puts_it() {
 }
 
 #[tokio::test]
-async fn one_hung_gpu_costs_no_other_even_if_it_hangs_each_new_helper() {
-    let mut node = Node::new(Machine::a100s(8));
+async fn one_hung_gpu_leaves_the_others_healthy_even_if_it_hangs_each_new_helper() {
+    let mut node = GpuMachine::new(Machine::a100s(8));
     let worker = node.start().await;
     worker.until_gpus(8, 0).await;
     node.nvml.change(|machine| {
-        machine.gpus[5].trouble.insert("*", Trouble::Stick);
-        machine.trouble.insert("Init", Trouble::Hang);
+        machine.gpus[5].failures.insert("*", Failure::HangForever);
+        machine.failures.insert("Init", Failure::Hang);
     });
     worker.until_gpus(7, 1).await;
     until("another helper is tried", async || {
@@ -318,8 +321,8 @@ async fn one_hung_gpu_costs_no_other_even_if_it_hangs_each_new_helper() {
     })
     .await;
     node.nvml.change(|machine| {
-        machine.gpus[5].trouble.clear();
-        machine.trouble.clear();
+        machine.gpus[5].failures.clear();
+        machine.failures.clear();
     });
     worker.until_gpus(8, 0).await;
     assert_eq!(
@@ -329,13 +332,13 @@ async fn one_hung_gpu_costs_no_other_even_if_it_hangs_each_new_helper() {
 }
 
 #[tokio::test]
-async fn a_new_helper_that_waits_for_one_hung_gpu_costs_no_other() {
-    let mut node = Node::new(Machine::a100s(2));
+async fn a_new_helper_that_waits_for_one_hung_gpu_leaves_the_others_healthy() {
+    let mut node = GpuMachine::new(Machine::a100s(2));
     let worker = node.start().await;
     worker.until_gpus(2, 0).await;
-    (node.nvml).change(|machine| machine.gpus[1].trouble = [("*", Trouble::Stick)].into());
+    (node.nvml).change(|machine| machine.gpus[1].failures = [("*", Failure::HangForever)].into());
     kill_process(Pid::from_raw(node.nvml.holders()[0]).unwrap(), Signal::KILL).unwrap();
-    // This comes only when the first round is over.
+    // This is logged only after the helper's first round of probes.
     worker
         .process
         .until_logged("GPU 1: a call into NVML hangs")
@@ -346,9 +349,9 @@ async fn a_new_helper_that_waits_for_one_hung_gpu_costs_no_other() {
 }
 
 #[tokio::test]
-async fn a_helper_that_dies_or_a_query_that_fails_goes_unnoticed() {
+async fn a_killed_helper_or_a_failed_query_changes_neither_health_nor_inventory() {
     let fabric = Some((0xab << 120 | 0xcd, 7));
-    let mut node = Node::new(Machine::a100s(3));
+    let mut node = GpuMachine::new(Machine::a100s(3));
     node.nvml.change(|machine| machine.gpus[0].fabric = fabric);
     let worker = node.start().await;
     worker.until_gpus(3, 0).await;
@@ -373,7 +376,7 @@ async fn a_helper_that_dies_or_a_query_that_fails_goes_unnoticed() {
             "MinorNumber",
             "NvLinkState",
         ] {
-            machine.trouble.insert(call, Trouble::UNKNOWN);
+            machine.failures.insert(call, Failure::UNKNOWN);
         }
     });
     kill_process(Pid::from_raw(node.nvml.holders()[0]).unwrap(), Signal::KILL).unwrap();
@@ -386,10 +389,10 @@ async fn a_helper_that_dies_or_a_query_that_fails_goes_unnoticed() {
 }
 
 #[tokio::test]
-async fn gpus_a_driver_and_mig_layouts_that_come_later_are_noticed_within_ten_seconds() {
-    let mut node = Node::new(Machine::new([]));
+async fn a_new_driver_gpu_or_mig_layout_is_noticed_within_ten_seconds() {
+    let mut node = GpuMachine::new(Machine::new([]));
     node.nvml
-        .change(|machine| machine.trouble = [("Init", Trouble::NO_DRIVER)].into());
+        .change(|machine| machine.failures = [("Init", Failure::NO_DRIVER)].into());
     let worker = node.start().await;
     node.nvml.change(|machine| machine.gpus.push(Gpu::a100(0)));
     until("NVML is tried twice", async || {
@@ -397,17 +400,17 @@ async fn gpus_a_driver_and_mig_layouts_that_come_later_are_noticed_within_ten_se
     })
     .await;
 
-    let mut notices = async |change: fn(&mut Machine), offers: &[(&str, [u32; 2])]| {
+    let mut notices = async |change: fn(&mut Machine), advertised: &[(&str, [u32; 2])]| {
         node.nvml.change(change);
         let start = Instant::now();
-        worker.until_offers(offers).await;
+        worker.until_advertises(advertised).await;
         assert!(
             start.elapsed() < Duration::from_secs(10),
-            "{offers:?} took {:?}",
+            "{advertised:?} took {:?}",
             start.elapsed()
         );
     };
-    notices(|machine| machine.trouble.clear(), &[("gpu", [1, 0])]).await;
+    notices(|machine| machine.failures.clear(), &[("gpu", [1, 0])]).await;
     notices(
         |machine| {
             machine
@@ -442,8 +445,8 @@ async fn gpus_a_driver_and_mig_layouts_that_come_later_are_noticed_within_ten_se
 }
 
 #[tokio::test]
-async fn no_trouble_with_the_fault_file_puts_a_gpu_back_in_service() {
-    let mut node = Node::new(Machine::a100s(3));
+async fn a_damaged_or_newer_fault_file_puts_no_gpu_back_in_service() {
+    let mut node = GpuMachine::new(Machine::a100s(3));
     let (first, second) = (node.start().await, node.start().await);
     for worker in [&first, &second] {
         worker.until_gpus(3, 0).await;
@@ -453,7 +456,7 @@ async fn no_trouble_with_the_fault_file_puts_a_gpu_back_in_service() {
         worker.until_gpus(2, 1).await;
     }
     let file = node.file("gpu-faults.json");
-    // As every writer must, or a worker could put its own file in this one's place.
+    // Take the lock as every writer must, or a worker could overwrite this file with its own.
     let replace = |content: &str| {
         let lock = fs::File::create(node.file("gpu-faults.lock")).unwrap();
         lock.lock().unwrap();
@@ -461,9 +464,9 @@ async fn no_trouble_with_the_fault_file_puts_a_gpu_back_in_service() {
         fs::rename(node.file("draft"), &file).unwrap();
     };
     replace("{\"version\": 1, \"faults\": [{");
-    let is_mended =
+    let is_repaired =
         async || fs::read_to_string(&file).is_ok_and(|text| text.contains("\"xid\": 48"));
-    until("the file is written anew", is_mended).await;
+    until("the file is written anew", is_repaired).await;
     let shown = status(node.root.path()).await;
     assert_eq!(shown["faults"].as_array().unwrap().len(), 1);
     assert!(
@@ -487,8 +490,8 @@ async fn no_trouble_with_the_fault_file_puts_a_gpu_back_in_service() {
 }
 
 #[tokio::test]
-async fn for_labels_alone_nvml_is_open_only_while_it_is_read() {
-    let mut node = Node::new(Machine::a100s(1));
+async fn in_labels_only_mode_nvml_is_open_only_while_it_is_read() {
+    let mut node = GpuMachine::new(Machine::a100s(1));
     let worker = Worker::start(node.command().arg("--nvidia-labels-only")).await;
     for count in [1, 2] {
         node.nvml.change(|machine| *machine = Machine::a100s(count));

@@ -1,4 +1,4 @@
-//! What the GPUs come to in the cluster: labels, a feature set, and Events.
+//! How GPUs show in the cluster: as labels, a feature set, and Events.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use crate::{
-    fake_nvml::{FakeNvml, Machine, Trouble},
+    fake_nvml::{Failure, FakeNvml, Machine},
     support::{
         Cluster, Host, Master, Object, Process, feature, http_get, nodemark, run, until,
         until_equal,
@@ -26,7 +26,7 @@ struct GpuNode {
 
 impl GpuNode {
     async fn new(gpus: u8) -> Self {
-        let cluster = Cluster::lease().await;
+        let cluster = Cluster::acquire().await;
         let master = Master::start(&cluster, &[]).await;
         let host = Host::new(&cluster, "n0").await;
         let nvml = FakeNvml::install(&host.root, Machine::a100s(gpus));
@@ -38,14 +38,14 @@ impl GpuNode {
         }
     }
 
-    /// The library is found under the host's root, and no flag names the plugin.
+    /// A worker with the default plugins, which has to find the library under the host's root.
     fn command(&self) -> Command {
         let mut command = self.host.command(&self.master);
         command.env_remove("NODEMARK_PLUGINS");
         command
     }
 
-    /// With a folder of configs: `default`, and `shared`, which has four replicas.
+    /// A worker with a folder of named configs: `default`, and `shared`, which has four replicas.
     fn with_named_configs(&self) -> Command {
         self.host.write("configs/default", "version: v1");
         self.host.write("configs/shared", &sharing(4));
@@ -64,7 +64,7 @@ impl GpuNode {
         self.cluster.until_label("n0", key, value).await;
     }
 
-    /// Each value that the label has had since that version of the Node.
+    /// Each value that the label has had since this `resourceVersion` of the Node.
     async fn values_since(&self, version: &Value, key: &str) -> Vec<String> {
         let version = version.as_str().unwrap();
         let path = format!("/api/v1/nodes?watch=1&timeoutSeconds=1&resourceVersion={version}");
@@ -87,16 +87,16 @@ impl GpuNode {
         self.cluster.patch_node("n0", patch).await;
     }
 
-    async fn until_warned(&self, words: &str) {
-        until(&format!("the status has {words:?}"), async || {
+    async fn until_warned(&self, expected_text: &str) {
+        until(&format!("the status has {expected_text:?}"), async || {
             self.master.status().await["warnings"]
                 .to_string()
-                .contains(words)
+                .contains(expected_text)
         })
         .await;
     }
 
-    /// Each as `TYPE MESSAGE`.
+    /// Waits for `count` Events with this reason, and returns each as `TYPE MESSAGE`.
     async fn until_events(&self, reason: &str, count: usize) -> Vec<String> {
         let events = async || self.cluster.events(reason).await;
         until_equal(reason, &count, async || events().await.len()).await;
@@ -113,7 +113,7 @@ fn sharing(replicas: u32) -> String {
 }
 
 #[tokio::test]
-async fn gpus_become_labels_that_no_restart_moves_even_when_nvml_has_gone() {
+async fn gpu_labels_do_not_change_across_restarts_even_when_nvml_is_unavailable() {
     let mut node = GpuNode::new(2).await;
     let rule = "[{name: big, labels: {big: 'true'}, matchFeatures: [{feature: nvidia.gpu,
         matchExpressions: {memory: {op: Gt, value: ['40000']}}}]}]";
@@ -124,7 +124,7 @@ async fn gpus_become_labels_that_no_restart_moves_even_when_nvml_has_gone() {
     assert_eq!(labels["nvidia.com/gpu.product"], "NVIDIA-A100-SXM4-40GB");
     assert_eq!(labels["nvidia.com/gpu.count"], "2");
 
-    // A timestamp made afresh would now differ.
+    // Wait until a newly generated timestamp would differ from the label.
     let stamp: i64 = labels[TIMESTAMP].parse().unwrap();
     let is_later = async || jiff::Timestamp::now().as_second() > stamp;
     until("the clock has moved", is_later).await;
@@ -132,7 +132,7 @@ async fn gpus_become_labels_that_no_restart_moves_even_when_nvml_has_gone() {
     worker.kill().await;
     run(node.command().arg("--oneshot")).await.ok();
     node.master.idle().await;
-    (node.nvml).change(|it| it.trouble.extend([("Init", Trouble::NO_DRIVER)]));
+    (node.nvml).change(|it| it.failures.extend([("Init", Failure::NO_DRIVER)]));
     node.master.restart().await;
     let _worker = Process::start(&mut node.command());
     node.master.until_metric("unhealthy_devices", 2).await;
@@ -140,15 +140,15 @@ async fn gpus_become_labels_that_no_restart_moves_even_when_nvml_has_gone() {
     assert_eq!(audit.nodes().await, [""; 0]);
 
     // The saved inventory counts as known, so other labels still come and go.
-    node.host.features("passing");
+    node.host.write_features("passing");
     node.until_label(&feature("passing"), Some("true")).await;
-    node.host.features("");
+    node.host.write_features("");
     node.until_label(&feature("passing"), None).await;
     assert_eq!(node.gpu_labels().await, labels);
 }
 
 #[tokio::test]
-async fn what_gfd_left_stands_until_nvml_answers_and_then_never_again() {
+async fn gfds_leftover_labels_stay_until_nvml_answers_and_are_then_ignored() {
     let mut node = GpuNode::new(1).await;
     let stale = "labels: {nvidia.com/gpu.count: '7', nvidia.com/mig-1g.5gb.count: '7'}";
     let object = Object::features("gpu-operator", "nvidia-features-for-n0", "n0", stale);
@@ -159,15 +159,15 @@ async fn what_gfd_left_stands_until_nvml_answers_and_then_never_again() {
         "nvidia.com/gpu.family=old\nnvidia.com/mig.strategy=mixed",
     );
     node.host
-        .features("nvidia.com/gpu.workload.config=container");
-    (node.nvml).change(|it| it.trouble.extend([("Init", Trouble::NO_DRIVER)]));
+        .write_features("nvidia.com/gpu.workload.config=container");
+    (node.nvml).change(|it| it.failures.extend([("Init", Failure::NO_DRIVER)]));
     let worker = Process::start(&mut node.command());
     worker.until_logged("the driver is not loaded").await;
     node.until_label("nvidia.com/gpu.family", Some("old")).await;
     assert_eq!(node.gpu_labels().await["nvidia.com/gpu.count"], "7");
     node.until_warned("nvidia.gpu is unknown").await;
 
-    node.nvml.change(|it| it.trouble.clear());
+    node.nvml.change(|it| it.failures.clear());
     node.until_label("nvidia.com/gpu.count", Some("1")).await;
     let labels = node.gpu_labels().await;
     assert_eq!(labels["nvidia.com/gpu.family"], "ampere");
@@ -177,22 +177,22 @@ async fn what_gfd_left_stands_until_nvml_answers_and_then_never_again() {
 }
 
 #[tokio::test]
-async fn labels_are_not_made_of_only_some_of_the_gpus() {
+async fn gpu_labels_wait_until_every_gpu_has_answered() {
     let mut node = GpuNode::new(2).await;
     let start = node.cluster.node("n0").await["metadata"]["resourceVersion"].take();
-    (node.nvml).change(|it| it.gpus[1].trouble.extend([("*", Trouble::UNKNOWN)]));
+    (node.nvml).change(|it| it.gpus[1].failures.extend([("*", Failure::UNKNOWN)]));
     let worker = Process::start(&mut node.command());
     worker.until_logged("only 1 have ever answered").await;
     worker.until_logged(r#""healthy":1"#).await;
     node.until_warned("nvidia.gpu is unknown").await;
-    node.nvml.change(|it| it.gpus[1].trouble.clear());
+    node.nvml.change(|it| it.gpus[1].failures.clear());
     let count = "nvidia.com/gpu.count";
     node.until_label(count, Some("2")).await;
     assert_eq!(node.values_since(&start, count).await, ["2"]);
 }
 
 #[tokio::test]
-async fn the_nodes_label_picks_a_config_which_is_remembered() {
+async fn a_node_label_selects_a_config_and_the_worker_remembers_it() {
     let mut node = GpuNode::new(1).await;
     node.choose(Some("shared")).await;
     let start = node.cluster.node("n0").await["metadata"]["resourceVersion"].take();
@@ -200,7 +200,7 @@ async fn the_nodes_label_picks_a_config_which_is_remembered() {
     node.until_label(REPLICAS, Some("4")).await;
     node.choose(None).await;
     node.until_label(REPLICAS, Some("1")).await;
-    // The default config did not show on the way to the chosen one.
+    // The default config was never in force before the chosen one.
     assert_eq!(node.values_since(&start, REPLICAS).await, ["4", "1"]);
     node.choose(Some("shared")).await;
     node.until_label(REPLICAS, Some("4")).await;
@@ -216,7 +216,7 @@ async fn the_nodes_label_picks_a_config_which_is_remembered() {
         .await;
     };
     until_metric(r#"resource="nvidia.com/gpu",health="healthy"} 4"#).await;
-    node.master.revive().await;
+    node.master.start_again().await;
 
     node.host.write("configs/shared", &sharing(6));
     node.until_label(REPLICAS, Some("6")).await;
@@ -235,7 +235,7 @@ async fn the_nodes_label_picks_a_config_which_is_remembered() {
 }
 
 #[tokio::test]
-async fn a_first_oneshot_reports_by_the_config_that_the_node_picks() {
+async fn a_first_oneshot_run_uses_the_config_that_the_node_selects() {
     let node = GpuNode::new(1).await;
     node.choose(Some("shared")).await;
     run(node.with_named_configs().arg("--oneshot")).await.ok();
@@ -243,7 +243,7 @@ async fn a_first_oneshot_reports_by_the_config_that_the_node_picks() {
 }
 
 #[tokio::test]
-async fn a_change_of_health_is_one_event_even_if_the_master_was_away() {
+async fn a_health_change_is_one_event_even_if_the_master_was_down() {
     let mut node = GpuNode::new(2).await;
     let _worker = Process::start(&mut node.command());
     node.until_label("nvidia.com/gpu.count", Some("2")).await;
@@ -251,11 +251,11 @@ async fn a_change_of_health_is_one_event_even_if_the_master_was_away() {
 
     node.master.process.kill().await;
     node.nvml.xid(1, 48);
-    node.master.revive().await;
-    let told = &node.until_events("DeviceUnhealthy", 1).await[0];
+    node.master.start_again().await;
+    let event = &node.until_events("DeviceUnhealthy", 1).await[0];
     assert!(
-        told.starts_with("Warning Xid 48") && told.ends_with(&uuid),
-        "{told}"
+        event.starts_with("Warning Xid 48") && event.ends_with(&uuid),
+        "{event}"
     );
     node.until_warned(&format!("{uuid} is out of service"))
         .await;
@@ -264,10 +264,10 @@ async fn a_change_of_health_is_one_event_even_if_the_master_was_away() {
 
     let mut clear = nodemark(&["gpu", "clear", "--host-root"]);
     run(clear.arg(&node.host.root)).await.ok();
-    let told = &node.until_events("DeviceHealthy", 1).await[0];
+    let event = &node.until_events("DeviceHealthy", 1).await[0];
     assert!(
-        told.starts_with("Normal") && told.ends_with(&uuid),
-        "{told}"
+        event.starts_with("Normal") && event.ends_with(&uuid),
+        "{event}"
     );
     node.master.until_metric("unhealthy_devices", 0).await;
     node.until_events("DeviceUnhealthy", 1).await;
@@ -331,7 +331,7 @@ async fn the_offline_commands_see_gpus_and_a_bad_config_names_its_key() {
 
     let bad = "flags:\n  migStrategy: some";
     for command in [&["labels"][..], &["worker", "--node-name=n0"]] {
-        let words = ["nvidia.yaml:2", "flags.migStrategy"];
-        offline(command, bad).await.fails(1, &words);
+        let expected_text = ["nvidia.yaml:2", "flags.migStrategy"];
+        offline(command, bad).await.fails(1, &expected_text);
     }
 }

@@ -7,7 +7,7 @@ use tempfile::{TempDir, tempdir};
 use tokio::process::Command;
 
 use crate::{
-    fake_nvml::{FakeNvml, Gpu, Machine, Profile, Trouble},
+    fake_nvml::{Failure, FakeNvml, Gpu, Machine, Profile},
     support::{nodemark, run, until},
 };
 
@@ -63,7 +63,7 @@ async fn status_lists_gpus_and_mig_devices_and_leaves_nothing_behind() {
 }
 
 #[tokio::test]
-async fn nvml_is_left_alone_without_a_gpu_for_it_unless_a_library_is_given() {
+async fn nvml_is_not_loaded_without_a_usable_gpu_unless_a_library_is_given() {
     let passed_through = Gpu {
         driver: "vfio-pci",
         ..Gpu::a100(0)
@@ -73,8 +73,8 @@ async fn nvml_is_left_alone_without_a_gpu_for_it_unless_a_library_is_given() {
         ..Gpu::a100(1)
     };
     let (root, nvml) = node(Machine::new([passed_through, sound_card]));
-    let said = run(&mut gpu(root.path(), &["status"])).await.ok();
-    assert_eq!(said, "This machine has no NVIDIA GPU.\n");
+    let stdout = run(&mut gpu(root.path(), &["status"])).await.ok();
+    assert_eq!(stdout, "This machine has no NVIDIA GPU.\n");
     assert_eq!(nvml.openers(), [0; 0]);
 
     let mut command = gpu(root.path(), &["status"]);
@@ -104,7 +104,7 @@ async fn the_library_is_found_through_absolute_links_and_on_the_loaders_path() {
 }
 
 #[tokio::test]
-async fn a_driver_that_lacks_the_newer_functions_still_serves() {
+async fn a_driver_that_lacks_the_newer_functions_still_works() {
     let (root, nvml) = node(Machine::a100s(2));
     nvml.remove_symbols(&[
         "nvmlDeviceGetMigMode",
@@ -131,11 +131,11 @@ async fn when_nvml_cannot_be_used_the_gpus_are_unknown_and_the_cause_is_named() 
     status()
         .await
         .fails(1, &["unknown", "GpuInstanceById", "privileged"]);
-    nvml.change(|machine| machine.trouble = [("Init", Trouble::Crash)].into());
+    nvml.change(|machine| machine.failures = [("Init", Failure::Crash)].into());
     status()
         .await
         .fails(1, &["the helper ended with exit status: 70"]);
-    nvml.change(|machine| machine.trouble = [("Init", Trouble::NO_DRIVER)].into());
+    nvml.change(|machine| machine.failures = [("Init", Failure::NO_DRIVER)].into());
     status().await.fails(1, &["the driver is not loaded"]);
 
     fs::write(nvml.library(), "not a library").unwrap();
@@ -153,21 +153,21 @@ async fn when_nvml_cannot_be_used_the_gpus_are_unknown_and_the_cause_is_named() 
 }
 
 #[tokio::test]
-async fn one_bad_gpu_does_not_take_the_others_with_it() {
+async fn one_bad_gpu_does_not_hide_the_others() {
     let (root, mut nvml) = node(Machine::a100s(6));
     nvml.change(|machine| {
-        machine.gpus[0].trouble.insert("*", Trouble::Stick);
-        machine.gpus[1].trouble.insert("*", Trouble::LOST);
+        machine.gpus[0].failures.insert("*", Failure::HangForever);
+        machine.gpus[1].failures.insert("*", Failure::LOST);
         machine.gpus[2]
-            .trouble
-            .insert("RegisterEvents", Trouble::UNKNOWN);
+            .failures
+            .insert("RegisterEvents", Failure::UNKNOWN);
         machine.gpus[3].recovery_action = Some(1);
         machine.gpus[4]
-            .trouble
-            .insert("RegisterEvents", Trouble::NOT_SUPPORTED);
+            .failures
+            .insert("RegisterEvents", Failure::NOT_SUPPORTED);
         machine.gpus[5]
-            .trouble
-            .insert("GpuFabricInfo", Trouble::UNKNOWN);
+            .failures
+            .insert("GpuFabricInfo", Failure::UNKNOWN);
     });
     let status = status(root.path()).await;
     assert_eq!(column(&status, "index"), json!(["2", "3", "4", "5"]));
@@ -191,7 +191,7 @@ async fn one_bad_gpu_does_not_take_the_others_with_it() {
 
 #[tokio::test]
 #[ignore = "needs an NVIDIA GPU, its driver and nvidia-smi"]
-async fn real_gpus_are_as_nvidia_smi_says() {
+async fn real_gpus_match_nvidia_smi() {
     let smi = async |arguments: &[&str]| run(Command::new("nvidia-smi").args(arguments)).await.ok();
     let state = tempdir().unwrap();
     let mut command = gpu(Path::new("/"), &["status", "-o", "json"]);

@@ -1,4 +1,5 @@
-//! Promise: of several masters only the leader writes, and another takes over when it goes.
+//! Promise: of several masters only the leader writes, and a standby takes over when the leader
+//! stops.
 
 use std::time::Duration;
 
@@ -14,7 +15,12 @@ fn rule(value: &str) -> Object {
     Object::rules("r", &rules)
 }
 
-async fn reporting(cluster: &Cluster, master: &Master, node: &str, value: &str) -> RawWorker {
+async fn connect_and_report(
+    cluster: &Cluster,
+    master: &Master,
+    node: &str,
+    value: &str,
+) -> RawWorker {
     let token = cluster.worker_token(node).await;
     let worker = RawWorker::connect(master.channel().await, node, &token).await;
     let mut worker = worker.unwrap();
@@ -23,8 +29,8 @@ async fn reporting(cluster: &Cluster, master: &Master, node: &str, value: &str) 
 }
 
 #[tokio::test]
-async fn a_standby_names_the_leader_queues_nothing_and_takes_over_with_the_pause() {
-    let cluster = Cluster::lease().await;
+async fn a_standby_redirects_to_the_leader_queues_nothing_and_inherits_the_pause() {
+    let cluster = Cluster::acquire().await;
     let mut first = Master::start(&cluster, &[]).await;
     let second = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &first, "n0").await;
@@ -40,7 +46,7 @@ async fn a_standby_names_the_leader_queues_nothing_and_takes_over_with_the_pause
         &first.address
     );
 
-    // What comes and goes must leave nothing behind in a standby that runs for days.
+    // A standby may run for days, so short-lived objects must leave nothing in its queue.
     let sets = "{features: {attributes: {a.b: {elements: {c: d}}}}}";
     for index in 0..20 {
         let name = format!("brief-{index}");
@@ -58,13 +64,16 @@ async fn a_standby_names_the_leader_queues_nothing_and_takes_over_with_the_pause
     let holder = cluster.get(LEASE).await["spec"]["holderIdentity"].take();
     second.until_metric("leader", 1).await;
     let successor = cluster.get(LEASE).await["spec"]["holderIdentity"].take();
-    assert!(holder.is_null() || holder == successor, "it let go");
+    assert!(
+        holder.is_null() || holder == successor,
+        "the old leader kept the Lease"
+    );
     let status = second.status().await;
     assert_eq!(
         (&status["pauseReason"], &status["silent"]),
         (&json!("night"), &json!(1))
     );
-    let _worker = reporting(&cluster, &second, "n0", "a").await;
+    let _worker = connect_and_report(&cluster, &second, "n0", "a").await;
     second.admin(&["resume"]).await.ok();
     second.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
@@ -72,7 +81,7 @@ async fn a_standby_names_the_leader_queues_nothing_and_takes_over_with_the_pause
 
 #[tokio::test]
 async fn a_leader_frozen_past_its_lease_starts_no_write_and_forgets_its_reports() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let first = Master::launch(&cluster, &proxy.kubeconfig, &["--parallelism=1"]).await;
     first.until_ready().await;
@@ -80,7 +89,7 @@ async fn a_leader_frozen_past_its_lease_starts_no_write_and_forgets_its_reports(
     let mut workers = Vec::new();
     for node in ["n0", "n1", "n2"] {
         cluster.add_node(node).await;
-        workers.push(reporting(&cluster, &first, node, "old").await);
+        workers.push(connect_and_report(&cluster, &first, node, "old").await);
         (cluster.until_label(node, &feature("gpu"), Some("old"))).await;
     }
     // One write is in flight, and two wait in the queue.
@@ -92,8 +101,11 @@ async fn a_leader_frozen_past_its_lease_starts_no_write_and_forgets_its_reports(
     proxy.open();
 
     second.until_metric("leader", 1).await;
-    assert!(frozen.elapsed() > Duration::from_secs(10), "it waited");
-    let _worker = reporting(&cluster, &second, "n2", "new").await;
+    assert!(
+        frozen.elapsed() > Duration::from_secs(10),
+        "the standby did not wait for the Lease to expire"
+    );
+    let _worker = connect_and_report(&cluster, &second, "n2", "new").await;
     (cluster.until_label("n2", &feature("gpu"), Some("new"))).await;
 
     first.process.signal(Signal::CONT);
@@ -101,7 +113,7 @@ async fn a_leader_frozen_past_its_lease_starts_no_write_and_forgets_its_reports(
     let end = workers[2].next_ack().await.unwrap_err();
     assert_eq!(end.code(), Code::Unavailable, "{end}");
 
-    // Leading again, it must not take n2 back to the report that it once held.
+    // When the first master leads again, it must not revert n2 to the report that it had before.
     let audit = cluster.audit().await;
     second.process.terminate();
     first.until_metric("leader", 1).await;
@@ -112,29 +124,29 @@ async fn a_leader_frozen_past_its_lease_starts_no_write_and_forgets_its_reports(
 
 #[tokio::test]
 async fn a_new_leader_lists_the_rules_again_before_it_writes() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let first = Master::start(&cluster, &[]).await;
-    // The standby's watch of rules never brings anything.
+    // The standby's watch of rules never delivers an event.
     let proxy = Proxy::start(&cluster).await;
     proxy.hold("GET /apis/nfd.k8s-sigs.io/v1alpha1/nodefeaturerules?&watch=true");
     let second = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     proxy.until_held(1).await;
     cluster.add_node("n0").await;
-    let _worker = reporting(&cluster, &first, "n0", "a").await;
+    let _worker = connect_and_report(&cluster, &first, "n0", "a").await;
     cluster.put(&rule("a")).await;
     (cluster.until_label("n0", &feature("ruled"), Some("a"))).await;
 
     let audit = cluster.audit().await;
     first.process.terminate();
     second.until_metric("leader", 1).await;
-    let _worker = reporting(&cluster, &second, "n0", "a").await;
+    let _worker = connect_and_report(&cluster, &second, "n0", "a").await;
     second.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
 }
 
 #[tokio::test]
-async fn a_deleted_lease_is_made_again_by_its_holder() {
-    let cluster = Cluster::lease().await;
+async fn a_deleted_lease_is_recreated_by_its_holder() {
+    let cluster = Cluster::acquire().await;
     let first = Master::start(&cluster, &[]).await;
     let second = Master::start(&cluster, &[]).await;
     let holder = cluster.get(LEASE).await["spec"]["holderIdentity"].take();

@@ -1,4 +1,4 @@
-//! Rules that go with their CRD are unknown, not deleted.
+//! Rules that disappear because their CRD was deleted count as unknown, not as deleted.
 
 use serde_json::json;
 
@@ -10,7 +10,8 @@ fn rule(name: &str) -> Object {
     Object::rules(name, &format!("[{{name: r, labels: {{{name}: 'true'}}}}]"))
 }
 
-/// Applies the rules, and waits until their labels are on node `n`, and a new master would know of them.
+/// Applies the rules, and waits until their labels are on node `n` and the master has stored their
+/// names for its successor.
 async fn apply(cluster: &Cluster, names: &[&str]) {
     for name in names {
         cluster.put(&rule(name)).await;
@@ -29,41 +30,41 @@ async fn apply(cluster: &Cluster, names: &[&str]) {
 }
 
 #[tokio::test]
-async fn deleting_the_crd_removes_no_label_until_the_rules_are_back_or_given_up() {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+async fn deleting_the_crd_removes_no_label_until_the_rules_return_or_an_admin_approves() {
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let mut master = Master::start(&cluster, &[]).await;
     cluster.add_node("n").await;
     let features = |spec| Object::features("nodemark", "vendor", "n", spec);
     cluster.put(&features("labels: {own: 'true'}")).await;
     apply(&cluster, &["one", "two", "three", "four"]).await;
 
-    // Deleting a rule removes its label, whether a master sees that or not.
+    // Deleting a rule removes its label, whether or not a master is running at the time.
     cluster.remove(&rule("three")).await;
     cluster.until_label("n", &feature("three"), None).await;
     master.process.kill().await;
     cluster.remove(&rule("four")).await;
-    master.revive().await;
+    master.start_again().await;
     cluster.until_label("n", &feature("four"), None).await;
     master.idle().await;
 
     let audit = cluster.audit().await;
     cluster.kubectl(&["delete", "crd", CRD]).await;
     master
-        .until_says(&["status"], "are missing (one, two)")
+        .until_prints(&["status"], "are missing (one, two)")
         .await;
     assert_eq!(master.metric("rules_unknown").await, 1);
     cluster.put(&features("labels: {}")).await;
     master.restart().await;
     master.idle().await;
-    // A CRD is always back a moment before its rules are.
+    // After a reinstall, the CRD always exists for a moment without its rules.
     cluster.install().await;
-    // These would act on the absence of what `two` gives.
+    // These two rules would change the Node if the master took rule `two` for deleted.
     let dependent = "[{name: r, labels: {without-two: 'true'}, matchFeatures: [{feature: rule.matched, matchExpressions: {two: {op: DoesNotExist}}}]}]";
     cluster.put(&Object::rules("z", dependent)).await;
     let overridden = "[{name: r, labels: {one: 'true', two: overridden}}]";
     cluster.put(&Object::rules("one", overridden)).await;
-    master.until_says(&["status"], "are missing (two)").await;
+    master.until_prints(&["status"], "are missing (two)").await;
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
     let file = cluster.file("two.json", &rule("two").0.to_string());
@@ -75,11 +76,11 @@ async fn deleting_the_crd_removes_no_label_until_the_rules_are_back_or_given_up(
     cluster.until_label("n", &feature("own"), None).await;
     assert_eq!(master.idle().await["rulesUnknown"], false);
 
-    // No master sees this CRD go and come back.
+    // The CRD is deleted and recreated while no master runs.
     master.process.kill().await;
     cluster.kubectl(&["delete", "crd", CRD]).await;
     cluster.install().await;
-    master.revive().await;
+    master.start_again().await;
     master.until_metric("rules_unknown", 1).await;
     master.idle().await;
     assert_eq!(audit.nodes().await, ["patch n 200"]);
@@ -88,22 +89,22 @@ async fn deleting_the_crd_removes_no_label_until_the_rules_are_back_or_given_up(
         .await;
     typo.fails(1, &[CRD]);
     master.admin(&["approve", CRD]).await.ok();
-    cluster.until_carries("n", "labels", "{}").await;
+    cluster.until_node_has("n", "labels", "{}").await;
     master.restart().await;
     assert_eq!(master.idle().await["rulesUnknown"], false);
 
     master.process.kill().await;
     (cluster.send("PATCH", STATE, json!({"data": {"rules": "{"}}))).await;
-    master.revive().await;
-    master.until_says(&["status"], "could not be read").await;
+    master.start_again().await;
+    master.until_prints(&["status"], "could not be read").await;
     master.admin(&["approve", CRD]).await.ok();
 
-    // A CRD that cannot be read says nothing of why a rule has gone.
+    // If the master cannot read the CRD, it cannot tell why a rule has disappeared.
     cluster.revoke("customresourcedefinitions").await;
     cluster.put(&rule("five")).await;
     (cluster.until_label("n", &feature("five"), Some("true"))).await;
     cluster.remove(&rule("five")).await;
-    master.until_says(&["status"], "apply deploy/rbac").await;
+    master.until_prints(&["status"], "apply deploy/rbac").await;
     let is_approved = async || {
         master.idle().await;
         assert!(cluster.labels("n").await.contains_key(&feature("five")));

@@ -9,6 +9,7 @@
     reason = "a test's helpers fail by panicking"
 )]
 
+mod auth;
 mod bounds;
 mod brake;
 mod certificates;
@@ -22,17 +23,18 @@ mod faults;
 mod fpga;
 mod gpu_health;
 mod gpu_labels;
+mod gpu_operator;
 mod gpu_status;
+mod invalid_objects;
 mod leader;
 mod lost_rules;
 mod manifests;
-mod mistakes;
+mod master_config;
+mod missing_inputs;
 mod mps;
-mod no_news;
 mod objects;
 mod offline;
 mod operation;
-mod operator;
 mod outputs;
 mod pause;
 mod plan;
@@ -43,11 +45,9 @@ mod reference;
 mod reload;
 mod runbook;
 mod safety;
-mod settings;
 mod shadow;
 mod startup;
 mod support;
 mod takeover;
 mod topology;
-mod trust;
 mod writes;

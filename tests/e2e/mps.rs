@@ -11,21 +11,22 @@ use tempfile::TempDir;
 use tokio::process::Command;
 
 use crate::{
-    fake_nvml::{FakeNvml, Machine, Trouble},
+    fake_nvml::{Failure, FakeNvml, Machine},
     support::{Process, ROOT, nodemark, run, until},
 };
 
 const HALVES: &str = "sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}";
-/// The mounts of the pod: the MPS root, `Bidirectional`, and its `shm`, `HostToContainer`.
-const POD: &str = r#"mount --bind "$MPS" "$MPS"; mount --make-shared "$MPS"
+/// Shell commands that imitate the pod's mounts: the MPS root as `Bidirectional`, and its `shm` as
+/// `HostToContainer`.
+const POD_MOUNTS: &str = r#"mount --bind "$MPS" "$MPS"; mount --make-shared "$MPS"
     mount --bind "$MPS/shm" /dev/shm; mount --make-slave /dev/shm"#;
 
-struct Node {
+struct MpsMachine {
     root: TempDir,
     nvml: FakeNvml,
 }
 
-impl Node {
+impl MpsMachine {
     fn new(config: &str) -> Self {
         let root = TempDir::new().unwrap();
         let nvml = FakeNvml::install(root.path(), Machine::a100s(2));
@@ -40,7 +41,7 @@ impl Node {
         self.root.path().join(path)
     }
 
-    fn own(&self, resource: &str, path: &str) -> PathBuf {
+    fn resource_path(&self, resource: &str, path: &str) -> PathBuf {
         self.path(&format!("run/nvidia/mps/nvidia.com/{resource}/{path}"))
     }
 
@@ -65,7 +66,7 @@ impl Node {
         command
     }
 
-    /// Runs it in a mount namespace of its own, after `mounts`.
+    /// Starts `nodemark mps` in a mount namespace of its own, after the shell commands `mounts`.
     fn start(&self, mounts: &str) -> Process {
         let mut command = Command::new("unshare");
         command.args((!geteuid().is_root()).then_some("--map-root-user"));
@@ -77,9 +78,10 @@ impl Node {
         Process::start(&mut self.in_pod(command))
     }
 
-    /// As the worker judges it.
+    /// Whether a daemon serves `resource`, judged by the lock on `.serving` as the worker does.
     fn is_serving(&self, resource: &str) -> bool {
-        File::open(self.own(resource, ".serving")).is_ok_and(|mark| mark.try_lock_shared().is_err())
+        File::open(self.resource_path(resource, ".serving"))
+            .is_ok_and(|mark| mark.try_lock_shared().is_err())
     }
 
     async fn until_serving(&self, resource: &str) {
@@ -89,9 +91,9 @@ impl Node {
         .await;
     }
 
-    /// Of the resource's `control` daemon or `server`.
+    /// The PID of the resource's `control` daemon or its `server`.
     fn pid(&self, resource: &str, process: &str) -> Option<i32> {
-        let pid = fs::read_to_string(self.own(resource, &format!("pipe/{process}.pid")));
+        let pid = fs::read_to_string(self.resource_path(resource, &format!("pipe/{process}.pid")));
         pid.ok()?.trim().parse().ok()
     }
 
@@ -101,7 +103,8 @@ impl Node {
         self.until_serving(resource).await;
     }
 
-    /// What NVIDIA's programs were told since the last call, with `GPU0` for the first UUID.
+    /// The commands that NVIDIA's programs have received since the last call, with UUIDs replaced
+    /// by `GPU0` and `GPU1`.
     fn calls(&self) -> Vec<String> {
         let mut calls = fs::read_to_string(self.path("calls")).unwrap();
         self.write("calls", "");
@@ -109,7 +112,7 @@ impl Node {
             calls = calls.replace(&self.nvml.uuid(gpu), &format!("GPU{gpu}"));
         }
         let mut calls: Vec<_> = calls.lines().map(String::from).collect();
-        // Modes are set side by side.
+        // Compute modes are set concurrently, so sort those calls.
         let is_mode = |call: &String| call.starts_with("nvidia-smi");
         (calls.chunk_by_mut(|one, next| is_mode(one) && is_mode(next) && one[18..] == next[18..]))
             .for_each(<[_]>::sort);
@@ -128,9 +131,9 @@ async fn stop(mut mps: Process) {
 }
 
 #[tokio::test]
-async fn mps_limits_each_client_and_gives_the_gpus_back() {
-    let node = Node::new(HALVES);
-    let mps = node.start(POD);
+async fn mps_limits_each_client_and_restores_the_compute_mode_on_exit() {
+    let node = MpsMachine::new(HALVES);
+    let mps = node.start(POD_MOUNTS);
     node.until_serving("gpu").await;
     assert_eq!(
         node.calls(),
@@ -163,14 +166,14 @@ async fn mps_limits_each_client_and_gives_the_gpus_back() {
 }
 
 #[tokio::test]
-async fn a_daemon_that_dies_or_falls_silent_is_replaced_under_the_same_mounts() {
-    let node = Node::new(HALVES);
-    let mps = node.start(POD);
+async fn a_daemon_that_dies_or_hangs_is_replaced_under_the_same_mounts() {
+    let node = MpsMachine::new(HALVES);
+    let mps = node.start(POD_MOUNTS);
     node.until_serving("gpu").await;
     let first = node.calls();
     let pids = || ["control", "server"].map(|process| node.pid("gpu", process).unwrap());
     let shared = |daemon| PathBuf::from(format!("/proc/{daemon}/root/dev/shm/segment"));
-    let pipes = File::open(node.own("gpu", "pipe")).unwrap();
+    let pipes = File::open(node.resource_path("gpu", "pipe")).unwrap();
 
     let [daemon, server] = pids();
     fs::write(shared(daemon), "").unwrap();
@@ -180,7 +183,7 @@ async fn a_daemon_that_dies_or_falls_silent_is_replaced_under_the_same_mounts() 
     assert_eq!(node.calls(), first);
 
     let [daemon, server] = pids();
-    fs::write(node.own("gpu", "pipe/deaf"), "").unwrap();
+    fs::write(node.resource_path("gpu", "pipe/hang"), "").unwrap();
     mps.until_logged("gave no answer").await;
     node.until_replaced("gpu", daemon).await;
     until_ended(server).await;
@@ -190,20 +193,20 @@ async fn a_daemon_that_dies_or_falls_silent_is_replaced_under_the_same_mounts() 
 }
 
 #[tokio::test]
-async fn a_change_of_config_touches_only_the_resource_that_it_concerns() {
+async fn a_config_change_restarts_only_the_affected_daemon() {
     let config = |replicas| {
         format!(
             "sharing: {{mps: {{resources: [{{name: gpu, rename: a, devices: [0], replicas: 2}}, \
              {{name: gpu, rename: b, devices: [1], replicas: {replicas}}}]}}}}"
         )
     };
-    let mut node = Node::new("version: v1");
+    let mut node = MpsMachine::new("version: v1");
     node.write("configs/shared", &config(2));
-    let mps = node.start(POD);
+    let mps = node.start(POD_MOUNTS);
     mps.until_logged("idle").await;
     assert_eq!((node.calls(), node.nvml.openers()), (vec![], vec![]));
 
-    let choose = |node: &Node, name| {
+    let choose = |node: &MpsMachine, name| {
         let choice = format!(r#"{{"version":1,"saved":{{"config":"{name}"}}}}"#);
         node.write("var/lib/nodemark/n0/nvidia/choice.json", &choice);
     };
@@ -212,9 +215,9 @@ async fn a_change_of_config_touches_only_the_resource_that_it_concerns() {
     node.until_serving("b").await;
     node.calls();
 
-    // Neither a bad config nor NVML's silence is a change.
+    // Neither a bad config nor a failure of NVML restarts a daemon.
     node.nvml
-        .change(|machine| machine.trouble = [("*", Trouble::UNKNOWN)].into());
+        .change(|machine| machine.failures = [("*", Failure::UNKNOWN)].into());
     let old = node.pid("b", "control").unwrap();
     node.write("configs/shared", &config(1));
     mps.until_logged("replicas").await;
@@ -248,12 +251,12 @@ async fn a_change_of_config_touches_only_the_resource_that_it_concerns() {
 }
 
 #[tokio::test]
-async fn a_start_on_a_bad_config_serves_by_the_one_that_the_worker_has_saved() {
-    let node = Node::new("sharing: [");
+async fn a_start_with_a_bad_config_uses_the_one_that_the_worker_saved() {
+    let node = MpsMachine::new("sharing: [");
     let saved = serde_json::json!({"path": node.path("configs/default"), "text": HALVES});
     let stored = format!(r#"{{"version":1,"saved":{saved}}}"#);
     node.write("var/lib/nodemark/n0/config/nvidia.json", &stored);
-    let mps = node.start(POD);
+    let mps = node.start(POD_MOUNTS);
     node.until_serving("gpu").await;
     mps.until_logged("keeping the last good config").await;
     node.write("configs/default", "{}");
@@ -262,10 +265,11 @@ async fn a_start_on_a_bad_config_serves_by_the_one_that_the_worker_has_saved() {
 }
 
 #[tokio::test]
-async fn a_lost_gpu_does_not_end_the_clients_of_its_neighbours() {
-    let mut node = Node::new("");
+async fn a_lost_gpu_does_not_restart_the_daemon_that_it_shares_with_others() {
+    let mut node = MpsMachine::new("");
     node.nvml.change(|machine| *machine = Machine::a100s(3));
-    // Resource `b` only shows when the next look at the GPUs has been acted on.
+    // Resource `b` is only a marker: its restart shows that the next scan of the GPUs has been
+    // acted on.
     let config = |replicas| {
         format!(
             "sharing: {{mps: {{resources: [{{name: gpu, rename: b, devices: 1, replicas: {replicas}}}, \
@@ -273,7 +277,7 @@ async fn a_lost_gpu_does_not_end_the_clients_of_its_neighbours() {
         )
     };
     node.write("configs/default", &config(2));
-    let mps = node.start(POD);
+    let mps = node.start(POD_MOUNTS);
     node.until_serving("gpu").await;
     node.until_serving("b").await;
     let [pair, other] = ["gpu", "b"].map(|resource| node.pid(resource, "control").unwrap());
@@ -287,8 +291,8 @@ async fn a_lost_gpu_does_not_end_the_clients_of_its_neighbours() {
 }
 
 #[tokio::test]
-async fn a_silent_gpu_moves_no_other_to_another_resource() {
-    let mut node = Node::new("");
+async fn a_lost_gpu_moves_no_other_gpu_to_another_resource() {
+    let mut node = MpsMachine::new("");
     node.nvml.change(|machine| *machine = Machine::a100s(3));
     let config = |replicas| {
         format!(
@@ -297,7 +301,7 @@ async fn a_silent_gpu_moves_no_other_to_another_resource() {
         )
     };
     node.write("configs/default", &config(2));
-    let mps = node.start(POD);
+    let mps = node.start(POD_MOUNTS);
     node.until_serving("gpu").await;
     node.until_serving("b").await;
     let [last, pair] = ["gpu", "b"].map(|resource| node.pid(resource, "control").unwrap());
@@ -311,13 +315,13 @@ async fn a_silent_gpu_moves_no_other_to_another_resource() {
 
 #[tokio::test]
 async fn mps_waits_for_a_late_driver_and_says_what_it_lacks() {
-    let mut node = Node::new(HALVES);
+    let mut node = MpsMachine::new(HALVES);
     node.nvml
-        .change(|machine| machine.trouble = [("Init", Trouble::NO_DRIVER)].into());
+        .change(|machine| machine.failures = [("Init", Failure::NO_DRIVER)].into());
     node.write("calls.refuse", "");
-    let mps = node.start(POD);
+    let mps = node.start(POD_MOUNTS);
     mps.until_logged("waiting for NVML").await;
-    node.nvml.change(|machine| machine.trouble.clear());
+    node.nvml.change(|machine| machine.failures.clear());
     mps.until_logged("Insufficient Permissions").await;
     assert!(!node.is_serving("gpu"));
     fs::remove_file(node.path("calls.refuse")).unwrap();
@@ -327,37 +331,37 @@ async fn mps_waits_for_a_late_driver_and_says_what_it_lacks() {
 
 #[tokio::test]
 async fn a_pod_that_cannot_serve_leaves_the_gpus_and_other_daemons_alone() {
-    let node = Node::new(HALVES);
-    let refused = async |mounts: &str, words| {
+    let node = MpsMachine::new(HALVES);
+    let refused = async |mounts: &str, expected_text| {
         let mps = node.start(mounts);
-        mps.until_logged(words).await;
+        mps.until_logged(expected_text).await;
         stop(mps).await;
         assert_eq!(node.calls(), [""; 0]);
     };
     refused("true", "/dev/shm is not").await;
     refused(
-        &format!("{POD}; PATH=/nowhere"),
+        &format!("{POD_MOUNTS}; PATH=/nowhere"),
         "cannot run nvidia-cuda-mps-control",
     )
     .await;
 
-    let mut first = node.start(POD);
+    let mut first = node.start(POD_MOUNTS);
     node.until_serving("gpu").await;
     node.calls();
-    refused(POD, "another MPS daemon").await;
+    refused(POD_MOUNTS, "another MPS daemon").await;
     assert!(node.is_serving("gpu"));
 
-    // Its daemon is now a stranger, as NVIDIA's own would be.
+    // The orphaned daemon now looks like another program's, such as NVIDIA's own.
     first.kill().await;
     until("it is not served", async || !node.is_serving("gpu")).await;
-    refused(POD, "another MPS daemon").await;
+    refused(POD_MOUNTS, "another MPS daemon").await;
     let server = node.pid("gpu", "server").and_then(Pid::from_raw);
     kill_process(server.unwrap(), Signal::TERM).unwrap();
 }
 
 #[tokio::test]
 async fn a_bad_config_at_the_start_names_its_key() {
-    let node = Node::new(&HALVES.replace('2', "many"));
+    let node = MpsMachine::new(&HALVES.replace('2', "many"));
     run(&mut node.in_pod(nodemark(&["mps"])))
         .await
         .fails(1, &["replicas"]);

@@ -1,4 +1,4 @@
-//! NodeFeatures of third parties, NodeFeatureGroups, and the collection of what is left over.
+//! Third parties' NodeFeatures, NodeFeatureGroups, and garbage collection.
 
 use serde_json::{Value, json};
 
@@ -10,13 +10,14 @@ async fn until_collected(cluster: &Cluster, object: &Object) {
 }
 
 #[tokio::test]
-async fn third_parties_merge_with_the_report_in_nfds_order() {
-    let cluster = Cluster::lease().await;
+async fn node_features_merge_with_the_workers_report_in_nfds_order() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     host.report_only(&master, "a.io/by=worker").await;
 
-    // The master's namespace, where the report is named as its node. Then by name and namespace.
+    // NFD's order: first the master's namespace, where the worker's report sorts under its node's
+    // name, and then the rest by name and namespace.
     let places = [
         ("nodemark", "a"),
         ("nodemark", "z"),
@@ -52,7 +53,7 @@ a.io/by: vendor-n0
 a.io/attribute: vendor-n0
 a.io/flags: '5'
 a.io/instances: nodemark-a.nodemark-z.vendor-b.default-n0.vendor-n0.end";
-    cluster.until_carries("n0", "labels", all).await;
+    cluster.until_node_has("n0", "labels", all).await;
 
     let next = ["default-n0", "vendor-b", "nodemark-z", "worker"];
     for (object, next) in objects.iter().rev().zip(next) {
@@ -63,25 +64,25 @@ a.io/instances: nodemark-a.nodemark-z.vendor-b.default-n0.vendor-n0.end";
 
 #[tokio::test]
 async fn a_node_that_never_had_a_worker_follows_its_objects_across_a_restart() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
-    let about = |node| Object::features("default", "card", node, "labels: {a.io/card: x}");
-    cluster.put(&about("n0")).await;
+    let features_for = |node| Object::features("default", "card", node, "labels: {a.io/card: x}");
+    cluster.put(&features_for("n0")).await;
     for node in ["n0", "n1"] {
         cluster.add_node(node).await;
     }
     cluster.until_label("n0", "a.io/card", Some("x")).await;
 
     master.restart().await;
-    cluster.put(&about("n1")).await;
+    cluster.put(&features_for("n1")).await;
     cluster.until_label("n1", "a.io/card", Some("x")).await;
-    cluster.until_carries("n0", "labels", "{}").await;
-    assert_eq!(cluster.carried("n0").await["annotations"], json!({}));
+    cluster.until_node_has("n0", "labels", "{}").await;
+    assert_eq!(cluster.node_state("n0").await["annotations"], json!({}));
 }
 
 #[tokio::test]
 async fn a_group_lists_the_nodes_that_match_and_keeps_those_that_are_silent() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let rack = |rack| {
         let term = format!(
@@ -137,14 +138,17 @@ async fn a_group_lists_the_nodes_that_match_and_keeps_those_that_are_silent() {
 }
 
 #[tokio::test]
-async fn only_the_objects_of_nodes_that_are_gone_are_collected() {
-    let cluster = Cluster::lease().await;
-    let about = |namespace, name, node| Object::features(namespace, name, node, "{}");
-    let mut unlabelled = about("default", "unlabelled", "");
+async fn only_node_features_of_deleted_nodes_are_garbage_collected() {
+    let cluster = Cluster::acquire().await;
+    let features_for = |namespace, name, node| Object::features(namespace, name, node, "{}");
+    let mut unlabelled = features_for("default", "unlabelled", "");
     unlabelled.0["metadata"]["labels"].take();
-    let kept = [about("default", "kept", "n1"), unlabelled];
-    let of_n0 = [about("default", "a", "n0"), about("vendor", "b", "n0")];
-    let earlier = about("default", "earlier", "went-before-the-master-came");
+    let kept = [features_for("default", "kept", "n1"), unlabelled];
+    let of_n0 = [
+        features_for("default", "a", "n0"),
+        features_for("vendor", "b", "n0"),
+    ];
+    let earlier = features_for("default", "earlier", "went-before-the-master-came");
     for node in ["n0", "n1"] {
         cluster.add_node(node).await;
     }
@@ -154,7 +158,7 @@ async fn only_the_objects_of_nodes_that_are_gone_are_collected() {
     let master = Master::start(&cluster, &[]).await;
     until_collected(&cluster, &earlier).await;
 
-    let early = about("default", "early", "not-registered-yet");
+    let early = features_for("default", "early", "not-registered-yet");
     cluster.put(&early).await;
     cluster.delete_node("n0").await;
     for object in &of_n0 {
@@ -167,40 +171,43 @@ async fn only_the_objects_of_nodes_that_are_gone_are_collected() {
 }
 
 #[tokio::test]
-async fn an_object_is_not_collected_if_it_has_a_node_again_by_then() {
-    let cluster = Cluster::lease().await;
+async fn a_node_feature_is_not_collected_if_it_gets_a_node_again_in_time() {
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
-    let about = |node| Object::features("default", "card", node, "labels: {a.io/card: x}");
+    let features_for = |node| Object::features("default", "card", node, "labels: {a.io/card: x}");
     for node in ["n0", "n1"] {
         cluster.add_node(node).await;
     }
-    cluster.put(&about("n0")).await;
+    cluster.put(&features_for("n0")).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     master.idle().await;
 
-    // The Node is made again just after it has gone.
+    // The Node is recreated just after its deletion.
     proxy.hold("GET /api/v1/nodes?&fieldSelector");
     cluster.delete_node("n0").await;
     proxy.until_held(1).await;
     cluster.add_node("n0").await;
     proxy.open();
     master.idle().await;
-    assert!(cluster.has(&about("n0")).await);
+    assert!(cluster.has(&features_for("n0")).await);
 
-    // Its owner points the object at another Node while the deletion is under way.
+    // The object's owner points it at another Node while its deletion is in flight.
     proxy.hold("DELETE ");
     cluster.delete_node("n0").await;
     proxy.until_held(1).await;
-    cluster.put(&about("n1")).await;
+    cluster.put(&features_for("n1")).await;
     proxy.open();
     master.idle().await;
-    assert!(cluster.has(&about("n1")).await);
-    assert_eq!(cluster.carried("n1").await["labels"], yaml("a.io/card: x"));
+    assert!(cluster.has(&features_for("n1")).await);
+    assert_eq!(
+        cluster.node_state("n1").await["labels"],
+        yaml("a.io/card: x")
+    );
 }
 
 #[tokio::test]
 async fn an_object_that_a_finalizer_holds_is_deleted_once() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut held = Object::features("default", "held", "gone", "{}");
     held.0["metadata"]["finalizers"] = json!(["a.io/hold"]);
     cluster.put(&held).await;

@@ -67,7 +67,7 @@ async fn a_real_servers_pci_devices_give_nfds_features_and_labels() {
     assert_eq!(features["instances"]["pci.device"], recorded["pci.device"]);
     assert_eq!(only("pci-", on_server("labels").await), recorded["labels"]);
 
-    // NFD publishes a rule that stands in for its built-in labels.
+    // One of NFD's sample rules reproduces its built-in PCI labels.
     let rule = fs::read_to_string(cases.join("rules/samples/nodefeaturerule-pci.yaml")).unwrap();
     let files = [("rule", rule.as_str()), ("saved", &features.to_string())];
     let by_rule = labels(&files, "--strict --rules rule --from saved").await;
@@ -76,7 +76,7 @@ async fn a_real_servers_pci_devices_give_nfds_features_and_labels() {
 
 #[tokio::test]
 #[cfg_attr(no_cases, ignore = "needs NODEMARK_CASES")]
-async fn published_samples_work_out_their_example_nodes_labels_from_its_features() {
+async fn nfds_sample_rules_derive_the_example_nodes_labels_from_its_features() {
     let cases = cases();
     let samples = cases.join("rules/samples");
     let example = samples.join("example-node.yaml");
@@ -99,7 +99,7 @@ async fn published_samples_work_out_their_example_nodes_labels_from_its_features
     let output = with_all_rules("--from", bare.path()).await;
     assert_eq!(output.stderr, "");
     let found = output.json();
-    // The example has no features for its other labels.
+    // The example lacks the features behind its other labels.
     let derived = ["cpu-", "kernel-version.", "system-"];
     for (name, value) in asked.as_object().unwrap() {
         if derived.iter().any(|prefix| name.starts_with(prefix)) {
@@ -132,13 +132,13 @@ async fn a_rule_file_reads_the_same_however_it_was_saved() {
 }
 
 #[tokio::test]
-async fn a_mistake_in_a_file_is_named_with_its_place_or_its_rule() {
-    let torn = try_rule(&RULE.replace("      labels:", "     labels:")).await;
-    torn.fails(1, &["rule.yaml:8"]);
+async fn an_error_in_a_rule_file_names_its_line_or_its_rule() {
+    let misindented = try_rule(&RULE.replace("      labels:", "     labels:")).await;
+    misindented.fails(1, &["rule.yaml:8"]);
     let unnamed = try_rule(&RULE.replace("name: big card", "vars: {}")).await;
     unnamed.fails(1, &["rule.yaml:7", "name"]);
 
-    for (right, wrong, words) in [
+    for (right, wrong, expected_text) in [
         (
             "matchExpressions",
             "matchExpression",
@@ -158,7 +158,7 @@ async fn a_mistake_in_a_file_is_named_with_its_place_or_its_rule() {
         output.fails(1, &["--strict"]);
         let warning = output.stderr.lines().next().unwrap();
         assert!(
-            words.iter().all(|word| warning.contains(word)),
+            expected_text.iter().all(|word| warning.contains(word)),
             "{output:?}"
         );
     }
@@ -166,17 +166,17 @@ async fn a_mistake_in_a_file_is_named_with_its_place_or_its_rule() {
 
 #[tokio::test]
 async fn labels_picks_one_node_of_several_and_applies_the_masters_filters() {
-    let about = |node| {
+    let features_for = |node| {
         let metadata =
             format!("{{name: {node}, labels: {{nfd.node.kubernetes.io/node-name: {node}}}}}");
         format!(
             "---\nkind: NodeFeature\nmetadata: {metadata}\nspec: {{labels: {{a.io/node: {node}, b.io/x: x}}}}\n"
         )
     };
-    let nodes = about("n0") + &about("n1");
+    let nodes = features_for("n0") + &features_for("n1");
     let files = [("nodes", nodes.as_str()), ("config", "denyLabelNs: [b.io]")];
-    let unsure = labels(&files, "--from nodes").await;
-    unsure.fails(1, &["2 nodes", "--node-name"]);
+    let ambiguous = labels(&files, "--from nodes").await;
+    ambiguous.fails(1, &["2 nodes", "--node-name"]);
     let picked = labels(&files, "--from nodes --node-name n1 --master-config config").await;
     assert!(picked.stderr.contains("denyLabelNs"), "{picked:?}");
     assert_eq!(picked.json(), json!({"a.io/node": "n1"}));

@@ -1,4 +1,4 @@
-//! Running it: probes, metrics, signals, gRPC tools, and releases that differ.
+//! Running nodemark: probes, metrics, signals, gRPC tools, and version skew.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_worker_waits_for_its_token_and_its_master_and_never_exits() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     master.process.kill().await;
     let host = Host::new(&cluster, "n0").await;
@@ -39,8 +39,8 @@ async fn a_worker_waits_for_its_token_and_its_master_and_never_exits() {
         (200, 503)
     );
 
-    host.features("while-away");
-    master.revive().await;
+    host.write_features("while-away");
+    master.start_again().await;
     cluster
         .until_label("n0", &feature("while-away"), Some("true"))
         .await;
@@ -60,7 +60,7 @@ async fn a_worker_waits_for_its_token_and_its_master_and_never_exits() {
 
 #[tokio::test]
 async fn sigterm_lets_writes_finish() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let mut master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
@@ -82,7 +82,7 @@ async fn sigterm_lets_writes_finish() {
 
 #[tokio::test]
 async fn health_and_reflection_need_no_token() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut health = HealthClient::new(master.channel().await);
     until("it is serving", async || {
@@ -125,13 +125,13 @@ async fn health_and_reflection_need_no_token() {
 
 #[tokio::test]
 async fn equal_sets_are_uploaded_once_and_the_newer_of_two_streams_wins() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let (mut first, mut twin) = (
         RawWorker::new(&cluster, &master, "n0").await,
         RawWorker::new(&cluster, &master, "n1").await,
     );
-    let report = twin.draft(&RawWorker::attributes([("gpu", "old")]), &[]);
+    let report = twin.build_report(&RawWorker::attributes([("gpu", "old")]), &[]);
     assert!(matches!(
         twin.send(report.clone()).await,
         Ok(ack::Result::Missing(_))
@@ -164,11 +164,11 @@ async fn equal_sets_are_uploaded_once_and_the_newer_of_two_streams_wins() {
 }
 
 #[tokio::test]
-async fn when_the_newer_of_two_workers_leaves_the_older_speaks_again() {
-    let cluster = Cluster::lease().await;
+async fn the_older_of_two_workers_takes_over_when_the_newer_disconnects() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
-    host.features("gpu=old");
+    host.write_features("gpu=old");
     let _older = host.worker(&master).await;
     let token = cluster.worker_token("n0").await;
     let newer = RawWorker::connect(master.channel().await, "n0", &token).await;
@@ -183,10 +183,11 @@ async fn when_the_newer_of_two_workers_leaves_the_older_speaks_again() {
         .await;
 }
 
-/// A `oneof` that holds a field which a release does not know decodes there as one that holds none.
+/// An unknown field in a `oneof` decodes as `None`, so this test sends `None` to imitate a newer
+/// worker.
 #[tokio::test]
 async fn the_master_works_with_a_newer_worker() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     worker.report(&[("old", "1")]).await;
@@ -199,7 +200,7 @@ async fn the_master_works_with_a_newer_worker() {
         .unwrap();
     let field_99 = [0x98, 0x06, 0x01];
     let labels = [&RawWorker::attributes([("new", "1")])[..], &field_99].concat();
-    let mut report = worker.draft(&labels, &[]);
+    let mut report = worker.build_report(&labels, &[]);
     report
         .sets
         .insert("future.set".into(), v1::SetReading { state: None });
@@ -217,7 +218,7 @@ async fn the_master_works_with_a_newer_worker() {
     );
 }
 
-/// Puts a message of a kind from the future before each answer.
+/// A master that sends a message of an unknown kind before each acknowledgement.
 struct NewerMaster;
 
 #[tonic::async_trait]

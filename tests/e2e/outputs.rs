@@ -14,8 +14,8 @@ fn taint_if_faulty(effect: &str) -> Object {
 }
 
 #[tokio::test]
-async fn a_taint_that_another_controller_adds_at_the_same_moment_stands_beside_ours() {
-    let cluster = Cluster::lease().await;
+async fn a_taint_that_another_controller_adds_concurrently_is_kept() {
+    let cluster = Cluster::acquire().await;
     cluster.put(&taint_if_faulty("NoSchedule")).await;
     let host = Host::new(&cluster, "n0").await;
     let proxy = Proxy::start(&cluster).await;
@@ -23,7 +23,7 @@ async fn a_taint_that_another_controller_adds_at_the_same_moment_stands_beside_o
     master.until_ready().await;
     let audit = cluster.audit().await;
 
-    // The first differs from ours in its effect alone.
+    // The first of their taints differs from ours only in its effect.
     let dated =
         json!({"key": "a.io/faulty", "effect": "NoExecute", "timeAdded": "2026-01-02T03:04:05Z"});
     let plain = json!({"key": "b.io/drain", "value": "1", "effect": "NoSchedule"});
@@ -45,7 +45,7 @@ async fn a_taint_that_another_controller_adds_at_the_same_moment_stands_beside_o
         cluster.add_taint("n0", theirs.clone()).await;
         proxy.open();
         master.idle().await;
-        assert_eq!(cluster.carried("n0").await["taints"], yaml(expected));
+        assert_eq!(cluster.node_state("n0").await["taints"], yaml(expected));
     }
     assert_eq!(cluster.node("n0").await["spec"]["taints"][1], dated);
     let refused_then_applied = ["patch n0 409", "patch n0 200"];
@@ -53,33 +53,33 @@ async fn a_taint_that_another_controller_adds_at_the_same_moment_stands_beside_o
 }
 
 #[tokio::test]
-async fn a_no_execute_taint_is_kept_up_and_only_the_nodes_worker_can_lift_it() {
-    let cluster = Cluster::lease().await;
+async fn a_no_execute_taint_is_restored_and_only_the_workers_report_removes_it() {
+    let cluster = Cluster::acquire().await;
     cluster.put(&taint_if_faulty("NoExecute")).await;
     let mut master = Master::start(&cluster, &["--enable-taints"]).await;
     let host = Host::new(&cluster, "n0").await;
-    host.features("faulty");
+    host.write_features("faulty");
     let mut worker = host.worker(&master).await;
     let tainted = "['a.io/faulty=:NoExecute']";
-    cluster.until_carries("n0", "taints", tainted).await;
+    cluster.until_node_has("n0", "taints", tainted).await;
     cluster
         .patch_node("n0", json!({"spec": {"taints": null}}))
         .await;
-    cluster.until_carries("n0", "taints", tainted).await;
+    cluster.until_node_has("n0", "taints", tainted).await;
 
-    // As if it did not tolerate the taint.
+    // The worker dies, as if the taint had evicted it.
     worker.kill().await;
-    host.features("");
+    host.write_features("");
     master.restart().await;
     assert_eq!(master.idle().await["silent"], 1);
-    assert_eq!(cluster.carried("n0").await["taints"], yaml(tainted));
+    assert_eq!(cluster.node_state("n0").await["taints"], yaml(tainted));
     let _worker = host.worker(&master).await;
-    cluster.until_carries("n0", "taints", "[]").await;
+    cluster.until_node_has("n0", "taints", "[]").await;
 }
 
 #[tokio::test]
 async fn status_is_written_only_when_resources_change_or_the_kubelet_zeroes_them() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let rules = "
 - name: slots
   extendedResources: {a.io/slots: '@local.label.slots'}
@@ -120,7 +120,7 @@ async fn status_is_written_only_when_resources_change_or_the_kubelet_zeroes_them
         assert_eq!(audit.nodes().await, writes, "{features}");
     }
 
-    // What a kubelet does to extended resources when it registers again.
+    // A kubelet sets extended resources to 0 when it registers again.
     let audit = cluster.audit().await;
     set_status(json!({"a.io/slots": "0"})).await;
     until_resources("{cpu: '8', a.io/slots: '2'}").await;
@@ -129,7 +129,7 @@ async fn status_is_written_only_when_resources_change_or_the_kubelet_zeroes_them
 
 #[tokio::test]
 async fn values_that_the_api_server_rewrites_are_written_once() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let rules = "
 - name: notations
   extendedResources:
@@ -157,7 +157,7 @@ async fn values_that_the_api_server_rewrites_are_written_once() {
 
 #[tokio::test]
 async fn a_term_with_no_expressions_matches_and_gives_its_template_no_elements() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let rules = "
 - name: empty
   labels: {a.io/matched: x}
@@ -168,5 +168,5 @@ async fn a_term_with_no_expressions_matches_and_gives_its_template_no_elements()
     let host = Host::new(&cluster, "n0").await;
     host.report_only(&master, "a.io/rack=r7").await;
     let labels = "{a.io/rack: r7, a.io/matched: x, a.io/elements: '0'}";
-    cluster.until_carries("n0", "labels", labels).await;
+    cluster.until_node_has("n0", "labels", labels).await;
 }

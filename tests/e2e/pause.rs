@@ -1,4 +1,4 @@
-//! A pause that ends by itself, and one that lets autoscaling go on.
+//! Timed pauses, and pauses that still let new nodes be labelled.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::support::{Cluster, Master, Object, RawWorker, feature, until};
 
 #[tokio::test]
 async fn a_timed_pause_names_its_user_and_ends_by_itself_also_under_a_new_master() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n").await;
     for bad in ["--for=0", "--for=-1m", "--for=30"] {
@@ -42,7 +42,7 @@ async fn a_timed_pause_names_its_user_and_ends_by_itself_also_under_a_new_master
 #[tokio::test]
 async fn a_pause_can_let_new_nodes_through_until_they_are_complete() {
     const TAINT: &str = "example.com/starting";
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &["--startup-taint", TAINT]).await;
     let rule = "[{name: r, extendedResources: {example.com/slots: '2'}}]";
     cluster.put(&Object::rules("r", rule)).await;
@@ -59,13 +59,15 @@ async fn a_pause_can_let_new_nodes_through_until_they_are_complete() {
     cluster.add_taint("new", taint).await;
     new.list_gpus(&["GPU-1"]).await;
     new.report(&[("a", "2")]).await;
-    (cluster.until_carries("new", "capacity", "{example.com/slots: '2'}")).await;
+    (cluster.until_node_has("new", "capacity", "{example.com/slots: '2'}")).await;
     new.report(&[("a", "2"), ("driver", "550")]).await;
     (cluster.until_label("new", &feature("driver"), Some("550"))).await;
-    cluster.count_devices("new", "nvidia.com/gpu", 1, 1).await;
-    cluster.until_carries("new", "taints", "[]").await;
+    cluster
+        .set_device_counts("new", "nvidia.com/gpu", 1, 1)
+        .await;
+    cluster.until_node_has("new", "taints", "[]").await;
 
-    // From here on it is a node like any other.
+    // From here on, the pause applies to the new node like any other.
     master.until_metric("updates_running", 0).await;
     new.report(&[("a", "3")]).await;
     master.until_metric("queue_depth", 2).await;

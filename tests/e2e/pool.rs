@@ -1,4 +1,4 @@
-//! Promises: the queue and the pool.
+//! The promises of the work queue and of the pool of updaters.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ async fn fleet(cluster: &Cluster, master: &Master, size: usize) -> Vec<RawWorker
 
 #[tokio::test]
 async fn five_reports_in_a_pause_are_one_patch_and_the_pause_survives_kill_9() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let audit_of_all = cluster.audit().await;
     let mut master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
@@ -46,7 +46,7 @@ async fn five_reports_in_a_pause_are_one_patch_and_the_pause_survives_kill_9() {
         "{paused}"
     );
     for step in 1..=5 {
-        host.features(&format!("step={step}"));
+        host.write_features(&format!("step={step}"));
         master.until_reports(1 + step).await;
     }
     assert_eq!(master.status().await["queued"], 1);
@@ -100,8 +100,8 @@ async fn five_reports_in_a_pause_are_one_patch_and_the_pause_survives_kill_9() {
 
 #[tokio::test]
 async fn a_refused_node_gets_six_tries_then_fails_alone_and_recovers_by_itself() {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let master = Master::start(&cluster, &[]).await;
     let mut workers = fleet(&cluster, &master, 2).await;
     cluster
@@ -189,8 +189,8 @@ spec: {policyName: frozen, validationActions: [Deny]}
 }
 
 #[tokio::test]
-async fn a_failed_node_is_queued_afresh_by_a_change_by_requeue_and_by_resume() {
-    let cluster = Cluster::lease().await;
+async fn a_failed_node_is_requeued_by_a_change_by_requeue_and_by_resume() {
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     let mut workers = fleet(&cluster, &master, 4).await;
@@ -221,8 +221,8 @@ async fn a_failed_node_is_queued_afresh_by_a_change_by_requeue_and_by_resume() {
 }
 
 #[tokio::test]
-async fn a_404_or_409_that_is_not_the_api_servers_own_is_an_error_like_any_other() {
-    let cluster = Cluster::lease().await;
+async fn a_404_or_409_from_a_proxy_is_retried_like_any_other_error() {
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     let mut workers = fleet(&cluster, &master, 1).await;
@@ -233,8 +233,8 @@ async fn a_404_or_409_that_is_not_the_api_servers_own_is_an_error_like_any_other
 }
 
 #[tokio::test]
-async fn retry_after_is_obeyed_and_writes_pass_the_token_bucket() {
-    let cluster = Cluster::lease().await;
+async fn writes_obey_retry_after_and_the_rate_limit() {
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &["--max-qps=2"]).await;
     let mut workers = fleet(&cluster, &master, 6).await;
@@ -255,7 +255,7 @@ async fn retry_after_is_obeyed_and_writes_pass_the_token_bucket() {
         worker.report(&[("step", "2")]).await;
     }
     master.idle().await;
-    // Two go at once, and four at half a second each.
+    // Two writes go in the first burst, and the other four at intervals of half a second.
     let (writes, time) = span();
     assert!(
         writes == 6 && time >= Duration::from_millis(1800),
@@ -265,7 +265,7 @@ async fn retry_after_is_obeyed_and_writes_pass_the_token_bucket() {
 
 #[tokio::test]
 async fn n_updaters_have_n_requests_in_flight_and_never_two_for_one_node() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &["--parallelism=3"]).await;
     let mut workers = fleet(&cluster, &master, 12).await;
@@ -287,7 +287,7 @@ async fn n_updaters_have_n_requests_in_flight_and_never_two_for_one_node() {
         })
         .await;
         proxy.state().most_in_flight = 0;
-        // Every node has news again and again, also while it is in hand.
+        // Every node reports again and again, even while its update is in flight.
         for _ in 0..3 {
             step += 1;
             for worker in &mut workers {
@@ -312,7 +312,7 @@ async fn n_updaters_have_n_requests_in_flight_and_never_two_for_one_node() {
 
 #[tokio::test]
 async fn pause_returns_only_when_no_write_is_in_flight() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &["--parallelism=2"]).await;
     let mut workers = fleet(&cluster, &master, 5).await;

@@ -1,4 +1,4 @@
-//! `nodemark prune` removes all that is ours, and nothing else.
+//! `nodemark prune` removes all that nodemark owns, and nothing else.
 
 use std::process::Stdio;
 
@@ -12,7 +12,7 @@ async fn prune(kubeconfig: &str, flags: &[&str]) -> Output {
     run(nodemark(&["prune", "--kubeconfig", kubeconfig]).args(flags)).await
 }
 
-/// A Node with one label that is recorded under `namespace`.
+/// Creates a Node with one label, which the tracking annotation in `namespace` lists as owned.
 async fn add_labelled(cluster: &Cluster, name: &str, namespace: &str) {
     let annotations = json!({format!("{namespace}/feature-labels"): "a.io/x"});
     let metadata = json!({"name": name, "labels": {"a.io/x": "1"}, "annotations": annotations});
@@ -21,8 +21,8 @@ async fn add_labelled(cluster: &Cluster, name: &str, namespace: &str) {
 }
 
 #[tokio::test]
-async fn prune_leaves_each_node_as_it_was_before_and_a_dry_run_only_says_so() {
-    let cluster = Cluster::lease().await;
+async fn prune_restores_each_node_and_a_dry_run_writes_nothing() {
+    let cluster = Cluster::acquire().await;
     let host = Host::new(&cluster, "n0").await;
     cluster.add_node("workerless").await;
     let theirs = "
@@ -33,8 +33,8 @@ status: {capacity: {a.io/theirs: '1'}}";
     cluster.add_taint("n0", taint).await;
     let both = async || -> [Value; 2] {
         [
-            cluster.carried("n0").await,
-            cluster.carried("workerless").await,
+            cluster.node_state("n0").await,
+            cluster.node_state("workerless").await,
         ]
     };
     let before = both().await;
@@ -54,10 +54,10 @@ status: {capacity: {a.io/theirs: '1'}}";
     let obsolete = "metadata: {annotations: {nfd.node.kubernetes.io/master.version: v0.9}}";
     cluster.patch_node("n0", yaml(obsolete)).await;
 
-    // With the master's roles, as a job that runs after an uninstall has them.
+    // Prune runs with the master's roles, as a job after an uninstall would.
     let kubeconfig = cluster.kubeconfig_of("nodemark-master").await;
     let audit = cluster.audit().await;
-    let said = "\
+    let dry_run_output = "\
 n0: would remove 5
   label a.io/label
   label a.io/worker
@@ -71,10 +71,13 @@ workerless: would remove 4
   taint a.io/taint:NoSchedule
 Nodes that would be pruned: 2
 ";
-    assert_eq!(prune(&kubeconfig, &["--dry-run"]).await.ok(), said);
+    assert_eq!(
+        prune(&kubeconfig, &["--dry-run"]).await.ok(),
+        dry_run_output
+    );
     assert_eq!(audit.nodes().await, [""; 0]);
 
-    let done = said
+    let done = dry_run_output
         .replace("would remove", "removed")
         .replace("that would be ", "");
     assert_eq!(prune(&kubeconfig, &[]).await.ok(), done);
@@ -83,15 +86,15 @@ Nodes that would be pruned: 2
         cluster.node("n0").await["status"]["allocatable"],
         before[0]["capacity"]
     );
-    // Only the first run need wait for the killed master's Lease to expire.
+    // Delete the killed master's Lease, so that this run does not wait for it to expire again.
     cluster.request("DELETE", LEASE, &Value::Null).await;
     assert_eq!(prune(&kubeconfig, &[]).await.ok(), "Nodes pruned: 0\n");
     assert_eq!(audit.nodes().await.len(), 4, "one write for each endpoint");
 }
 
 #[tokio::test]
-async fn prune_gets_past_a_kubelets_heartbeat_and_keeps_to_its_instance() {
-    let cluster = Cluster::lease().await;
+async fn prune_retries_a_conflict_and_removes_only_its_instances_keys() {
+    let cluster = Cluster::acquire().await;
     add_labelled(&cluster, "ours", "x.nfd.node.kubernetes.io").await;
     add_labelled(&cluster, "theirs", "nfd.node.kubernetes.io").await;
     let proxy = Proxy::start(&cluster).await;
@@ -104,13 +107,13 @@ async fn prune_gets_past_a_kubelets_heartbeat_and_keeps_to_its_instance() {
     };
     let (output, ()) = tokio::join!(prune(&proxy.kubeconfig, &["--instance=x"]), heartbeat);
     output.ok();
-    assert_eq!(cluster.carried("ours").await["labels"], json!({}));
+    assert_eq!(cluster.node_state("ours").await["labels"], json!({}));
     assert_eq!(cluster.labels("theirs").await["a.io/x"], "1");
 }
 
 #[tokio::test]
 async fn a_node_that_cannot_be_pruned_is_named_and_fails_the_command() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     add_labelled(&cluster, "n0", "nfd.node.kubernetes.io").await;
     let proxy = Proxy::start(&cluster).await;
     proxy.state().refusals.extend([(403, None); 10]);
@@ -122,7 +125,7 @@ async fn a_node_that_cannot_be_pruned_is_named_and_fails_the_command() {
 
 #[tokio::test]
 async fn prune_refuses_while_a_master_runs_and_goes_ahead_when_it_stops() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster.add_node("n0").await;
     let rules = "[{name: r, labels: {a.io/x: '1'}}]";
     cluster.put(&Object::rules("r", rules)).await;
@@ -132,7 +135,7 @@ async fn prune_refuses_while_a_master_runs_and_goes_ahead_when_it_stops() {
     let version = async || cluster.node("n0").await["metadata"]["resourceVersion"].take();
     let before = version().await;
 
-    // An admin finds the Lease in any namespace; the master's account only in its own.
+    // An admin can find the Lease in any namespace, but the master's account only in its own.
     let admin = cluster.kubeconfig();
     let admin = admin.to_str().unwrap();
     let account = cluster.kubeconfig_of("nodemark-master").await;
@@ -143,8 +146,8 @@ async fn prune_refuses_while_a_master_runs_and_goes_ahead_when_it_stops() {
         prune(admin, &["--dry-run"]),
     );
     for output in [as_admin, as_master] {
-        let words = ["nothing was removed", "Lease nodemark/nodemark-master"];
-        output.fails(1, &words);
+        let expected_text = ["nothing was removed", "Lease nodemark/nodemark-master"];
+        output.fails(1, &expected_text);
     }
     misdirected.fails(1, &["nothing was removed", "cannot read Lease"]);
     assert!(dry_run.ok().contains("label a.io/x"));
@@ -158,7 +161,7 @@ async fn prune_refuses_while_a_master_runs_and_goes_ahead_when_it_stops() {
 
 #[tokio::test]
 async fn prune_refuses_during_a_hand_back() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster.request("DELETE", LEASE, &Value::Null).await;
     add_labelled(&cluster, "n0", "nfd.node.kubernetes.io").await;
     let mut bridge = Object::features("default", "0-nodemark-n0", "n0", "{}");
@@ -174,5 +177,5 @@ async fn prune_refuses_during_a_hand_back() {
 
     cluster.remove(&bridge).await;
     prune(&account, &[]).await.ok();
-    assert_eq!(cluster.carried("n0").await["labels"], json!({}));
+    assert_eq!(cluster.node_state("n0").await["labels"], json!({}));
 }

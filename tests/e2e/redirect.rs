@@ -1,4 +1,4 @@
-//! Workers and admins get to the leader, wherever they start.
+//! Workers and admins reach the leader, whichever master they connect to first.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -15,19 +15,19 @@ use crate::support::{Cluster, Host, Master, Output, Process, feature, nodemark, 
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/nodemark/leases";
 
-/// A standby that names whichever leader it is told to.
-struct Signpost {
+/// A fake standby that refuses every call, and redirects to whichever leader the test sets.
+struct FakeStandby {
     address: String,
-    state: Arc<Mutex<Signs>>,
+    state: Arc<Mutex<StandbyState>>,
 }
 
 #[derive(Default)]
-struct Signs {
+struct StandbyState {
     leader: Option<String>,
     calls: Vec<(Instant, MetadataMap)>,
 }
 
-impl Signpost {
+impl FakeStandby {
     async fn start(identity: &CertifiedKey<KeyPair>) -> Self {
         let key = identity.signing_key.serialize_der().try_into().unwrap();
         #[expect(deprecated, reason = "ring is the only provider here")]
@@ -39,7 +39,7 @@ impl Signpost {
         let acceptor = TlsAcceptor::from(Arc::new(config));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let state = Arc::<Mutex<Signs>>::default();
+        let state = Arc::<Mutex<StandbyState>>::default();
         let shared = state.clone();
         let refuse = service_fn(move |request: http::Request<_>| {
             let mut state = shared.lock();
@@ -62,7 +62,7 @@ impl Signpost {
         Self { address, state }
     }
 
-    fn name(&self, leader: &str) {
+    fn redirect_to(&self, leader: &str) {
         self.state.lock().leader = Some(leader.into());
     }
 
@@ -74,8 +74,9 @@ impl Signpost {
     }
 }
 
-/// A master that serves the returned certificate, and publishes it with `other` as its CAs.
-async fn master_beside(cluster: &Cluster, other: &str) -> (Master, CertifiedKey<KeyPair>) {
+/// Starts a master with a certificate of its own, which is returned. Its CA bundle has that
+/// certificate and `other`.
+async fn master_with_extra_ca(cluster: &Cluster, other: &str) -> (Master, CertifiedKey<KeyPair>) {
     let own = rcgen::generate_simple_self_signed(["nodemark-master".into()]).unwrap();
     let flags = [
         "--tls-cert-file",
@@ -96,45 +97,46 @@ async fn admin(cluster: &Cluster, arguments: &[&str]) -> Output {
 }
 
 #[tokio::test]
-async fn a_worker_is_neither_trapped_nor_misled_by_a_standby() {
-    let cluster = Cluster::lease().await;
+async fn a_worker_backs_off_from_a_redirect_loop_and_verifies_the_leaders_certificate() {
+    let cluster = Cluster::acquire().await;
     let elsewhere = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-    let (master, identity) = master_beside(&cluster, &elsewhere.cert.pem()).await;
-    let (standby, stranger) = (
-        Signpost::start(&identity).await,
-        Signpost::start(&elsewhere).await,
+    let (master, identity) = master_with_extra_ca(&cluster, &elsewhere.cert.pem()).await;
+    let (standby, impostor) = (
+        FakeStandby::start(&identity).await,
+        FakeStandby::start(&elsewhere).await,
     );
     let host = Host::new(&cluster, "n0").await;
 
-    standby.name(&standby.address);
+    standby.redirect_to(&standby.address);
     let worker = Process::start(host.command(&master).args(["--master", &standby.address]));
-    // Two calls a try, and the shortest that three waits can be is 280 ms.
+    // Each attempt makes two calls, and three backoffs take at least 280 ms.
     standby.until_calls(7).await;
     let times: Vec<_> = standby.state.lock().calls.iter().map(|it| it.0).collect();
     assert!((times[6] - times[0]).as_millis() >= 280, "{times:?}");
 
-    // Its certificate is trusted, and has its address, but not the Service's name.
-    standby.name(&stranger.address);
+    // The impostor's certificate is trusted and valid for its address, but not for the Service's
+    // name.
+    standby.redirect_to(&impostor.address);
     worker.until_logged("not valid for name").await;
-    assert!(stranger.state.lock().calls.is_empty());
+    assert!(impostor.state.lock().calls.is_empty());
 
-    standby.name(&master.address);
+    standby.redirect_to(&master.address);
     master.until_reports(1).await;
 }
 
 #[tokio::test]
-async fn an_admin_waits_for_a_leader_and_says_who_calls() {
-    let cluster = Cluster::lease().await;
-    let (master, identity) = master_beside(&cluster, "").await;
-    let standby = Signpost::start(&identity).await;
+async fn an_admin_command_waits_for_a_leader_and_sends_the_users_name() {
+    let cluster = Cluster::acquire().await;
+    let (master, identity) = master_with_extra_ca(&cluster, "").await;
+    let standby = FakeStandby::start(&identity).await;
     let arguments = ["pause", "-o", "json", "--master", &standby.address];
     let (output, ()) = tokio::join!(admin(&cluster, &arguments), async {
         standby.until_calls(2).await;
-        standby.name("not an address");
+        standby.redirect_to("not an address");
         standby.until_calls(3).await;
-        standby.name(&standby.address);
+        standby.redirect_to(&standby.address);
         standby.until_calls(5).await;
-        standby.name(&master.address);
+        standby.redirect_to(&master.address);
     });
     assert_eq!(output.json()["paused"], true);
 
@@ -149,10 +151,10 @@ async fn an_admin_waits_for_a_leader_and_says_who_calls() {
 }
 
 #[tokio::test]
-async fn an_admin_with_only_a_kubeconfig_is_told_what_stands_in_the_way() {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
-    // It has published the CA.
+async fn an_admin_command_explains_why_it_cannot_reach_the_leader() {
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
+    // A master runs once, only to publish the CA.
     drop(Master::start(&cluster, &[]).await);
     let status = async || admin(&cluster, &["status", "--instance=other"]).await;
     status().await.fails(
@@ -160,7 +162,7 @@ async fn an_admin_with_only_a_kubeconfig_is_told_what_stands_in_the_way() {
         &["no Lease nodemark/nodemark-master.other", "--instance"],
     );
 
-    // Bound, so that nobody else has it, but not listening.
+    // The port is bound, so that nothing else can take it, but it does not listen.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let annotations = json!({"nodemark.io/address": socket.local_addr().unwrap().to_string()});
@@ -177,7 +179,8 @@ async fn an_admin_with_only_a_kubeconfig_is_told_what_stands_in_the_way() {
         .await
         .fails(1, &["pod nodemark/master-7", "is not there"]);
 
-    // Of all that it takes, the master's account may only read the Lease, and a worker's not that.
+    // Of the permissions that an admin needs, the master's account has only that to read the Lease.
+    // A worker's account lacks even that.
     let ca = cluster.scratch.path().join("ca.crt");
     let token = cluster.file("token", "unused");
     for (account, cause) in [
@@ -193,8 +196,8 @@ async fn an_admin_with_only_a_kubeconfig_is_told_what_stands_in_the_way() {
 }
 
 #[tokio::test]
-async fn workers_and_admins_get_from_a_standby_to_the_leader_and_ride_out_a_handover() {
-    let cluster = Cluster::lease().await;
+async fn workers_and_admins_follow_a_redirect_and_survive_a_failover() {
+    let cluster = Cluster::acquire().await;
     let mut leader = Master::start(&cluster, &["--pod-name=one"]).await;
     leader.until_metric("leader", 1).await;
     let standby = Master::start(&cluster, &["--pod-name=two"]).await;
@@ -208,12 +211,12 @@ async fn workers_and_admins_get_from_a_standby_to_the_leader_and_ride_out_a_hand
     leader.until_reports(2).await;
     leader.until_metric("workers_connected", 1).await;
     assert_eq!(standby.status().await["connected"], 1);
-    // There is no such pod, so this comes down to the Lease's address.
+    // There is no such pod, so the command falls back to the address in the Lease.
     let status = admin(&cluster, &["status", "-o", "json"]).await.json();
     assert_eq!(status["connected"], 1);
 
     leader.process.terminate();
-    host.features("after=handover");
+    host.write_features("after=handover");
     let (by_standby, by_lease) =
         tokio::join!(standby.admin(&["requeue"]), admin(&cluster, &["requeue"]));
     by_standby.ok();

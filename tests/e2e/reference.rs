@@ -39,13 +39,13 @@ fn section(title: &str, prefix: &str, page: &str) -> String {
     )
 }
 
-/// A metric that has labels is served only once something has happened, so this makes it happen.
+/// A metric with labels is served only after its first event, so this test causes one of each.
 #[tokio::test]
 async fn the_reference_has_every_metric() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
-    host.features("allowed\nkubernetes.io/denied");
+    host.write_features("allowed\nkubernetes.io/denied");
     host.write("dev/sdb", "");
     let links = host.root.join("dev/disk/by-id");
     fs::create_dir_all(&links).unwrap();
@@ -56,8 +56,8 @@ async fn the_reference_has_every_metric() {
         "--topology",
     ]));
     let port = worker.port("--http-listen").await;
-    let stranger = RawWorker::connect(master.channel().await, "n0", "").await;
-    assert!(stranger.is_err());
+    let unauthenticated = RawWorker::connect(master.channel().await, "n0", "").await;
+    assert!(unauthenticated.is_err());
 
     let mut served = String::new();
     until("each metric with labels has a series", async || {

@@ -1,4 +1,4 @@
-//! Running beside NFD: as a shadow, and by mistake.
+//! Running beside NFD's master, either in shadow mode or by mistake.
 
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ async fn nfd_writes(cluster: &Cluster, node: &str, tracking: &str, labels: Value
 #[tokio::test]
 async fn a_shadow_writes_nothing_and_shows_exactly_what_differs() {
     const STAMP: &str = "nvidia.com/gfd.timestamp";
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let audit = cluster.audit().await;
     let master = Master::start(&cluster, &["--shadow"]).await;
     let mut fleet = Vec::new();
@@ -31,13 +31,15 @@ async fn a_shadow_writes_nothing_and_shows_exactly_what_differs() {
         let spec = format!("labels: {{gpu: 'true', {STAMP}: '1'}}");
         let labels = json!({feature("gpu"): "true", STAMP: "1"});
         nfd_writes(&cluster, node, TRACKING, labels).await;
-        (master.until_says(&["plan"], "Incomplete: 1 of")).await;
+        (master.until_prints(&["plan"], "Incomplete: 1 of")).await;
         (master.admin(&["plan", "--exit-code"]).await).fails(1, &["incomplete"]);
         cluster.put(&Object::nfd_report("nfd", node, &spec)).await;
         master.until_metric("workers_silent", 0).await;
-        cluster.count_devices(node, "nvidia.com/gpu", 2, 2).await;
+        cluster
+            .set_device_counts(node, "nvidia.com/gpu", 2, 2)
+            .await;
     }
-    (master.until_says(&["plan"], "has not reported on 2 nodes")).await;
+    (master.until_prints(&["plan"], "has not reported on 2 nodes")).await;
     for worker in &mut fleet {
         worker.list_gpus(&["GPU-1", "GPU-2"]).await;
         worker.report(&[("gpu", "true"), (STAMP, "2")]).await;
@@ -77,7 +79,7 @@ async fn a_shadow_writes_nothing_and_shows_exactly_what_differs() {
 
 #[tokio::test]
 async fn an_nfd_master_that_still_writes_is_named_and_one_of_another_instance_is_not() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster.add_node("before").await;
     nfd_writes(&cluster, "before", TRACKING, json!({feature("a"): "1"})).await;
     let master = Master::start(&cluster, &[]).await;
@@ -89,17 +91,17 @@ async fn an_nfd_master_that_still_writes_is_named_and_one_of_another_instance_is
     let mut worker = RawWorker::new(&cluster, &master, "contested").await;
     worker.report(&[("a", "1")]).await;
     (cluster.until_label("contested", &feature("a"), Some("1"))).await;
-    // Neither is it a rival's doing if nodemark takes all its labels off a node.
+    // When nodemark itself removes all its labels from a node, it does not suspect a rival master.
     worker.report(&[]).await;
-    cluster.until_carries("contested", "labels", "{}").await;
+    cluster.until_node_has("contested", "labels", "{}").await;
     worker.report(&[("a", "1")]).await;
     assert_eq!(master.idle().await["rivalMaster"], false);
 
     let strip = json!({"labels": {feature("a"): null}, "annotations": {TRACKING: null}});
     cluster.patch_node("n", json!({"metadata": strip})).await;
-    (master.until_says(&["status"], "or a prune, is still writing, last to n ")).await;
+    (master.until_prints(&["status"], "or a prune, is still writing, last to n ")).await;
     nfd_writes(&cluster, "contested", TRACKING, json!({feature("a"): "2"})).await;
-    let words = "NFD's master is still writing, last to contested";
-    master.until_says(&["status"], words).await;
+    let expected_text = "NFD's master is still writing, last to contested";
+    master.until_prints(&["status"], expected_text).await;
     assert_eq!(master.metric("rival_master").await, 1);
 }

@@ -1,4 +1,4 @@
-//! The startup taint. `tests/kubelet` has it with GPUs that a real kubelet counts.
+//! The startup taint. `tests/kubelet` tests it with GPUs that a real kubelet counts.
 
 use serde_json::json;
 
@@ -7,8 +7,8 @@ use crate::support::{Cluster, Master, RawWorker, feature, nodemark, run};
 const TAINT: &str = "startup-taint.cluster-autoscaler.kubernetes.io/nodemark";
 
 #[tokio::test]
-async fn it_goes_after_the_labels_and_the_gpus_and_no_other_taint_does() {
-    let cluster = Cluster::lease().await;
+async fn only_the_startup_taint_is_removed_once_labels_and_gpus_are_ready() {
+    let cluster = Cluster::acquire().await;
     let config = cluster.file("master.yaml", &format!("startupTaint: {TAINT}"));
     let master = Master::start(&cluster, &["--config", &config]).await;
     let mut plain = RawWorker::new(&cluster, &master, "plain").await;
@@ -21,11 +21,11 @@ async fn it_goes_after_the_labels_and_the_gpus_and_no_other_taint_does() {
     }
     let waiting = |what| format!(r#"startup_taint_nodes{{waiting_for="{what}"}}"#);
     master.until_metric(&waiting("worker"), 2).await;
-    (master.until_says(&["explain", "gpu"], "waits for its worker")).await;
+    (master.until_prints(&["explain", "gpu"], "waits for its worker")).await;
 
     let (audit, other) = (cluster.audit().await, "['example.com/other=:NoSchedule']");
     plain.report(&[("a", "1")]).await;
-    cluster.until_carries("plain", "taints", other).await;
+    cluster.until_node_has("plain", "taints", other).await;
     assert_eq!(cluster.labels("plain").await[&feature("a")], "1");
     master.idle().await;
     assert_eq!(audit.nodes().await, ["patch plain 200"; 2]);
@@ -34,23 +34,27 @@ async fn it_goes_after_the_labels_and_the_gpus_and_no_other_taint_does() {
     gpu.report(&[("a", "1")]).await;
     cluster.until_label("gpu", &feature("a"), Some("1")).await;
     let explain = ["explain", "gpu", TAINT];
-    (master.until_says(&explain, "does not count nvidia.com/gpu")).await;
-    cluster.count_devices("gpu", "nvidia.com/gpu", 2, 0).await;
-    master.until_says(&explain, "is allocatable").await;
+    (master.until_prints(&explain, "does not count nvidia.com/gpu")).await;
+    cluster
+        .set_device_counts("gpu", "nvidia.com/gpu", 2, 0)
+        .await;
+    master.until_prints(&explain, "is allocatable").await;
     master.idle().await;
     assert_eq!(master.metric(&waiting("gpus")).await, 1);
-    cluster.count_devices("gpu", "nvidia.com/gpu", 2, 1).await;
-    cluster.until_carries("gpu", "taints", other).await;
+    cluster
+        .set_device_counts("gpu", "nvidia.com/gpu", 2, 1)
+        .await;
+    cluster.until_node_has("gpu", "taints", other).await;
     master.until_metric(&waiting("gpus"), 0).await;
 }
 
 #[tokio::test]
-async fn only_the_key_of_a_taint_of_the_admins_own_will_do() {
-    for (key, words) in [
+async fn the_startup_taint_must_be_a_bare_key_that_kubernetes_does_not_own() {
+    for (key, expected_text) in [
         ("node.kubernetes.io/not-ready", "for Kubernetes to remove"),
         ("example.com/a:NoSchedule", "key alone"),
     ] {
         let refused = run(&mut nodemark(&["master", "--startup-taint", key])).await;
-        refused.fails(2, &["--startup-taint", words]);
+        refused.fails(2, &["--startup-taint", expected_text]);
     }
 }

@@ -1,4 +1,4 @@
-//! What NFD leaves is taken over with nothing moved.
+//! nodemark takes over the Nodes that NFD leaves behind, without changing them.
 
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -15,15 +15,15 @@ const RULES: &str = "
     - {key: a.io/z, value: '1', effect: NoExecute}
     - {key: a.io/a, effect: NoSchedule}
   matchFeatures: [{feature: local.label, matchExpressions: {rack: {op: Exists}}}]";
-const NFD_SAYS: &str = "
+const NFD_REPORT: &str = "
 features: {attributes: {local.label: {elements: {rack: r7, slots: '4'}}}}
 labels: {rack: r7, slots: '4'}";
 const SAME_FROM_OUR_WORKER: &str = "rack=r7\nslots=4";
 
-/// Returns the machine, and the object of NFD's worker.
+/// Sets up Node `n0` as NFD leaves it. Returns the machine, and the NodeFeature of NFD's worker.
 async fn left_by_nfd(cluster: &Cluster) -> (Host, Object) {
     let host = Host::new(cluster, "n0").await;
-    let report = Object::nfd_report(NFD, "n0", NFD_SAYS);
+    let report = Object::nfd_report(NFD, "n0", NFD_REPORT);
     let vendors = Object::features("default", "vendor", "n0", "labels: {vendor.io/card: x}");
     for object in [&report, &vendors, &Object::rules("rack", RULES)] {
         cluster.put(object).await;
@@ -66,7 +66,7 @@ async fn until_seen_as(master: &Master, state: &str, worker: &str) {
 
 #[tokio::test]
 async fn a_node_as_nfd_leaves_it_is_taken_over_without_a_write_and_then_owned() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let (host, report) = left_by_nfd(&cluster).await;
     let audit = cluster.audit().await;
     let mut master = Master::start(&cluster, &["--enable-taints"]).await;
@@ -89,20 +89,20 @@ labels: {feature.node.kubernetes.io/by-hand: x, vendor.io/card: x}
 annotations: {nfd.node.kubernetes.io/feature-labels: vendor.io/card}
 taints: ['a.io/by-hand=:NoSchedule']
 capacity: {cpu: '8'}";
-    until_equal("n0", &yaml(left), async || cluster.carried("n0").await).await;
+    until_equal("n0", &yaml(left), async || cluster.node_state("n0").await).await;
 }
 
 #[tokio::test]
-async fn nfds_worker_speaks_until_ours_does_and_never_again() {
-    let cluster = Cluster::lease().await;
+async fn nfds_worker_counts_only_until_ours_has_reported() {
+    let cluster = Cluster::acquire().await;
     let (host, report) = left_by_nfd(&cluster).await;
     let mut master = Master::start(&cluster, &["--enable-taints"]).await;
-    let nfd_says = async |rack| {
-        let spec = NFD_SAYS.replace("r7", rack);
+    let nfd_reports = async |rack| {
+        let spec = NFD_REPORT.replace("r7", rack);
         cluster.put(&Object::nfd_report(NFD, "n0", &spec)).await;
     };
     let rack = feature("rack");
-    nfd_says("r8").await;
+    nfd_reports("r8").await;
     cluster.until_label("n0", &rack, Some("r8")).await;
 
     let audit = cluster.audit().await;
@@ -110,10 +110,11 @@ async fn nfds_worker_speaks_until_ours_does_and_never_again() {
     until_seen_as(&master, "current", "disconnected").await;
     assert_eq!(audit.nodes().await, [""; 0]);
 
-    // Once the two differ the Node says so, or a restarted master would believe NFD's.
-    nfd_says("r9").await;
+    // Once the two reports differ, the master marks the Node. Otherwise it would go back to NFD's
+    // report after a restart.
+    nfd_reports("r9").await;
     until("the Node is marked", async || {
-        cluster.carried("n0").await["annotations"]["nodemark.io/taken-over"] == "true"
+        cluster.node_state("n0").await["annotations"]["nodemark.io/taken-over"] == "true"
     })
     .await;
     master.restart().await;
@@ -130,8 +131,8 @@ async fn nfds_worker_speaks_until_ours_does_and_never_again() {
 }
 
 #[tokio::test]
-async fn restrictions_that_shut_out_nfds_object_leave_its_node_untouched() {
-    let cluster = Cluster::lease().await;
+async fn restrictions_that_exclude_nfds_node_feature_leave_its_node_untouched() {
+    let cluster = Cluster::acquire().await;
     left_by_nfd(&cluster).await;
     let audit = cluster.audit().await;
     for restriction in [
@@ -147,13 +148,13 @@ async fn restrictions_that_shut_out_nfds_object_leave_its_node_untouched() {
 
 #[tokio::test]
 async fn an_instance_leaves_alone_what_another_installation_owns() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let (host, report) = left_by_nfd(&cluster).await;
-    let before = cluster.carried("n0").await;
+    let before = cluster.node_state("n0").await;
     let audit = cluster.audit().await;
     let trial = Master::start(&cluster, &["--instance=trial"]).await;
     until_seen_as(&trial, "current", "nfd").await;
-    assert_eq!(cluster.carried("n0").await, before);
+    assert_eq!(cluster.node_state("n0").await, before);
 
     // The Node has a worker for one of the two, and none for the other.
     cluster.remove(&report).await;
@@ -167,27 +168,27 @@ async fn an_instance_leaves_alone_what_another_installation_owns() {
         master.admin(&wait).await.ok();
     }
     assert_eq!(audit.nodes().await, ["patch n0 200"]);
-    assert_eq!(cluster.carried("n0").await["taints"], before["taints"]);
+    assert_eq!(cluster.node_state("n0").await["taints"], before["taints"]);
 }
 
 #[tokio::test]
 async fn an_instance_takes_over_the_taints_that_nfd_recorded_without_its_name() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let (host, _) = left_by_nfd(&cluster).await;
-    let before = cluster.carried("n0").await["taints"].take();
+    let before = cluster.node_state("n0").await["taints"].take();
     let master = Master::start(&cluster, &["--instance=x", "--enable-taints"]).await;
     master.idle().await;
-    assert_eq!(cluster.carried("n0").await["taints"], before);
+    assert_eq!(cluster.node_state("n0").await["taints"], before);
     host.report_only(&master, "").await;
     let left = "['a.io/by-hand=:NoSchedule']";
-    cluster.until_carries("n0", "taints", left).await;
+    cluster.until_node_has("n0", "taints", left).await;
 }
 
 #[tokio::test]
-async fn a_long_list_that_stalls_and_times_out_means_no_write_and_not_ready() {
+async fn the_master_writes_nothing_and_is_not_ready_while_a_paged_list_keeps_failing() {
     const NODES: usize = 250;
     const FEATURES: &str = "/apis/nfd.k8s-sigs.io/v1alpha1/nodefeatures";
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     // Without its vendor's object, each Node would lose a label.
     let add = async |index| {
         let name = format!("n{index}");
@@ -206,7 +207,7 @@ async fn a_long_list_that_stalls_and_times_out_means_no_write_and_not_ready() {
     let audit = cluster.audit().await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     master.until_metric("nodes", NODES as u64).await;
-    // Each time, the first page arrives and the second does not.
+    // In each attempt to list, the first page arrives and the second fails.
     for status in [504, 410] {
         for refusal in [None, Some(status)] {
             proxy.until_held(1).await;
@@ -225,7 +226,8 @@ async fn a_long_list_that_stalls_and_times_out_means_no_write_and_not_ready() {
     assert_eq!(audit.nodes().await, [""; 0]);
     assert_eq!(audit.requests("nodefeatures").await, [""; 0]);
 
-    // Far quicker than one by one, as the next lease would.
+    // Deleting the collections is far quicker than the next test's cleanup, which deletes one by
+    // one.
     drop(master);
     let objects = FEATURES.replace("/nodef", "/namespaces/default/nodef");
     for collection in ["/api/v1/nodes", &objects] {

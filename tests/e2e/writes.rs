@@ -1,4 +1,5 @@
-//! Promises: only ours is ever removed; one write per change, none without.
+//! Promises: nodemark removes only what it owns, writes once for each change, and never writes
+//! without one.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ const TRACKING: &str = "nfd.node.kubernetes.io/feature-labels";
 
 #[tokio::test]
 async fn this_machines_real_features_become_labels_in_one_patch() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host {
         root: "/".into(),
@@ -44,7 +45,7 @@ async fn this_machines_real_features_become_labels_in_one_patch() {
 
 #[tokio::test]
 async fn a_label_that_someone_else_set_is_never_removed() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     let theirs =
@@ -68,7 +69,7 @@ async fn a_label_that_someone_else_set_is_never_removed() {
 
 #[tokio::test]
 async fn drift_is_repaired_within_a_second_and_other_changes_cost_no_write() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     worker.report(&[("gpu", "true")]).await;
@@ -105,7 +106,7 @@ async fn drift_is_repaired_within_a_second_and_other_changes_cost_no_write() {
 
 #[tokio::test]
 async fn a_write_from_a_stale_cache_is_refused_and_spends_no_retry() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
@@ -139,8 +140,8 @@ async fn a_write_from_a_stale_cache_is_refused_and_spends_no_retry() {
 }
 
 #[tokio::test]
-async fn a_rival_that_writes_as_fast_as_it_can_loses_nothing_and_fails_nothing() {
-    let cluster = Cluster::lease().await;
+async fn concurrent_writes_by_another_client_are_never_undone_and_fail_no_update() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     let end = Instant::now() + Duration::from_secs(5);
@@ -200,13 +201,13 @@ async fn a_rival_that_writes_as_fast_as_it_can_loses_nothing_and_fails_nothing()
     assert_eq!(master.metric("update_retries_total").await, 0);
     assert!(
         master.metric("update_conflicts_total").await > 0,
-        "the two never met"
+        "no write ever conflicted"
     );
 }
 
 #[tokio::test]
 async fn an_invalid_or_denied_label_is_dropped_alone_and_named() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     let bad = [

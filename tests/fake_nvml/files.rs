@@ -1,4 +1,5 @@
-//! What the kernel shows of a machine's GPUs, laid out under a host root.
+//! The files in /sys, /proc and /dev through which the kernel shows a machine's GPUs, under a fake
+//! host root.
 
 use std::{fmt::Write, fs, os::unix::fs::symlink, path::Path};
 
@@ -8,15 +9,15 @@ use super::{Gpu, Machine};
 
 const PCI: &str = "sys/bus/pci/devices";
 
-/// In one step, as the worker may be reading.
+/// Replaces a file atomically, since the worker may be reading it.
 pub fn replace(path: &Path, content: impl AsRef<[u8]>) {
-    let draft = path.with_extension("draft");
+    let temporary = path.with_extension("draft");
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(&draft, content).unwrap();
-    fs::rename(draft, path).unwrap();
+    fs::write(&temporary, content).unwrap();
+    fs::rename(temporary, path).unwrap();
 }
 
-/// Goes from the files of `before` to those of `machine`.
+/// Writes the files of `machine`, and removes those of the GPUs in `before` that it no longer has.
 pub fn lay_out(root: &Path, before: &[Gpu], machine: &Machine) {
     fs::create_dir_all(root.join(PCI)).unwrap();
     for gpu in before {
@@ -45,8 +46,8 @@ pub fn lay_out(root: &Path, before: &[Gpu], machine: &Machine) {
 
 fn pci_device(root: &Path, gpu: &Gpu) {
     let folder = root.join(PCI).join(&gpu.bus_id);
-    // A new device appears whole.
-    let draft = if folder.exists() {
+    // A new device's folder is built elsewhere and renamed, so that it appears complete.
+    let temporary = if folder.exists() {
         folder.clone()
     } else {
         root.join("sys/draft")
@@ -59,15 +60,20 @@ fn pci_device(root: &Path, gpu: &Gpu) {
         ("subsystem_device", "0x134f"),
         ("numa_node", &gpu.numa_node.to_string()),
     ] {
-        replace(&draft.join(file), format!("{value}\n"));
+        replace(&temporary.join(file), format!("{value}\n"));
     }
     fs::create_dir_all(root.join("sys/bus/pci/drivers").join(gpu.driver)).unwrap();
-    symlink(format!("../../drivers/{}", gpu.driver), draft.join("draft")).unwrap();
-    fs::rename(draft.join("draft"), draft.join("driver")).unwrap();
-    fs::rename(draft, folder).unwrap();
+    symlink(
+        format!("../../drivers/{}", gpu.driver),
+        temporary.join("draft"),
+    )
+    .unwrap();
+    fs::rename(temporary.join("draft"), temporary.join("driver")).unwrap();
+    fs::rename(temporary, folder).unwrap();
 }
 
-/// Another name for `/dev/null`, which a container can be given. Without root, an empty file.
+/// Creates a device node with the numbers of `/dev/null`, so that a container can be given it.
+/// Without root, this creates an empty file.
 fn device_node(root: &Path, name: &str) {
     let path = root.join("dev").join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();

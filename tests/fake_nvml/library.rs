@@ -2,7 +2,7 @@
 //! the file `fake-nvml.table` beside the library, which `table.rs` writes.
 //!
 //! A line of the table is `KEY=ANSWER`. A key is a function and its numeric arguments. An answer is
-//! a return code and then, in hex, the bytes of each output; or `hang`, `stick` or `crash`.
+//! a return code and then, in hex, the bytes of each output; or `hang`, `hangforever` or `crash`.
 #![expect(unsafe_code, reason = "this is a C library")]
 #![expect(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 #![expect(clippy::disallowed_types, reason = "this is built with std alone")]
@@ -32,7 +32,7 @@ struct Subscription {
     set: usize,
     gpu: u64,
     types: u64,
-    /// How many of the table's events are in the past.
+    /// How many of the table's events this subscription has already passed.
     seen: usize,
 }
 
@@ -66,7 +66,8 @@ fn word(bytes: &[u8], index: usize) -> u64 {
     u64::from_ne_bytes(bytes[index * 8..][..8].try_into().unwrap())
 }
 
-/// Lines whose key starts with `!` are injected trouble, and come before the true answer.
+/// Finds the answer to a call. Lines whose key starts with `!` are injected failures, and take
+/// precedence over the normal answer.
 fn look_up(function: &str, handles: &[u64], numbers: &[u64]) -> Result<Outputs, u32> {
     if GPUS.get().is_none() && function != "Init" {
         return Err(UNINITIALIZED);
@@ -89,7 +90,7 @@ fn look_up(function: &str, handles: &[u64], numbers: &[u64]) -> Result<Outputs, 
             .split(' ');
         match answer.next().unwrap() {
             "hang" => sleep(Duration::from_millis(200)),
-            "stick" => sleep(Duration::MAX),
+            "hangforever" => sleep(Duration::MAX),
             "crash" => process::exit(70),
             "0" => return Ok(answer.map(bytes).collect()),
             code => return Err(code.parse().unwrap()),
@@ -105,7 +106,7 @@ unsafe fn reply(answer: Result<Outputs, u32>, outs: &[Out]) -> u32 {
     answer.err().unwrap_or(0)
 }
 
-/// Each row is: symbol, key, (handles; numbers; outputs).
+/// Defines NVML's simple queries. Each row is: symbol, key, (handles; numbers; outputs).
 macro_rules! queries {
     ($($symbol:ident $key:literal ($($handle:ident)*; $($number:ident)*; $($out:ident)*))*) => {$(
         #[unsafe(no_mangle)]
@@ -194,7 +195,8 @@ unsafe extern "C" fn nvmlDeviceGetFieldValues(device: u64, _count: c_int, field:
     }
 }
 
-/// Each is an `nvmlEventData_t`: the device, the type, and more.
+/// The events in the table. Each is an `nvmlEventData_t`, which starts with the device and the
+/// type.
 fn events() -> Outputs {
     let table = table();
     let events = table.lines().filter_map(|line| line.strip_prefix("event="));

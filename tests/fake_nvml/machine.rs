@@ -1,22 +1,24 @@
-//! The GPUs that the fake library speaks of, and what is wrong with them.
+//! The GPUs that the fake library reports, and the failures injected into them.
 
 use std::collections::BTreeMap;
 
+/// A machine's driver and GPUs, as NVML shows them.
 #[derive(Clone, Debug)]
 pub struct Machine {
     pub driver_version: String,
     pub cuda_version: u32,
     pub gpus: Vec<Gpu>,
-    /// Trouble with every GPU, by call. A call is named as in `library.rs`, such as `Init` or
-    /// `MemoryInfo`; `*` is all of them.
-    pub trouble: BTreeMap<&'static str, Trouble>,
-    /// Without privileges NVML refuses a GPU's instances, and its memory while MIG is on.
+    /// Failures that affect every GPU, by call. A call is named as in `library.rs`, such as `Init`
+    /// or `MemoryInfo`, and `*` means every call.
+    pub failures: BTreeMap<&'static str, Failure>,
+    /// Without privileges, NVML refuses to show a GPU's instances, and also its memory while MIG is
+    /// on.
     pub privileged: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    /// Gives the GPU its minor number, and its handle.
+    /// Determines the GPU's minor number and its handle.
     pub slot: u8,
     pub uuid: String,
     pub name: String,
@@ -33,10 +35,11 @@ pub struct Gpu {
     pub fabric: Option<(u128, u32)>,
     /// The slot of the GPU at the far end of each link.
     pub nvlinks: Vec<u8>,
-    /// `nvmlDeviceGpuRecoveryAction_t`: 0 is none, 1 a reset. Older drivers do not say.
+    /// `nvmlDeviceGpuRecoveryAction_t`: 0 is none, and 1 is a reset. Older drivers do not report
+    /// it.
     pub recovery_action: Option<u32>,
-    /// As [`Machine::trouble`], for this GPU alone.
-    pub trouble: BTreeMap<&'static str, Trouble>,
+    /// Like [`Machine::failures`], but only for this GPU.
+    pub failures: BTreeMap<&'static str, Failure>,
 }
 
 #[derive(Clone, Debug)]
@@ -51,28 +54,29 @@ pub enum Mig {
 pub struct Profile {
     /// `NVML_GPU_INSTANCE_PROFILE_*`.
     pub constant: u32,
-    /// What `nvidia-smi mig -lgip` shows, which is another number.
+    /// The profile's ID as `nvidia-smi mig -lgip` shows it, which differs from `constant`.
     pub id: u32,
     pub slices: u32,
     pub memory_mib: u64,
     pub decoders: u32,
-    /// JPEG engines, and as many for optical flow.
+    /// The number of JPEG engines, and also of optical flow engines.
     pub media_engines: u32,
 }
 
+/// How an NVML call fails.
 #[derive(Clone, Copy, Debug)]
-pub enum Trouble {
+pub enum Failure {
     /// The call returns this code.
     Fail(u32),
-    /// The call returns once the trouble is taken away.
+    /// The call blocks until the failure is removed.
     Hang,
     /// The call never returns.
-    Stick,
+    HangForever,
     /// The call ends the process.
     Crash,
 }
 
-impl Trouble {
+impl Failure {
     pub const NOT_SUPPORTED: Self = Self::Fail(3);
     pub const NO_DRIVER: Self = Self::Fail(9);
     pub const LOST: Self = Self::Fail(15);
@@ -112,13 +116,13 @@ impl Machine {
             driver_version: "550.54.15".into(),
             cuda_version: 12040,
             gpus: gpus.into_iter().collect(),
-            trouble: BTreeMap::new(),
+            failures: BTreeMap::new(),
             privileged: true,
         }
     }
 
-    /// Slots 0 and 1 share a PCI switch and twelve links, as do 2 and 3, and so on. Each four
-    /// share a NUMA node.
+    /// A machine with `count` A100s. Slots 0 and 1 share a PCI switch and twelve links, as do 2
+    /// and 3, and so on. Each group of four shares a NUMA node.
     pub fn a100s(count: u8) -> Self {
         Self::new((0..count).map(|slot| Gpu {
             nvlinks: vec![slot ^ 1; if slot ^ 1 < count { 12 } else { 0 }],
@@ -128,7 +132,7 @@ impl Machine {
 }
 
 impl Gpu {
-    /// Slot 0 is at `0000:07:00.0`.
+    /// An A100 with 40 GB. Slot 0 is at `0000:07:00.0`.
     pub fn a100(slot: u8) -> Self {
         Self {
             slot,
@@ -144,11 +148,11 @@ impl Gpu {
             fabric: None,
             nvlinks: Vec::new(),
             recovery_action: None,
-            trouble: BTreeMap::new(),
+            failures: BTreeMap::new(),
         }
     }
 
-    /// A graphics card, which knows nothing of MIG.
+    /// A graphics card that does not support MIG.
     pub fn titan(slot: u8) -> Self {
         Self {
             name: "NVIDIA TITAN X (Pascal)".into(),
@@ -160,7 +164,7 @@ impl Gpu {
         }
     }
 
-    /// It shares the machine's memory.
+    /// A GPU that shares the machine's memory, and so reports none of its own.
     pub fn gb10(slot: u8) -> Self {
         Self {
             name: "NVIDIA GB10".into(),

@@ -1,5 +1,5 @@
 //! NVIDIA GPUs for a machine that has none: a fake `libnvidia-ml.so.1`, and the kernel's files to
-//! match. A test binary takes it in with `#[path = "../fake_nvml/mod.rs"] mod fake_nvml;`.
+//! match. A test binary includes it with `#[path = "../fake_nvml/mod.rs"] mod fake_nvml;`.
 //!
 //! ```ignore
 //! let mut nvml = FakeNvml::install(&host.root, Machine::a100s(8));
@@ -22,7 +22,7 @@ use std::{
     sync::LazyLock,
 };
 
-pub use machine::{Gpu, Machine, Mig, Profile, Trouble};
+pub use machine::{Failure, Gpu, Machine, Mig, Profile};
 
 const NO_INSTANCE: [u32; 2] = [u32::MAX; 2];
 
@@ -33,7 +33,7 @@ static BUILT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let built = folder.join(format!("fake-nvml-{digest:x}.so"));
     if !built.exists() {
-        let draft = folder.join(format!("fake-nvml-{}.so", process::id()));
+        let temporary = folder.join(format!("fake-nvml-{}.so", process::id()));
         let status = Command::new("rustc")
             .current_dir(env!("CARGO_MANIFEST_DIR"))
             .args([
@@ -43,14 +43,15 @@ static BUILT: LazyLock<Vec<u8>> = LazyLock::new(|| {
                 "-Cstrip=symbols",
             ])
             .args(["tests/fake_nvml/library.rs", "-o"])
-            .arg(&draft)
+            .arg(&temporary)
             .status();
         assert!(status.expect("rustc is on PATH").success());
-        fs::rename(draft, &built).unwrap();
+        fs::rename(temporary, &built).unwrap();
     }
     fs::read(built).unwrap()
 });
 
+/// An installed fake library, through which a test changes the GPUs while nodemark runs.
 pub struct FakeNvml {
     root: PathBuf,
     machine: Machine,
@@ -58,7 +59,7 @@ pub struct FakeNvml {
 }
 
 impl FakeNvml {
-    /// Puts the library in `usr/lib64`, so that `root` is a driver root too.
+    /// Installs the library in `usr/lib64`, so that `root` can serve as a driver root too.
     pub fn install(root: &Path, machine: Machine) -> Self {
         let mut fake = Self {
             root: root.to_owned(),
@@ -94,12 +95,12 @@ impl FakeNvml {
         files::lay_out(&self.root, &before, &self.machine);
     }
 
-    /// Only those who are subscribed by now hear of it.
+    /// Raises an Xid. Only processes that have already subscribed receive it.
     pub fn xid(&mut self, gpu: usize, xid: u64) {
         self.event(gpu, table::XID, xid, NO_INSTANCE);
     }
 
-    /// An Xid that the driver blames on one MIG device.
+    /// Raises an Xid that the driver attributes to one MIG device.
     pub fn mig_xid(&mut self, gpu: usize, mig_device: u32, xid: u64) {
         self.event(gpu, table::XID, xid, [mig_device + 1, 0]);
     }
@@ -110,7 +111,7 @@ impl FakeNvml {
 
     /// The GPU falls off the bus: Xid 79, and every call about it fails. sysfs still lists it.
     pub fn lose(&mut self, gpu: usize) {
-        self.machine.gpus[gpu].trouble.insert("*", Trouble::LOST);
+        self.machine.gpus[gpu].failures.insert("*", Failure::LOST);
         self.xid(gpu, 79);
     }
 
@@ -120,7 +121,7 @@ impl FakeNvml {
         files::replace(&self.root.join("proc/sys/kernel/random/boot_id"), id);
     }
 
-    /// Makes the library an older one, which lacks these functions.
+    /// Imitates an older library, which lacks these functions.
     pub fn remove_symbols(&self, symbols: &[&str]) {
         let mut library = BUILT.clone();
         for symbol in symbols {
@@ -131,14 +132,14 @@ impl FakeNvml {
         files::replace(&self.library().canonicalize().unwrap(), library);
     }
 
-    /// Every process that has opened the library, oldest first.
+    /// The PID of every process that has ever initialised the library, oldest first.
     pub fn openers(&self) -> Vec<i32> {
         let pids = fs::read_to_string(self.library().with_file_name("fake-nvml.pids"));
         let pids = pids.unwrap_or_default();
         pids.lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
-    /// Those of them that have it open now.
+    /// The PIDs of the processes that have the library loaded now.
     pub fn holders(&self) -> Vec<i32> {
         let holds = |pid: &i32| {
             let maps = fs::read_to_string(format!("/proc/{pid}/maps"));

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write};
 
 use data_encoding::HEXLOWER;
 
-use super::{Gpu, Machine, Mig, Trouble};
+use super::{Failure, Gpu, Machine, Mig};
 
 const NOT_SUPPORTED: u32 = 3;
 const NO_PERMISSION: u32 = 4;
@@ -14,7 +14,7 @@ const RECOVERY_ACTION_FIELD: u64 = 230;
 pub const XID: u64 = 8;
 pub const DOUBLE_BIT_ECC: u64 = 2;
 
-/// The low byte of a handle tells a GPU's MIG devices and instances from the GPU.
+/// A GPU's handle. The low byte is 0, and is set in the handles of its MIG devices and instances.
 fn handle(slot: u8) -> u64 {
     (u64::from(slot) + 1) << 8
 }
@@ -42,7 +42,8 @@ fn pci_info(bus_id: &str) -> Vec<u8> {
     .concat()
 }
 
-/// `instance` is the GPU instance and the compute instance.
+/// The table's line for an event. `instance` holds the IDs of the GPU instance and the compute
+/// instance.
 pub fn event(gpu: &Gpu, kind: u64, data: u64, instance: [u32; 2]) -> String {
     let event = [u64s(&[handle(gpu.slot), kind, data]), u32s(&instance)].concat();
     format!("event={}\n", HEXLOWER.encode(&event))
@@ -56,7 +57,7 @@ pub fn render(machine: &Machine) -> String {
         .filter(|gpu| gpu.driver == "nvidia")
         .collect();
     let handles: Vec<_> = gpus.iter().map(|gpu| handle(gpu.slot)).collect();
-    table.trouble(&machine.trouble, "*");
+    table.failures(&machine.failures, "*");
     table.ok("Init", &[], u64s(&handles));
     for call in ["Count", "EventSetCreate", "EventSetWait"] {
         table.ok(call, &[], Vec::new());
@@ -75,14 +76,14 @@ struct Table(String);
 
 impl Table {
     fn answer(&mut self, call: &str, arguments: &[u64], answer: Result<Vec<Vec<u8>>, u32>) {
-        let mut words = vec![answer.as_ref().err().unwrap_or(&0).to_string()];
-        words.extend(
+        let mut fields = vec![answer.as_ref().err().unwrap_or(&0).to_string()];
+        fields.extend(
             answer
                 .into_iter()
                 .flatten()
                 .map(|bytes| HEXLOWER.encode(&bytes)),
         );
-        writeln!(self.0, "{call} {arguments:?}={}", words.join(" ")).unwrap();
+        writeln!(self.0, "{call} {arguments:?}={}", fields.join(" ")).unwrap();
     }
 
     fn ok(&mut self, call: &str, arguments: &[u64], output: Vec<u8>) {
@@ -97,10 +98,10 @@ impl Table {
         );
     }
 
-    fn trouble(&mut self, trouble: &BTreeMap<&str, Trouble>, gpu: &str) {
-        for (call, trouble) in trouble {
-            let answer = match trouble {
-                Trouble::Fail(code) => code.to_string(),
+    fn failures(&mut self, failures: &BTreeMap<&str, Failure>, gpu: &str) {
+        for (call, failure) in failures {
+            let answer = match failure {
+                Failure::Fail(code) => code.to_string(),
                 other => format!("{other:?}").to_lowercase(),
             };
             writeln!(self.0, "! {call} {gpu}={answer}").unwrap();
@@ -109,7 +110,7 @@ impl Table {
 
     fn gpu(&mut self, gpu: &Gpu, privileged: bool) {
         let this = [handle(gpu.slot)];
-        self.trouble(&gpu.trouble, &(this[0] >> 8).to_string());
+        self.failures(&gpu.failures, &(this[0] >> 8).to_string());
         self.ok("HandleByIndex", &this, u64s(&this));
         self.ok("UUID", &this, text(&gpu.uuid));
         self.ok("Name", &this, text(&gpu.name));
@@ -135,7 +136,7 @@ impl Table {
                 .map(|mib| u64s(&[mib << 20, mib << 19, mib << 19]));
             self.maybe("MemoryInfo", &this, memory);
         }
-        // Its status is success, and its state, one byte, is "completed".
+        // The status is success, and the one-byte state is "completed".
         let fabric = gpu.fabric.map(|(cluster, clique)| {
             [cluster.to_be_bytes().into(), u32s(&[0, clique]), vec![3]].concat()
         });

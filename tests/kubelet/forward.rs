@@ -9,9 +9,9 @@ use crate::{
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn an_admin_forwards_to_a_leader_whose_address_is_out_of_reach() {
-    let lab = Lab::lease().await;
-    // The pod has the lab's network, so a port-forward to it ends at the master's 127.0.0.1.
+async fn an_admin_command_port_forwards_to_a_leader_whose_address_is_unreachable() {
+    let lab = Lab::acquire().await;
+    // The pod uses the lab's network, so a port-forward to it reaches the master on 127.0.0.1.
     let container = json!({"name": "main", "image": "lab/busybox:1"});
     let spec = json!({
         "hostNetwork": true,

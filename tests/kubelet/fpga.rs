@@ -1,4 +1,5 @@
-//! From an alias in a pod to a device node in its container, on a sysfs tree that stands for a card.
+//! A pod that asks for an FPGA by an alias gets its device node. A fake sysfs tree stands in for
+//! the card.
 
 use serde_json::json;
 
@@ -35,7 +36,7 @@ async fn set_mode(lab: &Lab, ending: &str) {
 #[tokio::test]
 #[cfg_attr(any(no_chart, no_lab), ignore = "needs helm and a kubelet")]
 async fn a_pod_that_asks_for_an_alias_gets_the_device_nodes_of_its_mode() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let compat_id = "dfl-fme.0/dfl-fme-region.0/fpga_region/region1/compat_id";
     lab.write(&format!("{BOARD}/{compat_id}"), INTERFACE);
     lab.write(&format!("{BOARD}/dfl-port.0/afu_id"), AFU);
@@ -43,7 +44,7 @@ async fn a_pod_that_asks_for_an_alias_gets_the_device_nodes_of_its_mode() {
     lab.add_device("dev/dfl-fme.0");
     add_mappings(&lab).await;
     lab.apply(&fpga_webhook(9443).await.to_string()).await;
-    // That of an earlier test's master, which was killed.
+    // Delete the Lease that an earlier test's killed master has left.
     lab.kubectl(&["delete", "leases", "--all", "--namespace=nodemark"])
         .await;
     let master = lab.master(&["--fpga-webhook-listen=127.0.0.1:9443"]).await;
@@ -69,7 +70,8 @@ async fn a_pod_that_asks_for_an_alias_gets_the_device_nodes_of_its_mode() {
     assert_eq!(pod.shell(read).await, "/dev/dfl-fme.0 /dev/dfl-port.0\n3");
     pod.delete().await;
 
-    // The lab has no hook, so what shows that the runtime took the spec is its failure to run one.
+    // The hook is not installed in the lab, so the runtime's failure to run it is the proof that it
+    // used the CDI spec.
     set_mode(&lab, "=region").await;
     let spec = lab
         .root

@@ -1,6 +1,6 @@
 //! Tests of the real binary under a real kubelet, which runs real pods.
 //!
-//! This is one binary, so that all tests share one `scripts/lab`. They take turns with it.
+//! This is one binary, so that all tests share one `scripts/lab`, which they use one at a time.
 #![expect(
     clippy::unwrap_used,
     clippy::expect_used,

@@ -1,4 +1,4 @@
-//! A driver upgrade under the GPU Operator, whose part the test plays.
+//! A driver upgrade under the GPU Operator, which the test imitates.
 
 use std::{
     fs,
@@ -16,7 +16,7 @@ use crate::{
 
 const GPU: &str = "nvidia.com/gpu";
 const VERSION: &str = "nvidia.com/cuda.driver-version.full";
-/// Not the usual place, so that only `driver-ready` can lead there.
+/// This is not the usual place, so nodemark can find the driver only through `driver-ready`.
 const DRIVER_ROOT: &str = "home/kubernetes/driver";
 const DRIVER_READY: &str = "run/nvidia/validations/driver-ready";
 const TOOLKIT_READY: &str = "run/nvidia/validations/toolkit-ready";
@@ -26,7 +26,7 @@ fn install_driver(lab: &Lab, version: &str, gpus: [Gpu; 2]) -> FakeNvml {
         driver_version: version.into(),
         ..Machine::new(gpus)
     };
-    let nvml = FakeNvml::install(&lab.place(DRIVER_ROOT), machine);
+    let nvml = FakeNvml::install(&lab.host_path(DRIVER_ROOT), machine);
     let cuda = format!("{DRIVER_ROOT}/usr/lib64/libcuda.so.{version}");
     lab.write(&cuda, version);
     let ready = format!(
@@ -46,7 +46,7 @@ async fn until_label(lab: &Lab, key: &str, value: &str) {
     until_equal(key, &json!(value), label).await;
 }
 
-/// Each state of the Node since `node`.
+/// Every version of the Node after `node`.
 async fn states_since(lab: &Lab, node: &Value) -> Vec<Value> {
     let version = node["metadata"]["resourceVersion"].as_str().unwrap();
     let path = format!("/api/v1/nodes?watch=1&timeoutSeconds=1&resourceVersion={version}");
@@ -55,29 +55,31 @@ async fn states_since(lab: &Lab, node: &Value) -> Vec<Value> {
     changes.lines().map(state).collect()
 }
 
-/// What any process has of `folder`: a mapping, an open file, its working folder, or a watch.
-fn holds_on(folder: &Path) -> Vec<PathBuf> {
+/// Every reference that any process has to `folder`: a mapping, an open file, a working directory,
+/// or an inotify watch.
+fn references_to(folder: &Path) -> Vec<PathBuf> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    let says = |file: &Path, text: &str| fs::read_to_string(file).is_ok_and(|it| it.contains(text));
+    let file_contains =
+        |file: &Path, text: &str| fs::read_to_string(file).is_ok_and(|it| it.contains(text));
     let there = folder.metadata().unwrap();
     let device = (rustix::fs::major(there.dev()) << 20) | rustix::fs::minor(there.dev());
     let watch = format!(" ino:{:x} sdev:{device:x} ", there.ino());
-    let mut holds = Vec::new();
+    let mut references = Vec::new();
     for process in entries(Path::new("/proc")).map(|entry| entry.path()) {
         let links = entries(&process.join("fd")).map(|entry| entry.path());
         let leads_there = |link: &PathBuf| link.read_link().is_ok_and(|it| it.starts_with(folder));
-        holds.extend(links.chain([process.join("cwd")]).filter(leads_there));
+        references.extend(links.chain([process.join("cwd")]).filter(leads_there));
         let details = entries(&process.join("fdinfo")).map(|entry| entry.path());
-        holds.extend(details.filter(|file| says(file, &watch)));
-        holds.extend(Some(process.join("maps")).filter(|it| says(it, DRIVER_ROOT)));
+        references.extend(details.filter(|file| file_contains(file, &watch)));
+        references.extend(Some(process.join("maps")).filter(|it| file_contains(it, DRIVER_ROOT)));
     }
-    holds
+    references
 }
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn a_driver_is_replaced_under_a_worker_that_stays_and_drops_no_label() {
-    let lab = Lab::lease().await;
+async fn a_driver_upgrade_restarts_no_worker_and_removes_no_label() {
+    let lab = Lab::acquire().await;
     lab.until_allocatable(GPU, 0).await;
     // This gives the host its sysfs and device nodes, and a library that nothing must load.
     let hosts_own = FakeNvml::install(&lab.root, Machine::a100s(2));
@@ -97,7 +99,7 @@ async fn a_driver_is_replaced_under_a_worker_that_stays_and_drops_no_label() {
     let pod = lab.pod("old", json!({GPU: 1})).await;
     assert_eq!(pod.shell("cat /usr/lib64/libcuda.so.1").await, "560.35.03");
     let driver_root = lab.root.join(DRIVER_ROOT);
-    assert_ne!(holds_on(&driver_root), [""; 0].map(PathBuf::from));
+    assert_ne!(references_to(&driver_root), [""; 0].map(PathBuf::from));
 
     // The validator restarts.
     let before = lab.node().await;
@@ -106,7 +108,7 @@ async fn a_driver_is_replaced_under_a_worker_that_stays_and_drops_no_label() {
     lab.write(TOOLKIT_READY, "");
     lab.until_allocatable(GPU, 2).await;
 
-    // The label is paused.
+    // The operator pauses its client label, which evicts the helper.
     helper.terminate();
     assert_eq!(helper.exit_code().await, Some(0));
     assert_eq!(old.holders(), [0; 0]);
@@ -117,14 +119,14 @@ async fn a_driver_is_replaced_under_a_worker_that_stays_and_drops_no_label() {
     for file in [DRIVER_READY, TOOLKIT_READY] {
         fs::remove_file(lab.root.join(file)).unwrap();
     }
-    let is_free = async || holds_on(&driver_root).is_empty();
+    let is_free = async || references_to(&driver_root).is_empty();
     until("nothing holds the driver", is_free).await;
     fs::remove_dir_all(&driver_root).unwrap();
     let paused = lab.node().await;
     assert_eq!(paused["metadata"]["labels"], before["metadata"]["labels"]);
 
-    let cut = |slot| Gpu::a100(slot).with_mig(&[Profile::G2_10GB; 3]);
-    let _new = install_driver(&lab, "570.86.10", [0, 1].map(cut));
+    let with_mig_devices = |slot| Gpu::a100(slot).with_mig(&[Profile::G2_10GB; 3]);
+    let _new = install_driver(&lab, "570.86.10", [0, 1].map(with_mig_devices));
     lab.write(TOOLKIT_READY, "");
     let _helper = start_helper(&lab);
     until_label(&lab, VERSION, "570.86.10").await;

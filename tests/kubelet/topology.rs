@@ -1,4 +1,4 @@
-//! The NodeResourceTopology follows real pods, with the interval off.
+//! The NodeResourceTopology follows real pods, with periodic scans turned off.
 
 use std::{fs, os::unix::fs::symlink, time::Duration};
 
@@ -21,10 +21,11 @@ use crate::{
     support::{Lab, NODE},
 };
 
-const PATIENCE: Duration = Duration::from_mins(1);
+const WAIT_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// Gives the lab's `/` this machine's NUMA nodes, which are those that the kubelet sees.
-fn scanning(lab: &Lab, mut worker: Command) -> Command {
+/// Turns on the worker's topology scans, and copies this machine's NUMA nodes, which the kubelet
+/// sees, into the lab's `/`.
+fn with_topology(lab: &Lab, mut worker: Command) -> Command {
     for node in fs::read_dir("/sys/devices/system/node").unwrap() {
         for name in ["cpulist", "distance", "meminfo"] {
             let path = node.as_ref().unwrap().path().join(name);
@@ -37,7 +38,7 @@ fn scanning(lab: &Lab, mut worker: Command) -> Command {
     worker
 }
 
-/// Every version of the objects of one kind.
+/// A watch that yields every version of the objects of one kind.
 struct Versions(BoxStream<'static, Value>);
 
 impl Versions {
@@ -49,14 +50,14 @@ impl Versions {
         Self(objects.map(|object| json!(object.unwrap())).boxed())
     }
 
-    /// From a clean slate.
+    /// Deletes every NodeResourceTopology, and then watches that kind.
     async fn of_topology(lab: &Lab) -> Self {
         lab.kubectl(&["delete", "node-res-topo", "--all"]).await;
         Self::of("topology.node.k8s.io", "v1alpha2", "NodeResourceTopology")
     }
 
     async fn next(&mut self) -> Value {
-        timeout(PATIENCE, self.0.next()).await.unwrap().unwrap()
+        timeout(WAIT_TIMEOUT, self.0.next()).await.unwrap().unwrap()
     }
 
     async fn until(&mut self, check: impl Fn(&Value) -> bool) -> Instant {
@@ -65,7 +66,7 @@ impl Versions {
     }
 }
 
-/// In all zones together.
+/// Sums one field of a resource over all zones.
 fn total(object: &Value, resource: &str, field: &str) -> u64 {
     let zones = object["zones"].as_array().unwrap().iter();
     let resources = zones.flat_map(|zone| zone["resources"].as_array().unwrap());
@@ -73,7 +74,8 @@ fn total(object: &Value, resource: &str, field: &str) -> u64 {
     (amounts.map(|it| it[field].as_str().unwrap().parse::<u64>().unwrap())).sum()
 }
 
-/// Starts a pod that takes one of `resource`, of which `free` are free, and deletes it.
+/// Starts and deletes a pod that takes one of `resource`, and checks that the available amount
+/// drops from `free` and returns to it.
 async fn take_and_return(lab: &Lab, versions: &mut Versions, resource: &str, free: u64) {
     let has = |count| move |object: &Value| total(object, resource, "available") == count;
     let mut pods = Versions::of("", "v1", "Pod");
@@ -97,10 +99,10 @@ async fn take_and_return(lab: &Lab, versions: &mut Versions, resource: &str, fre
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pinned_cpu_is_deducted_within_a_second_and_returns() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
-    let _worker = Process::start(&mut scanning(&lab, lab.worker_of(&master)));
+    let _worker = Process::start(&mut with_topology(&lab, lab.worker_of(&master)));
     let first = versions.next().await;
     let free = total(&first, "cpu", "capacity") - 1;
     assert_eq!(total(&first, "cpu", "available"), free, "{first}");
@@ -112,10 +114,10 @@ async fn a_pinned_cpu_is_deducted_within_a_second_and_returns() {
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_late_device_appears_and_is_deducted_within_a_second_and_returns() {
     const GPU: &str = "nvidia.com/gpu";
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
-    let _worker = Process::start(&mut scanning(&lab, lab.worker_of(&master)));
+    let _worker = Process::start(&mut with_topology(&lab, lab.worker_of(&master)));
     assert_eq!(total(&versions.next().await, GPU, "capacity"), 0);
 
     let nvml = FakeNvml::install(&lab.root, Machine::a100s(2));
@@ -130,12 +132,13 @@ async fn a_late_device_appears_and_is_deducted_within_a_second_and_returns() {
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn pods_on_shared_cpus_change_only_the_fingerprint() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
-    let _worker = Process::start(&mut scanning(&lab, lab.worker_of(&master)));
+    let _worker = Process::start(&mut with_topology(&lab, lab.worker_of(&master)));
     let first = versions.next().await;
-    // Guaranteed, but not of a whole CPU. Then a whole CPU, but not Guaranteed.
+    // The first pod is Guaranteed but has no whole CPU. The second has a whole CPU but is not
+    // Guaranteed.
     for limits in [json!({"cpu": "500m", "memory": "32Mi"}), json!({"cpu": 1})] {
         let pod = lab.pod("sharer", limits).await;
         let with = versions.next().await;
@@ -149,11 +152,11 @@ async fn pods_on_shared_cpus_change_only_the_fingerprint() {
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_restart_of_the_kubelet_causes_no_write() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let mut versions = Versions::of_topology(&lab).await;
     let pod = lab.pod("taker", json!({"cpu": 1, "memory": "32Mi"})).await;
     let master = lab.master(&[]).await;
-    let mut command = scanning(&lab, lab.worker_of(&master));
+    let mut command = with_topology(&lab, lab.worker_of(&master));
     let worker = Process::start(command.arg("--log-level=debug"));
     let free = total(&versions.next().await, "cpu", "available");
 
@@ -168,12 +171,12 @@ async fn a_restart_of_the_kubelet_causes_no_write() {
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn policy_and_scope_come_from_configz() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let mut versions = Versions::of_topology(&lab).await;
     let master = lab.master(&[]).await;
-    let mut command = scanning(&lab, lab.worker_of(&master));
-    // A folder without config.yaml, so that only the URI can tell.
-    let sockets = lab.place("var/lib/kubelet/pod-resources");
+    let mut command = with_topology(&lab, lab.worker_of(&master));
+    // Use a kubelet folder without config.yaml, so that the policy can come only from the URI.
+    let sockets = lab.host_path("var/lib/kubelet/pod-resources");
     symlink(sockets, lab.scratch.path().join("pod-resources")).unwrap();
     command
         .args(["--kubelet-config-uri", "https://127.0.0.1:10250/configz"])
@@ -181,9 +184,9 @@ async fn policy_and_scope_come_from_configz() {
         .arg("--kubelet-dir")
         .arg(lab.scratch.path())
         .arg("--kubelet-ca-file")
-        .arg(lab.place("var/lib/kubelet/pki/kubelet.crt"));
+        .arg(lab.host_path("var/lib/kubelet/pki/kubelet.crt"));
 
-    // Its certificate does not name this address.
+    // The kubelet's certificate is not valid for this address.
     let mut worker = Process::start(&mut command);
     assert_eq!(versions.next().await["attributes"], Value::Null);
     worker.until_logged("invalid peer certificate").await;

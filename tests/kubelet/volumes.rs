@@ -14,7 +14,7 @@ use crate::{
 async fn a_pod_that_asks_for_a_volume_gets_its_device_and_no_other() {
     const FIRST: &str = "volumes.brightbox.com/vol-aaaaa";
     const SECOND: &str = "volumes.brightbox.com/vol-bbbbb";
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let flags = ["--plugins=volumes", "--http-listen=127.0.0.1:0"];
     let worker = Process::start(lab.worker().args(flags));
     let port = worker.port("--http-listen").await;
@@ -61,9 +61,9 @@ async fn a_pod_that_asks_for_a_volume_gets_its_device_and_no_other() {
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn folder_pattern_and_domain_are_settings() {
-    let lab = Lab::lease().await;
-    // The longest name that the kubelet takes.
+async fn the_folder_pattern_and_domain_are_configurable() {
+    let lab = Lab::acquire().await;
+    // This is the longest resource name that the kubelet accepts.
     let (domain, id) = (vec!["d".repeat(48); 5].join("."), "x".repeat(63));
     lab.add_device(&format!("dev/cloud/disk-{id}"));
     lab.add_device(&format!("dev/cloud/disk-{id}x"));
@@ -85,13 +85,17 @@ async fn folder_pattern_and_domain_are_settings() {
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn a_folder_that_cannot_be_read_takes_no_volume_away() {
+async fn an_unreadable_folder_withdraws_no_volume() {
     const VOLUME: &str = "volumes.brightbox.com/vol-ccccc";
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     lab.add_device("dev/real/vol-ccccc");
     let point = |target| {
-        std::os::unix::fs::symlink(target, lab.place("dev/disk/draft")).unwrap();
-        fs::rename(lab.place("dev/disk/draft"), lab.place("dev/disk/by-id")).unwrap();
+        std::os::unix::fs::symlink(target, lab.host_path("dev/disk/draft")).unwrap();
+        fs::rename(
+            lab.host_path("dev/disk/draft"),
+            lab.host_path("dev/disk/by-id"),
+        )
+        .unwrap();
     };
     point("../real");
     let worker = Process::start(lab.worker().arg("--plugins=volumes"));
@@ -107,7 +111,7 @@ async fn a_folder_that_cannot_be_read_takes_no_volume_away() {
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn oneshot_runs_no_plugins() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     lab.add_disk("vdb", "virtio-vol-eeeee");
     let master = lab.master(&[]).await;
     let flags = ["--plugins=volumes", "--oneshot"];

@@ -1,6 +1,6 @@
-//! Promise: every input has a limit, and whoever passes it harms nobody else.
+//! Promise: every input has a limit, and a client that exceeds it harms no other client.
 
-mod siege;
+mod overload;
 
 use std::{net::SocketAddrV4, time::Duration};
 
@@ -17,15 +17,15 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_report_past_the_limits_is_refused_and_the_last_good_one_stays() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
-    host.features("good");
+    host.write_features("good");
     let worker = host.worker(&master).await;
     master.idle().await;
     let audit = cluster.audit().await;
 
-    host.features(
+    host.write_features(
         &(0..1001)
             .map(|n| format!("label-{n}"))
             .collect::<Vec<_>>()
@@ -53,7 +53,7 @@ async fn a_report_past_the_limits_is_refused_and_the_last_good_one_stays() {
     let none = RawWorker::attributes::<&str, &str>([]);
     let half = |name| RawWorker::attributes([(name, "x".repeat(2 << 20))]);
     let (one, two) = (half("one"), half("two"));
-    let large = raw.draft(&none, &[("a.one", &one), ("a.two", &two)]);
+    let large = raw.build_report(&none, &[("a.one", &one), ("a.two", &two)]);
     let refused = |result| matches!(result, Ok(ack::Result::Refused(reason)) if reason.contains("the limit is 4194304"));
     assert!(refused(raw.send(large.clone()).await));
 
@@ -94,28 +94,30 @@ async fn a_report_past_the_limits_is_refused_and_the_last_good_one_stays() {
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
 
-    host.features("better");
+    host.write_features("better");
     cluster
         .until_label("n0", &feature("better"), Some("true"))
         .await;
 }
 
 #[tokio::test]
-async fn a_worker_that_floods_is_slowed_and_delays_nobody() {
-    let cluster = Cluster::lease().await;
+async fn a_flooding_worker_is_rate_limited_and_delays_no_other() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &["--parallelism=1"]).await;
     let mut quiet = RawWorker::new(&cluster, &master, "quiet").await;
-    let mut loud = RawWorker::new(&cluster, &master, "loud").await;
+    let mut flooder = RawWorker::new(&cluster, &master, "loud").await;
     let sets = ["a", "b"].map(|value| RawWorker::attributes([("flip", value)]));
-    loud.upload(sets.to_vec()).await.unwrap();
-    // Each report names both sets, so that the master keeps them and takes every report as a change.
-    let reports =
-        [(0, 1), (1, 0)].map(|(now, next)| loud.draft(&sets[now], &[("keep.next", &sets[next])]));
+    flooder.upload(sets.to_vec()).await.unwrap();
+    // Each report refers to both sets, so that the master keeps both and treats every report as a
+    // change.
+    let reports = [(0, 1), (1, 0)]
+        .map(|(now, next)| flooder.build_report(&sets[now], &[("keep.next", &sets[next])]));
 
     let started = Instant::now();
     let flood = async {
         for report in reports.iter().cycle().take(100_000) {
-            loud.outgoing
+            flooder
+                .outgoing
                 .send(v1::WorkerMessage {
                     kind: Some(worker_message::Kind::Report(report.clone())),
                 })
@@ -123,7 +125,7 @@ async fn a_worker_that_floods_is_slowed_and_delays_nobody() {
                 .unwrap();
         }
     };
-    let read_acks = async { while loud.incoming.message().await.unwrap().is_some() {} };
+    let read_acks = async { while flooder.incoming.message().await.unwrap().is_some() {} };
     let accepted = r#"reports_total{result="accepted"}"#;
     let others = async {
         master.until_reports(100).await;
@@ -140,7 +142,7 @@ async fn a_worker_that_floods_is_slowed_and_delays_nobody() {
         () = flood => panic!("the whole flood was taken first"),
         () = read_acks => panic!("the flood's stream ended"),
     };
-    // 50 at once, then 50 a second.
+    // The master allows a burst of 50 reports, and then 50 a second.
     assert!(
         u128::from(accepted) <= 3 + 50 + started.elapsed().as_millis() / 20,
         "{accepted} in {:?}",
@@ -149,8 +151,8 @@ async fn a_worker_that_floods_is_slowed_and_delays_nobody() {
 }
 
 #[tokio::test]
-async fn strangers_neither_flood_the_api_server_nor_crowd_out_workers() {
-    let cluster = Cluster::lease().await;
+async fn unauthenticated_callers_neither_flood_the_api_server_nor_block_workers() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     let real = cluster.worker_token("n0").await;
@@ -165,13 +167,16 @@ async fn strangers_neither_flood_the_api_server_nor_crowd_out_workers() {
     ];
 
     Process::allow_many_files();
-    let mut idlers = Vec::new();
+    let mut idle_connections = Vec::new();
     for _ in 0..1100 {
-        idlers.push(TcpStream::connect(&master.address).await.unwrap());
+        idle_connections.push(TcpStream::connect(&master.address).await.unwrap());
     }
-    let hung_up = tokio::time::timeout(Duration::from_secs(10), idlers[0].read(&mut [0])).await;
+    let hung_up =
+        tokio::time::timeout(Duration::from_secs(10), idle_connections[0].read(&mut [0])).await;
     assert_eq!(
-        hung_up.expect("the oldest stranger is turned out").unwrap(),
+        hung_up
+            .expect("the oldest idle connection is closed")
+            .unwrap(),
         0
     );
 
@@ -187,16 +192,17 @@ async fn strangers_neither_flood_the_api_server_nor_crowd_out_workers() {
                 .err()
                 .unwrap()
                 .code();
-            // On a slow machine, the flood outlasts the time that a stranger may stay.
-            let is_turned_out = started.elapsed() > Duration::from_secs(19);
+            // On a slow machine, the flood outlasts the time that an unauthenticated connection may
+            // stay open.
+            let is_disconnected = started.elapsed() > Duration::from_secs(19);
             assert!(
-                is_turned_out || matches!(code, Code::Unauthenticated | Code::ResourceExhausted),
+                is_disconnected || matches!(code, Code::Unauthenticated | Code::ResourceExhausted),
                 "{code:?}"
             );
         }
     };
     let worker = async {
-        until("strangers are being refused", async || {
+        until("forged tokens are being refused", async || {
             master.metric(r#"calls_refused_total{cause="busy"}"#).await > 0
         })
         .await;
@@ -207,7 +213,7 @@ async fn strangers_neither_flood_the_api_server_nor_crowd_out_workers() {
         output.code == 0 && !output.stderr.contains("trying again"),
         "{output:?}"
     );
-    // The worker's, and for strangers 5 at once, then 5 a second.
+    // One review is the worker's. Unverified callers get a burst of 5, and then 5 a second.
     let reviews = audit.requests("tokenreviews").await.len();
     assert!(
         reviews as u128 <= 1 + 5 + started.elapsed().as_millis() / 200,
@@ -217,8 +223,8 @@ async fn strangers_neither_flood_the_api_server_nor_crowd_out_workers() {
 }
 
 #[tokio::test]
-async fn other_pods_tokens_neither_flood_the_api_server_nor_crowd_out_admins() {
-    let cluster = Cluster::lease().await;
+async fn other_pods_tokens_neither_flood_the_api_server_nor_block_admins() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let name = format!("tenant-{}", fastrand::u32(..));
     cluster.kubectl(&["create", "serviceaccount", &name]).await;
@@ -248,8 +254,8 @@ async fn other_pods_tokens_neither_flood_the_api_server_nor_crowd_out_admins() {
 }
 
 #[tokio::test]
-async fn the_kernel_probes_a_quiet_stream_from_both_ends() {
-    let cluster = Cluster::lease().await;
+async fn both_ends_of_a_stream_use_tcp_keepalive() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     let _worker = host.worker(&master).await;
@@ -260,7 +266,7 @@ async fn the_kernel_probes_a_quiet_stream_from_both_ends() {
         let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
         let ours = sockets.lines().filter(|line| line.contains(&listening));
         let timers = ours.filter_map(|line| line.split_whitespace().nth(5)?.strip_prefix("02:"));
-        // In hundredths of a second. The kernel's own default is two hours.
+        // The timer is in hundredths of a second. The kernel's default would be two hours.
         let soon = timers.filter(|left| u64::from_str_radix(left, 16).unwrap() <= 4000);
         soon.count() == 2
     })

@@ -56,7 +56,7 @@ impl PreparedHost {
     pub fn new(files: Host, fleet: &Fleet, number: usize, generation: u32) -> Self {
         let boot_id = oracle::boot_id(number, generation);
         files.write("proc/sys/kernel/random/boot_id", &format!("{boot_id}\n"));
-        files.features(&Machine::at(fleet.seed, number, generation).feature_file());
+        files.write_features(&Machine::at(fleet.seed, number, generation).feature_file());
         files.write(CONFIG, oracle::WORKER_CONFIG);
         if oracle::has_unknown_source(number) {
             // A file in place of the folder cannot be listed, not even by root.

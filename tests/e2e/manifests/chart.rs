@@ -1,4 +1,4 @@
-//! The Helm chart and its tools. The tests under a kubelet take this file in too.
+//! The Helm chart and its tools. `tests/kubelet` includes this file too.
 
 use std::{env, sync::LazyLock};
 
@@ -16,14 +16,14 @@ static PATH: LazyLock<String> = LazyLock::new(|| {
     format!("{}:{}", folders.trim_end(), env::var("PATH").unwrap())
 });
 
-/// `helm` or `promtool`.
+/// A command that runs `name`, with `helm` and `promtool` on its `PATH`.
 pub fn tool(name: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(name);
     command.env("PATH", &*PATH).args(arguments);
     command
 }
 
-/// The chart's FPGA webhook, for a master that is no pod and listens on this port.
+/// The chart's FPGA webhook, pointed at a master that runs outside a pod and listens on this port.
 pub async fn fpga_webhook(port: u16) -> Value {
     let mut helm = tool("helm", &["template", CHART, "--kube-version=1.34.0"]);
     helm.args([

@@ -1,4 +1,4 @@
-# Values that turn on all that can be on at once.
+# Values that turn on every feature that can be on at the same time.
 image: {repository: "example.com:5000/nodemark", tag: v1}
 imagePullSecrets: [{name: registry}]
 parallelism: 1000

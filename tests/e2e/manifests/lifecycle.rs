@@ -1,4 +1,4 @@
-//! No uninstall deletes users' objects, and no upgrade abandons what is on the Nodes.
+//! An uninstall never deletes users' objects, and an upgrade never orphans what is on the Nodes.
 
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ async fn kubectl(cluster: &Cluster, arguments: &[&str]) -> Output {
     run(kubectl.args(arguments)).await
 }
 
-/// A rule, and a NodeFeature and a group in nodemark's own namespace.
+/// Creates a rule, and a NodeFeature and a group in nodemark's own namespace.
 async fn add_users_objects(cluster: &Cluster) -> [Object; 3] {
     let objects = [
         Object::rules("mine", "[]"),
@@ -29,7 +29,8 @@ async fn add_users_objects(cluster: &Cluster) -> [Object; 3] {
     objects
 }
 
-/// Also that nothing is being deleted, which would take the objects a moment later.
+/// Asserts that the objects exist, and that no CRD or namespace is terminating, which would delete
+/// them a moment later.
 async fn assert_kept(cluster: &Cluster, objects: &[Object]) {
     let deleted = "-o=jsonpath={.items[*].metadata.deletionTimestamp}";
     let deleted = cluster.kubectl(&["get", "crds,namespaces", deleted]).await;
@@ -61,10 +62,10 @@ async fn until_protected(cluster: &Cluster, expected: bool) {
     .await;
 }
 
-/// A cluster without the accounts and roles, which Helm would not adopt.
+/// A cluster without nodemark's accounts and roles, since Helm refuses to adopt existing objects.
 async fn cluster_for_helm() -> Cluster {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let base = format!("{ROOT}/deploy/base");
     let delete = ["delete", "--ignore-not-found", "-k", &base];
     cluster.kubectl(&delete).await;
@@ -81,8 +82,8 @@ async fn helm(cluster: &Cluster, arguments: &[&str]) -> Output {
 
 #[tokio::test]
 async fn deleting_what_kustomize_installed_keeps_users_objects_until_that_is_allowed() {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let folder = |name| format!("{ROOT}/deploy/{name}");
     let objects = add_users_objects(&cluster).await;
     cluster.kubectl(&["apply", "-k", &folder("")]).await;
@@ -94,7 +95,8 @@ async fn deleting_what_kustomize_installed_keeps_users_objects_until_that_is_all
     assert!(!is_installed(&cluster).await);
     assert_kept(&cluster, &objects).await;
 
-    // The first of these also deletes the policy, which must go on refusing the others.
+    // The first of these deletions includes the policy itself, which must still refuse the later
+    // ones.
     cluster.kubectl(&["apply", "-k", &folder("")]).await;
     assert!(is_installed(&cluster).await);
     for name in ["", "", "crds", "rbac"] {
@@ -115,7 +117,7 @@ async fn deleting_what_kustomize_installed_keeps_users_objects_until_that_is_all
     cluster.kubectl(&["delete", RULES_CRD]).await;
     assert!(!cluster.has(&objects[0]).await);
 
-    // The commands in docs/install.md for removing the rest.
+    // These are the commands that docs/install.md gives for removing the rest.
     let release = r#"--patch={"metadata":{"finalizers":null}}"#;
     let patch = ["patch", policy, binding, "--type=merge", release];
     cluster.kubectl(&patch).await;
@@ -137,7 +139,7 @@ async fn deleting_what_kustomize_installed_keeps_users_objects_until_that_is_all
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn a_release_protects_crds_that_are_not_its_own_and_leaves_them_when_it_goes() {
+async fn a_release_protects_crds_that_it_did_not_install_and_uninstall_keeps_them() {
     let cluster = cluster_for_helm().await;
     let objects = add_users_objects(&cluster).await;
     let install = ["install", "nodemark", CHART, "--skip-crds"];
@@ -155,7 +157,7 @@ async fn a_release_protects_crds_that_are_not_its_own_and_leaves_them_when_it_go
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn an_upgrade_may_change_the_instance_only_of_a_shadow() {
+async fn an_upgrade_may_change_the_instance_only_in_shadow_mode() {
     let cluster = cluster_for_helm().await;
     let upgrade = async |values: &str| {
         let fixed = ["upgrade", "--install", "nodemark", CHART, "--skip-crds"];
@@ -165,7 +167,7 @@ async fn an_upgrade_may_change_the_instance_only_of_a_shadow() {
     upgrade("instance=blue").await.ok();
     upgrade("instance=blue,parallelism=3").await.ok();
     let before = cluster.get(MASTER).await;
-    // The second is an upgrade that forgets the value.
+    // The second upgrade omits the value, which resets it.
     for values in ["instance=green", "parallelism=4"] {
         let output = upgrade(values).await;
         let is_explained = (output.stderr).contains(r#"instance cannot change from "blue""#);

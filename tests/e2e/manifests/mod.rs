@@ -1,4 +1,4 @@
-//! What the chart renders. `tests/kubelet/install` runs it.
+//! What the chart renders. `tests/kubelet/install` runs the rendered workloads.
 
 pub mod chart;
 mod lifecycle;
@@ -18,7 +18,7 @@ const EVERYTHING: &str = "--values=../../../tests/e2e/manifests/everything.yaml"
 const OPERATOR: &str = "--values=values-gpu-operator.yaml";
 const OPENSHIFT: &str = "--values=values-openshift.yaml";
 const SHADOW: &str = "--set=shadow=true,pruneOnUninstall=false,fpga.webhook.enabled=false";
-/// Between them, these take each branch of the templates.
+/// Sets of values that together take every branch of the templates.
 const PROFILES: [&[&str]; 5] = [
     &[],
     &[EVERYTHING, OPERATOR, OPENSHIFT],
@@ -76,12 +76,13 @@ fn the_chart_has_the_crates_version() {
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn every_profile_lints_renders_the_same_each_time_and_passes_the_api_server() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     for values in PROFILES {
         helm("lint", &[values, &["--strict"]].concat()).await.ok();
         let mut objects = render(values).await;
         assert_eq!(objects, render(values).await);
-        // What the master keeps is no part of a release, so applying one resets nothing.
+        // The objects in which the master keeps state are not part of the release, so an upgrade
+        // does not reset them.
         for (kind, name) in [
             ("Secret", "nodemark-ca"),
             ("ConfigMap", "nodemark-ca"),
@@ -102,12 +103,13 @@ async fn every_profile_lints_renders_the_same_each_time_and_passes_the_api_serve
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn the_binary_takes_every_flag_and_variable_that_a_pod_gives_it() {
+async fn the_binary_accepts_every_flag_and_variable_that_the_chart_sets() {
     for values in PROFILES {
         for object in render(values).await {
             for container in items(&object["spec"]["template"]["spec"]["containers"]) {
                 let arguments = items(&container["args"]).map(|it| it.as_str().unwrap());
-                // Arguments are checked in order, so a bad one is refused before this is seen.
+                // Arguments are checked in order, so a bad one is refused before `--help` is
+                // reached.
                 let help = run(nodemark(&[]).args(arguments).arg("--help")).await.ok();
                 let names = items(&container["env"]).map(|it| it["name"].as_str().unwrap());
                 for name in names.filter(|name| name.starts_with("NODEMARK_")) {
@@ -122,7 +124,7 @@ async fn the_binary_takes_every_flag_and_variable_that_a_pod_gives_it() {
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_master_and_the_prune_job_meet_the_restricted_standard() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let labels = json!({"pod-security.kubernetes.io/warn": "restricted"});
     let namespace = json!({"metadata": {"name": "restricted", "labels": labels}});
     cluster.send("POST", "/api/v1/namespaces", namespace).await;
@@ -142,7 +144,7 @@ async fn the_master_and_the_prune_job_meet_the_restricted_standard() {
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn a_shadow_may_write_nothing_of_the_clusters_and_has_no_way_to_the_kubelets_plugins() {
+async fn a_shadow_has_read_only_rbac_and_cannot_register_device_plugins() {
     let objects = render(&[EVERYTHING, SHADOW]).await;
     let roles = objects.iter().filter(|it| it["kind"] == "ClusterRole");
     let reads = |verb: &Value| verb == "get" || verb == "list" || verb == "watch";
@@ -166,7 +168,7 @@ async fn a_shadow_may_write_nothing_of_the_clusters_and_has_no_way_to_the_kubele
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn pods_go_where_they_must() {
+async fn pods_get_the_right_tolerations_affinities_and_selectors() {
     let objects = render(&[EVERYTHING, "--set=master.tolerateAllTaints=false"]).await;
     let master = pod(&objects, "Deployment", "nodemark-master");
     let keys: Vec<_> = items(&master["tolerations"]).map(|it| &it["key"]).collect();
@@ -192,7 +194,8 @@ async fn pods_go_where_they_must() {
         assert_eq!(weights, [7, 100], "the user's term, and the chart's");
     }
 
-    // A canary holds for all three, and the operator can evict all that loads NVML, but no worker.
+    // A canary selector applies to all three DaemonSets. The GPU Operator can evict the two that
+    // load NVML, but not the worker.
     let worker = pod(&objects, "DaemonSet", "nodemark-worker");
     let mut selector = json!({"kubernetes.io/os": "linux", "pool": "canary"});
     assert_eq!(worker["nodeSelector"], selector);
@@ -206,7 +209,7 @@ async fn pods_go_where_they_must() {
         assert!(pod["affinity"].is_object() && pod["affinity"] == worker["affinity"]);
         assert_eq!(pod["tolerations"], json!([{"operator": "Exists"}]));
     }
-    // Or a pod would keep the old driver mounted, and never see the new one.
+    // Without mount propagation, a pod would keep the old driver mounted and never see the new one.
     for pod in [worker, pod(&objects, "DaemonSet", "nodemark-nvml-helper")] {
         let mut mounts = items(&pod["containers"][0]["volumeMounts"]);
         let host = mounts.find(|mount| mount["name"] == "host").unwrap();
@@ -216,7 +219,7 @@ async fn pods_go_where_they_must() {
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn device_plugins_register_in_the_fixed_folder_wherever_the_kubelet_keeps_the_rest() {
+async fn device_plugins_register_in_the_fixed_folder_whatever_the_kubelet_dir_is() {
     let objects = render(&[EVERYTHING]).await;
     let worker = pod(&objects, "DaemonSet", "nodemark-worker");
     let container = &worker["containers"][0];
@@ -241,7 +244,7 @@ async fn a_bad_value_is_refused_by_name() {
     for (value, named) in [
         ("paralelism=3", "paralelism"),
         ("master.tolerations[0].kye=a", "kye"),
-        // Kubernetes would drop these, and a canary would run on every node.
+        // Kubernetes would drop these unknown fields, and a canary would then run on every node.
         ("worker.affinity.nodeAfinity.a=b", "nodeAfinity"),
         ("worker.affinity.nodeAffinity.required.a=b", "required"),
         ("parallelism=0", "parallelism"),
@@ -253,7 +256,7 @@ async fn a_bad_value_is_refused_by_name() {
             "worker.config.sources.pci.deviceClassWhitelist[0]=192",
             "deviceClassWhitelist",
         ),
-        // As `shadow:` with nothing after it, which must not pass for false.
+        // This is what `shadow:` with no value gives. It must not count as false.
         ("shadow=null", "shadow"),
         ("shadow=true,pruneOnUninstall=true", "pruneOnUninstall"),
         ("shadow=true,fpga.webhook.enabled=true", "fpga.webhook"),

@@ -15,9 +15,9 @@ use crate::support::{
     Cluster, Host, Master, Object, Process, ROOT, http_get, run, until_equal, yaml,
 };
 
-/// Series of a cluster where all is well, in promtool's notation, with a sample each minute.
-/// The last step of each goes on to the end.
-const WELL: &[(&str, &str)] = &[
+/// The series of a healthy cluster, in promtool's notation, with one sample a minute. The last
+/// value of each is repeated to the end of the test.
+const HEALTHY: &[(&str, &str)] = &[
     ("master_leader", "1"),
     ("master_rival_master", "0"),
     ("master_held_changes", "0"),
@@ -27,7 +27,7 @@ const WELL: &[(&str, &str)] = &[
     ("master_updates_failed", "0"),
     ("master_workers_silent", "0x55 9x5 0"),
     ("master_paused", "0x30 1x30 0"),
-    (FAST, "0+10"),
+    (QUEUE_WAIT_UNDER_A_MINUTE, "0+10"),
     (r#"master_queue_wait_seconds_bucket{le="177.147"}"#, "0+10"),
     (r#"master_queue_wait_seconds_bucket{le="+Inf"}"#, "0+10"),
     ("master_rule_errors_total", "7"),
@@ -45,12 +45,13 @@ const WELL: &[(&str, &str)] = &[
     ("worker_plugin_registered", "1"),
     ("worker_topology_stale", "0"),
 ];
-const FAST: &str = r#"master_queue_wait_seconds_bucket{le="59.049"}"#;
+const QUEUE_WAIT_UNDER_A_MINUTE: &str = r#"master_queue_wait_seconds_bucket{le="59.049"}"#;
 const EXPIRY: &str = "master_certificate_expiry_timestamp_seconds";
 
-/// An alert, the series that goes wrong and how, and the minute by which it has fired.
+/// Each row has an alert, the series that triggers it, that series' values, and the minute by which
+/// the alert fires.
 #[rustfmt::skip]
-const TROUBLE: &[(&str, &str, &str, u32)] = &[
+const ALERT_CASES: &[(&str, &str, &str, u32)] = &[
     ("NoLeader", "master_leader", "0", 6),
     ("RivalMaster", "master_rival_master", "1", 3),
     ("ChangesHeld", "master_held_changes", "40", 2),
@@ -59,7 +60,7 @@ const TROUBLE: &[(&str, &str, &str, u32)] = &[
     ("UpdatesFailing", "master_updates_failed", "2", 11),
     ("WorkersSilent", "master_workers_silent", "1", 16),
     ("Paused", "master_paused", "1", 61),
-    ("QueueSlow", FAST, "0+1", 20),
+    ("QueueSlow", QUEUE_WAIT_UNDER_A_MINUTE, "0+1", 20),
     ("RuleErrors", "master_rule_errors_total", "0 1", 10),
     ("RuleBroken", "master_broken_rules", "1", 6),
     ("KeyContested", "master_contested_keys", "4", 6),
@@ -92,15 +93,16 @@ async fn promtool(arguments: &[&str], input: &Value) {
     run(tool("promtool", arguments).arg(file)).await.ok();
 }
 
-/// A test for promtool: with `wrong` in place of its namesake, just `alerts` fire at `minute`.
-fn scene(wrong: (&str, &str), minute: u32, alerts: &[&str]) -> Value {
+/// Builds a promtool test in which `faulty` replaces the healthy series of its name, and exactly
+/// `alerts` fire at `minute`.
+fn promtool_test(faulty: (&str, &str), minute: u32, alerts: &[&str]) -> Value {
     let mut series = Vec::new();
-    for &(name, well) in WELL {
+    for &(name, healthy) in HEALTHY {
         let (metric, labels) = name.split_once('{').unwrap_or((name, "}"));
-        let values = if name == wrong.0 { wrong.1 } else { well };
-        // Beside the leader is a standby, and beside each worker another that is well.
+        let values = if name == faulty.0 { faulty.1 } else { healthy };
+        // Pod `b` is a standby for the master's series, and a healthy worker for the worker's.
         let is_standby = name.starts_with("master_") && name != EXPIRY;
-        let other = if is_standby { "0" } else { well };
+        let other = if is_standby { "0" } else { healthy };
         for (pod, values) in [("a", values), ("b", other)] {
             let name = format!(r#"nodemark_{metric}{{pod="{pod}",{labels}"#);
             series.push(json!({"series": name, "values": format!("{values}x{minute}")}));
@@ -117,10 +119,10 @@ fn scene(wrong: (&str, &str), minute: u32, alerts: &[&str]) -> Value {
 
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
-async fn each_alert_fires_for_its_own_cause_alone_and_has_its_advice() {
+async fn each_alert_fires_only_for_its_own_cause_and_is_documented() {
     let rules = read("alerts.yaml");
     let names = captures(r"alert: Nodemark(\w+)", &rules);
-    assert_eq!(names, TROUBLE.iter().map(|row| row.0.into()).collect());
+    assert_eq!(names, ALERT_CASES.iter().map(|row| row.0.into()).collect());
     let manual = fs::read_to_string(format!("{ROOT}/docs/alerts.md")).unwrap();
     assert_eq!(names, captures(r"(?m)^\| `Nodemark(\w+)`", &manual));
 
@@ -129,12 +131,12 @@ async fn each_alert_fires_for_its_own_cause_alone_and_has_its_advice() {
     assert_eq!(*shipped, yaml(&rules));
     promtool(&["check", "rules", "--lint-fatal"], shipped).await;
 
-    let mut scenes = vec![scene(("", ""), 60, &[])];
-    for &(alert, series, values, minute) in TROUBLE {
-        scenes.push(scene((series, values), minute, &[alert]));
+    let mut cases = vec![promtool_test(("", ""), 60, &[])];
+    for &(alert, series, values, minute) in ALERT_CASES {
+        cases.push(promtool_test((series, values), minute, &[alert]));
     }
     let file = format!("{CHART}/files/alerts.yaml");
-    let tests = json!({"rule_files": [file], "tests": scenes});
+    let tests = json!({"rule_files": [file], "tests": cases});
     promtool(&["test", "rules"], &tests).await;
 }
 
@@ -167,8 +169,8 @@ async fn every_metric_of_the_alerts_and_the_dashboard_is_served() {
     let used = captures(r"\b(nodemark_\w+)", &used);
     assert!(used.len() > 30);
 
-    // A series with labels appears with its first event, so each is given one.
-    let cluster = Cluster::lease().await;
+    // A metric with labels is served only after its first event, so this causes one of each.
+    let cluster = Cluster::acquire().await;
     let denied = "[{name: r, labels: {node-role.kubernetes.io/denied: x}}]";
     cluster.put(&Object::rules("denied", denied)).await;
     let master = Master::start(&cluster, &[]).await;
@@ -180,8 +182,8 @@ async fn every_metric_of_the_alerts_and_the_dashboard_is_served() {
     let flags = ["--plugins=volumes", "--http-listen=127.0.0.1:0"];
     let worker = Process::start(host.command(&master).args(flags));
     let port = worker.port("--http-listen").await;
-    let stranger = ["status", "--token-file", &host.token_file];
-    assert_eq!(master.admin(&stranger).await.code, 1);
+    let with_worker_token = ["status", "--token-file", &host.token_file];
+    assert_eq!(master.admin(&with_worker_token).await.code, 1);
 
     until_equal("no metric is missing", &Vec::new(), async || {
         let pages = master.http("/metrics").await.1 + &http_get(port, "/metrics").await.1;

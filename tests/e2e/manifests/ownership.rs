@@ -18,11 +18,12 @@ const KEYS: [&str; 6] = [
 const NO_SUBRESOURCE: &str = "";
 const STATUS: &str = "/status";
 
-/// An error is the API server's message.
-type Answer = Result<(), String>;
+/// The error is the API server's message.
+type Admission = Result<(), String>;
 
-/// A dry run as the kubelet of `node`. Admission treats it as any other request.
-async fn as_kubelet(cluster: &Cluster, node: &str, request: Builder, body: Value) -> Answer {
+/// Sends a request as the kubelet of `node`. Callers use dry runs, which admission treats like any
+/// other request.
+async fn as_kubelet(cluster: &Cluster, node: &str, request: Builder, body: Value) -> Admission {
     let client = Client::try_from(Kubeconfig::read_from(cluster.kubeconfig()).unwrap()).unwrap();
     let request = request
         .header("impersonate-user", format!("system:node:{node}"))
@@ -32,13 +33,13 @@ async fn as_kubelet(cluster: &Cluster, node: &str, request: Builder, body: Value
     answer.map(drop).map_err(|error| error.to_string())
 }
 
-async fn patch(cluster: &Cluster, node: &str, endpoint: &str, patch: Value) -> Answer {
+async fn patch(cluster: &Cluster, node: &str, endpoint: &str, patch: Value) -> Admission {
     let request = Request::patch(format!("/api/v1/nodes/{node}{endpoint}?dryRun=All"))
         .header("content-type", "application/merge-patch+json");
     as_kubelet(cluster, node, request, patch).await
 }
 
-async fn register(cluster: &Cluster, annotations: Value) -> Answer {
+async fn register(cluster: &Cluster, annotations: Value) -> Admission {
     let request =
         Request::post("/api/v1/nodes?dryRun=All").header("content-type", "application/json");
     let node = json!({"metadata": {"name": "new", "annotations": annotations}});
@@ -49,8 +50,9 @@ fn annotate(annotations: impl Into<Value>) -> Value {
     json!({"metadata": {"annotations": annotations.into()}})
 }
 
-/// Each way for a node to add, change or remove `key`, which `listed` has and `bare` has not.
-async fn edits(cluster: &Cluster, key: &str) -> Vec<Answer> {
+/// Tries each way for a kubelet to add, change or remove `key`. Node `listed` has that annotation,
+/// and Node `bare` does not.
+async fn edits(cluster: &Cluster, key: &str) -> Vec<Admission> {
     let mut answers = vec![register(cluster, json!({key: "quarantine"})).await];
     for endpoint in [NO_SUBRESOURCE, STATUS] {
         for (node, annotations) in [
@@ -67,8 +69,8 @@ async fn edits(cluster: &Cluster, key: &str) -> Vec<Answer> {
 
 #[tokio::test]
 async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone() {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let policy = format!("{ROOT}/deploy/base/ownership-policy.yaml");
     cluster.kubectl(&["apply", "-f", &policy]).await;
     let may_register_with = async |key: &str| register(&cluster, json!({key: "x"})).await.is_ok();
@@ -77,7 +79,7 @@ async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone()
     })
     .await;
 
-    // Whoever is not a node may write them, as NFD's master does.
+    // Anyone who is not a node may write these annotations, as NFD's master does.
     let keys = ["", "blue.a."].map(|instance| KEYS.map(|key| format!("{instance}{key}")));
     let keys = keys.as_flattened();
     let listed: Map<_, _> = keys.iter().map(|key| (key.clone(), "x".into())).collect();
@@ -85,7 +87,7 @@ async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone()
     cluster.add_node("listed").await;
     cluster.patch_node("listed", annotate(listed)).await;
 
-    let denied = |answer: Answer| {
+    let denied = |answer: Admission| {
         let message = answer.unwrap_err();
         assert!(message.contains("a node may not"), "{message}");
     };
@@ -94,7 +96,7 @@ async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone()
     }
     edits(&cluster, KEYS[3]).await.into_iter().for_each(denied);
 
-    // What a kubelet does write passes, as do keys that only resemble ours.
+    // A kubelet's real writes are admitted, and so are keys that only resemble ours.
     let others = json!({
         "volumes.kubernetes.io/controller-managed-attach-detach": "true",
         "nfd.node.kubernetes.io/taints-2": "x",
@@ -110,7 +112,7 @@ async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone()
         let others = annotate(others.clone());
         patch(&cluster, node, NO_SUBRESOURCE, others).await.unwrap();
     }
-    // So does a heartbeat with nearly the 256 KiB of annotations that a Node can have.
+    // A heartbeat is admitted even if the Node has nearly the maximum of 256 KiB of annotations.
     let many: Map<_, _> = (0..50_000).map(|n| (n.to_string(), "".into())).collect();
     cluster.patch_node("bare", annotate(many)).await;
     patch(&cluster, "bare", STATUS, heartbeat).await.unwrap();
@@ -131,7 +133,7 @@ async fn a_node_cannot_edit_the_ownership_annotations_until_the_policy_is_gone()
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn the_policies_are_on_unless_turned_off_or_in_a_shadow() {
     for (values, expected) in [
-        // As after `helm upgrade --reuse-values` from a release without these values.
+        // The values are null after `helm upgrade --reuse-values` from a release that lacks them.
         ("protectOwnership=null,protectCrds=null", [true, true]),
         ("protectOwnership=false", [false, true]),
         ("protectCrds=false", [true, false]),

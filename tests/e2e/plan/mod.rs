@@ -8,8 +8,8 @@ use crate::support::{Cluster, Master, Object, Process, RawWorker, until, until_e
 
 const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/default/daemonsets";
 
-/// Writes them to one file.
-fn files(cluster: &Cluster, objects: &[Object]) -> String {
+/// Writes the objects to one YAML file, and returns its path.
+fn rules_file(cluster: &Cluster, objects: &[Object]) -> String {
     let documents: Vec<_> = objects.iter().map(|object| object.0.to_string()).collect();
     cluster.file("rules.yaml", &documents.join("\n---\n"))
 }
@@ -21,7 +21,7 @@ async fn plan(master: &Master, flags: &[&str]) -> Value {
         .json()
 }
 
-/// `pod` says where its pods go.
+/// Creates a DaemonSet. `pod` is YAML for the scheduling fields of its pod spec.
 async fn add_daemon_set(cluster: &Cluster, name: &str, pod: &str) {
     let (labels, mut pod) = (json!({"app": name}), yaml(pod));
     pod["containers"] = json!([{"name": "c", "image": "c"}]);
@@ -37,8 +37,8 @@ async fn add_daemon_set(cluster: &Cluster, name: &str, pod: &str) {
 }
 
 #[tokio::test]
-async fn a_plan_names_what_would_be_hurt_and_writes_nothing() {
-    let cluster = Cluster::lease().await;
+async fn a_plan_names_the_affected_nodes_and_daemon_sets_and_writes_nothing() {
+    let cluster = Cluster::acquire().await;
     let old = "[{name: r, labels: {a.io/gpu: 'true', a.io/memory: '80', a.io/same: x}}]";
     cluster.put(&Object::rules("gpus", old)).await;
     let tracked = json!({"nfd.node.kubernetes.io/feature-labels": "a.io/gpu"});
@@ -79,7 +79,7 @@ async fn a_plan_names_what_would_be_hurt_and_writes_nothing() {
     let new = "[{name: r, labels: {a.io/memory: '40', a.io/same: x}, taints: [{key: a.io/t, effect: NoExecute}]},
       {name: reserved, labels: {kubernetes.io/x: x}},
       {name: unreached, matchFeatures: [{feature: v.set, matchExpressions: {a: {op: Gt, value: [x]}}}]}]";
-    let file = files(&cluster, &[Object::rules("gpus", new)]);
+    let file = rules_file(&cluster, &[Object::rules("gpus", new)]);
     let output = master.admin(&["plan", "--exit-code", "-f", &file]).await;
     let deletion = master
         .admin(&["plan", "--exit-code", "--delete", "gpus"])
@@ -123,7 +123,7 @@ Warning: silent, and so left out of this plan: 1 node (mute)
 
 #[tokio::test]
 async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster.put(&Object::rules("gpu-rules", "[]")).await;
     cluster.add_node("n0").await;
     let master = Master::start(&cluster, &[]).await;
@@ -135,7 +135,7 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
         "matchName: {{op: InRegexp, value: {}}}",
         json!(vec!["a"; 1001])
     );
-    for (name, rules, words) in [
+    for (name, rules, expected_text) in [
         (
             "o",
             test("matchName: {op: Exist}"),
@@ -155,11 +155,11 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
         ),
         ("o", test(&costly), ["1000 regular expressions", "fewer"]),
     ] {
-        let file = files(&cluster, &[Object::rules(name, &rules)]);
+        let file = rules_file(&cluster, &[Object::rules(name, &rules)]);
         master
             .admin(&["plan", "--delete=gpu-rules", "-f", &file])
             .await
-            .fails(1, &words);
+            .fails(1, &expected_text);
     }
     let other = cluster.file("other.yaml", "kind: Namespace");
     master
@@ -202,7 +202,7 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
             "[{name: r, taints: [{key: a.io/t, effect: NoSchedule}]}]",
         );
         object.0["spec"]["rules"][0]["vars"] = json!({"padding": "x".repeat(bytes)});
-        files(&cluster, &[object])
+        rules_file(&cluster, &[object])
     };
     let planned = plan(&master, &[reader, "-f", &padded(300 << 10)]).await;
     assert!(
@@ -219,8 +219,8 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
 }
 
 #[tokio::test]
-async fn a_slow_plan_holds_up_no_write_and_ends_when_its_caller_leaves() {
-    let cluster = Cluster::lease().await;
+async fn a_slow_plan_delays_no_write_and_ends_when_its_caller_disconnects() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     until_equal("the Nodes", &json!(1), async || {
@@ -228,13 +228,13 @@ async fn a_slow_plan_holds_up_no_write_and_ends_when_its_caller_leaves() {
     })
     .await;
 
-    // Each render is within a template's limits, and all of them take many minutes.
+    // Each render stays within a template's limits, but together they take many minutes.
     let mut slow = Object::rules(
         "slow",
         "[{name: r, labelsTemplate: '{{ range 500000 }}{{ end }}'}]",
     );
     slow.0["spec"]["rules"][0]["matchAny"] = json!(vec![json!({"matchFeatures": []}); 10_000]);
-    let file = files(&cluster, &[slow]);
+    let file = rules_file(&cluster, &[slow]);
     let idle = master.process.cpu_ticks();
     let mut caller = Process::start(&mut master.admin_command(&["plan", "-f", &file]));
     until("the plan has run for a second", async || {

@@ -1,11 +1,12 @@
-//! Seeded random rules on a seeded random fleet: the plan is what then happens.
+//! Applies seeded random rules to a seeded random fleet, and checks that each plan matches what
+//! then happens.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{files, plan};
+use super::{plan, rules_file};
 use crate::support::{Cluster, Master, Object, RawWorker, feature, until_equal, v1};
 
 const SEED: u64 = 8;
@@ -14,8 +15,8 @@ const NODES: usize = 8;
 const TRACKING: &str = "nfd.node.kubernetes.io/";
 const KEYS: [&str; 5] = ["k0", "k1", "a.io/k2", "a.io/k3", "kubernetes.io/k4"];
 
-/// Kind and key, to the value.
-type Items = BTreeMap<(String, String), String>;
+/// What a Node has: the value for each kind and key.
+type NodeItems = BTreeMap<(String, String), String>;
 
 fn pick<'a>(rng: &mut Rng, choices: &[&'a str]) -> &'a str {
     choices[rng.usize(..choices.len())]
@@ -63,7 +64,7 @@ fn rule(rng: &mut Rng) -> Value {
     rule
 }
 
-/// Nodes with someone else's labels, a worker each, and some with a set that is unknown.
+/// Creates Nodes that have foreign labels and a worker each. Some report a set as unknown.
 async fn fleet(cluster: &Cluster, master: &Master, rng: &mut Rng) -> Vec<RawWorker> {
     let mut workers = Vec::new();
     for index in 0..NODES {
@@ -74,14 +75,14 @@ async fn fleet(cluster: &Cluster, master: &Master, rng: &mut Rng) -> Vec<RawWork
             .patch_node(&name, json!({"metadata": {"labels": theirs}}))
             .await;
         let labels = RawWorker::attributes(pairs(rng, &KEYS, &["1", "worker"], 2));
-        // Nodes share these, as those of one type do.
+        // Several nodes get the same set, as machines of one type do.
         let set = RawWorker::attributes(pairs(
             &mut Rng::with_seed(rng.u64(..4)),
             &["a", "b", "c"],
             &["1", "2", "x"],
             6,
         ));
-        let mut report = worker.draft(&labels, &[("v.set", &set)]);
+        let mut report = worker.build_report(&labels, &[("v.set", &set)]);
         if index % 4 == 3 {
             let state = Some(v1::set_reading::State::Unknown("it hangs".into()));
             report
@@ -97,11 +98,11 @@ async fn fleet(cluster: &Cluster, master: &Master, rng: &mut Rng) -> Vec<RawWork
 }
 
 /// What each Node has, read from the API server.
-async fn carried(cluster: &Cluster) -> Vec<Items> {
+async fn node_items(cluster: &Cluster) -> Vec<NodeItems> {
     let mut nodes = Vec::new();
     for index in 0..NODES {
-        let node = cluster.carried(&format!("n{index}")).await;
-        let mut items = Items::new();
+        let node = cluster.node_state(&format!("n{index}")).await;
+        let mut items = NodeItems::new();
         for (kind, part) in [
             ("label", "labels"),
             ("annotation", "annotations"),
@@ -122,7 +123,7 @@ async fn carried(cluster: &Cluster) -> Vec<Items> {
 }
 
 /// The differences, in the shape of a plan's `changes`.
-fn differences(before: &[Items], after: &[Items]) -> BTreeSet<String> {
+fn differences(before: &[NodeItems], after: &[NodeItems]) -> BTreeSet<String> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (index, (before, after)) in before.iter().zip(after).enumerate() {
         for item in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
@@ -156,8 +157,8 @@ fn canonical(change: &Value) -> String {
 }
 
 /// What the Node's tracking annotations list.
-fn owned(node: &Items) -> Items {
-    let mut owned = Items::new();
+fn owned(node: &NodeItems) -> NodeItems {
+    let mut owned = NodeItems::new();
     for (kind, list) in [
         ("label", "feature-labels"),
         ("annotation", "feature-annotations"),
@@ -178,10 +179,11 @@ fn owned(node: &Items) -> Items {
     owned
 }
 
-/// Returns the states that were seen.
-async fn assert_accounted_for(master: &Master, name: &str, node: &Items) -> BTreeSet<String> {
+/// Asserts that `explain` accounts for all that nodemark owns on the Node, and returns the states
+/// that it showed.
+async fn assert_accounted_for(master: &Master, name: &str, node: &NodeItems) -> BTreeSet<String> {
     let explanation = master.admin(&["explain", name, "-o", "json"]).await.json();
-    let (mut ours, mut states) = (Items::new(), BTreeSet::new());
+    let (mut ours, mut states) = (NodeItems::new(), BTreeSet::new());
     for item in explanation["items"].as_array().unwrap() {
         let field = |name: &str| item[name].as_str().unwrap().to_owned();
         let claims = item["claims"].as_array().unwrap().iter();
@@ -208,12 +210,12 @@ async fn assert_accounted_for(master: &Master, name: &str, node: &Items) -> BTre
 }
 
 #[tokio::test]
-async fn a_plan_is_what_applying_then_does_and_explain_accounts_for_all_that_is_owned() {
-    let (cluster, mut rng) = (Cluster::lease().await, Rng::with_seed(SEED));
+async fn plans_match_what_is_applied_and_explain_accounts_for_every_owned_key() {
+    let (cluster, mut rng) = (Cluster::acquire().await, Rng::with_seed(SEED));
     let master = Master::start(&cluster, &["--enable-taints", "--max-removals=100%"]).await;
     master.admin(&["pause"]).await.ok();
     let _workers = fleet(&cluster, &master, &mut rng).await;
-    // The watch of Nodes has caught up with their labels once it has brought one more.
+    // Once the master has seen one more Node, its watch has caught up with the labels above.
     cluster.add_node("last").await;
     until_equal("the Nodes", &json!(NODES + 1), async || {
         master.status().await["nodes"].take()
@@ -224,7 +226,7 @@ async fn a_plan_is_what_applying_then_does_and_explain_accounts_for_all_that_is_
     for round in 0..ROUNDS {
         let rules = |rng: &mut Rng| {
             let mut rules = (0..rng.usize(1..4)).map(|_| rule(rng)).collect::<Vec<_>>();
-            // This keeps them off the node that has no features.
+            // This term keeps the rules off Node `last`, which has no features.
             for rule in &mut rules {
                 rule["matchFeatures"]
                     .as_array_mut()
@@ -237,18 +239,18 @@ async fn a_plan_is_what_applying_then_does_and_explain_accounts_for_all_that_is_
         let deleted = existing
             .remove(&format!("o{}", rng.u8(..5)))
             .filter(|old| old.0["metadata"]["name"] != *name);
-        // Once this shows, the master has seen all that came before it.
-        let mark = format!(
+        // Once this marker rule shows in a plan, the master has seen every earlier change.
+        let marker = format!(
             "[{{name: r, labels: {{round: '{round}'}}, matchFeatures: [{{feature: v.set}}]}}]"
         );
         let applied = [
             Object::rules(&name, &rules(&mut rng)),
-            Object::rules("zz", &mark),
+            Object::rules("zz", &marker),
         ];
         existing.insert(name, applied[0].clone());
 
-        let before = carried(&cluster).await;
-        let mut flags = vec!["-f".into(), files(&cluster, &applied)];
+        let before = node_items(&cluster).await;
+        let mut flags = vec!["-f".into(), rules_file(&cluster, &applied)];
         flags.extend(
             deleted
                 .iter()
@@ -274,10 +276,10 @@ async fn a_plan_is_what_applying_then_does_and_explain_accounts_for_all_that_is_
         master.idle().await;
         master.admin(&["pause"]).await.ok();
 
-        let after = carried(&cluster).await;
+        let after = node_items(&cluster).await;
         let changes = planned["changes"].as_array().unwrap();
-        let said: BTreeSet<_> = changes.iter().map(canonical).collect();
-        assert_eq!(said, differences(&before, &after), "round {round}");
+        let predicted: BTreeSet<_> = changes.iter().map(canonical).collect();
+        assert_eq!(predicted, differences(&before, &after), "round {round}");
         seen.extend(changes.iter().flat_map(|change| {
             ["action", "kind"].map(|name| change[name].as_str().unwrap().to_owned())
         }));

@@ -1,4 +1,4 @@
-//! The files that a worker follows: no mistake in one, restart or boot costs a label.
+//! The files that a worker reloads. No bad edit, restart or reboot removes a label.
 
 mod folders;
 mod nvidia_config;
@@ -11,15 +11,15 @@ use tokio::process::Command;
 use crate::support::{Cluster, Host, Master, Process, http_get, until};
 
 /// A master, and node `n0`.
-struct Site {
+struct Fixture {
     master: Master,
     host: Host,
     cluster: Cluster,
 }
 
-impl Site {
+impl Fixture {
     async fn new() -> Self {
-        let cluster = Cluster::lease().await;
+        let cluster = Cluster::acquire().await;
         Self {
             master: Master::start(&cluster, &[]).await,
             host: Host::new(&cluster, "n0").await,
@@ -41,7 +41,7 @@ impl Site {
         self.cluster.until_label("n0", key, value).await;
     }
 
-    /// Its value once the master has nothing left to do.
+    /// The label's value, once the master's queue is empty.
     async fn label(&self, key: &str) -> Option<String> {
         self.master.idle().await;
         self.cluster.labels("n0").await.remove(key)
@@ -51,13 +51,16 @@ impl Site {
         self.master.status().await["warnings"].to_string()
     }
 
-    async fn until_warned(&self, words: &str) {
-        let what = format!("the status says {words:?}");
-        until(&what, async || self.warnings().await.contains(words)).await;
+    async fn until_warned(&self, expected_text: &str) {
+        let what = format!("the status says {expected_text:?}");
+        until(&what, async || {
+            self.warnings().await.contains(expected_text)
+        })
+        .await;
     }
 }
 
-/// Returns once its first report is accepted.
+/// Starts a worker, and returns once its first report is accepted.
 async fn start(command: &mut Command) -> Process {
     let worker = Process::start(command);
     worker.until_logged("\"reported\"").await;

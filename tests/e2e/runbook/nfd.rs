@@ -1,5 +1,5 @@
-//! Plays NFD's master and worker, and GFD: what each writes, at the moment that a test chooses.
-//! What they would find and compute comes from the offline commands.
+//! Imitates the writes of NFD's master and worker, and of GPU Feature Discovery (GFD), at moments
+//! that the test chooses. Their features and labels come from nodemark's offline commands.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ async fn offline(host: &Host, arguments: &[&str]) -> Value {
         .json()
 }
 
-/// Like GFD, it replaces whatever has its object's name.
+/// Publishes the NodeFeature of NFD's worker. Like GFD, it replaces any object of the same name.
 pub async fn worker(cluster: &Cluster, host: &Host) -> Object {
     let spec = json!({
         "features": offline(host, &["features", "--plugins=none"]).await,
@@ -43,7 +43,8 @@ pub async fn gfd(cluster: &Cluster, host: &Host) -> Object {
     object
 }
 
-/// One update of the Node's labels and annotations: what no NodeFeature or rule gives is stripped.
+/// Updates the Node's labels and annotations once, and removes those that no NodeFeature or rule
+/// gives.
 pub async fn master(cluster: &Cluster, name: &str) {
     let items = async |path: String| cluster.get(&path).await["items"].take();
     let list = |file, items| {
@@ -54,7 +55,8 @@ pub async fn master(cluster: &Cluster, name: &str) {
     let mut objects = items(format!("{API}/nodefeatures?{selector}")).await;
     let nothing = Object::features(NAMESPACE, "nothing", name, "{}");
     objects.as_array_mut().unwrap().push(nothing.0);
-    // The offline command would put a signed object first. NFD goes by name alone.
+    // The offline command would sort an object with the annotation of NFD's worker first, but NFD
+    // sorts by name alone.
     for object in objects.as_array_mut().unwrap() {
         object["metadata"]["annotations"] = json!({});
     }

@@ -10,8 +10,8 @@ use crate::support::{Cluster, Host, Master, Object, Process, feature, until};
 const GPU: &str = "feature.node.kubernetes.io/pci-0302_10de.present";
 
 #[tokio::test]
-async fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_also_across_a_restart() {
-    let cluster = Cluster::lease().await;
+async fn a_rule_with_a_bad_edit_keeps_its_labels_even_across_a_restart() {
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut workers = fleet(&cluster, &master, 3, 2).await;
     let outputs = "labels: {a.io/gpu: x}, labelsTemplate: 'a.io/t-{{ len .v.card }}=x'";
@@ -70,8 +70,8 @@ async fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_also_across_a_re
 }
 
 #[tokio::test]
-async fn a_set_that_no_node_has_is_named_with_the_nearest() {
-    let cluster = Cluster::lease().await;
+async fn a_feature_set_that_no_node_has_gets_a_warning_with_a_suggestion() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     Host::new(&cluster, "n").await.oneshot(&master).await.ok();
     let rule = |set| {
@@ -95,12 +95,12 @@ async fn a_set_that_no_node_has_is_named_with_the_nearest() {
         assert!(!plan(built_in).await.contains("no node has"));
     }
     cluster.put(&rule("pci.devices")).await;
-    master.until_says(&["status"], warning).await;
+    master.until_prints(&["status"], warning).await;
 }
 
 #[tokio::test]
-async fn an_object_that_is_deleted_and_made_again_causes_no_write() {
-    let cluster = Cluster::lease().await;
+async fn an_object_that_is_deleted_and_recreated_causes_no_write() {
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut workers = fleet(&cluster, &master, 10, 10).await;
     let objects = [
@@ -121,9 +121,9 @@ async fn an_object_that_is_deleted_and_made_again_causes_no_write() {
         master.idle().await;
         cluster.remove(object).await;
         master
-            .until_says(&["status", "-o", "json"], r#""pendingDeletions": 1"#)
+            .until_prints(&["status", "-o", "json"], r#""pendingDeletions": 1"#)
             .await;
-        // Even if the master changes in between.
+        // That holds even if the master restarts in between.
         master.restart().await;
         for worker in &mut workers {
             worker.reconnect(master.channel().await).await;
@@ -143,10 +143,10 @@ async fn an_object_that_is_deleted_and_made_again_causes_no_write() {
 
 #[tokio::test]
 async fn a_gpu_without_a_driver_holds_only_its_own_labels_and_those_of_rules_that_read_it() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &["--enable-taints"]).await;
     let host = Host::new(&cluster, "n").await;
-    // As GFD and NFD have left them.
+    // These labels were left by GFD and NFD.
     let left = json!({"nvidia.com/gpu.count": "8", "a.io/by-gpu": "x", "a.io/stale": "x"});
     let list = json!({"nfd.node.kubernetes.io/feature-labels": "a.io/by-gpu,a.io/stale,nvidia.com/gpu.count"});
     cluster
@@ -164,11 +164,11 @@ async fn a_gpu_without_a_driver_holds_only_its_own_labels_and_those_of_rules_tha
     }
     let _worker = Process::start(host.command(&master).env_remove("NODEMARK_PLUGINS"));
     cluster
-        .until_carries("n", "taints", "['a.io/t=:NoSchedule']")
+        .until_node_has("n", "taints", "['a.io/t=:NoSchedule']")
         .await;
 
     cluster.remove(&mistake).await;
-    cluster.until_carries("n", "taints", "[]").await;
+    cluster.until_node_has("n", "taints", "[]").await;
     let (status, mut labels) = (master.idle().await, cluster.labels("n").await);
     labels.retain(|key, _| !key.contains("kubernetes.io/"));
     assert_eq!(
@@ -189,7 +189,7 @@ async fn a_gpu_without_a_driver_holds_only_its_own_labels_and_those_of_rules_tha
 
 #[tokio::test]
 async fn mistakes_in_a_workers_own_files_and_rules_hold_their_labels() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n").await;
     let run = async |lines: &str, template: &str| {
@@ -200,7 +200,7 @@ async fn mistakes_in_a_workers_own_files_and_rules_hold_their_labels() {
             "etc/kubernetes/node-feature-discovery/custom.d/r.yaml",
             &rule,
         );
-        host.features(lines);
+        host.write_features(lines);
         std::fs::remove_dir_all(host.root.join("var")).ok();
         host.oneshot(&master).await.ok();
         master.idle().await;
@@ -225,7 +225,7 @@ async fn mistakes_in_a_workers_own_files_and_rules_hold_their_labels() {
 
 #[tokio::test]
 async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_nothing_else() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n").await;
     let notes = |count| {
@@ -239,7 +239,7 @@ async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_noth
         )
     };
     cluster.put(&notes(1)).await;
-    // Each file is within the limit for one, and these four nearly fill a Node.
+    // Each file is within the limit for one file, but these four together nearly fill a Node.
     let long_keys = |numbers: Range<usize>| {
         let line = |number| format!("{}a/{}{number:03}=x", "a.".repeat(126), "x".repeat(59));
         numbers.map(line).collect::<Vec<_>>().join("\n")
@@ -248,9 +248,9 @@ async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_noth
         let path = format!("{}/long-{file}", Host::FEATURES_DIR);
         host.write(&path, &long_keys(file * 180..(file + 1) * 180));
     }
-    host.features("old=x");
+    host.write_features("old=x");
     host.oneshot(&master).await.ok();
-    let has_note = async || cluster.carried("n").await["annotations"]["a.io/n0"].is_string();
+    let has_note = async || cluster.node_state("n").await["annotations"]["a.io/n0"].is_string();
     until("the annotation is there", has_note).await;
     cluster.until_label("n", GPU, Some("true")).await;
     master.idle().await;
@@ -258,10 +258,10 @@ async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_noth
     let audit = cluster.audit().await;
     cluster.put(&notes(270)).await;
     until_event(&cluster, "RuleError", &["too much for one Node"]).await;
-    host.features(&long_keys(800..1000));
+    host.write_features(&long_keys(800..1000));
     host.oneshot(&master).await.ok();
     master
-        .until_says(&["status"], "features.d/test is left out")
+        .until_prints(&["status"], "features.d/test is left out")
         .await;
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
@@ -271,7 +271,7 @@ async fn an_object_or_a_file_that_is_too_large_loses_its_own_new_output_and_noth
     cluster.until_label("n", &feature("small"), Some("x")).await;
     cluster.put(&notes(0)).await;
     until("the annotation is gone", async || !has_note().await).await;
-    host.features("new=x");
+    host.write_features("new=x");
     host.oneshot(&master).await.ok();
     cluster.until_label("n", &feature("old"), None).await;
 }

@@ -8,19 +8,19 @@ use tokio::time::{Instant, interval};
 use super::until_event;
 use crate::support::{Cluster, Master, RawWorker, feature, until};
 
-/// Without a backoff, a fight this long has hundreds of writes.
-const FIGHT: Duration = Duration::from_secs(4);
+/// How long the rival keeps writing. Without a backoff, that would cause hundreds of writes.
+const CONTENTION: Duration = Duration::from_secs(4);
 
 #[tokio::test]
 async fn repairs_back_off_when_a_rival_undoes_each_and_the_rival_is_named() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let (mut worker, key) = (RawWorker::new(&cluster, &master, "n").await, feature("gpu"));
     worker.report(&[("gpu", "ours")]).await;
     cluster.until_label("n", &key, Some("ours")).await;
 
     let (audit, started) = (cluster.audit().await, Instant::now());
-    while started.elapsed() < FIGHT {
+    while started.elapsed() < CONTENTION {
         let patch = json!({"metadata": {"labels": {&key: "theirs"}}});
         (cluster.send(
             "PATCH",
@@ -29,11 +29,11 @@ async fn repairs_back_off_when_a_rival_undoes_each_and_the_rival_is_named() {
         ))
         .await;
     }
-    let words = [key.as_str(), "rival-operator"];
-    until_event(&cluster, "KeyContested", &words).await;
+    let expected_text = [key.as_str(), "rival-operator"];
+    until_event(&cluster, "KeyContested", &expected_text).await;
     let status = master.status().await;
     assert!(
-        words
+        expected_text
             .iter()
             .all(|it| status["warnings"].to_string().contains(it)),
         "{status}"
@@ -43,15 +43,15 @@ async fn repairs_back_off_when_a_rival_undoes_each_and_the_rival_is_named() {
     let repairs = writes.iter().filter(|it| it.ends_with("200")).count();
     assert!((2..=12).contains(&repairs), "{writes:?}");
 
-    // Other keys do not wait, and this one is put right in the end.
+    // Other keys are not delayed, and the contested key is repaired in the end.
     worker.report(&[("gpu", "ours"), ("other", "x")]).await;
     cluster.until_label("n", &feature("other"), Some("x")).await;
     cluster.until_label("n", &key, Some("ours")).await;
 }
 
 #[tokio::test]
-async fn a_feature_that_flaps_is_written_ever_less_often_and_ends_on_its_last_value() {
-    let cluster = Cluster::lease().await;
+async fn writes_of_a_flapping_label_back_off_and_end_on_its_last_value() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n").await;
     let (audit, mut ticks) = (cluster.audit().await, interval(Duration::from_millis(50)));
@@ -68,7 +68,7 @@ async fn a_feature_that_flaps_is_written_ever_less_often_and_ends_on_its_last_va
     cluster.until_label("n", &feature("link"), Some("79")).await;
     let writes = audit.nodes().await;
     assert!(writes.len() <= 25, "{writes:?}");
-    until("it is calm again", async || {
+    until("no key is contested", async || {
         master.metric("contested_keys").await == 0
     })
     .await;

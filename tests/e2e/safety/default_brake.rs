@@ -17,8 +17,8 @@ async fn tainted(cluster: &Cluster, key: &str) -> usize {
 }
 
 #[tokio::test]
-async fn a_deleted_rule_takes_a_daemon_set_off_a_tenth_of_its_nodes_and_its_other_labels_off_all() {
-    let cluster = Cluster::lease().await;
+async fn deleting_a_rule_removes_selected_labels_from_10_percent_and_unused_ones_from_all() {
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut workers = fleet(&cluster, &master, 60, 20).await;
     let rule = card_rule("gpu", "labels: {a.io/gpu: x, a.io/unused: x}", "hopper");
@@ -28,11 +28,11 @@ async fn a_deleted_rule_takes_a_daemon_set_off_a_tenth_of_its_nodes_and_its_othe
 
     let warning = "the brake would hold the removal of label a.io/gpu on 18 of these 20 nodes, to keep the pods of DaemonSet default/driver; `nodemark admin approve a.io/gpu`";
     master
-        .until_says(&["plan", "--delete", "gpu"], warning)
+        .until_prints(&["plan", "--delete", "gpu"], warning)
         .await;
     cluster.remove(&rule).await;
-    // A rule that only counts for a few seconds more is left out of a plan already.
-    master.until_says(&["plan"], warning).await;
+    // A deleted rule stays in force for a few seconds, but a plan already leaves it out.
+    master.until_prints(&["plan"], warning).await;
     until_count(&cluster, "a.io/unused", 0).await;
     for _ in 0..2 {
         let status = master.idle().await;
@@ -44,18 +44,18 @@ async fn a_deleted_rule_takes_a_daemon_set_off_a_tenth_of_its_nodes_and_its_othe
         );
         restart(&mut master, &mut workers, 20).await;
     }
-    let words = [
+    let expected_text = [
         "DaemonSet default/driver",
         "nodemark admin approve a.io/gpu",
     ];
-    until_event(&cluster, "ChangesHeld", &words).await;
+    until_event(&cluster, "ChangesHeld", &expected_text).await;
     for command in [
         &["status"][..],
         &["explain", "n19", "a.io/gpu"],
         &["node", "n19"],
     ] {
         let shown = master.admin(command).await.ok();
-        assert!(words.iter().all(|it| shown.contains(it)), "{shown}");
+        assert!(expected_text.iter().all(|it| shown.contains(it)), "{shown}");
     }
     assert_eq!(master.metric(r#"held_nodes{reason="brake"}"#).await, 18);
 
@@ -64,8 +64,8 @@ async fn a_deleted_rule_takes_a_daemon_set_off_a_tenth_of_its_nodes_and_its_othe
 }
 
 #[tokio::test]
-async fn a_value_is_held_only_while_a_daemon_set_would_lose_the_node_by_it() {
-    let cluster = Cluster::lease().await;
+async fn a_value_change_is_held_only_while_it_would_evict_a_daemon_set() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let _workers = fleet(&cluster, &master, 10, 10).await;
     let give = async |value: &str| {
@@ -89,7 +89,7 @@ async fn a_value_is_held_only_while_a_daemon_set_would_lose_the_node_by_it() {
 
     give("sliver").await;
     master
-        .until_says(&["status"], "the change of label a.io/tier on 9 nodes")
+        .until_prints(&["status"], "the change of label a.io/tier on 9 nodes")
         .await;
     master.idle().await;
     assert_eq!(count(&cluster, "a.io/tier=silver").await, 9);
@@ -101,7 +101,7 @@ async fn a_value_is_held_only_while_a_daemon_set_would_lose_the_node_by_it() {
 
 #[tokio::test]
 async fn an_evicting_taint_reaches_a_tenth_of_its_nodes_and_every_new_node() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let config = cluster.file("master.yaml", "enableTaints: true");
     let master = Master::start(&cluster, &["--config", &config]).await;
     let _workers = fleet(&cluster, &master, 20, 0).await;
@@ -131,7 +131,7 @@ async fn an_evicting_taint_reaches_a_tenth_of_its_nodes_and_every_new_node() {
 
 #[tokio::test]
 async fn new_nodes_get_an_evicting_taint_also_if_the_set_that_decides_it_comes_late() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &["--enable-taints"]).await;
     let taint = |key| format!("taints: [{{key: {key}, effect: NoExecute}}]");
     cluster
@@ -141,7 +141,7 @@ async fn new_nodes_get_an_evicting_taint_also_if_the_set_that_decides_it_comes_l
     for name in ["a", "b", "c"] {
         let mut worker = RawWorker::new(&cluster, &master, name).await;
         let labels = RawWorker::attributes([("on", "true")]);
-        let mut report = worker.draft(&labels, &[]);
+        let mut report = worker.build_report(&labels, &[]);
         let state = Some(v1::set_reading::State::Unknown("no driver".into()));
         report
             .sets
@@ -162,8 +162,8 @@ async fn new_nodes_get_an_evicting_taint_also_if_the_set_that_decides_it_comes_l
 }
 
 #[tokio::test]
-async fn the_gpu_operators_labels_are_held_on_gpu_nodes_and_go_with_the_gpu() {
-    let cluster = Cluster::lease().await;
+async fn the_gpu_operators_labels_are_held_until_the_gpu_is_removed() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let (gpu, release) = (
         feature("pci-0302_10de.present"),
@@ -203,14 +203,14 @@ async fn the_gpu_operators_labels_are_held_on_gpu_nodes_and_go_with_the_gpu() {
 }
 
 #[tokio::test]
-async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still_does() {
+async fn only_a_machines_own_changes_across_a_reboot_bypass_the_brake() {
     const RELEASE: &str = "proc/sys/kernel/osrelease";
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let (kernel, mut hosts) = (feature("kernel-version.full"), Vec::new());
     for name in ["a", "b", "c"] {
         hosts.push(Host::new(&cluster, name).await);
-        hosts.last().unwrap().features("a.io/driver=old");
+        hosts.last().unwrap().write_features("a.io/driver=old");
     }
     add_daemon_set(&cluster, &master, "old", "nodeSelector: {a.io/driver: old}").await;
     let boot = async |master: &Master, boot_id: &str, release: &str| {
@@ -253,12 +253,13 @@ async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still
     assert_eq!(on(2).await, 3);
     // A vendor's tool writes its file a while after the boot.
     for host in &hosts {
-        host.features("a.io/driver=new");
+        host.write_features("a.io/driver=new");
     }
     boot(&master, "second", "2.0.0").await;
     assert_eq!(count(&cluster, "a.io/driver=new").await, 3);
 
-    // This master has never heard of the last boot, and meets a new mistake along with it.
+    // The new master has not seen the previous boot ID, and gets a bad rule edit together with the
+    // reboot.
     master.restart().await;
     cluster.put(&rules("typo", "typo")).await;
     master.idle().await;
@@ -274,8 +275,8 @@ async fn what_a_machine_changes_across_a_reboot_does_not_wait_and_all_else_still
 
 #[tokio::test]
 async fn every_removal_counts_while_daemon_sets_cannot_be_listed() {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     cluster.revoke("daemonsets").await;
     let master = Master::start(&cluster, &[]).await;
     let _workers = fleet(&cluster, &master, 5, 5).await;
@@ -285,7 +286,7 @@ async fn every_removal_counts_while_daemon_sets_cannot_be_listed() {
     until_count(&cluster, "a.io/unused", 5).await;
     cluster.put(&card_rule("r", "labels: {}", "hopper")).await;
     master
-        .until_says(&["status"], "on 4 nodes, since DaemonSets cannot be listed")
+        .until_prints(&["status"], "on 4 nodes, since DaemonSets cannot be listed")
         .await;
     master.idle().await;
     assert_eq!(count(&cluster, "a.io/unused").await, 4);

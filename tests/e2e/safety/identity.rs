@@ -1,4 +1,5 @@
-//! Nobody else can steer the master: not an earlier machine of a node's name, and not a node itself.
+//! Neither an earlier machine with a node's name nor the node itself can make the master write what
+//! it should not.
 
 use serde_json::json;
 
@@ -6,8 +7,8 @@ use super::{BOOT_ID, set_boot_id};
 use crate::support::{Cluster, Host, Master, Object, Process, RawWorker, feature, until};
 
 #[tokio::test]
-async fn a_report_whose_stream_is_left_open_does_not_label_the_next_node_of_its_name() {
-    let cluster = Cluster::lease().await;
+async fn a_stream_left_open_does_not_label_a_new_node_of_the_same_name() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let mut vanished = RawWorker::new(&cluster, &master, "n").await;
     vanished.report(&[("gpu", "old")]).await;
@@ -18,19 +19,19 @@ async fn a_report_whose_stream_is_left_open_does_not_label_the_next_node_of_its_
     let ended = vanished.next_ack().await.unwrap_err();
     assert!(ended.message().contains("made anew"), "{ended}");
     master.idle().await;
-    assert_eq!(cluster.carried("n").await["labels"], json!({}));
+    assert_eq!(cluster.node_state("n").await["labels"], json!({}));
     next.report(&[("disk", "new")]).await;
     let labels = format!("{}: new", feature("disk"));
-    cluster.until_carries("n", "labels", &labels).await;
+    cluster.until_node_has("n", "labels", &labels).await;
 }
 
 #[tokio::test]
-async fn a_worker_that_lives_on_labels_a_new_node_only_if_the_boot_ids_agree() {
-    let cluster = Cluster::lease().await;
+async fn a_surviving_worker_labels_a_recreated_node_only_if_the_boot_ids_match() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let old = Host::new(&cluster, "n").await;
     old.write(BOOT_ID, "old-machine\n");
-    old.features("machine=old");
+    old.write_features("machine=old");
     set_boot_id(&cluster, "n", "old-machine").await;
     let worker: Process = old.worker(&master).await;
     let register = async |boot_id: &str| {
@@ -45,10 +46,10 @@ async fn a_worker_that_lives_on_labels_a_new_node_only_if_the_boot_ids_agree() {
     register("other-machine").await;
     worker.until_logged("the Node's is other-machine").await;
     master
-        .until_says(&["status"], "the worker's boot ID is old-machine")
+        .until_prints(&["status"], "the worker's boot ID is old-machine")
         .await;
     master.idle().await;
-    assert_eq!(cluster.carried("n").await["labels"], json!({}));
+    assert_eq!(cluster.node_state("n").await["labels"], json!({}));
 
     register("old-machine").await;
     cluster
@@ -60,7 +61,7 @@ async fn a_worker_that_lives_on_labels_a_new_node_only_if_the_boot_ids_agree() {
 async fn a_node_cannot_have_its_quarantine_removed_by_listing_it_as_nodemarks() {
     const QUARANTINE: &str = "node-restriction.kubernetes.io/quarantine";
     const LABELS: &str = "nfd.node.kubernetes.io/feature-labels";
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n").await;
     let asked = [("on", "true"), (QUARANTINE, "true")];
@@ -71,7 +72,7 @@ async fn a_node_cannot_have_its_quarantine_removed_by_listing_it_as_nodemarks() 
             .add_taint("n", json!({"key": key, "effect": "NoSchedule"}))
             .await;
     }
-    let taints = cluster.carried("n").await["taints"].take();
+    let taints = cluster.node_state("n").await["taints"].take();
     let forged = json!({
         "labels": {QUARANTINE: "true", "a.io/listed": "x"},
         "annotations": {
@@ -80,7 +81,7 @@ async fn a_node_cannot_have_its_quarantine_removed_by_listing_it_as_nodemarks() 
         },
     });
     cluster.patch_node("n", json!({"metadata": forged})).await;
-    // What the master could have written is believed.
+    // The master trusts the annotation for a key that it could have written itself.
     cluster.until_label("n", "a.io/listed", None).await;
     master.restart().await;
     worker.reconnect(master.channel().await).await;
@@ -93,9 +94,9 @@ async fn a_node_cannot_have_its_quarantine_removed_by_listing_it_as_nodemarks() 
         master.status().await["heldNodes"]["not_permitted"] == 1
     })
     .await;
-    let carried = cluster.carried("n").await;
+    let state = cluster.node_state("n").await;
     assert_eq!(
-        (&carried["labels"][QUARANTINE], &carried["taints"]),
+        (&state["labels"][QUARANTINE], &state["taints"]),
         (&json!("true"), &taints)
     );
 }

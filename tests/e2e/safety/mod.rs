@@ -1,5 +1,5 @@
-//! Promise: no single mistake strips or evicts a fleet, under default settings. Each test that a key
-//! stays also shows that it can go.
+//! Promise: under default settings, no single mistake unlabels or evicts a fleet. Each test that
+//! shows a key being kept also shows that it can be removed.
 
 mod broken_inputs;
 mod contention;
@@ -16,7 +16,8 @@ use crate::support::{Cluster, Master, Object, RawWorker, until, yaml};
 const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/default/daemonsets";
 const BOOT_ID: &str = "proc/sys/kernel/random/boot_id";
 
-/// Nodes `n00` and on, whose workers report `on=true`. The first `gpus` also report `gpu=hopper`.
+/// Creates Nodes `n00`, `n01` and so on, whose workers report the label `on=true`. The first `gpus`
+/// of them report `model=hopper` in the set `v.card`.
 async fn fleet(cluster: &Cluster, master: &Master, size: usize, gpus: usize) -> Vec<RawWorker> {
     let mut workers = Vec::new();
     for number in 0..size {
@@ -32,13 +33,14 @@ async fn report(workers: &mut [RawWorker], gpus: usize) {
         let card =
             RawWorker::attributes([("model", if number < gpus { "hopper" } else { "none" })]);
         let labels = RawWorker::attributes([("on", "true")]);
-        let report = worker.draft(&labels, &[("v.card", &card)]);
+        let report = worker.build_report(&labels, &[("v.card", &card)]);
         worker.upload(vec![labels, card]).await.unwrap();
         worker.send(report).await.unwrap();
     }
 }
 
-/// `kill -9`, and returns when the new master has heard from all of [`fleet`] and is idle.
+/// Kills and restarts the master. Returns when all the workers of [`fleet`] have reported again and
+/// the queue is empty.
 async fn restart(master: &mut Master, workers: &mut [RawWorker], gpus: usize) {
     master.restart().await;
     for worker in &mut *workers {
@@ -48,7 +50,7 @@ async fn restart(master: &mut Master, workers: &mut [RawWorker], gpus: usize) {
     master.idle().await;
 }
 
-/// A rule of these `outputs` for the nodes whose card's model matches `regex`.
+/// A rule that gives `outputs` to the nodes whose `model` in `v.card` matches `regex`.
 fn card_rule(name: &str, outputs: &str, regex: &str) -> Object {
     let test = format!(
         "{{feature: v.card, matchExpressions: {{model: {{op: InRegexp, value: ['{regex}']}}}}}}"
@@ -71,7 +73,8 @@ async fn until_count(cluster: &Cluster, selector: &str, expected: usize) {
     until(&what, async || count(cluster, selector).await == expected).await;
 }
 
-/// Returns when the master has seen it. `pod` is YAML for the fields of its pods' spec.
+/// Creates a DaemonSet, and waits until the master is idle. `pod` is YAML for the scheduling fields
+/// of its pod spec.
 async fn add_daemon_set(cluster: &Cluster, master: &Master, name: &str, pod: &str) {
     let mut pod = yaml(pod);
     pod["containers"] = json!([{"name": "c", "image": "c"}]);
@@ -92,12 +95,16 @@ async fn set_boot_id(cluster: &Cluster, node: &str, boot_id: &str) {
     (cluster.send("PATCH", &format!("/api/v1/nodes/{node}/status"), status)).await;
 }
 
-async fn until_event(cluster: &Cluster, reason: &str, words: &[&str]) {
+async fn until_event(cluster: &Cluster, reason: &str, expected_text: &[&str]) {
     let has_all = |event: &Value| {
-        words
+        expected_text
             .iter()
             .all(|it| event["message"].as_str().unwrap().contains(it))
     };
     let is_there = async || cluster.events(reason).await.iter().any(has_all);
-    until(&format!("an Event {reason} says {words:?}"), is_there).await;
+    until(
+        &format!("an Event {reason} says {expected_text:?}"),
+        is_there,
+    )
+    .await;
 }

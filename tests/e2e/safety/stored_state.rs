@@ -1,4 +1,5 @@
-//! What admins have said outlives the master, whatever happens to ConfigMap `nodemark-state`.
+//! Admins' commands stay in force across master restarts, whatever happens to ConfigMap
+//! `nodemark-state`.
 
 use serde_json::{Value, json};
 
@@ -20,7 +21,7 @@ async fn damage(cluster: &Cluster, data: &Value) {
 
 #[tokio::test]
 async fn only_resume_ends_a_pause() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n").await;
     master.admin(&["pause"]).await.ok();
@@ -47,7 +48,7 @@ async fn only_resume_ends_a_pause() {
         assert!(is_back().await);
 
         damage(&cluster, &data).await;
-        master.revive().await;
+        master.start_again().await;
         assert!(is_back().await);
         assert_eq!(master.status().await["pauseReason"], reason);
     }
@@ -55,12 +56,13 @@ async fn only_resume_ends_a_pause() {
     worker.report(&[("a", "1")]).await;
     assert_eq!(master.status().await["queued"], 1);
 
-    // The copy on the Lease does not outlast a `resume`, however soon the master is killed.
+    // The pause's copy on the Lease has no effect after a `resume`, even if the master is killed
+    // before it can remove that copy.
     master.admin(&["resume"]).await.ok();
     master.process.kill().await;
     let copy = json!({"metadata": {"annotations": {"nodemark.io/pause": pause}}});
     cluster.send("PATCH", LEASE, copy).await;
-    master.revive().await;
+    master.start_again().await;
     worker.reconnect(master.channel().await).await;
     worker.report(&[("a", "2")]).await;
     cluster.until_label("n", &feature("a"), Some("2")).await;
@@ -68,8 +70,8 @@ async fn only_resume_ends_a_pause() {
 }
 
 #[tokio::test]
-async fn forget_and_resize_outlast_a_failover_until_they_are_undone() {
-    let cluster = Cluster::lease().await;
+async fn forget_and_resize_survive_a_failover_until_they_are_undone() {
+    let cluster = Cluster::acquire().await;
     let config = cluster.file("master.yaml", "nfdApiParallelism: 5");
     let mut master = Master::start(&cluster, &["--config", &config]).await;
     let mut workers = Vec::new();
@@ -107,7 +109,7 @@ async fn forget_and_resize_outlast_a_failover_until_they_are_undone() {
 
 #[tokio::test]
 async fn a_failed_node_stays_failed_in_a_pause_that_allows_new_nodes() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
     master.until_ready().await;
@@ -132,7 +134,7 @@ async fn a_failed_node_stays_failed_in_a_pause_that_allows_new_nodes() {
 
 #[tokio::test]
 async fn a_new_master_starts_on_the_last_good_config() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let config = cluster.file("master.yaml", "extraLabelNs: [node-role.kubernetes.io]");
     let mut master = Master::start(&cluster, &["--config", &config]).await;
     let mut worker = RawWorker::new(&cluster, &master, "n").await;
@@ -147,7 +149,7 @@ async fn a_new_master_starts_on_the_last_good_config() {
     ] {
         master.process.kill().await;
         cluster.file("master.yaml", bad);
-        master.revive().await;
+        master.start_again().await;
         worker.reconnect(master.channel().await).await;
         worker.report(&[(role, "x"), ("cause", cause)]).await;
         cluster
@@ -164,7 +166,7 @@ async fn a_new_master_starts_on_the_last_good_config() {
     cluster.file("master.yaml", "{}");
     cluster.until_label("n", role, None).await;
 
-    // With no earlier config there is nothing to start on.
+    // Without a saved config for that path, a bad config is fatal.
     let other = cluster.file("other.yaml", "extraLabelNs: [");
     let kubeconfig = cluster.kubeconfig_of("nodemark-master").await;
     let mut start =

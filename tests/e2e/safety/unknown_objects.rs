@@ -14,10 +14,11 @@ async fn edit_crd(cluster: &Cluster, name: &str, edit: impl Fn(&mut Value)) {
     (cluster.send("PATCH", &path, json!({"spec": crd["spec"]}))).await;
 }
 
-/// A cluster of its own, in which Node `n` has a label from a rule and one from a NodeFeature.
+/// Sets up a cluster that will not be reused, in which Node `n` has one label from a rule and one
+/// from a NodeFeature.
 async fn labelled() -> (Cluster, Master, [Object; 2]) {
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let master = Master::start(&cluster, &[]).await;
     cluster.add_node("n").await;
     let objects = [
@@ -38,7 +39,7 @@ async fn labelled() -> (Cluster, Master, [Object; 2]) {
 
 async fn until_both(cluster: &Cluster) {
     cluster
-        .until_carries("n", "labels", "{a.io/rule: x, a.io/vendor: x}")
+        .until_node_has("n", "labels", "{a.io/rule: x, a.io/vendor: x}")
         .await;
 }
 
@@ -49,7 +50,7 @@ async fn rules_that_are_not_served_or_may_not_be_listed_remove_nothing() {
     let restarts_and_holds = async |master: &mut Master| {
         master.restart().await;
         master
-            .until_says(
+            .until_prints(
                 &["status"],
                 "nothing is removed while NodeFeatureRules cannot be listed",
             )
@@ -59,10 +60,10 @@ async fn rules_that_are_not_served_or_may_not_be_listed_remove_nothing() {
     edit_crd(&cluster, RULES, |version| version["served"] = false.into()).await;
     until("rules are not served", async || !cluster.has(&rule).await).await;
     restarts_and_holds(&mut master).await;
-    // As in a takeover, where no earlier master has stored anything.
+    // Start with no stored state, as when taking over from NFD.
     master.process.kill().await;
     cluster.send("DELETE", STATE, Value::Null).await;
-    master.revive().await;
+    master.start_again().await;
     restarts_and_holds(&mut master).await;
 
     cluster.install().await;
@@ -73,32 +74,34 @@ async fn rules_that_are_not_served_or_may_not_be_listed_remove_nothing() {
     cluster.install().await;
     master.until_metric("rules_unknown", 0).await;
     cluster.remove(&rule).await;
-    cluster.until_carries("n", "labels", "a.io/vendor: x").await;
+    cluster
+        .until_node_has("n", "labels", "a.io/vendor: x")
+        .await;
 }
 
 #[tokio::test]
-async fn node_features_that_go_with_their_crd_are_held_until_they_are_back_or_given_up() {
+async fn node_features_lost_with_their_crd_are_held_until_they_return_or_an_admin_approves() {
     let (cluster, mut master, [_, vendor]) = labelled().await;
     let audit = cluster.audit().await;
     let missing = "NodeFeatures that went with their CRD are missing (default/vendor)";
     cluster.kubectl(&["delete", "crd", FEATURES]).await;
-    master.until_says(&["status"], missing).await;
+    master.until_prints(&["status"], missing).await;
     cluster.install().await;
     master.restart().await;
-    master.until_says(&["status"], missing).await;
+    master.until_prints(&["status"], missing).await;
     cluster.put(&vendor).await;
     master.until_metric("rules_unknown", 0).await;
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
 
     cluster.kubectl(&["delete", "crd", FEATURES]).await;
-    master.until_says(&["status"], missing).await;
+    master.until_prints(&["status"], missing).await;
     master.admin(&["approve", FEATURES]).await.ok();
-    cluster.until_carries("n", "labels", "a.io/rule: x").await;
+    cluster.until_node_has("n", "labels", "a.io/rule: x").await;
 }
 
 #[tokio::test]
-async fn a_rule_that_an_older_crd_has_pruned_is_read_again_when_the_crd_is_mended() {
+async fn a_rule_that_an_older_crd_has_pruned_is_read_again_when_the_crd_is_upgraded() {
     let (cluster, mut master, _) = labelled().await;
     let features = "{labels: {a.io/vendor: x}, features: {flags: {v.card: {elements: {a: {}}}}}}";
     cluster

@@ -1,4 +1,4 @@
-//! What the first release has stored is taken up, and no Node is written for it.
+//! The state that the first release stored is loaded, and the upgrade writes no Node.
 
 use std::{env, path::PathBuf};
 
@@ -9,8 +9,9 @@ use crate::support::{Cluster, Host, Master, Object, Process, STATE, until};
 
 const CRD: &str = "nodefeaturerules.nfd.k8s-sigs.io";
 
-/// A pause, 4 nodes held by the brake, a cordon and a lost rule have been taken up, and still work.
-async fn assert_taken_up(cluster: &Cluster, master: &Master) {
+/// Asserts that a pause, 4 nodes held by the brake, a cordon and a lost rule have been loaded and
+/// are still in force.
+async fn assert_state_loaded(cluster: &Cluster, master: &Master) {
     let status = master.status().await;
     assert_eq!(
         (&status["pauseReason"], &status["cordonedGpus"]),
@@ -31,7 +32,7 @@ async fn assert_taken_up(cluster: &Cluster, master: &Master) {
     );
 }
 
-async fn assert_all_can_go(cluster: &Cluster, master: &Master) {
+async fn assert_holds_can_be_approved(cluster: &Cluster, master: &Master) {
     master.admin(&["approve", CRD]).await.ok();
     master.until_metric("held_changes", 8).await;
     master.admin(&["approve", "--all"]).await.ok();
@@ -40,7 +41,7 @@ async fn assert_all_can_go(cluster: &Cluster, master: &Master) {
 }
 
 #[tokio::test]
-async fn version_1_of_the_stored_state_is_taken_up_with_no_node_written() {
+async fn version_1_of_the_stored_state_loads_with_no_node_written() {
     let state = json!({
         "pause": r#"{"allowNewNodes":false,"by":"admin","endsAt":null,"reason":"upgrade","since":"2026-01-02T03:04:05Z","version":1}"#,
         "brake": r#"{"keys":[{"count":0,"key":"a.io/held","kind":"label","tripped":"2026-01-02T03:04:05Z"}],"version":1}"#,
@@ -48,7 +49,7 @@ async fn version_1_of_the_stored_state_is_taken_up_with_no_node_written() {
         "rules": r#"{"rules":{"lost":{"crd":"an-earlier-one","lost":true,"uid":"1"}},"version":1}"#,
     });
     for instance in [None, Some("blue")] {
-        let cluster = Cluster::lease().await;
+        let cluster = Cluster::acquire().await;
         let flag = instance.map(|name| format!("--instance={name}"));
         let flags = [Some("--max-removals=1"), flag.as_deref()];
         let flags: Vec<_> = flags.into_iter().flatten().collect();
@@ -71,33 +72,33 @@ async fn version_1_of_the_stored_state_is_taken_up_with_no_node_written() {
         cluster.send("PUT", STATE, object).await;
 
         let audit = cluster.audit().await;
-        master.revive().await;
+        master.start_again().await;
         for worker in &mut workers {
             worker.reconnect(master.channel().await).await;
         }
         super::report(&mut workers, 4).await;
-        assert_taken_up(&cluster, &master).await;
-        // An instance has keys of its own by now, and does not take up the shared pause again.
+        assert_state_loaded(&cluster, &master).await;
+        // By now an instance has its own keys, so it does not load the shared pause again.
         restart(&mut master, &mut workers, 4).await;
         assert_eq!(audit.nodes().await, [""; 0]);
-        assert_all_can_go(&cluster, &master).await;
+        assert_holds_can_be_approved(&cluster, &master).await;
     }
 }
 
 #[tokio::test]
 #[ignore = "needs a build of commit 25f0b12, named by NODEMARK_RELEASED"]
-async fn a_cluster_that_the_first_release_has_run_is_taken_over_with_no_node_written() {
+async fn upgrading_from_the_first_release_writes_no_node() {
     let released =
         PathBuf::from(env::var_os("NODEMARK_RELEASED").expect("NODEMARK_RELEASED is set"));
-    let mut cluster = Cluster::lease().await;
-    cluster.spoil();
+    let mut cluster = Cluster::acquire().await;
+    cluster.discard_after_test();
     let mut master = Master::start(&cluster, &["--max-removals=1"]).await;
     let current = std::mem::replace(&mut master.binary, released.clone());
     master.restart().await;
     let (mut hosts, mut workers) = (Vec::new(), Vec::new());
     for number in 0..5 {
         let host = Host::new(&cluster, &format!("n{number:02}")).await;
-        host.features("rack=r7");
+        host.write_features("rack=r7");
         workers.push(Process::start(&mut host.command_of(&released, &master)));
         hosts.push(host);
     }
@@ -113,7 +114,7 @@ async fn a_cluster_that_the_first_release_has_run_is_taken_over_with_no_node_wri
     master.until_metric("held_changes", 4).await;
     let gpu = crate::support::RawWorker::new(&cluster, &master, "gpu").await;
     gpu.list_gpus(&["GPU-1"]).await;
-    master.until_says(&["gpu", "list"], "GPU-1").await;
+    master.until_prints(&["gpu", "list"], "GPU-1").await;
     master.admin(&["gpu", "cordon", "gpu", "GPU-1"]).await.ok();
     cluster.delete_node("gpu").await;
     cluster.kubectl(&["delete", "crd", CRD]).await;
@@ -125,12 +126,13 @@ async fn a_cluster_that_the_first_release_has_run_is_taken_over_with_no_node_wri
     until("the loss is stored", is_lost).await;
     master.admin(&["pause", "--reason=upgrade"]).await.ok();
 
-    // The master goes first, and serves the earlier workers. Then they go, and lose their sources.
+    // The master is upgraded first, and serves the old workers. Then the workers are upgraded, and
+    // their sources become unreadable.
     let audit = cluster.audit().await;
     master.binary = current;
     master.restart().await;
     master.until_reports(5).await;
-    assert_taken_up(&cluster, &master).await;
+    assert_state_loaded(&cluster, &master).await;
     for (worker, host) in workers.iter_mut().zip(&hosts) {
         worker.kill().await;
         host.break_folder(Host::PCI_DIR);
@@ -140,5 +142,5 @@ async fn a_cluster_that_the_first_release_has_run_is_taken_over_with_no_node_wri
     }
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
-    assert_all_can_go(&cluster, &master).await;
+    assert_holds_can_be_approved(&cluster, &master).await;
 }

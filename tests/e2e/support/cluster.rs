@@ -1,4 +1,5 @@
-//! Lends each test a real cluster to itself. A master watches every Node, so two cannot share one.
+//! Gives each test exclusive use of a real cluster, from a small pool. A master watches every Node,
+//! so two tests cannot share a cluster.
 
 use std::{
     collections::BTreeMap,
@@ -26,9 +27,10 @@ const MASTER_USER: &str = "system:serviceaccount:nodemark:nodemark-master";
 const MAX_CLUSTERS: u8 = 3;
 
 static IDLE: Mutex<Vec<Servers>> = Mutex::new(Vec::new());
-static LEASES: Semaphore = Semaphore::const_new(MAX_CLUSTERS as usize);
+static PERMITS: Semaphore = Semaphore::const_new(MAX_CLUSTERS as usize);
 
-/// They end, and clear their folder, when this process does and so closes their input.
+/// An etcd and a kube-apiserver, run by `scripts/cluster`. The script stops them and removes their
+/// folder when its standard input closes, which happens at the latest when this process ends.
 struct Servers {
     _script: Child,
     dir: PathBuf,
@@ -63,9 +65,9 @@ pub struct Cluster {
     reusable: bool,
     admin: Client,
     dir: PathBuf,
-    /// For the test's own files.
+    /// A folder for the test's own files.
     pub scratch: TempDir,
-    _lease: SemaphorePermit<'static>,
+    _permit: SemaphorePermit<'static>,
 }
 
 impl Drop for Cluster {
@@ -77,8 +79,10 @@ impl Drop for Cluster {
 }
 
 impl Cluster {
-    pub async fn lease() -> Self {
-        let lease = LEASES.acquire().await.unwrap();
+    /// Waits for a free cluster. It starts a new one, or deletes what the last test left in a used
+    /// one.
+    pub async fn acquire() -> Self {
+        let permit = PERMITS.acquire().await.unwrap();
         let used = IDLE.lock().pop();
         let (is_new, servers) = (used.is_none(), used.unwrap_or_else(Servers::start));
         let cluster = Self {
@@ -87,7 +91,7 @@ impl Cluster {
             servers: Some(servers),
             reusable: true,
             scratch: TempDir::new().unwrap(),
-            _lease: lease,
+            _permit: permit,
         };
         if is_new {
             cluster.install().await;
@@ -103,13 +107,14 @@ impl Cluster {
         cluster
     }
 
-    /// The cluster that the caller runs in `dir`, for a test that needs the whole machine: no other
-    /// is lent meanwhile.
+    /// Wraps a cluster that the caller runs in `dir`, for a test that needs the whole machine. No
+    /// other test gets a cluster until this one is dropped.
     pub async fn adopt(dir: PathBuf) -> Self {
         let cluster = Self {
-            _lease: LEASES.acquire_many(MAX_CLUSTERS.into()).await.unwrap(),
+            _permit: PERMITS.acquire_many(MAX_CLUSTERS.into()).await.unwrap(),
             admin: client(&dir.join("kubeconfig")),
-            // A worker wakes for each new file in a folder above its own, and /tmp is a busy one.
+            // A worker wakes up for each new file in a folder above its own, so avoid the busy
+            // /tmp.
             scratch: TempDir::new_in(&dir).unwrap(),
             dir,
             servers: None,
@@ -153,8 +158,9 @@ impl Cluster {
         .await;
     }
 
-    /// For a test that changes more than [`Self::lease`] puts back: nobody gets this cluster after it.
-    pub fn spoil(&mut self) {
+    /// Keeps this cluster from going back to the pool. A test calls this if it changes more than
+    /// [`Self::acquire`] resets.
+    pub fn discard_after_test(&mut self) {
         self.reusable = false;
     }
 
@@ -162,14 +168,14 @@ impl Cluster {
         self.dir.join("kubeconfig")
     }
 
-    /// Writes a file of the test's own, atomically.
+    /// Writes a file in the scratch folder atomically, and returns its path.
     pub fn file(&self, name: &str, content: &str) -> String {
-        let (draft, path) = (
+        let (temporary, path) = (
             self.scratch.path().join(".draft"),
             self.scratch.path().join(name),
         );
-        std::fs::write(&draft, content).unwrap();
-        std::fs::rename(draft, &path).unwrap();
+        std::fs::write(&temporary, content).unwrap();
+        std::fs::rename(temporary, &path).unwrap();
         path.to_str().unwrap().into()
     }
 
@@ -188,7 +194,8 @@ impl Cluster {
             .await;
     }
 
-    /// As the cluster's admin. A PATCH is a merge patch.
+    /// Sends a request as the cluster's admin, and returns the status code and the body. A PATCH is
+    /// a merge patch.
     pub async fn request(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
         let kind = if method == "PATCH" {
             "application/merge-patch+json"
@@ -217,7 +224,7 @@ impl Cluster {
         )
     }
 
-    /// As [`Self::request`], which must succeed.
+    /// Like [`Self::request`], but asserts that the request succeeds.
     pub async fn send(&self, method: &str, path: &str, body: Value) -> Value {
         let (status, reply) = self.request(method, path, &body).await;
         assert!(status < 300, "{method} {path}: {reply}");
@@ -268,7 +275,8 @@ impl Cluster {
         serde_json::from_value(list["items"].take()).unwrap()
     }
 
-    /// A token of an account in namespace `nodemark`. `spec` is that of a `TokenRequest`.
+    /// Mints a token for a service account in namespace `nodemark`. `spec` is a `TokenRequest`'s
+    /// spec.
     pub async fn token(&self, account: &str, spec: Value) -> String {
         let path = format!("/api/v1/namespaces/nodemark/serviceaccounts/{account}/token");
         self.send("POST", &path, json!({"spec": spec})).await["status"]["token"]
@@ -277,7 +285,7 @@ impl Cluster {
             .into()
     }
 
-    /// A token as the kubelet projects it: bound to a pod, which is on `node`.
+    /// Mints a worker's token as the kubelet would project it: bound to a pod that is on `node`.
     pub async fn worker_token(&self, node: &str) -> String {
         let spec = json!({"nodeName": node, "serviceAccountName": "nodemark-worker", "containers": [{"name": "w", "image": "w"}]});
         let pod = json!({"metadata": {"generateName": "worker-"}, "spec": spec});
@@ -292,7 +300,8 @@ impl Cluster {
         .await
     }
 
-    /// `token`, signed again to end this many seconds from now. The API server mints none under 600.
+    /// Signs `token` again so that it expires in `seconds`. The API server mints no token that
+    /// lasts less than 600 s.
     pub fn with_lifetime(&self, token: &str, seconds: i64) -> String {
         let parts: Vec<_> = token.split('.').collect();
         let mut claims: Value =
@@ -316,7 +325,7 @@ impl Cluster {
         format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
     }
 
-    /// A kubeconfig for an account in namespace `nodemark`.
+    /// Writes a kubeconfig for a service account in namespace `nodemark`, and returns its path.
     pub async fn kubeconfig_of(&self, account: &str) -> String {
         let mut config =
             serde_json::to_value(Kubeconfig::read_from(self.kubeconfig()).unwrap()).unwrap();
@@ -325,7 +334,7 @@ impl Cluster {
         self.file(&format!("{account}.kubeconfig"), &config.to_string())
     }
 
-    /// Starts a record of what the master asks of the API server.
+    /// Starts recording the master's requests to the API server.
     pub async fn audit(&self) -> Audit<'_> {
         Audit {
             cluster: self,
@@ -333,14 +342,14 @@ impl Cluster {
         }
     }
 
-    /// The audit log, up to a request that is made now.
+    /// Reads the audit log, after sending a marker request and waiting until that is logged.
     async fn audit_log(&self) -> String {
-        let mark = format!("mark-{:016x}", fastrand::u64(..));
-        self.request("GET", &format!("/api/v1/namespaces/{mark}"), &Value::Null)
+        let marker = format!("mark-{:016x}", fastrand::u64(..));
+        self.request("GET", &format!("/api/v1/namespaces/{marker}"), &Value::Null)
             .await;
         let read = || whole_lines(&self.dir.join("audit.jsonl"));
         until("the audit log has caught up", async || {
-            read().contains(&mark)
+            read().contains(&marker)
         })
         .await;
         read()
@@ -351,13 +360,15 @@ pub fn client(kubeconfig: &Path) -> Client {
     Client::try_from(Kubeconfig::read_from(kubeconfig).unwrap()).unwrap()
 }
 
+/// The part of the audit log that was written after [`Cluster::audit`] was called.
 pub struct Audit<'a> {
     cluster: &'a Cluster,
     from: usize,
 }
 
 impl Audit<'_> {
-    /// The master's requests for `resource` but lists and watches, as `VERB NAME[/SUBRESOURCE] CODE`.
+    /// The master's requests for `resource`, except lists and watches, each as `VERB
+    /// NAME[/SUBRESOURCE] CODE`.
     pub async fn requests(&self, resource: &str) -> Vec<String> {
         let log = self.cluster.audit_log().await;
         let entries = log[self.from..]
@@ -385,6 +396,7 @@ impl Audit<'_> {
             .collect()
     }
 
+    /// The master's requests for Nodes. See [`Self::requests`].
     pub async fn nodes(&self) -> Vec<String> {
         self.requests("nodes").await
     }

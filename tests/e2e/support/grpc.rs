@@ -1,4 +1,4 @@
-//! Speaks the protocol directly, for what the real worker would never send.
+//! Speaks the gRPC protocol directly, so that a test can send what the real worker never would.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ pub mod v1 {
     tonic::include_proto!("nodemark.v1");
 }
 
-/// An empty token sends no header.
+/// Wraps `message` in a request with a bearer token. An empty token sends no header.
 pub fn with_token<T>(token: &str, message: T) -> Request<T> {
     let mut request = Request::new(message);
     if !token.is_empty() {
@@ -49,6 +49,7 @@ impl Master {
     }
 }
 
+/// A worker's stream to the master, on which the test chooses every message.
 pub struct RawWorker {
     node: String,
     token: String,
@@ -58,7 +59,7 @@ pub struct RawWorker {
 }
 
 impl RawWorker {
-    /// Makes the Node, and opens a stream for it.
+    /// Creates the Node, and opens a stream for it.
     pub async fn new(cluster: &Cluster, master: &Master, node: &str) -> Self {
         cluster.add_node(node).await;
         Self::connect(
@@ -86,6 +87,7 @@ impl RawWorker {
         })
     }
 
+    /// Encodes a feature set that has these attributes.
     pub fn attributes<K: ToString, V: ToString>(
         pairs: impl IntoIterator<Item = (K, V)>,
     ) -> Vec<u8> {
@@ -100,16 +102,16 @@ impl RawWorker {
         .encode_to_vec()
     }
 
-    /// A report that names these encoded sets.
-    pub fn draft(&self, labels: &[u8], sets: &[(&str, &[u8])]) -> v1::Report {
-        let refer = |set: &[u8]| v1::SetRef {
+    /// Builds a report that refers to these encoded sets by digest. It uploads and sends nothing.
+    pub fn build_report(&self, labels: &[u8], sets: &[(&str, &[u8])]) -> v1::Report {
+        let set_ref = |set: &[u8]| v1::SetRef {
             digest: ring::digest::digest(&ring::digest::SHA256, set)
                 .as_ref()
                 .into(),
             size: set.len() as u64,
         };
         let found = |set| v1::SetReading {
-            state: Some(v1::set_reading::State::Found(refer(set))),
+            state: Some(v1::set_reading::State::Found(set_ref(set))),
         };
         let sets: BTreeMap<_, _> = sets
             .iter()
@@ -117,7 +119,7 @@ impl RawWorker {
             .collect();
         v1::Report {
             node_name: self.node.clone(),
-            labels: Some(refer(labels)),
+            labels: Some(set_ref(labels)),
             sets,
             ..v1::Report::default()
         }
@@ -140,7 +142,7 @@ impl RawWorker {
         Ok(self.next_ack().await?.result.unwrap())
     }
 
-    /// Tells of healthy GPUs with these UUIDs, each of which is offered once as `nvidia.com/gpu`.
+    /// Reports healthy GPUs with these UUIDs, each of which is offered once as `nvidia.com/gpu`.
     pub async fn list_gpus(&self, uuids: &[&str]) {
         let gpu = |(index, &uuid): (u32, &&str)| v1::GpuState {
             uuid: uuid.into(),
@@ -160,7 +162,7 @@ impl RawWorker {
         *self = (Self::connect(channel, &self.node, &self.token).await).unwrap();
     }
 
-    /// The error is how the stream ended.
+    /// Waits for the next acknowledgement. The error is the status with which the stream ended.
     pub async fn next_ack(&mut self) -> Result<v1::Ack, Status> {
         loop {
             let message = self.incoming.message().await?.unwrap();
@@ -173,11 +175,12 @@ impl RawWorker {
     /// Uploads the labels and reports them.
     pub async fn try_report(&mut self, labels: &[(&str, &str)]) -> Result<ack::Result, Status> {
         let labels = Self::attributes(labels.iter().copied());
-        let report = self.draft(&labels, &[]);
+        let report = self.build_report(&labels, &[]);
         self.upload(vec![labels]).await?;
         self.send(report).await
     }
 
+    /// Like [`Self::try_report`], but asserts that the report is accepted.
     pub async fn report(&mut self, labels: &[(&str, &str)]) {
         assert_eq!(
             self.try_report(labels).await.unwrap(),

@@ -13,6 +13,7 @@ use super::{
     run,
 };
 
+/// A fake machine. `root` is the worker's `--host-root`.
 pub struct Host {
     pub name: String,
     pub root: PathBuf,
@@ -23,7 +24,7 @@ impl Host {
     pub const FEATURES_DIR: &str = "etc/kubernetes/node-feature-discovery/features.d";
     pub const PCI_DIR: &str = "sys/bus/pci/devices";
 
-    /// A machine with one NVIDIA GPU, its Node, and a token for its worker.
+    /// Creates a machine with one NVIDIA GPU, its Node, and a token for its worker.
     pub async fn new(cluster: &Cluster, name: &str) -> Self {
         cluster.add_node(name).await;
         let token_file = cluster.file(&format!("{name}.token"), &cluster.worker_token(name).await);
@@ -54,22 +55,23 @@ impl Host {
         fs::write(path, content).unwrap();
     }
 
-    /// Replaces the machine's one feature file.
-    pub fn features(&self, lines: &str) {
+    /// Replaces the content of `features.d/test`, the machine's one feature file.
+    pub fn write_features(&self, lines: &str) {
         self.write(&format!("{}/test", Self::FEATURES_DIR), lines);
     }
 
-    /// Makes a folder unreadable in a way that holds for root too.
+    /// Replaces a folder with a file, so that even root cannot list it.
     pub fn break_folder(&self, path: &str) {
         fs::remove_dir_all(self.root.join(path)).unwrap();
         fs::write(self.root.join(path), "").unwrap();
     }
 
+    /// The command for a worker on this machine that reports to `master`.
     pub fn command(&self, master: &Master) -> Command {
         self.command_of(BINARY.as_ref(), master)
     }
 
-    /// As [`Self::command`], for another build.
+    /// Like [`Self::command`], but runs another build of nodemark.
     pub fn command_of(&self, binary: &Path, master: &Master) -> Command {
         let mut command = nodemark_at(binary, &["worker", "--log-format=json", "--host-root"]);
         command
@@ -84,16 +86,16 @@ impl Host {
         command
     }
 
-    /// Returns once its first report is accepted.
+    /// Starts a worker, and returns once its first report is accepted.
     pub async fn worker(&self, master: &Master) -> Process {
         let worker = Process::start(&mut self.command(master));
         worker.until_logged("\"reported\"").await;
         worker
     }
 
-    /// Has a worker report these lines of a feature file, and nothing else of the machine.
+    /// Runs a one-shot worker that reports only these lines of a feature file.
     pub async fn report_only(&self, master: &Master, lines: &str) {
-        self.features(lines);
+        self.write_features(lines);
         let sources = "core: {featureSources: [local], labelSources: [local]}";
         self.write("local.yaml", sources);
         let mut command = self.command(master);

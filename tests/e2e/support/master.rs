@@ -17,19 +17,20 @@ pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/nodemark/leases
 
 pub const STATE: &str = "/api/v1/namespaces/nodemark/configmaps/nodemark-state";
 
+/// A `nodemark master` process, and what is needed to reach it.
 pub struct Master {
     pub process: Process,
     pub address: String,
     pub http_port: u16,
     pub ca_file: String,
-    /// What [`Self::revive`] starts.
+    /// The binary that [`Self::start_again`] runs.
     pub binary: std::path::PathBuf,
     arguments: Vec<String>,
     admin_kubeconfig: std::path::PathBuf,
 }
 
 impl Master {
-    /// Returns when it is ready.
+    /// Starts a master, and returns when it is ready.
     pub async fn start(cluster: &Cluster, flags: &[&str]) -> Self {
         let master = Self::launch(
             cluster,
@@ -41,7 +42,8 @@ impl Master {
         master
     }
 
-    /// Returns when it listens. It leads at once, unless another master is running.
+    /// Starts a master, and returns when it listens. If no master is running, this deletes any
+    /// Lease that is left over, so that the new master leads at once.
     pub async fn launch(cluster: &Cluster, kubeconfig: &str, flags: &[&str]) -> Self {
         let (_, lease) = cluster.request("GET", LEASE, &Value::Null).await;
         if let Some(holder) = lease["metadata"]["annotations"]["nodemark.io/address"].as_str()
@@ -57,7 +59,8 @@ impl Master {
             kubeconfig,
         ];
         let arguments: Vec<String> = fixed.iter().chain(flags).map(|&it| it.into()).collect();
-        // An address of its own, so that no other test takes the port while this master restarts.
+        // Each master gets its own loopback address, so that no other test can take its port while
+        // it restarts.
         let host = format!(
             "127.{}.{}.{}",
             fastrand::u8(1..),
@@ -84,8 +87,8 @@ impl Master {
         }
     }
 
-    /// Starts it again, at the same address, after it has ended.
-    pub async fn revive(&mut self) {
+    /// Starts the master again at the same address, after its process has ended.
+    pub async fn start_again(&mut self) {
         self.process = Process::start(
             nodemark_at(&self.binary, &[])
                 .args(&self.arguments)
@@ -95,10 +98,10 @@ impl Master {
         self.until_ready().await;
     }
 
-    /// `kill -9`, and a new start.
+    /// Kills the master with SIGKILL, and starts it again.
     pub async fn restart(&mut self) {
         self.process.kill().await;
-        self.revive().await;
+        self.start_again().await;
     }
 
     pub async fn until_ready(&self) {
@@ -124,7 +127,7 @@ impl Master {
         self.admin(&["status", "-o", "json"]).await.json()
     }
 
-    /// The status, once the queue is empty.
+    /// Waits until the master's queue is empty, and returns its status.
     pub async fn idle(&self) -> Value {
         self.admin(&["status", "--wait", "-o", "json"]).await.json()
     }
@@ -143,17 +146,21 @@ impl Master {
             .collect()
     }
 
-    /// Waits until an admin's command prints `words`.
-    pub async fn until_says(&self, arguments: &[&str], words: &str) {
-        let says = async || self.admin(arguments).await.stdout.contains(words);
-        until(&format!("admin {arguments:?} says {words}"), says).await;
+    /// Waits until `nodemark admin` with these arguments prints `expected_text`.
+    pub async fn until_prints(&self, arguments: &[&str], expected_text: &str) {
+        let is_printed = async || self.admin(arguments).await.stdout.contains(expected_text);
+        until(
+            &format!("admin {arguments:?} says {expected_text}"),
+            is_printed,
+        )
+        .await;
     }
 
     pub async fn http(&self, path: &str) -> (u16, String) {
         http_get(self.http_port, path).await
     }
 
-    /// The value of `nodemark_master_SERIES`; 0 if it is not there.
+    /// The value of `nodemark_master_SERIES`, or 0 if there is no such series.
     pub async fn metric(&self, series: &str) -> u64 {
         let (prefix, text) = (
             format!("nodemark_master_{series} "),
@@ -171,7 +178,7 @@ impl Master {
         .await;
     }
 
-    /// Waits until this master has accepted at least so many reports.
+    /// Waits until this master has accepted at least `count` reports.
     pub async fn until_reports(&self, count: u64) {
         let series = r#"reports_total{result="accepted"}"#;
         until(&format!("{count} reports are accepted"), async || {

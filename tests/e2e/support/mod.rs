@@ -1,4 +1,4 @@
-//! What the tests share.
+//! Helpers that the tests share.
 
 mod cluster;
 mod grpc;
@@ -20,26 +20,26 @@ pub use proxy::Proxy;
 use tokio::time::{Instant, sleep};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-const PATIENCE: Duration = Duration::from_secs(30);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// `name` in the namespace of built-in labels.
+/// The key of label `name` in the namespace of built-in labels.
 pub fn feature(name: &str) -> String {
     format!("feature.node.kubernetes.io/{name}")
 }
 
 /// Polls until `check` holds.
 pub async fn until(what: &str, check: impl AsyncFnMut() -> bool) {
-    until_within(PATIENCE, what, check).await;
+    until_within(WAIT_TIMEOUT, what, check).await;
 }
 
-/// Polls until `read` gives `expected`, and shows both if it never does.
+/// Polls until `read` returns `expected`. On a timeout it shows both values.
 pub async fn until_equal<T: PartialEq + std::fmt::Debug>(
     what: &str,
     expected: &T,
     mut read: impl AsyncFnMut() -> T,
 ) {
-    let deadline = Instant::now() + PATIENCE;
-    until_within(PATIENCE * 2, what, async || {
+    let deadline = Instant::now() + WAIT_TIMEOUT;
+    until_within(WAIT_TIMEOUT * 2, what, async || {
         let found = read().await;
         if Instant::now() > deadline {
             assert_eq!(&found, expected, "{what}");
@@ -49,12 +49,12 @@ pub async fn until_equal<T: PartialEq + std::fmt::Debug>(
     .await;
 }
 
-pub async fn until_within(patience: Duration, what: &str, mut check: impl AsyncFnMut() -> bool) {
-    let deadline = Instant::now() + patience;
+pub async fn until_within(timeout: Duration, what: &str, mut check: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + timeout;
     while !check().await {
         assert!(
             Instant::now() < deadline,
-            "waited {patience:?} in vain until {what}"
+            "timed out after {timeout:?} waiting until {what}"
         );
         sleep(Duration::from_millis(20)).await;
     }

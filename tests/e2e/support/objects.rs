@@ -1,4 +1,4 @@
-//! Users' objects, and what they come to on a Node.
+//! NFD's custom resources, and helpers that read their effect on a Node.
 
 use std::{env, path::PathBuf};
 
@@ -9,7 +9,7 @@ use super::{Cluster, ROOT, until_equal};
 pub const NODE_NAME_LABEL: &str = "nfd.node.kubernetes.io/node-name";
 const API: &str = "nfd.k8s-sigs.io/v1alpha1";
 
-/// The folder of files recorded from other projects.
+/// The folder of cases recorded from the programs that nodemark replaces.
 pub fn cases() -> PathBuf {
     PathBuf::from(ROOT).join(env::var_os("NODEMARK_CASES").expect("NODEMARK_CASES is not set"))
 }
@@ -67,7 +67,7 @@ impl Object {
 }
 
 impl Cluster {
-    /// Creates or replaces the object. Its namespace is made if need be.
+    /// Creates or replaces the object, and creates its namespace if that is missing.
     pub async fn put(&self, object: &Object) {
         let mut body = object.0.clone();
         let (status, old) = self.request("GET", &object.path(), &Value::Null).await;
@@ -92,8 +92,8 @@ impl Cluster {
     }
 
     /// What a Node has beyond what [`Self::add_node`] gave it: `labels`, `annotations`, `capacity`,
-    /// and `taints` as sorted `key=value:Effect`.
-    pub async fn carried(&self, name: &str) -> Value {
+    /// and `taints` as a sorted list of `key=value:Effect`.
+    pub async fn node_state(&self, name: &str) -> Value {
         let node = self.node(name).await;
         let map = |value: &Value| value.as_object().cloned().unwrap_or_default();
         let mut labels = map(&node["metadata"]["labels"]);
@@ -115,18 +115,24 @@ impl Cluster {
         })
     }
 
-    /// Waits until one `part` of [`Self::carried`] is exactly this YAML.
-    pub async fn until_carries(&self, node: &str, part: &str, expected: &str) {
+    /// Waits until one `part` of [`Self::node_state`] is exactly this YAML.
+    pub async fn until_node_has(&self, node: &str, part: &str, expected: &str) {
         until_equal(
             &format!("the {part} of {node}"),
             &yaml(expected),
-            async || self.carried(node).await[part].take(),
+            async || self.node_state(node).await[part].take(),
         )
         .await;
     }
 
     /// Sets a resource's capacity, and how much of it is allocatable, as the kubelet does.
-    pub async fn count_devices(&self, node: &str, resource: &str, capacity: u32, allocatable: u32) {
+    pub async fn set_device_counts(
+        &self,
+        node: &str,
+        resource: &str,
+        capacity: u32,
+        allocatable: u32,
+    ) {
         let status = json!({
             "capacity": {resource: capacity.to_string()},
             "allocatable": {resource: allocatable.to_string()},
@@ -135,8 +141,8 @@ impl Cluster {
         self.send("PATCH", &path, json!({"status": status})).await;
     }
 
-    /// Adds a taint as another controller does: it reads the list, and writes it back if the Node
-    /// is still as it was.
+    /// Adds a taint as another controller would: it reads the list, and writes it back with the
+    /// `resourceVersion` that it read.
     pub async fn add_taint(&self, name: &str, taint: Value) {
         let node = self.node(name).await;
         let mut taints = node["spec"]["taints"].as_array().unwrap().clone();

@@ -14,12 +14,13 @@ use super::until;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_nodemark");
 
-/// The binary, deaf to the variables of whoever runs the tests.
+/// A command that runs the binary with an empty environment, so that the variables of whoever runs
+/// the tests have no effect.
 pub fn nodemark(arguments: &[&str]) -> Command {
     nodemark_at(BINARY.as_ref(), arguments)
 }
 
-/// As [`nodemark`], for another build.
+/// Like [`nodemark`], but runs another build.
 pub fn nodemark_at(binary: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(binary);
     command
@@ -30,6 +31,7 @@ pub fn nodemark_at(binary: &Path, arguments: &[&str]) -> Command {
     command
 }
 
+/// The result of a finished command. `code` is -1 if a signal ended it.
 #[derive(Debug)]
 pub struct Output {
     pub code: i32,
@@ -52,6 +54,7 @@ pub async fn run(command: &mut Command) -> Output {
 }
 
 impl Output {
+    /// Asserts that the command succeeded, and returns its stdout.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.code, 0, "{self:?}");
@@ -63,13 +66,14 @@ impl Output {
         serde_json::from_str(&self.ok()).unwrap()
     }
 
-    /// The command failed with `code`, and its last line has each of `words`.
+    /// Asserts that the command exited with `code`, and that the last line of its stderr contains
+    /// all of `expected_text`.
     #[track_caller]
-    pub fn fails(&self, code: i32, words: &[&str]) {
+    pub fn fails(&self, code: i32, expected_text: &[&str]) {
         let last = self.stderr.lines().last().unwrap_or_default();
         assert!(
-            self.code == code && words.iter().all(|word| last.contains(word)),
-            "expected {words:?}: {self:?}"
+            self.code == code && expected_text.iter().all(|text| last.contains(text)),
+            "expected {expected_text:?}: {self:?}"
         );
     }
 }
@@ -89,20 +93,21 @@ impl Process {
         }
     }
 
-    /// Lets the test's own process hold thousands of connections.
+    /// Raises the test process's limit on open files, so that it can hold thousands of connections.
     pub fn allow_many_files() {
         let mut files = getrlimit(Resource::Nofile);
         files.current = files.maximum;
         setrlimit(Resource::Nofile, files).unwrap();
     }
 
-    /// Has the kernel refuse it more than `headroom` bytes of new memory, which would end it. The
-    /// cap is relative since threads' stacks count, and their number depends on the machine.
+    /// Limits the process to `headroom` bytes more memory than it has now, so that it aborts if it
+    /// needs more. The limit is relative because thread stacks count, and the number of threads
+    /// depends on the machine.
     pub fn cap_memory(&self, headroom: u64) {
         let status = format!("/proc/{}/status", self.child.id().unwrap());
         let status = std::fs::read_to_string(status).unwrap();
-        let mut words = status.split_whitespace().skip_while(|&it| it != "VmData:");
-        let kibibytes: u64 = words.nth(1).unwrap().parse().unwrap();
+        let mut fields = status.split_whitespace().skip_while(|&it| it != "VmData:");
+        let kibibytes: u64 = fields.nth(1).unwrap().parse().unwrap();
         let cap = Some((kibibytes << 10) + headroom);
         let limit = Rlimit {
             current: cap,
@@ -111,7 +116,7 @@ impl Process {
         prlimit(Some(self.pid()), Resource::Data, limit).unwrap();
     }
 
-    /// The CPU time that it has spent in user mode, in hundredths of a second.
+    /// The CPU time that the process has spent in user mode, in hundredths of a second.
     pub fn cpu_ticks(&self) -> u64 {
         let stat = format!("/proc/{}/stat", self.child.id().unwrap());
         let stat = std::fs::read_to_string(stat).unwrap();
@@ -140,7 +145,7 @@ impl Process {
         Pid::from_raw(self.child.id().unwrap().try_into().unwrap()).unwrap()
     }
 
-    /// The port that `flag` came to. The log must be JSON.
+    /// The port on which the process listens for `flag`, read from its log, which must be JSON.
     pub async fn port(&self, flag: &str) -> u16 {
         self.until_logged(&format!(r#""flag":"{flag}""#)).await;
         let log = self.log();
@@ -175,7 +180,7 @@ impl Process {
         self.child.wait().await.unwrap().code()
     }
 
-    /// `kill -9`.
+    /// Sends SIGKILL, and waits for the process to end.
     pub async fn kill(&mut self) {
         self.child.kill().await.unwrap();
     }
@@ -189,7 +194,7 @@ impl Drop for Process {
     }
 }
 
-/// A file that is being appended to, less a last line that is not whole yet.
+/// Reads a file that is being appended to, without its last line if that is incomplete.
 pub fn whole_lines(path: &Path) -> String {
     let mut text = String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned();
     text.truncate(text.rfind('\n').map_or(0, |end| end + 1));

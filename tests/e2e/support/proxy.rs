@@ -1,4 +1,4 @@
-//! Stands between the master and the real API server, to hold requests up or refuse them.
+//! A proxy between the master and the real API server, which can hold requests or fail them.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -14,31 +14,36 @@ use tokio::{net::TcpListener, sync::Semaphore, time::Instant};
 use super::{Cluster, cluster::client, until};
 
 pub struct Proxy {
-    /// For the master.
+    /// The path of a kubeconfig that points the master at this proxy.
     pub kubeconfig: String,
     shared: Arc<Shared>,
 }
 
 struct Shared {
     upstream: Client,
-    state: Mutex<State>,
-    /// Lets held requests go, one for each permit.
+    state: Mutex<ProxyState>,
+    /// Each permit releases one held request.
     gate: Semaphore,
 }
 
+/// What the proxy is told to do, and what it has seen.
 #[derive(Default)]
-pub struct State {
-    /// Requests wait at the gate if their `METHOD URI` starts with this.
+pub struct ProxyState {
+    /// A request is held if its `METHOD URI` starts with this.
     pub hold: Option<String>,
-    /// Answers for the next patches of Nodes, in place of the API server's: status and `Retry-After`.
+    /// The status and `Retry-After` with which the proxy answers the next Node patches itself.
     pub refusals: VecDeque<(u16, Option<u32>)>,
-    /// Statuses for the next held requests, once they are let go, in place of the API server's.
+    /// The statuses with which the proxy answers the next held requests itself, once they are
+    /// released.
     pub held_refusals: VecDeque<u16>,
-    /// The path of each patch of a Node that has not been answered.
+    /// The path of each Node patch that has not been answered yet.
     pub in_flight: Vec<String>,
     pub most_in_flight: usize,
+    /// Whether two patches of the same Node have ever been in flight at once.
     pub two_for_one_node: bool,
+    /// When each Node patch arrived.
     pub arrivals: Vec<Instant>,
+    /// How many requests are held now.
     pub held: usize,
 }
 
@@ -73,7 +78,7 @@ impl Proxy {
         }
     }
 
-    pub fn state(&self) -> parking_lot::MutexGuard<'_, State> {
+    pub fn state(&self) -> parking_lot::MutexGuard<'_, ProxyState> {
         self.shared.state.lock()
     }
 
@@ -88,13 +93,13 @@ impl Proxy {
         .await;
     }
 
-    /// Lets the requests go that have been held the longest.
+    /// Releases the `count` requests that have been held the longest.
     pub fn release(&self, count: usize) {
         self.state().held -= count;
         self.shared.gate.add_permits(count);
     }
 
-    /// Lets all go, and holds no more.
+    /// Releases all held requests, and stops holding new ones.
     pub fn open(&self) {
         let mut state = self.state();
         state.hold = None;

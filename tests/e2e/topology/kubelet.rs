@@ -28,23 +28,26 @@ pub mod api {
     tonic::include_proto!("v1");
 }
 
+/// What the fake kubelet answers, and how often it was asked.
 #[derive(Default)]
-pub struct State {
+pub struct KubeletState {
     pub allocatable: AllocatableResourcesResponse,
     pub pods: Vec<PodResources>,
     pub hangs: bool,
-    /// How often it was asked for its pods.
+    /// How many times the kubelet has been asked to list its pods.
     pub lists: usize,
 }
 
+/// A fake kubelet that serves only the `PodResources` API.
 pub struct Kubelet {
-    pub state: Arc<Mutex<State>>,
+    pub state: Arc<Mutex<KubeletState>>,
     dir: PathBuf,
     server: Option<AbortOnDropHandle<()>>,
 }
 
 impl Kubelet {
-    /// CPUs 0 to 3 are on node 0, and 4 to 7 on node 8. CPU 0 is reserved.
+    /// Starts the kubelet. CPUs 0 to 3 are on NUMA node 0, and 4 to 7 on NUMA node 8. CPU 0 is
+    /// reserved.
     pub fn start(host: &Host) -> Self {
         for (id, cpus, distances) in [(0, "0-3", "10 21"), (8, "4-7", "21 10")] {
             let node = format!("sys/devices/system/node/node{id}");
@@ -83,13 +86,13 @@ impl Kubelet {
         self.server = None;
     }
 
-    /// Makes a change, and writes a state file.
-    pub fn change(&self, change: impl FnOnce(&mut State)) {
+    /// Changes the kubelet's state, and rewrites a state file so that the worker notices.
+    pub fn change(&self, change: impl FnOnce(&mut KubeletState)) {
         change(&mut self.state.lock());
         fs::write(self.dir.join("cpu_manager_state"), "{}").unwrap();
     }
 
-    /// From now on there is one pod, which holds these CPUs.
+    /// Replaces all pods with one that has these CPUs pinned.
     pub fn pin(&self, cpus: &[i64]) {
         self.change(|state| state.pods = vec![pod(cpus)]);
     }
@@ -111,7 +114,7 @@ pub fn pod(cpus: &[i64]) -> PodResources {
     }
 }
 
-struct Lister(Arc<Mutex<State>>);
+struct Lister(Arc<Mutex<KubeletState>>);
 
 #[tonic::async_trait]
 impl PodResourcesLister for Lister {
@@ -124,7 +127,7 @@ impl PodResourcesLister for Lister {
         }
         let mut state = self.0.lock();
         state.lists += 1;
-        // A real one's order is random too.
+        // A real kubelet's order is random too.
         fastrand::shuffle(&mut state.pods);
         let pod_resources = state.pods.clone();
         Ok(Response::new(ListPodResourcesResponse { pod_resources }))

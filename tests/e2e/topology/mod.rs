@@ -1,4 +1,5 @@
-//! The NodeResourceTopology, for what a real kubelet on one NUMA node cannot show.
+//! NodeResourceTopology tests that need more than the real kubelet in `tests/kubelet`: two NUMA
+//! nodes, or a kubelet that misbehaves.
 
 mod kubelet;
 mod publishing;
@@ -12,19 +13,19 @@ use crate::support::{Cluster, Host, Master, Process, until};
 const RESOURCE: &str = "noderesourcetopologies";
 const OBJECTS: &str = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies";
 const NO_INTERVAL: &str = "--topology-interval=0";
-const QUICK: &str = "--topology-interval=100ms";
+const SHORT_INTERVAL: &str = "--topology-interval=100ms";
 
-/// A master, and node `n0`.
-struct Site {
+/// A master, and node `n0` with a fake kubelet.
+struct Fixture {
     master: Master,
     kubelet: Kubelet,
     host: Host,
     cluster: Cluster,
 }
 
-impl Site {
+impl Fixture {
     async fn new() -> Self {
-        Self::on(Cluster::lease().await).await
+        Self::on(Cluster::acquire().await).await
     }
 
     async fn on(cluster: Cluster) -> Self {
@@ -42,7 +43,7 @@ impl Site {
         Process::start((command.args(["--topology", "--http-listen=127.0.0.1:0"])).args(flags))
     }
 
-    /// Returns once its object is there, and the master has nothing left to do.
+    /// Starts a worker, and returns once its NodeResourceTopology exists and the master is idle.
     async fn worker(&self, flags: &[&str]) -> Process {
         let worker = self.launch(flags);
         worker.until_logged("\"reported\"").await;
@@ -51,7 +52,7 @@ impl Site {
         worker
     }
 
-    /// Null if there is none.
+    /// The NodeResourceTopology of this name, or null if there is none.
     async fn object(&self, name: &str) -> Value {
         let path = format!("{OBJECTS}/{name}");
         match self.cluster.request("GET", &path, &Value::Null).await {
@@ -75,9 +76,12 @@ impl Site {
         self.master.status().await["warnings"].to_string()
     }
 
-    async fn until_warned(&self, words: &str) {
-        let what = format!("the status says {words:?}");
-        until(&what, async || self.warnings().await.contains(words)).await;
+    async fn until_warned(&self, expected_text: &str) {
+        let what = format!("the status says {expected_text:?}");
+        until(&what, async || {
+            self.warnings().await.contains(expected_text)
+        })
+        .await;
     }
 
     async fn until_scans(&self, more: usize) {

@@ -1,4 +1,4 @@
-//! The worker's part: when it looks, and what it makes of a kubelet that misbehaves.
+//! The worker's part: when it scans, and how it handles a kubelet that misbehaves.
 
 use std::{fs, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    NO_INTERVAL, QUICK, RESOURCE, Site,
+    Fixture, NO_INTERVAL, RESOURCE, SHORT_INTERVAL,
     kubelet::{
         Kubelet,
         api::{ContainerDevices, NumaNode, TopologyInfo},
@@ -42,90 +42,91 @@ fn policy(object: &Value) -> &Value {
 }
 
 #[tokio::test]
-async fn a_pod_that_goes_without_a_change_of_any_file_is_seen_at_the_next_tick() {
-    let site = Site::new().await;
-    site.kubelet.pin(&[1]);
-    let worker = site.worker(&[QUICK]).await;
-    site.until_free_cpus("2").await;
-    site.kubelet.state.lock().pods.clear();
-    site.until_free_cpus("3").await;
+async fn a_pod_that_ends_without_a_file_change_is_noticed_by_the_periodic_scan() {
+    let fixture = Fixture::new().await;
+    fixture.kubelet.pin(&[1]);
+    let worker = fixture.worker(&[SHORT_INTERVAL]).await;
+    fixture.until_free_cpus("2").await;
+    fixture.kubelet.state.lock().pods.clear();
+    fixture.until_free_cpus("3").await;
     assert_eq!(metric(&worker, r#"scans_total{trigger="change"}"#).await, 0);
 }
 
 #[tokio::test]
-async fn a_state_file_that_is_ahead_of_the_api_is_followed_up() {
-    let site = Site::new().await;
-    let _worker = site.worker(&[NO_INTERVAL]).await;
-    site.kubelet.change(|_| {});
-    site.until_scans(1).await;
-    site.kubelet.state.lock().pods = vec![pod(&[1])];
-    site.until_free_cpus("2").await;
+async fn a_follow_up_scan_catches_an_api_that_lags_behind_the_state_file() {
+    let fixture = Fixture::new().await;
+    let _worker = fixture.worker(&[NO_INTERVAL]).await;
+    fixture.kubelet.change(|_| {});
+    fixture.until_scans(1).await;
+    fixture.kubelet.state.lock().pods = vec![pod(&[1])];
+    fixture.until_free_cpus("2").await;
 }
 
 #[tokio::test]
 async fn late_devices_appear_unless_misplaced_or_excluded() {
-    let site = Site::new().await;
-    let config = site.cluster.file("topology.yaml", "#excludeList:\n");
-    let _worker = site
+    let fixture = Fixture::new().await;
+    let config = fixture.cluster.file("topology.yaml", "#excludeList:\n");
+    let _worker = fixture
         .worker(&[NO_INTERVAL, "--topology-config", &config])
         .await;
     let devices = vec![device("a.io/nic", 8), device("a.io/nic", 5)];
-    site.kubelet
+    fixture
+        .kubelet
         .change(|state| state.allocatable.devices = devices);
     let one = json!({"name": "a.io/nic", "capacity": "1", "allocatable": "1", "available": "1"});
     let has_it = |object: &Value| object["zones"][1]["resources"][0] == one;
-    site.until("the device is there", has_it).await;
-    (site.cluster).file("topology.yaml", "excludeList: {n0: [a.io/nic]}");
-    site.until("it is left out", |it| !has_it(it)).await;
+    fixture.until("the device is there", has_it).await;
+    (fixture.cluster).file("topology.yaml", "excludeList: {n0: [a.io/nic]}");
+    fixture.until("it is left out", |it| !has_it(it)).await;
 }
 
 #[tokio::test]
 async fn a_worker_that_starts_on_a_bad_edit_of_the_exclude_list_runs_on_the_last_good_one() {
-    let site = Site::new().await;
-    let write = |text| site.cluster.file("topology.yaml", text);
+    let fixture = Fixture::new().await;
+    let write = |text| fixture.cluster.file("topology.yaml", text);
     let flags = ["--topology-config", &write("excludeList: {n0: [cpu]}")];
     let has_cpus = |object: &Value| object["zones"].to_string().contains(r#""cpu""#);
-    site.worker(&flags).await.kill().await;
+    fixture.worker(&flags).await.kill().await;
 
     write("excludeLists: {n0: [cpu]}");
-    let worker = site.worker(&flags).await;
-    site.until_warned("excludeLists: unknown key").await;
+    let worker = fixture.worker(&flags).await;
+    fixture.until_warned("excludeLists: unknown key").await;
     let port = worker.port("--http-listen").await;
     let metrics = crate::support::http_get(port, "/metrics").await.1;
     assert!(metrics.contains("nodemark_worker_config_error 1\n"));
-    site.master.idle().await;
-    assert!(!has_cpus(&site.object("n0").await));
+    fixture.master.idle().await;
+    assert!(!has_cpus(&fixture.object("n0").await));
     write("{}");
-    site.until("the CPUs are there", has_cpus).await;
+    fixture.until("the CPUs are there", has_cpus).await;
 }
 
 #[tokio::test]
 async fn a_thousand_file_events_in_a_second_cause_a_handful_of_scans() {
-    let site = Site::new().await;
-    let worker = site.worker(&[NO_INTERVAL]).await;
-    let (before, start) = (site.kubelet.lists(), Instant::now());
+    let fixture = Fixture::new().await;
+    let worker = fixture.worker(&[NO_INTERVAL]).await;
+    let (before, start) = (fixture.kubelet.lists(), Instant::now());
     let mut pace = interval(Duration::from_millis(1));
     for _ in 0..999 {
-        site.kubelet.change(|_| {});
+        fixture.kubelet.change(|_| {});
         pace.tick().await;
     }
-    site.kubelet.pin(&[1, 2, 3]);
+    fixture.kubelet.pin(&[1, 2, 3]);
     let took = start.elapsed();
-    site.until_free_cpus("0").await;
+    fixture.until_free_cpus("0").await;
     let follow_ups = async || metric(&worker, r#"scans_total{trigger="follow_up"}"#).await;
     until("it is over", async || follow_ups().await >= 2).await;
-    let scans = site.kubelet.lists() - before;
+    let scans = fixture.kubelet.lists() - before;
     eprintln!("1,000 changes in {took:?} caused {scans} scans");
-    // On a busy machine the storm has gaps, and each ends a burst.
+    // On a busy machine the events have gaps, and each gap ends a burst and causes a scan.
     assert!(scans <= 20, "{scans} scans in {took:?}");
 }
 
 #[tokio::test]
-async fn a_kubelet_that_is_down_slow_or_senseless_leaves_the_last_good_object() {
-    let mut site = Site::new().await;
-    site.kubelet.pin(&[1]);
-    let mut worker = site.worker(&[NO_INTERVAL]).await;
-    let audit = site.cluster.audit().await;
+async fn the_last_good_object_stays_while_the_kubelet_is_down_slow_or_invalid() {
+    let mut fixture = Fixture::new().await;
+    fixture.kubelet.pin(&[1]);
+    let mut worker = fixture.worker(&[NO_INTERVAL]).await;
+    let audit = fixture.cluster.audit().await;
     let faults: [(fn(&mut Kubelet), _); 5] = [
         (Kubelet::stop, "cannot reach the kubelet"),
         (|it| it.state.lock().hangs = true, "did not answer within"),
@@ -139,72 +140,75 @@ async fn a_kubelet_that_is_down_slow_or_senseless_leaves_the_last_good_object() 
             "message length too large",
         ),
     ];
-    for (cause, words) in faults {
+    for (cause, expected_text) in faults {
         let failures = metric(&worker, "scan_failures_total").await;
-        cause(&mut site.kubelet);
-        site.kubelet.change(|_| {});
-        site.until_warned(words).await;
+        cause(&mut fixture.kubelet);
+        fixture.kubelet.change(|_| {});
+        fixture.until_warned(expected_text).await;
         assert!(metric(&worker, "scan_failures_total").await > failures);
         assert_eq!(metric(&worker, "stale").await, 1);
 
-        site.kubelet.change(|state| {
+        fixture.kubelet.change(|state| {
             (state.hangs, state.pods) = (false, vec![pod(&[1])]);
             state.allocatable.devices.clear();
         });
-        site.kubelet.serve();
-        until("all is well", async || site.warnings().await == "[]").await;
+        fixture.kubelet.serve();
+        until("all is well", async || fixture.warnings().await == "[]").await;
         assert_eq!(metric(&worker, "stale").await, 0);
     }
 
-    // Nor does it help if nobody remembers the last good scan.
-    site.kubelet.stop();
+    // Nothing is written even after a restart of both worker and master, which loses the last good
+    // scan.
+    fixture.kubelet.stop();
     worker.kill().await;
-    site.master.restart().await;
-    let _worker = site.launch(&[NO_INTERVAL]);
-    site.until_warned("cannot reach the kubelet").await;
-    site.master.idle().await;
+    fixture.master.restart().await;
+    let _worker = fixture.launch(&[NO_INTERVAL]);
+    fixture.until_warned("cannot reach the kubelet").await;
+    fixture.master.idle().await;
     assert_eq!(audit.requests(RESOURCE).await, [""; 0]);
 }
 
 #[tokio::test]
-async fn a_new_worker_does_not_believe_a_new_kubelet_that_has_yet_to_load_its_pods() {
-    let mut site = Site::new().await;
-    site.kubelet.pin(&[1]);
-    site.host.write("var/lib/kubelet/pods/uid/etc-hosts", "");
-    site.worker(&[NO_INTERVAL]).await.kill().await;
-    let audit = site.cluster.audit().await;
-    site.kubelet.change(|state| state.pods.clear());
-    site.kubelet.serve();
-    let worker = site.launch(&[NO_INTERVAL]);
+async fn a_new_worker_ignores_a_restarted_kubelet_until_it_has_loaded_its_pods() {
+    let mut fixture = Fixture::new().await;
+    fixture.kubelet.pin(&[1]);
+    fixture.host.write("var/lib/kubelet/pods/uid/etc-hosts", "");
+    fixture.worker(&[NO_INTERVAL]).await.kill().await;
+    let audit = fixture.cluster.audit().await;
+    fixture.kubelet.change(|state| state.pods.clear());
+    fixture.kubelet.serve();
+    let worker = fixture.launch(&[NO_INTERVAL]);
     worker.until_logged("lists less than it should").await;
-    site.kubelet.pin(&[1]);
+    fixture.kubelet.pin(&[1]);
     worker.until_logged("the topology is current").await;
-    site.kubelet.pin(&[1, 2]);
-    site.until_free_cpus("1").await;
-    site.master.idle().await;
+    fixture.kubelet.pin(&[1, 2]);
+    fixture.until_free_cpus("1").await;
+    fixture.master.idle().await;
     assert_eq!(audit.requests(RESOURCE).await.len(), 1);
 }
 
 #[tokio::test]
 async fn without_the_kubelets_config_the_zones_are_published_and_the_status_says_so() {
-    let site = Site::new().await;
-    let config = site.host.root.join("var/lib/kubelet/config.yaml");
+    let fixture = Fixture::new().await;
+    let config = fixture.host.root.join("var/lib/kubelet/config.yaml");
     fs::remove_file(&config).unwrap();
-    let _worker = site.worker(&[QUICK]).await;
-    site.until_warned("policy and scope are left out").await;
-    let object = site.object("n0").await;
+    let _worker = fixture.worker(&[SHORT_INTERVAL]).await;
+    fixture.until_warned("policy and scope are left out").await;
+    let object = fixture.object("n0").await;
     assert!(object["attributes"].is_null() && policy(&object).is_null());
 
     fs::write(&config, "kind: KubeletConfiguration").unwrap();
-    site.until("it has a policy", |it| policy(it) == "None")
+    fixture
+        .until("it has a policy", |it| policy(it) == "None")
         .await;
     fs::write(&config, "[").unwrap();
-    site.until_warned("the last policy and scope that were read stand")
+    fixture
+        .until_warned("the last policy and scope that were read stand")
         .await;
-    assert_eq!(policy(&site.object("n0").await), "None");
+    assert_eq!(policy(&fixture.object("n0").await), "None");
 }
 
-/// Serves `/configz` to the token `secret`. Returns its URI and its certificate.
+/// Serves `/configz` to callers with the token `secret`. Returns its URI and its certificate.
 async fn configz() -> (String, String) {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let key = made.signing_key.serialize_der().try_into().unwrap();
@@ -231,10 +235,10 @@ async fn configz() -> (String, String) {
                 request.push(stream.read_u8().await.unwrap());
             }
             let request = String::from_utf8(request).unwrap();
-            let is_let_in =
+            let is_authorized =
                 request.starts_with("GET /configz ") && request.contains("Bearer secret\r");
             let config = json!({"kubeletconfig": {"topologyManagerPolicy": "restricted", "topologyManagerScope": "pod"}});
-            let status = if is_let_in { 200 } else { 403 };
+            let status = if is_authorized { 200 } else { 403 };
             let answer = format!("HTTP/1.0 {status} -\r\n\r\n{config}");
             stream.write_all(answer.as_bytes()).await.unwrap();
             let _ = stream.shutdown().await;
@@ -244,25 +248,26 @@ async fn configz() -> (String, String) {
 }
 
 #[tokio::test]
-async fn a_uri_is_believed_only_with_the_right_certificate() {
-    let site = Site::new().await;
+async fn the_kubelet_config_uri_is_trusted_only_with_the_right_certificate() {
+    let fixture = Fixture::new().await;
     let (uri, certificate) = configz().await;
-    let ca = site.cluster.file("kubelet.crt", &configz().await.1);
-    let token = site.cluster.file("kubelet.token", "other");
+    let ca = fixture.cluster.file("kubelet.crt", &configz().await.1);
+    let token = fixture.cluster.file("kubelet.token", "other");
     let flags = [
         ["--kubelet-config-uri", &uri],
         ["--kubelet-ca-file", &ca],
         ["--kubelet-token-file", &token],
     ];
-    let _worker = site.worker(&flags.concat()).await;
-    site.until_warned("invalid peer certificate").await;
+    let _worker = fixture.worker(&flags.concat()).await;
+    fixture.until_warned("invalid peer certificate").await;
     let from_file = "SingleNUMANodeContainerLevel";
-    assert_eq!(policy(&site.object("n0").await), from_file);
+    assert_eq!(policy(&fixture.object("n0").await), from_file);
 
-    site.cluster.file("kubelet.crt", &certificate);
-    site.until_warned("403 Forbidden").await;
-    site.cluster.file("kubelet.token", "secret\n");
-    site.until("the URI is heard", |it| policy(it) == "RestrictedPodLevel")
+    fixture.cluster.file("kubelet.crt", &certificate);
+    fixture.until_warned("403 Forbidden").await;
+    fixture.cluster.file("kubelet.token", "secret\n");
+    fixture
+        .until("the URI is heard", |it| policy(it) == "RestrictedPodLevel")
         .await;
-    assert_eq!(site.warnings().await, "[]");
+    assert_eq!(fixture.warnings().await, "[]");
 }

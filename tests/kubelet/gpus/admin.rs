@@ -9,7 +9,8 @@ use crate::{
     support::{Lab, NODE},
 };
 
-/// The master that `Lab::master` has started may not lead yet.
+/// Retries an admin command until it succeeds, since the master that `Lab::master` has started may
+/// not lead yet.
 async fn admin(arguments: &[&str]) -> String {
     let mut command = nodemark(&["admin", "--master=127.0.0.1:8443"]);
     command.args(arguments).env("KUBECONFIG", Lab::kubeconfig());
@@ -24,21 +25,25 @@ async fn admin(arguments: &[&str]) -> String {
     printed
 }
 
-async fn until_admin_says(arguments: &[&str], words: &str) {
-    let says = async || admin(arguments).await.contains(words);
-    until(&format!("admin {arguments:?} says {words}"), says).await;
+async fn until_admin_prints(arguments: &[&str], expected_text: &str) {
+    let is_printed = async || admin(arguments).await.contains(expected_text);
+    until(
+        &format!("admin {arguments:?} says {expected_text}"),
+        is_printed,
+    )
+    .await;
 }
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_cordon_leaves_a_running_pod_and_outlives_master_and_worker() {
-    let lab = Lab::lease().await;
-    let (_nvml, mut alone) = install(&lab, Machine::a100s(2)).await;
+    let lab = Lab::acquire().await;
+    let (_nvml, mut without_master) = install(&lab, Machine::a100s(2)).await;
     let master = lab.master(&[]).await;
     let mut worker = Process::start(&mut lab.worker_of(&master));
     let pod = lab.pod("holder", json!({GPU: 1})).await;
     let held = visible(&pod).await;
-    until_admin_says(&["gpu", "list"], &held).await;
+    until_admin_prints(&["gpu", "list"], &held).await;
     admin(&["status", "--wait"]).await;
     let labels = lab.node().await["metadata"]["labels"].take();
 
@@ -47,11 +52,11 @@ async fn a_cordon_leaves_a_running_pod_and_outlives_master_and_worker() {
     drop(master);
     worker.kill().await;
     lab.until_allocatable(GPU, 0).await;
-    let mut worker = Process::start(&mut alone);
+    let mut worker = Process::start(&mut without_master);
     lab.until_allocatable(GPU, 1).await;
     assert!(!worker.log().contains(r#""healthy":2"#));
 
-    // Now only the master remembers.
+    // Delete the worker's saved cordon, so that only the master remembers it.
     worker.kill().await;
     lab.until_allocatable(GPU, 0).await;
     std::fs::remove_file(lab.root.join("var/lib/nodemark/lab/nvidia/choice.json")).unwrap();
@@ -72,7 +77,7 @@ async fn a_cordon_leaves_a_running_pod_and_outlives_master_and_worker() {
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn the_startup_taint_stays_until_the_gpus_are_allocatable() {
     const TAINT: &str = "example.com/starting";
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     lab.until_allocatable(GPU, 0).await;
     let nvml = FakeNvml::install(&lab.root, Machine::a100s(3));
     let taint = format!("{TAINT}:NoSchedule");
@@ -86,7 +91,7 @@ async fn the_startup_taint_stays_until_the_gpus_are_allocatable() {
     let labels = async || lab.node().await["metadata"]["labels"].take();
     let is_labelled = async || labels().await["nvidia.com/gpu.count"] == "3";
     until("the GPUs are labelled", is_labelled).await;
-    until_admin_says(&["node", NODE], "validations/driver-ready").await;
+    until_admin_prints(&["node", NODE], "validations/driver-ready").await;
     admin(&["status", "--wait"]).await;
     assert!(is_tainted().await);
 

@@ -16,9 +16,9 @@ use crate::{
 const GPU: &str = "nvidia.com/gpu";
 const CONTROL_NODES: &str = "nvidia-uvm nvidia-uvm-tools";
 
-/// The command of a worker on a node with `machine`'s GPUs.
+/// Installs `machine`'s GPUs on the node, and returns the fake NVML and the command for a worker.
 async fn install(lab: &Lab, machine: Machine) -> (FakeNvml, Command) {
-    // Else the scheduler could still go by the last test's worker.
+    // Otherwise the scheduler could still count the GPUs of the previous test's worker.
     lab.until_allocatable(GPU, 0).await;
     let nvml = FakeNvml::install(&lab.root, machine);
     let mut worker = lab.worker();
@@ -37,7 +37,7 @@ async fn visible(pod: &Pod<'_>) -> String {
     pod.shell("echo $NVIDIA_VISIBLE_DEVICES").await
 }
 
-/// The slots of the GPUs that the pod was told of.
+/// The slots of the GPUs in the pod's `NVIDIA_VISIBLE_DEVICES`.
 async fn slots(pod: &Pod<'_>, nvml: &FakeNvml) -> Vec<u8> {
     let gpus = &nvml.machine().gpus;
     let slot = |uuid| gpus.iter().find(|gpu| gpu.uuid == uuid).unwrap().slot;
@@ -46,8 +46,9 @@ async fn slots(pod: &Pod<'_>, nvml: &FakeNvml) -> Vec<u8> {
     slots
 }
 
-/// The pod can open these GPUs' device nodes and the driver's own, and has no others.
-async fn assert_nodes(pod: &Pod<'_>, slots: &[u8]) {
+/// Asserts that the pod can open the device nodes of these GPUs and of the driver, and has no
+/// others.
+async fn assert_device_nodes(pod: &Pod<'_>, slots: &[u8]) {
     let list = "cd /dev; for node in nvidia*; do test -c $node; cat $node; done; echo nvidia*";
     let own: Vec<_> = slots.iter().map(|slot| format!("nvidia{slot}")).collect();
     let expected = format!("{CONTROL_NODES} {} nvidiactl", own.join(" "));
@@ -56,9 +57,10 @@ async fn assert_nodes(pod: &Pod<'_>, slots: &[u8]) {
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn a_pod_gets_whole_gpus_that_are_linked_and_its_own() {
-    let lab = Lab::lease().await;
-    // Links join GPUs that are far apart in the list, which the kubelet would seldom pair by chance.
+async fn each_pod_gets_its_own_whole_gpus_that_share_nvlinks() {
+    let lab = Lab::acquire().await;
+    // NVLinks join GPUs that are far apart in the list, which the kubelet would seldom pair by
+    // chance.
     let gpu = |slot| Gpu {
         nvlinks: vec![slot ^ 4; 12],
         ..Gpu::a100(slot)
@@ -72,7 +74,7 @@ async fn a_pod_gets_whole_gpus_that_are_linked_and_its_own() {
         let pod = lab.pod(name, json!({GPU: count})).await;
         let own = slots(&pod, &nvml).await;
         assert_eq!(own, [own[0], own[0] ^ 4][..count]);
-        assert_nodes(&pod, &own).await;
+        assert_device_nodes(&pod, &own).await;
         taken.extend(own);
     }
     assert_eq!(taken.len(), 7);
@@ -82,7 +84,7 @@ async fn a_pod_gets_whole_gpus_that_are_linked_and_its_own() {
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn pods_share_gpus_evenly_among_thousands_of_replicas() {
     const SHARED: &str = "nvidia.com/gpu.shared";
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let (nvml, mut worker) = install(&lab, Machine::a100s(8)).await;
     let config =
         "sharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, replicas: 1000}]}}";
@@ -102,7 +104,7 @@ async fn pods_share_gpus_evenly_among_thousands_of_replicas() {
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_pod_gets_its_gpu_and_the_driver_through_cdi() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let (nvml, mut worker) = install(&lab, Machine::a100s(2)).await;
     let version = &nvml.machine().driver_version;
     lab.write(&format!("usr/lib64/libcuda.so.{version}"), "the driver");
@@ -118,7 +120,7 @@ async fn a_pod_gets_its_gpu_and_the_driver_through_cdi() {
         let pod = lab.pod(strategy, json!({GPU: 1})).await;
         let slot = pod.shell("echo /dev/nvidia? | tr -dc 0-9").await;
         held.push(slot.parse().unwrap());
-        assert_nodes(&pod, &held[held.len() - 1..]).await;
+        assert_device_nodes(&pod, &held[held.len() - 1..]).await;
         assert_eq!(pod.shell("cat /usr/lib64/libcuda.so.1").await, "the driver");
         assert_eq!(visible(&pod).await, "void");
     }
@@ -127,15 +129,15 @@ async fn a_pod_gets_its_gpu_and_the_driver_through_cdi() {
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn a_pod_gets_its_gpu_and_the_driver_in_gkes_way() {
-    let lab = Lab::lease().await;
+async fn a_pod_gets_its_gpu_and_the_driver_at_gkes_paths() {
+    let lab = Lab::acquire().await;
     let (_nvml, mut worker) = install(&lab, Machine::new([Gpu::a100(3)])).await;
     lab.write("home/kubernetes/bin/nvidia/lib64/libcuda.so.1", "cuda ");
     lab.write("home/kubernetes/bin/nvidia/vulkan/icd.d/icd.json", "vulkan");
     let _worker = Process::start(worker.arg("--gke"));
 
     let pod = lab.pod("gke", json!({GPU: 1})).await;
-    assert_nodes(&pod, &[3]).await;
+    assert_device_nodes(&pod, &[3]).await;
     let files = "cat /usr/local/nvidia/lib64/libcuda.so.1 /etc/vulkan/icd.d/icd.json";
     assert_eq!(pod.shell(files).await, "cuda vulkan");
     let write = "touch /usr/local/nvidia/file 2>&1 || true";
@@ -145,8 +147,8 @@ async fn a_pod_gets_its_gpu_and_the_driver_in_gkes_way() {
 
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
-async fn xid_79_on_one_gpu_of_eight_leaves_seven() {
-    let lab = Lab::lease().await;
+async fn xid_79_on_one_gpu_of_eight_leaves_seven_allocatable() {
+    let lab = Lab::acquire().await;
     let (mut nvml, mut worker) = install(&lab, Machine::a100s(8)).await;
     let _worker = Process::start(&mut worker);
     lab.until_allocatable(GPU, 8).await;
@@ -163,7 +165,7 @@ async fn xid_79_on_one_gpu_of_eight_leaves_seven() {
 async fn a_new_mig_layout_drops_the_old_resources_to_0() {
     const SMALL: &str = "nvidia.com/mig-1g.5gb";
     const LARGE: &str = "nvidia.com/mig-3g.20gb";
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let machine = Machine::new([Gpu::a100(0).with_mig(&[Profile::G1_5GB; 7]), Gpu::a100(1)]);
     let (mut nvml, mut worker) = install(&lab, machine).await;
     let _worker = configure(&lab, &mut worker, "flags: {migStrategy: mixed}");
@@ -187,7 +189,7 @@ async fn a_new_mig_layout_drops_the_old_resources_to_0() {
 #[tokio::test]
 #[cfg_attr(no_lab, ignore = "needs root and a kubelet")]
 async fn a_saved_cordon_keeps_new_pods_off_a_gpu_and_leaves_the_one_that_has_it() {
-    let lab = Lab::lease().await;
+    let lab = Lab::acquire().await;
     let (nvml, mut command) = install(&lab, Machine::a100s(2)).await;
     let mut worker = Process::start(command.arg("--http-listen=127.0.0.1:0"));
     let pod = lab.pod("holder", json!({GPU: 1})).await;

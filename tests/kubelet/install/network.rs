@@ -9,11 +9,12 @@ use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
 };
 
-/// Where `scripts/lab` has pods ask for names. It serves as the Service's address too.
+/// The address that `scripts/lab` gives pods as their DNS server. It also serves as the Service's
+/// address.
 const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const HEADER_BYTES: usize = 12;
 
-/// Serves until the test ends.
+/// Serves DNS and the master's Service in the background, until the test ends.
 pub async fn serve(client: Client, namespace: &str) {
     let names = UdpSocket::bind((NODE_IP, 53)).await.unwrap();
     let name = format!("nodemark-master.{namespace}.svc.cluster.local.");
@@ -33,7 +34,7 @@ pub async fn serve(client: Client, namespace: &str) {
     });
 }
 
-/// The reply to a DNS query, by one who knows only `name`.
+/// Builds the reply to a DNS query. Only `name` resolves.
 fn answer(query: &[u8], name: &str) -> Vec<u8> {
     let mut question = Vec::new();
     for part in name.split('.') {
@@ -42,18 +43,20 @@ fn answer(query: &[u8], name: &str) -> Vec<u8> {
     }
     let rest = query[HEADER_BYTES..].strip_prefix(&question[..]);
     let mut reply = query.to_vec();
-    // A reply from a recursive server, whose code 3 is "no such name".
+    // These flags mark a reply from a recursive server. Response code 3 is NXDOMAIN.
     reply[2..4].copy_from_slice(&[0x81, if rest.is_some() { 0x80 } else { 0x83 }]);
     // Type A, class IN.
     if let Some(kind @ [0, 1, 0, 1]) = rest {
         reply[7] = 1;
-        // The question's name, its kind, no time to live, and four bytes of address.
+        // The answer: a pointer to the question's name, its type and class, a TTL of 0, and the
+        // four-byte address.
         reply.extend([&[0xc0, 12], kind, &[0; 4], &[0, 4], &NODE_IP.octets()].concat());
     }
     reply
 }
 
-/// To any ready endpoint, so a worker reaches the standby as often as the leader.
+/// Forwards a connection to a random ready endpoint, so a worker reaches the standby as often as
+/// the leader.
 async fn forward(mut pod: TcpStream, slices: Api<EndpointSlice>) -> Option<()> {
     let selector = ListParams::default().labels("kubernetes.io/service-name=nodemark-master");
     let slice = slices.list(&selector).await.ok()?.items.pop()?;

@@ -1,7 +1,7 @@
-//! Lends the one lab to each test in turn.
+//! Gives each test exclusive use of the lab: the single-node cluster that `scripts/lab` runs.
 //!
-//! A test's thread joins the lab's network, and so does all that it starts. Files are shared
-//! through a folder that stands for the node's `/`.
+//! A test's thread joins the lab's network namespace, and so does every process that it starts.
+//! Files are shared through a folder that stands for the node's `/`.
 
 use std::{
     collections::BTreeSet,
@@ -33,8 +33,8 @@ use crate::e2e::{ROOT, run, until};
 
 pub const NODE: &str = "lab";
 const PLUGINS_DIR: &str = "var/lib/kubelet/device-plugins";
-/// The folders of the node in which tests leave things.
-const SWEPT: [&str; 8] = [
+/// The folders of the node from which a test's leftover files are removed before the next test.
+const CLEANED_FOLDERS: [&str; 8] = [
     "",
     "dev",
     "home",
@@ -45,22 +45,23 @@ const SWEPT: [&str; 8] = [
     "var/run/cdi",
 ];
 
-static SHARED: LazyLock<Arc<Running>> = LazyLock::new(|| {
+static SHARED: LazyLock<Arc<LabProcess>> = LazyLock::new(|| {
     let prepare = r#"for part in rbac crds; do kubectl apply -k "$0/deploy/$part"; done
         kubectl wait --for condition=Established crd --all"#;
-    Running::start(&[], prepare)
+    LabProcess::start(&[], prepare)
 });
-static TURN: Mutex<()> = Mutex::const_new(());
+static LOCK: Mutex<()> = Mutex::const_new(());
 
-/// It ends, and clears its folder, when this is dropped or this process ends, which closes its input.
-struct Running {
+/// A running `scripts/lab`. It stops and removes its folder when its standard input closes, which
+/// happens when this is dropped or this process ends.
+struct LabProcess {
     _script: Child,
     dir: PathBuf,
     pid: String,
-    own_files: BTreeSet<PathBuf>,
+    initial_files: BTreeSet<PathBuf>,
 }
 
-impl Running {
+impl LabProcess {
     fn start(options: &[&str], prepare: &str) -> Arc<Self> {
         let command = format!(r#"({prepare}) >/dev/null; echo "$LAB" && exec cat >/dev/null"#);
         let mut script = std::process::Command::new(format!("{ROOT}/scripts/lab"))
@@ -75,7 +76,7 @@ impl Running {
         Arc::new(Self {
             _script: script,
             pid: fs::read_to_string(dir.join("pid")).unwrap().trim().into(),
-            own_files: swept_files(&dir.join("root")),
+            initial_files: files_in_cleaned_folders(&dir.join("root")),
             dir,
         })
     }
@@ -85,8 +86,8 @@ impl Running {
     }
 }
 
-fn swept_files(root: &Path) -> BTreeSet<PathBuf> {
-    (SWEPT.iter())
+fn files_in_cleaned_folders(root: &Path) -> BTreeSet<PathBuf> {
+    (CLEANED_FOLDERS.iter())
         .flat_map(|folder| fs::read_dir(root.join(folder)).unwrap())
         .map(|entry| entry.unwrap().path())
         .collect()
@@ -97,82 +98,83 @@ pub struct Lab {
     /// The node's `/`, for `--host-root`. The kubelet and containerd see the parts of it that
     /// `scripts/lab` lists.
     pub root: PathBuf,
-    /// For the test's own files. Its path is the same inside the lab.
+    /// A folder for the test's own files. Its path is the same inside the lab.
     pub scratch: TempDir,
     admin: Client,
-    running: Arc<Running>,
-    _turn: Option<MutexGuard<'static, ()>>,
+    process: Arc<LabProcess>,
+    _guard: Option<MutexGuard<'static, ()>>,
 }
 
 impl Lab {
-    fn enter(running: Arc<Running>, turn: Option<MutexGuard<'static, ()>>) -> Self {
-        let network = File::open(format!("/proc/{}/ns/net", running.pid)).unwrap();
+    fn enter(process: Arc<LabProcess>, guard: Option<MutexGuard<'static, ()>>) -> Self {
+        let network = File::open(format!("/proc/{}/ns/net", process.pid)).unwrap();
         move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
         Self {
-            root: running.dir.join("root"),
+            root: process.dir.join("root"),
             scratch: TempDir::new().unwrap(),
-            admin: Client::try_from(Kubeconfig::read_from(running.kubeconfig()).unwrap()).unwrap(),
-            running,
-            _turn: turn,
+            admin: Client::try_from(Kubeconfig::read_from(process.kubeconfig()).unwrap()).unwrap(),
+            process,
+            _guard: guard,
         }
     }
 
-    /// A lab for this test alone, as `scripts/lab --full` makes it, with nothing applied.
+    /// Starts a lab for this test alone, with `scripts/lab --full`. Nothing is applied to its
+    /// cluster.
     pub fn full() -> Self {
         let options = ["--full", env!("CARGO_BIN_EXE_nodemark")];
-        Self::enter(Running::start(&options, ":"), None)
+        Self::enter(LabProcess::start(&options, ":"), None)
     }
 
     /// Waits for the shared lab, and clears what the last test left in it.
-    pub async fn lease() -> Self {
-        let turn = TURN.lock().await;
-        let lab = Self::enter(SHARED.clone(), Some(turn));
+    pub async fn acquire() -> Self {
+        let guard = LOCK.lock().await;
+        let lab = Self::enter(SHARED.clone(), Some(guard));
         lab.kubectl(&["delete", "pods,nodefeaturerules", "--all"])
             .await;
-        for left in swept_files(&lab.root).difference(&SHARED.own_files) {
+        for left in files_in_cleaned_folders(&lab.root).difference(&SHARED.initial_files) {
             (fs::remove_file(left).or_else(|_| fs::remove_dir_all(left))).unwrap();
         }
         lab
     }
 
-    /// The admin of the shared lab's cluster.
+    /// The admin's kubeconfig for the shared lab.
     pub fn kubeconfig() -> PathBuf {
         SHARED.kubeconfig()
     }
 
-    /// A file of what `scripts/cluster` writes.
+    /// The path of a file that `scripts/cluster` writes.
     pub fn cluster_file(&self, name: &str) -> PathBuf {
-        self.running.dir.join("cluster").join(name)
+        self.process.dir.join("cluster").join(name)
     }
 
-    /// Writes a file of the test's own, and returns its path.
+    /// Writes a file in the scratch folder, and returns its path.
     pub fn file(&self, name: &str, content: &str) -> String {
         let path = self.scratch.path().join(name);
         fs::write(&path, content).unwrap();
         path.to_str().unwrap().into()
     }
 
-    /// Where `path` is on the node. Its folder is made.
-    pub fn place(&self, path: &str) -> PathBuf {
+    /// The real path of the node's `path`. This creates its parent folder.
+    pub fn host_path(&self, path: &str) -> PathBuf {
         let path = self.root.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         path
     }
 
     pub fn write(&self, path: &str, content: &str) {
-        fs::write(self.place(path), content).unwrap();
+        fs::write(self.host_path(path), content).unwrap();
     }
 
-    /// Makes a device node that is `/dev/zero` by another name, so that a pod can read it.
+    /// Creates a device node with the numbers of `/dev/zero`, so that a pod can read it.
     pub fn add_device(&self, path: &str) {
         let (kind, mode) = (FileType::CharacterDevice, Mode::from_raw_mode(0o666));
-        mknodat(CWD, self.place(path), kind, mode, makedev(1, 5)).unwrap();
+        mknodat(CWD, self.host_path(path), kind, mode, makedev(1, 5)).unwrap();
     }
 
     /// Attaches a disk, with a link in `/dev/disk/by-id` such as udev makes. Returns the link.
     pub fn add_disk(&self, name: &str, link: &str) -> PathBuf {
         self.add_device(&format!("dev/{name}"));
-        let link = self.place(&format!("dev/disk/by-id/{link}"));
+        let link = self.host_path(&format!("dev/disk/by-id/{link}"));
         symlink(format!("../../{name}"), &link).unwrap();
         link
     }
@@ -180,7 +182,7 @@ impl Lab {
     pub async fn kubectl(&self, arguments: &[&str]) -> String {
         let mut command = Command::new("kubectl");
         command
-            .env("KUBECONFIG", self.running.kubeconfig())
+            .env("KUBECONFIG", self.process.kubeconfig())
             .env("KUBECACHEDIR", self.root.with_file_name("kubectl"));
         run(command.args(arguments)).await.ok()
     }
@@ -221,7 +223,7 @@ impl Lab {
         .await;
     }
 
-    /// The workers' sockets in the kubelet's folder of plugins.
+    /// The workers' sockets in the kubelet's `device-plugins` folder.
     pub fn sockets(&self) -> BTreeSet<PathBuf> {
         (fs::read_dir(self.root.join(PLUGINS_DIR)).unwrap())
             .map(|entry| entry.unwrap())
@@ -236,9 +238,9 @@ impl Lab {
         let made = || Some(socket.metadata().ok()?).map(|it| (it.ctime(), it.ctime_nsec()));
         let before = made();
         let mut kill = Command::new("nsenter");
-        kill.args(["--pid", "--target", &self.running.pid])
+        kill.args(["--pid", "--target", &self.process.pid])
             .args(["sh", "-c", r#"kill -KILL "$(cat "$0")""#])
-            .arg(self.running.dir.join("kubelet.pid"));
+            .arg(self.process.dir.join("kubelet.pid"));
         run(&mut kill).await.ok();
         until("the kubelet is back", async || {
             made().is_some_and(|now| Some(now) != before)
@@ -250,7 +252,7 @@ impl Lab {
 impl Drop for Lab {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = fs::read_to_string(self.running.dir.join("kubelet.log")).unwrap_or_default();
+            let log = fs::read_to_string(self.process.dir.join("kubelet.log")).unwrap_or_default();
             let lines: Vec<_> = log.lines().collect();
             let last = &lines[lines.len().saturating_sub(40)..];
             eprintln!("--- end of the kubelet's log\n{}", last.join("\n"));

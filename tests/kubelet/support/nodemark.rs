@@ -5,7 +5,7 @@ use tokio::process::Command;
 use super::{Lab, NODE};
 use crate::e2e::{Process, nodemark};
 
-/// The network is the lab's own, so the port is free while no test runs a master.
+/// The lab has its own network namespace, so this port is free unless a test runs a master.
 const MASTER: &str = "127.0.0.1:8443";
 
 pub struct Master {
@@ -15,7 +15,7 @@ pub struct Master {
 }
 
 impl Lab {
-    /// A master with only the permissions in `deploy/rbac`. Returns when it listens.
+    /// Starts a master with only the permissions in `deploy/rbac`, and returns when it listens.
     pub async fn master(&self, flags: &[&str]) -> Master {
         let admin = std::fs::read_to_string(Self::kubeconfig()).unwrap();
         let token = self.token(&["nodemark-master"]).await;

@@ -11,7 +11,8 @@ pub struct Pod<'a> {
 }
 
 impl Lab {
-    /// Starts a pod whose one container has these limits, and requests as much. Returns when it runs.
+    /// Starts a pod whose one container has these limits and equal requests. Returns when it is
+    /// running.
     pub async fn pod(&self, name: &str, limits: Value) -> Pod<'_> {
         let container = json!({
             "name": "main",
@@ -43,13 +44,13 @@ impl Pod<'_> {
         self.lab.get(&path).await["status"].take()
     }
 
-    /// What `script` prints in the container. It must succeed.
+    /// Runs `script` in the container, asserts that it succeeds, and returns its output.
     pub async fn shell(&self, script: &str) -> String {
         let exec = ["exec", &self.name, "--", "sh", "-ec", script];
         self.lab.kubectl(&exec).await.trim_end().into()
     }
 
-    /// Returns when the kubelet has ended it.
+    /// Deletes the pod, and returns when the kubelet has stopped it.
     pub async fn delete(self) {
         self.lab.kubectl(&["delete", "pod", &self.name]).await;
     }

@@ -1,4 +1,5 @@
-//! Promise: no news is no change. A label goes only on positive evidence that it should.
+//! Promise: a missing or unreadable input changes nothing. A label is removed only on evidence from
+//! the source that gave it.
 
 use std::fs;
 
@@ -10,7 +11,7 @@ const GPU: &str = "feature.node.kubernetes.io/pci-0302_10de.present";
 
 #[tokio::test]
 async fn restarting_everything_writes_nothing_even_if_sources_have_become_unreadable() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let mut fleet = Vec::new();
     for name in [
@@ -20,7 +21,7 @@ async fn restarting_everything_writes_nothing_even_if_sources_have_become_unread
         "unreadable-and-amnesic",
     ] {
         let host = Host::new(&cluster, name).await;
-        host.features("rack=r7");
+        host.write_features("rack=r7");
         fleet.push((host.worker(&master).await, host));
         cluster.until_label(name, GPU, Some("true")).await;
     }
@@ -42,7 +43,7 @@ async fn restarting_everything_writes_nothing_even_if_sources_have_become_unread
     {
         fs::remove_dir_all(gone).unwrap();
     }
-    master.revive().await;
+    master.start_again().await;
     assert_eq!(master.idle().await["silent"], 4);
     for (worker, host) in &mut fleet {
         *worker = host.worker(&master).await;
@@ -55,13 +56,13 @@ async fn restarting_everything_writes_nothing_even_if_sources_have_become_unread
     assert_eq!(audit.nodes().await, [""; 0]);
 
     assert_eq!(master.node("unreadable").await["unknown"], json!({}));
-    let amnesic = master.node("unreadable-and-amnesic").await;
+    let stateless = master.node("unreadable-and-amnesic").await;
     assert!(
-        amnesic["unknown"]["pci.device"]
+        stateless["unknown"]["pci.device"]
             .as_str()
             .unwrap()
             .contains(Host::PCI_DIR),
-        "{amnesic}"
+        "{stateless}"
     );
     assert!(
         status["warnings"]
@@ -72,18 +73,19 @@ async fn restarting_everything_writes_nothing_even_if_sources_have_become_unread
 }
 
 #[tokio::test]
-async fn a_label_goes_once_its_source_is_read_and_no_longer_has_it() {
-    let cluster = Cluster::lease().await;
+async fn a_label_is_removed_only_once_its_source_is_read_without_it() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
-    host.features("old");
+    host.write_features("old");
     host.oneshot(&master).await.ok();
     cluster.until_label("n0", GPU, Some("true")).await;
 
-    // While a set is unknown, its labels stay, and those of other sources come and go.
+    // While a set is unknown its labels stay, but those of other sources are still added and
+    // removed.
     fs::remove_dir_all(host.root.join("var")).unwrap();
     host.break_folder(Host::PCI_DIR);
-    host.features("new");
+    host.write_features("new");
     host.oneshot(&master).await.ok();
     cluster
         .until_label("n0", &feature("new"), Some("true"))
@@ -101,8 +103,8 @@ async fn a_label_goes_once_its_source_is_read_and_no_longer_has_it() {
 }
 
 #[tokio::test]
-async fn a_source_that_is_switched_off_is_absent() {
-    let cluster = Cluster::lease().await;
+async fn disabling_a_source_removes_its_labels() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     host.oneshot(&master).await.ok();
@@ -119,7 +121,7 @@ async fn a_source_that_is_switched_off_is_absent() {
 
 #[tokio::test]
 async fn a_silent_node_is_left_untouched_until_an_admin_forgets_its_worker() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     let mut worker = host.worker(&master).await;
@@ -158,7 +160,7 @@ async fn a_silent_node_is_left_untouched_until_an_admin_forgets_its_worker() {
 
 #[tokio::test]
 async fn nothing_is_written_before_every_watch_has_loaded() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     proxy.hold("GET /apis/nfd.k8s-sigs.io/v1alpha1/nodefeaturerules");
     let host = Host::new(&cluster, "n0").await;
@@ -182,8 +184,8 @@ async fn nothing_is_written_before_every_watch_has_loaded() {
 }
 
 #[tokio::test]
-async fn a_node_that_is_deleted_and_made_again_is_labelled_from_the_connected_worker() {
-    let cluster = Cluster::lease().await;
+async fn a_recreated_node_is_labelled_from_the_connected_worker() {
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     let mut worker: Process = host.worker(&master).await;
@@ -192,7 +194,7 @@ async fn a_node_that_is_deleted_and_made_again_is_labelled_from_the_connected_wo
     cluster.add_node("n0").await;
     cluster.until_label("n0", GPU, Some("true")).await;
 
-    // The token names the old Node's UID, and still serves.
+    // The token names the old Node's UID, and is still accepted.
     master.restart().await;
     master.until_reports(1).await;
 

@@ -1,4 +1,4 @@
-//! Promise: a worker speaks only for its own node. And who else may do what.
+//! Authentication and authorization. Promise: a worker can report only for its own node.
 
 use serde_json::json;
 use tonic::{Code, transport::Channel};
@@ -11,7 +11,7 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_bad_token_is_refused_with_the_matching_status() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     cluster.add_node("n0").await;
     let good = cluster.worker_token("n0").await;
@@ -110,8 +110,8 @@ async fn a_bad_token_is_refused_with_the_matching_status() {
 }
 
 #[tokio::test]
-async fn a_worker_cannot_speak_for_another_node_or_write_anything_itself() {
-    let cluster = Cluster::lease().await;
+async fn a_worker_cannot_report_for_another_node_and_has_no_rbac_permissions() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let (mine, other) = (
         Host::new(&cluster, "mine").await,
@@ -147,7 +147,7 @@ async fn a_worker_cannot_speak_for_another_node_or_write_anything_itself() {
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
 
-    let may = async |account: &str| {
+    let permissions = async |account: &str| {
         let user = format!("--as=system:serviceaccount:nodemark:{account}");
         let mut lines: Vec<String> = cluster
             .kubectl(&["auth", "can-i", "--list", "-n", "nodemark", &user])
@@ -159,14 +159,14 @@ async fn a_worker_cannot_speak_for_another_node_or_write_anything_itself() {
         lines
     };
     assert_eq!(
-        may("nodemark-worker").await,
-        may("an-account-with-no-role").await
+        permissions("nodemark-worker").await,
+        permissions("an-account-with-no-role").await
     );
 }
 
 #[tokio::test]
 async fn a_stream_ends_with_its_token_unless_a_fresh_one_is_sent() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     let token = cluster.worker_token("n0").await;
@@ -174,7 +174,8 @@ async fn a_stream_ends_with_its_token_unless_a_fresh_one_is_sent() {
     let worker = host.worker(&master).await;
     cluster.file("n0.token", &token);
 
-    // This one is given no fresh token, and ends after the worker's first would have.
+    // This stream gets no fresh token. It ends after the real worker's first token has expired, so
+    // it serves as a timer.
     let short = cluster.with_lifetime(&cluster.worker_token("n1").await, 8);
     let mut witness = RawWorker::connect(master.channel().await, "n1", &short)
         .await
@@ -185,7 +186,7 @@ async fn a_stream_ends_with_its_token_unless_a_fresh_one_is_sent() {
         (Code::Unauthenticated, "the token has expired")
     );
 
-    host.features("still-here");
+    host.write_features("still-here");
     cluster
         .until_label("n0", &feature("still-here"), Some("true"))
         .await;
@@ -193,8 +194,8 @@ async fn a_stream_ends_with_its_token_unless_a_fresh_one_is_sent() {
 }
 
 #[tokio::test]
-async fn admins_pass_rbac_on_every_call() {
-    let cluster = Cluster::lease().await;
+async fn every_admin_call_is_checked_against_rbac() {
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     cluster
         .apply(
@@ -256,7 +257,7 @@ rules: [{apiGroups: [nodemark.io], resources: [pool], verbs: [get]}]
         .await
         .fails(1, &["PermissionDenied", "may not get"]);
 
-    // The API server's own credentials mean nothing here.
+    // The master does not accept credentials that are meant for the API server.
     let mut client = AdminServiceClient::new(master.channel().await);
     for token in [
         "",
@@ -290,7 +291,7 @@ rules: [{apiGroups: [nodemark.io], resources: [pool], verbs: [get]}]
 
 #[tokio::test]
 async fn masters_that_start_at_once_agree_on_a_ca_and_keep_it() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster
         .kubectl(&[
             "-n",
@@ -320,7 +321,7 @@ async fn masters_that_start_at_once_agree_on_a_ca_and_keep_it() {
 
 #[tokio::test]
 async fn a_worker_trusts_only_its_ca_and_rereads_it() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let own = rcgen::generate_simple_self_signed(["nodemark-master".into()]).unwrap();
     let (certificate, key) = (
         cluster.file("own.crt", &own.cert.pem()),
@@ -340,8 +341,8 @@ async fn a_worker_trusts_only_its_ca_and_rereads_it() {
     .await;
     let host = Host::new(&cluster, "n0").await;
 
-    let stranger = rcgen::generate_simple_self_signed(["nodemark-master".into()]).unwrap();
-    let ca = cluster.file("worker-ca.crt", &stranger.cert.pem());
+    let unrelated = rcgen::generate_simple_self_signed(["nodemark-master".into()]).unwrap();
+    let ca = cluster.file("worker-ca.crt", &unrelated.cert.pem());
     let once =
         run(host
             .command(&master)

@@ -1,4 +1,4 @@
-//! A cluster of a test's own, as an admin sees it who has nothing but a kubeconfig.
+//! A cluster for one test, driven as by an admin who has only a kubeconfig.
 
 use std::{collections::BTreeSet, fs, time::Duration};
 
@@ -14,15 +14,16 @@ use crate::{
     },
 };
 
-/// Pods start and stop by the kubelet's clock, several in a row.
-const PATIENCE: Duration = Duration::from_mins(3);
+/// A rollout starts and stops several pods in a row, at the kubelet's pace.
+const WAIT_TIMEOUT: Duration = Duration::from_mins(3);
 
-pub struct Site {
+/// A full lab, and the namespace into which the test installs nodemark.
+pub struct Installation {
     pub lab: Lab,
     namespace: &'static str,
 }
 
-impl Site {
+impl Installation {
     pub async fn new(namespace: &'static str) -> Self {
         let lab = Lab::full();
         let config = Kubeconfig::read_from(lab.cluster_file("kubeconfig")).unwrap();
@@ -55,7 +56,7 @@ impl Site {
     }
 
     pub async fn until(&self, what: &str, mut check: impl AsyncFnMut() -> bool) {
-        until_within(PATIENCE, what, async || {
+        until_within(WAIT_TIMEOUT, what, async || {
             let holds = check().await;
             if !holds {
                 tokio::time::sleep(Duration::from_millis(200)).await;
@@ -74,7 +75,7 @@ impl Site {
         serde_json::from_value(self.lab.get(&path).await["items"].take()).unwrap()
     }
 
-    /// The names of a component's pods, those that are ending included.
+    /// The names of a component's pods, including those that are terminating.
     pub async fn pods(&self, component: &str) -> BTreeSet<String> {
         let kind = format!("pods?labelSelector=app.kubernetes.io/component%3D{component}");
         let pods = self.list("api/v1", &kind).await;
@@ -118,7 +119,7 @@ impl Site {
         .await;
     }
 
-    /// Every request of nodemark's accounts so far.
+    /// Every request that nodemark's service accounts have made so far.
     fn requests(&self) -> Vec<Value> {
         let log = fs::read_to_string(self.lab.cluster_file("audit.jsonl")).unwrap();
         let account = format!(r#""username":"system:serviceaccount:{}:"#, self.namespace);
@@ -128,7 +129,7 @@ impl Site {
             .collect()
     }
 
-    /// How often they have tried to change the Node, once the queue is empty.
+    /// Waits until the queue is empty, and returns how many Node patches nodemark has sent.
     pub async fn node_writes(&self) -> usize {
         self.admin(&["status", "--wait"]).await;
         let requests = self.requests().into_iter();
@@ -136,7 +137,7 @@ impl Site {
             .count()
     }
 
-    /// The shipped roles have allowed all that was asked.
+    /// Asserts that the shipped roles have allowed every request.
     pub fn assert_nothing_forbidden(&self) {
         let mut requests = self.requests();
         assert!(!requests.is_empty());
@@ -145,7 +146,7 @@ impl Site {
     }
 }
 
-impl Drop for Site {
+impl Drop for Installation {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let script = "kubectl get all,events -n $0 -o wide

@@ -1,4 +1,4 @@
-//! One broken rule or object harms no other, and is reported once, on that object.
+//! A broken rule or object harms no other, and is reported in one Event on that object.
 
 use serde_json::{Value, json};
 
@@ -6,12 +6,13 @@ use crate::support::{Cluster, Master, Object, ROOT, until, yaml};
 
 const NODES: [&str; 2] = ["n0", "n1"];
 
-/// 1,100 keys in it are more than a Node's annotations can list.
+/// The longest valid label namespace. 1,100 keys in it do not fit in a Node's annotations.
 fn longest_namespace() -> String {
     "a.".repeat(126) + "a"
 }
 
-/// Nodes whose features differ, so that one mistake has a different cause on each.
+/// Creates Nodes whose features differ, so that the same broken rule gives a different error on
+/// each.
 async fn fleet(cluster: &Cluster) {
     for node in NODES {
         cluster.add_node(node).await;
@@ -22,10 +23,11 @@ async fn fleet(cluster: &Cluster) {
     }
 }
 
-/// All of the master's Events as `KIND NAME: MESSAGE`, once it has sent those that it has.
-async fn told(cluster: &Cluster, master: &Master) -> Vec<String> {
+/// Waits until the master has sent its pending Events, and returns them all as `KIND NAME:
+/// MESSAGE`.
+async fn master_events(cluster: &Cluster, master: &Master) -> Vec<String> {
     master.idle().await;
-    // Events are sent in order, so the one about this object is the last.
+    // Events are sent in order, so the Event about this marker object comes last.
     let name = format!("last-{}", fastrand::u32(..));
     let last = Object::group("default", &name, "[{name: r, varsTemplate: '{{'}]");
     cluster.put(&last).await;
@@ -52,13 +54,14 @@ async fn told(cluster: &Cluster, master: &Master) -> Vec<String> {
     lines
 }
 
-/// There is one line for each start, which has its cause, and there is no other.
+/// Asserts that for each expected prefix exactly one line has that prefix and its cause, and that
+/// there are no other lines.
 #[track_caller]
-fn assert_told_once(lines: &[String], expected: &[(String, &str)]) {
-    for (start, cause) in expected {
-        let is_it = |line: &&String| line.starts_with(start) && line.contains(cause);
+fn assert_one_event_each(lines: &[String], expected: &[(String, &str)]) {
+    for (prefix, cause) in expected {
+        let is_it = |line: &&String| line.starts_with(prefix) && line.contains(cause);
         let count = lines.iter().filter(is_it).count();
-        assert_eq!(count, 1, "{start} … {cause}: {lines:#?}");
+        assert_eq!(count, 1, "{prefix} … {cause}: {lines:#?}");
     }
     assert_eq!(lines.len(), expected.len(), "{lines:#?}");
 }
@@ -114,7 +117,7 @@ async fn a_broken_rule_harms_no_other_and_gets_one_event_that_names_it_and_the_c
     );
     rules.push("{name: last, labels: {a.io/last: x}, extendedResources: {a.io/last: '1'}}".into());
 
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     fleet(&cluster).await;
     let mut master =
         Master::start(&cluster, &["--enable-taints", "--deny-label-ns=denied.io"]).await;
@@ -131,9 +134,9 @@ async fn a_broken_rule_harms_no_other_and_gets_one_event_that_names_it_and_the_c
     }
     for node in NODES {
         let labels = "{a.io/first: x, a.io/last: x, a.io/sound: x}";
-        cluster.until_carries(node, "labels", labels).await;
+        cluster.until_node_has(node, "labels", labels).await;
         cluster
-            .until_carries(node, "capacity", "a.io/last: '1'")
+            .until_node_has(node, "capacity", "a.io/last: '1'")
             .await;
     }
     until("the group lists both nodes", async || {
@@ -148,15 +151,15 @@ async fn a_broken_rule_harms_no_other_and_gets_one_event_that_names_it_and_the_c
         "NodeFeatureGroup group: rule \"broken\": ".into(),
         "integer",
     ));
-    assert_told_once(&told(&cluster, &master).await, &expected);
+    assert_one_event_each(&master_events(&cluster, &master).await, &expected);
     master.restart().await;
-    assert_told_once(&told(&cluster, &master).await, &expected);
+    assert_one_event_each(&master_events(&cluster, &master).await, &expected);
     assert_eq!(master.status().await["failed"], 0);
 }
 
 #[tokio::test]
 async fn a_node_feature_with_bad_labels_harms_no_other_and_gets_one_event() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     fleet(&cluster).await;
     let master = Master::start(&cluster, &[]).await;
     let mut flood = Object::features("default", "flood", "n0", "{}");
@@ -166,7 +169,7 @@ async fn a_node_feature_with_bad_labels_harms_no_other_and_gets_one_event() {
     for object in [flood, Object::features("vendor", "mixed", "n0", mixed)] {
         cluster.put(&object).await;
     }
-    cluster.until_carries("n0", "labels", "a.io/good: x").await;
+    cluster.until_node_has("n0", "labels", "a.io/good: x").await;
     let expected = [
         ("NodeFeature flood: ".into(), "too much"),
         (
@@ -174,12 +177,12 @@ async fn a_node_feature_with_bad_labels_harms_no_other_and_gets_one_event() {
             "the value must",
         ),
     ];
-    assert_told_once(&told(&cluster, &master).await, &expected);
+    assert_one_event_each(&master_events(&cluster, &master).await, &expected);
 }
 
 #[tokio::test]
 async fn an_object_that_cannot_be_read_stops_no_watch_and_gets_one_event() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     fleet(&cluster).await;
     let master = Master::start(&cluster, &[]).await;
     let card = |value| {
@@ -195,9 +198,9 @@ async fn an_object_that_cannot_be_read_stops_no_watch_and_gets_one_event() {
         .put(&Object::rules("odd", "[{name: r, labels: {a.io/odd: x}}]"))
         .await;
     cluster
-        .until_carries("n0", "labels", "{a.io/card: x, a.io/odd: x}")
+        .until_node_has("n0", "labels", "{a.io/card: x, a.io/odd: x}")
         .await;
-    cluster.until_carries("n1", "labels", "a.io/odd: x").await;
+    cluster.until_node_has("n1", "labels", "a.io/odd: x").await;
 
     // Only a CRD that is laxer than ours lets such objects in.
     let lax = "
@@ -227,8 +230,8 @@ schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: t
         .await;
         cluster.put(object).await;
     }
-    let sound = Object::rules("sound", "[{name: r, labels: {a.io/sound: x}}]");
-    cluster.put(&sound).await;
+    let valid = Object::rules("sound", "[{name: r, labels: {a.io/sound: x}}]");
+    cluster.put(&valid).await;
     cluster.until_label("n1", "a.io/sound", Some("x")).await;
     until("the master has seen the NodeFeature", async || {
         master.node("n0").await["warnings"]
@@ -239,10 +242,10 @@ schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: t
     let warnings = master.idle().await["warnings"].to_string();
     assert!(warnings.contains("odd cannot be read"), "{warnings}");
     cluster
-        .until_carries("n1", "labels", "{a.io/odd: x, a.io/sound: x}")
+        .until_node_has("n1", "labels", "{a.io/odd: x, a.io/sound: x}")
         .await;
     let kept = "{a.io/card: x, a.io/odd: x, a.io/sound: x}";
-    cluster.until_carries("n0", "labels", kept).await;
+    cluster.until_node_has("n0", "labels", kept).await;
     let expected = [
         (
             "NodeFeature card: the object cannot be read".into(),
@@ -253,7 +256,7 @@ schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: t
             "a map",
         ),
     ];
-    assert_told_once(&told(&cluster, &master).await, &expected);
+    assert_one_event_each(&master_events(&cluster, &master).await, &expected);
     let crds = format!("{ROOT}/deploy/crds");
     cluster.kubectl(&["apply", "-k", &crds]).await;
 }

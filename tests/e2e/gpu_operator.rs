@@ -1,4 +1,4 @@
-//! Living beside NVIDIA's programs: the helper on a socket, and the shadow worker.
+//! Running beside NVIDIA's programs: the NVML helper on its socket, and the shadow worker.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use crate::{
-    fake_nvml::{FakeNvml, Machine, Trouble},
+    fake_nvml::{Failure, FakeNvml, Machine},
     gpu_status::gpu,
     support::{Cluster, Host, Master, Output, Process, nodemark, run, until},
 };
@@ -27,12 +27,12 @@ const SOCKET: &str = "run/nodemark/nvml.sock";
 const DRIVER_READY: &str = "run/nvidia/validations/driver-ready";
 
 /// A machine whose driver is in a container, and has been validated.
-struct Node {
+struct OperatorMachine {
     root: TempDir,
     driver: FakeNvml,
 }
 
-impl Node {
+impl OperatorMachine {
     fn new() -> Self {
         let root = tempdir().unwrap();
         let unusable = FakeNvml::install(root.path(), Machine::a100s(2));
@@ -64,14 +64,14 @@ impl Node {
         run(&mut gpu(self.root.path(), &arguments)).await
     }
 
-    async fn call(&self, greeting: &str) -> UnixStream {
+    async fn connect(&self, first_bytes: &str) -> UnixStream {
         let mut stream = UnixStream::connect(self.path(SOCKET)).await.unwrap();
-        stream.write_all(greeting.as_bytes()).await.unwrap();
+        stream.write_all(first_bytes.as_bytes()).await.unwrap();
         stream
     }
 
-    async fn greet(&self) -> UnixStream {
-        self.call("{\"hello\":{\"version\":1}}\n").await
+    async fn connect_with_hello(&self) -> UnixStream {
+        self.connect("{\"hello\":{\"version\":1}}\n").await
     }
 
     async fn until_holders(&self, count: usize) {
@@ -80,15 +80,15 @@ impl Node {
     }
 }
 
-async fn all_that_is_said(mut stream: UnixStream) -> String {
-    let mut said = String::new();
-    stream.read_to_string(&mut said).await.unwrap();
-    said
+async fn read_to_end(mut stream: UnixStream) -> String {
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).await.unwrap();
+    reply
 }
 
 #[tokio::test]
-async fn the_helper_serves_the_operators_driver_on_a_private_socket_and_lets_go_of_it() {
-    let node = Node::new();
+async fn the_helper_serves_the_operators_driver_on_a_private_socket_and_releases_it() {
+    let node = OperatorMachine::new();
     let absent = ["cannot reach `nodemark nvml-helper`", SOCKET];
     node.status().await.fails(1, &absent);
     let mut first = node.helper().await;
@@ -98,40 +98,40 @@ async fn the_helper_serves_the_operators_driver_on_a_private_socket_and_lets_go_
     assert_eq!(node.status().await.json()["devices"][1]["healthy"], true);
     node.until_holders(0).await;
 
-    // In a rollout the old helper may end after the new one has begun.
-    let held = node.greet().await;
+    // During a rollout, the old helper may exit after the new one has started.
+    let held = node.connect_with_hello().await;
     node.until_holders(1).await;
     let mut second = node.helper().await;
     first.terminate();
     assert_eq!(first.exit_code().await, Some(0));
     assert_eq!(node.driver.holders(), [0; 0]);
-    assert!(all_that_is_said(held).await.contains("pod is ending"));
+    assert!(read_to_end(held).await.contains("pod is ending"));
 
-    let held = node.greet().await;
+    let held = node.connect_with_hello().await;
     node.until_holders(1).await;
     fs::remove_file(node.path(DRIVER_READY)).unwrap();
     node.until_holders(0).await;
-    assert!(all_that_is_said(held).await.contains("driver has changed"));
+    assert!(read_to_end(held).await.contains("driver has changed"));
     let missing = ["has not written", DRIVER_READY];
     node.status().await.fails(1, &missing);
 
     node.validate("NVIDIA_DRIVER_ROOT=/run/nvidia/driver");
     until("NVML answers", async || node.status().await.code == 0).await;
     node.until_holders(0).await;
-    let _held = node.greet().await;
+    let _held = node.connect_with_hello().await;
     node.until_holders(1).await;
     second.kill().await;
     node.until_holders(0).await;
 }
 
 #[tokio::test]
-async fn calls_that_hang_cost_the_helper_only_their_own_processes() {
-    let mut node = Node::new();
+async fn hung_nvml_calls_block_only_their_own_helper_processes() {
+    let mut node = OperatorMachine::new();
     let _helper = node.helper().await;
-    (node.driver).change(|it| it.trouble.extend([("Count", Trouble::Stick)]));
+    (node.driver).change(|it| it.failures.extend([("Count", Failure::HangForever)]));
     let mut hung = Vec::new();
     for _ in 0..8 {
-        hung.push(node.greet().await);
+        hung.push(node.connect_with_hello().await);
     }
     node.until_holders(8).await;
     let refusal = ["runs 8 processes already"];
@@ -139,20 +139,20 @@ async fn calls_that_hang_cost_the_helper_only_their_own_processes() {
 
     drop(hung);
     node.until_holders(0).await;
-    node.driver.change(|it| it.trouble.clear());
+    node.driver.change(|it| it.failures.clear());
     assert_eq!(node.status().await.json()["driverVersion"], "550.54.15");
 }
 
 #[tokio::test]
-async fn the_helper_answers_a_later_worker_in_version_1_and_loads_nothing_for_a_stranger() {
-    let node = Node::new();
+async fn the_helper_answers_a_newer_worker_in_version_1_and_rejects_other_protocols() {
+    let node = OperatorMachine::new();
     let _helper = node.helper().await;
-    let said = all_that_is_said(node.call("GET / HTTP/1.0\n").await).await;
-    assert!(said.contains("did not greet"), "{said}");
+    let reply = read_to_end(node.connect("GET / HTTP/1.0\n").await).await;
+    assert!(reply.contains("did not greet"), "{reply}");
     assert_eq!(node.driver.openers(), [0; 0]);
 
-    let later = "{\"hello\":{\"version\":7,\"wants\":[]}}\n{\"reset\":0}\n";
-    let mut lines = BufReader::new(node.call(later).await).lines();
+    let newer_hello = "{\"hello\":{\"version\":7,\"wants\":[]}}\n{\"reset\":0}\n";
+    let mut lines = BufReader::new(node.connect(newer_hello).await).lines();
     let mut next =
         async || serde_json::from_str::<Value>(&lines.next_line().await.unwrap().unwrap()).unwrap();
     assert_eq!(next().await, json!({"hello": {"version": 1}}));
@@ -161,7 +161,7 @@ async fn the_helper_answers_a_later_worker_in_version_1_and_loads_nothing_for_a_
 
 #[tokio::test]
 async fn a_helper_that_cannot_serve_says_why_and_destroys_nothing() {
-    let node = Node::new();
+    let node = OperatorMachine::new();
     let alone = run(&mut nodemark(&["nvml-helper"])).await;
     alone.fails(1, &["--nvml-socket"]);
     let file = node.path(DRIVER_READY);
@@ -171,16 +171,16 @@ async fn a_helper_that_cannot_serve_says_why_and_destroys_nothing() {
 
     node.validate("IS_HOST_DRIVER=true");
     let _helper = node.helper().await;
-    let words = ["no absolute path as NVIDIA_DRIVER_ROOT"];
-    node.status().await.fails(1, &words);
+    let expected_text = ["no absolute path as NVIDIA_DRIVER_ROOT"];
+    node.status().await.fails(1, &expected_text);
 }
 
-/// Each entry below `folder` but the worker's state, with when it last changed.
+/// Every path below `folder`, except the worker's state, with its ctime.
 fn snapshot(folder: &Path) -> BTreeMap<PathBuf, (i64, i64)> {
     let mut entries = BTreeMap::new();
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let (path, metadata) = (entry.path(), entry.metadata().unwrap());
-        // The fake library notes who opens it.
+        // The fake library records in `fake-nvml.pids` who opens it.
         if path.ends_with("var/lib/nodemark") || path.ends_with("fake-nvml.pids") {
             continue;
         }
@@ -194,7 +194,7 @@ fn snapshot(folder: &Path) -> BTreeMap<PathBuf, (i64, i64)> {
 
 #[tokio::test]
 async fn a_shadow_worker_reports_its_gpus_and_changes_nothing_on_the_host() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &[]).await;
     let host = Host::new(&cluster, "n0").await;
     let _nvml = FakeNvml::install(&host.root, Machine::a100s(2));
@@ -223,7 +223,7 @@ sharing: {mps: {resources: [{name: gpu, replicas: 3}]}}";
     let before = snapshot(&host.root);
     let mut shadow = Process::start(command().arg("--shadow"));
     (cluster.until_label("n0", "nvidia.com/gpu.replicas", Some("3"))).await;
-    // What would go wrong is told ahead of the switch.
+    // The shadow already logs what would go wrong after the switch.
     shadow.until_logged("the driver has no libcuda").await;
     master.idle().await;
     assert_eq!(master.metric("unhealthy_devices").await, 0);
@@ -232,8 +232,11 @@ sharing: {mps: {resources: [{name: gpu, replicas: 3}]}}";
     assert_eq!(snapshot(&host.root), before);
 
     let _worker = Process::start(&mut command());
-    until("a worker in earnest leaves its marks", async || {
-        host.root.join("var/run/cdi").exists() && fs::read_dir(&plugins).unwrap().count() >= 2
-    })
+    until(
+        "a normal worker writes its CDI specs and sockets",
+        async || {
+            host.root.join("var/run/cdi").exists() && fs::read_dir(&plugins).unwrap().count() >= 2
+        },
+    )
     .await;
 }

@@ -8,12 +8,12 @@ async fn start(cluster: &Cluster, config: &str) -> Master {
     Master::start(cluster, &["--config", &cluster.file("master.yaml", config)]).await
 }
 
-/// The keys on the Node, less the records of what is owned.
+/// Waits until the Node has exactly the `expected` keys, apart from the tracking annotations.
 async fn until_keys(cluster: &Cluster, what: &str, expected: &str) {
     let mut expected: Vec<_> = expected.split_whitespace().map(String::from).collect();
     expected.sort();
     until_equal(what, &expected, async || {
-        let node = cluster.carried("n0").await;
+        let node = cluster.node_state("n0").await;
         let maps = ["labels", "annotations", "capacity"].map(|part| node[part].as_object());
         let taints = node["taints"].as_array().unwrap().iter();
         let mut keys: Vec<_> = (maps.into_iter().flatten().flat_map(|map| map.keys()))
@@ -30,7 +30,7 @@ async fn until_keys(cluster: &Cluster, what: &str, expected: &str) {
 
 #[tokio::test]
 async fn each_filter_and_restriction_takes_effect_when_the_file_changes() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let master = start(&cluster, "# Every key is commented out, as NFD ships it.").await;
     let host = Host::new(&cluster, "n0").await;
     host.report_only(&master, "w.io/worker\nx.kubernetes.io/own")
@@ -50,7 +50,7 @@ async fn each_filter_and_restriction_takes_effect_when_the_file_changes() {
     let all = "w.io/worker v.io/object r.io/label r.io/note r.io/slots";
     until_keys(&cluster, "the defaults", all).await;
 
-    // Each with the keys that it adds, and those that it takes away.
+    // Each row has a config, the keys that it adds, and the keys that it removes.
     let trusted = "restrictions: {nodeFeatureNamespaceSelector: {matchExpressions: [{key: a.io/trusted, operator: Exists}]}}";
     for (config, added, removed) in [
         ("enableTaints: true", "r.io/taint", ""),
@@ -100,8 +100,8 @@ async fn each_filter_and_restriction_takes_effect_when_the_file_changes() {
 }
 
 #[tokio::test]
-async fn a_bad_edit_keeps_the_last_good_config_and_says_so_in_three_places() {
-    let cluster = Cluster::lease().await;
+async fn a_bad_edit_keeps_the_last_good_config_and_shows_in_status_metrics_and_log() {
+    let cluster = Cluster::acquire().await;
     let master = start(&cluster, "denyLabelNs: [denied.io]").await;
     let host = Host::new(&cluster, "n0").await;
     for (round, (bad, cause)) in [
@@ -128,13 +128,14 @@ async fn a_bad_edit_keeps_the_last_good_config_and_says_so_in_three_places() {
         .await;
         master.until_metric("config_error", 1).await;
         let log = master.process.log();
-        let said = |line: &&str| line.contains("keeping the last good") && line.contains(cause);
-        assert_eq!(log.lines().filter(said).count(), 1, "{log}");
+        let is_warning =
+            |line: &&str| line.contains("keeping the last good") && line.contains(cause);
+        assert_eq!(log.lines().filter(is_warning).count(), 1, "{log}");
 
         host.report_only(&master, &format!("denied.io/x\na.io/round={round}"))
             .await;
         let labels = format!("a.io/round: '{round}'");
-        cluster.until_carries("n0", "labels", &labels).await;
+        cluster.until_node_has("n0", "labels", &labels).await;
     }
 
     cluster.file("master.yaml", "nfdApiParallelism: 3");
@@ -147,11 +148,11 @@ async fn a_bad_edit_keeps_the_last_good_config_and_says_so_in_three_places() {
 
 #[tokio::test]
 async fn no_publish_writes_nothing_until_it_is_lifted() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     cluster.add_node("n0").await;
     let group = Object::group("default", "all", "[name: all]");
-    let about = |node| Object::features("default", node, node, "labels: {a.io/card: x}");
-    for object in [&group, &about("n0"), &about("gone")] {
+    let features_for = |node| Object::features("default", node, node, "labels: {a.io/card: x}");
+    for object in [&group, &features_for("n0"), &features_for("gone")] {
         cluster.put(object).await;
     }
     let audit = cluster.audit().await;
@@ -171,8 +172,8 @@ async fn no_publish_writes_nothing_until_it_is_lifted() {
 }
 
 #[tokio::test]
-async fn without_allow_overwrite_our_own_values_follow_and_those_of_others_stay() {
-    let cluster = Cluster::lease().await;
+async fn without_allow_overwrite_owned_values_are_updated_and_foreign_ones_are_kept() {
+    let cluster = Cluster::acquire().await;
     let master = start(&cluster, "restrictions: {allowOverwrite: false}").await;
     let host = Host::new(&cluster, "n0").await;
     let theirs = "
@@ -184,7 +185,7 @@ status: {capacity: {a.io/theirs: '9'}}";
     let until_all = async |ours: Value, theirs: &str| {
         let expected = vec![json!([ours, theirs]); 3];
         until_equal("ours and theirs", &expected, async || {
-            let node = cluster.carried("n0").await;
+            let node = cluster.node_state("n0").await;
             let pair = |part| json!([node[part]["a.io/ours"], node[part]["a.io/theirs"]]);
             ["labels", "annotations", "capacity"].map(pair).into()
         })

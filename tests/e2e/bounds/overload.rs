@@ -1,4 +1,5 @@
-//! Promise: under a real cap on its memory, a master that is besieged goes on serving its workers.
+//! The overload test. Promise: with a real cap on its memory, an overloaded master goes on serving
+//! its workers.
 
 use std::{convert::Infallible, net::Ipv4Addr, time::Duration};
 
@@ -22,18 +23,20 @@ use crate::support::{
     v1::{self, ack},
 };
 
-/// What the master may map beyond what it has when it is idle.
+/// How much memory the master may map beyond what it has when it is idle.
 const HEADROOM: u64 = 128 << 20;
-/// Where the flood comes from. A full master turns out connections of the address that has the most.
+/// The source address of the flood. At its connection limit, the master closes connections from the
+/// address that has the most.
 const FLOODER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 const UPLOAD: &str = "/nodemark.v1.ReportService/Upload";
 const CONNECT: &str = "/nodemark.v1.ReportService/Connect";
 const REFLECTION: &str = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
-/// For a refusal that waits for nothing. It leaves room for a busy machine, and is well short of
-/// the master's deadline for a call, so a refusal that comes only with that fails the test.
-const AT_ONCE: Duration = Duration::from_secs(20);
+/// The time allowed for a refusal that should be immediate. It leaves room for a busy machine, but
+/// is well short of the master's deadline for a call, so a refusal that only comes at that deadline
+/// fails the test.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
 
-type Answer = http::Response<tonic::body::Body>;
+type GrpcResponse = http::Response<tonic::body::Body>;
 
 /// Starts a call whose message claims `claimed` bytes, sends `sent` of them, and stalls.
 async fn start(
@@ -42,7 +45,7 @@ async fn start(
     token: &str,
     claimed: u32,
     sent: usize,
-) -> Option<Answer> {
+) -> Option<GrpcResponse> {
     static CHUNK: [u8; 1 << 14] = [0; _];
     let prefix = Bytes::from([&[0], &claimed.to_be_bytes()[..]].concat());
     let chunks = std::iter::repeat_n(Bytes::from_static(&CHUNK), sent / CHUNK.len());
@@ -60,7 +63,7 @@ fn code(headers: &http::HeaderMap) -> Option<Code> {
     Status::from_header_map(headers).map(|status| status.code())
 }
 
-/// As [`start`], to the call's end. That is `Aborted` if the master hangs up.
+/// Like [`start`], but waits for the call's status. That is `Aborted` if the master disconnects.
 async fn call(channel: &Channel, path: &str, token: &str, claimed: u32, sent: usize) -> Code {
     let end = async {
         let (head, body) = start(channel, path, token, claimed, sent)
@@ -74,40 +77,44 @@ async fn call(channel: &Channel, path: &str, token: &str, claimed: u32, sent: us
     end.await.unwrap_or(Code::Aborted)
 }
 
-/// Between them, they offer many times the cap.
+/// Sends oversized uploads and reports, which add up to many times the memory cap.
 async fn oversized_reports(master: &Master, worker: &mut RawWorker, token: &str) {
     let channel = master.channel().await;
     let none = RawWorker::attributes::<&str, &str>([]);
-    // Two bytes each on the wire, and far more in memory.
+    // Each instance takes two bytes on the wire, and far more in memory.
     let empty_instances = [0x0a, 0].repeat(1 << 20);
     let bomb = [&[0x1a, 0x80, 0x80, 0x80, 0x01], &empty_instances[..]].concat();
     for claimed in [5 << 20, 200 << 20, u32::MAX] {
         let upload = call(&channel, UPLOAD, token, claimed, claimed as usize);
-        let code = timeout(AT_ONCE, upload).await.unwrap();
+        let code = timeout(REFUSAL_TIMEOUT, upload).await.unwrap();
         assert_eq!(code, Code::OutOfRange);
     }
     let status = worker.upload(vec![bomb]).await.unwrap_err();
     assert!(status.message().contains("100000 elements"), "{status:?}");
 
     let huge = RawWorker::attributes([("key", "x".repeat(5 << 20))]);
-    let answer = worker.send(worker.draft(&none, &[("a.b", &huge)])).await;
+    let answer = worker
+        .send(worker.build_report(&none, &[("a.b", &huge)]))
+        .await;
     assert!(matches!(answer, Ok(ack::Result::Refused(_))), "{answer:?}");
-    let wordy = v1::Report {
+    let long_warning = v1::Report {
         warnings: vec!["x".repeat(1 << 20)],
-        ..worker.draft(&none, &[])
+        ..worker.build_report(&none, &[])
     };
-    let answer = timeout(AT_ONCE, worker.send(wordy)).await.unwrap();
+    let answer = timeout(REFUSAL_TIMEOUT, worker.send(long_warning))
+        .await
+        .unwrap();
     assert_eq!(answer.unwrap_err().code(), Code::OutOfRange);
 }
 
-/// More connections than may stay, each with a call that would take a megabyte if it were read, and
-/// with calls that need no token and never end.
-async fn flood_without_tokens(master: &Master) -> Vec<(Channel, Vec<Option<Answer>>)> {
+/// Opens more connections than the master allows. Each makes an upload that would take a megabyte
+/// if it were read, and two reflection calls, which need no token and never end.
+async fn flood_without_tokens(master: &Master) -> Vec<(Channel, Vec<Option<GrpcResponse>>)> {
     let endpoint = master.endpoint().local_address(Some(FLOODER.into()));
     let one = async |_| {
         let channel = endpoint.connect().await.unwrap();
         let upload = call(&channel, UPLOAD, "", 1 << 20, 1 << 16);
-        let code = timeout(AT_ONCE, upload).await.unwrap();
+        let code = timeout(REFUSAL_TIMEOUT, upload).await.unwrap();
         assert_eq!(code, Code::Unauthenticated);
         let open = join_all((0..2).map(|_| start(&channel, REFLECTION, "", 4 << 10, 0))).await;
         (channel, open)
@@ -116,23 +123,24 @@ async fn flood_without_tokens(master: &Master) -> Vec<(Channel, Vec<Option<Answe
     let held: Vec<_> = connections.buffer_unordered(8).collect().await;
     let answers = held.iter().flat_map(|(_, open)| open).flatten();
     let refused = answers.filter(|it| code(it.headers()) == Some(Code::ResourceExhausted));
-    // An address is served on 4 connections at a time, and each makes room when it is turned out.
+    // Reflection serves 4 connections from one address at a time. When the master closes one of
+    // them, another gets its slot.
     assert!((2300..=2400 - 8).contains(&refused.count()));
     held
 }
 
-/// Sends the start of a handshake, and returns when the master has hung up.
+/// Sends the start of a TLS handshake, and returns when the master has closed the connection.
 async fn stalled_handshake(master: &Master) {
     let mut stream = TcpStream::connect(&master.address).await.unwrap();
     stream.write_all(&[0x16, 3, 1, 0x3f, 0, 1]).await.unwrap();
-    // It is given 20 s.
-    let ended = timeout(AT_ONCE * 2, stream.read_to_end(&mut Vec::new())).await;
-    assert!(ended.is_ok(), "a stranger who stalls may stay");
+    // The master allows 20 s for a handshake.
+    let ended = timeout(REFUSAL_TIMEOUT * 2, stream.read_to_end(&mut Vec::new())).await;
+    assert!(ended.is_ok(), "a stalled handshake was not closed");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn under_a_memory_cap_floods_and_stalls_are_refused_and_workers_are_served() {
-    let cluster = Cluster::lease().await;
+    let cluster = Cluster::acquire().await;
     let mut master = Master::start(&cluster, &[]).await;
     let (early, late) = (
         Host::new(&cluster, "early").await,
@@ -149,20 +157,26 @@ async fn under_a_memory_cap_floods_and_stalls_are_refused_and_workers_are_served
 
     let (large, stalling) = bad.split_at_mut(2);
     let oversized = (large.iter_mut()).map(|(raw, token)| oversized_reports(&master, raw, token));
-    // Each node has 16 uploads stop just short of the largest, and a stream stop in mid-message.
+    // For each node, 16 uploads of the largest size stall before their end, and a stream stalls in
+    // the middle of a message.
     let stalled = stalling.iter().map(async |(_, token)| {
         let stream = master.channel().await;
         let stream = call(&stream, CONNECT, token, 200 << 10, 1 << 16);
         let upload = async |_| call(&master.channel().await, UPLOAD, token, 4 << 20, 3 << 20).await;
-        // One at a time is read, and may stall for 10 s. Those that wait are turned out after 20 s.
-        let ends = timeout(AT_ONCE * 2, join(stream, join_all((0..16).map(upload)))).await;
-        let (stream, mut codes) = ends.expect("a call that stalls may stay");
+        // The master reads one upload at a time, which may stall for 10 s. It disconnects those
+        // that are still waiting after 20 s.
+        let ends = timeout(
+            REFUSAL_TIMEOUT * 2,
+            join(stream, join_all((0..16).map(upload))),
+        )
+        .await;
+        let (stream, mut codes) = ends.expect("a stalled call is ended");
         assert_eq!(stream, Code::DeadlineExceeded);
         codes.retain(|&code| code != Code::Aborted);
         codes.dedup();
         assert_eq!(codes, [Code::DeadlineExceeded]);
     });
-    let siege = async {
+    let overload = async {
         let flood = async {
             let held = flood_without_tokens(&master).await;
             late.oneshot(&master).await.ok();
@@ -177,14 +191,14 @@ async fn under_a_memory_cap_floods_and_stalls_are_refused_and_workers_are_served
         loop {
             pace.tick().await;
             let step = served.to_string();
-            early.features(&format!("step={step}"));
+            early.write_features(&format!("step={step}"));
             let key = feature("step");
             cluster.until_label("early", &key, Some(&step)).await;
             served += 1;
         }
     };
     tokio::select! {
-        _ = siege => {}
+        _ = overload => {}
         () = service => {}
     }
 

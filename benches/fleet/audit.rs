@@ -1,5 +1,5 @@
-//! What the master asked of the API server, by the server's own log. Reading it adds no watch, and
-//! so no work for the server.
+//! Counts the master's requests from the API server's audit log. Reading the log needs no watch,
+//! and so adds no load to the server.
 
 use std::{
     collections::HashSet,
@@ -13,33 +13,33 @@ use serde::Deserialize;
 
 const MASTER: &str = "system:serviceaccount:nodemark:nodemark-master";
 
-/// Counts from when it is opened.
+/// Counts the requests that are logged after it is opened.
 pub struct Audit {
     log: BufReader<File>,
     /// The part of the last line that has been written so far.
     line: Vec<u8>,
-    counts: Counts,
+    counts: RequestCounts,
 }
 
 #[derive(Default)]
-pub struct Counts {
-    /// Every request about Nodes but the watch, whatever came of it.
+pub struct RequestCounts {
+    /// Every request about Nodes except watches, whatever its result.
     pub node_requests: usize,
     pub node_patches: usize,
-    /// Those that name one Node, and so are not the pages of a list.
+    /// The requests that name one Node, which leaves out the pages of a list.
     pub about_one_node: usize,
-    /// The Nodes that took a patch.
+    /// The Nodes that were patched successfully.
     pub written: HashSet<String>,
     pub token_reviews: usize,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Entry {
+struct AuditEvent {
     verb: String,
     user: User,
-    object_ref: Object,
-    response_status: Response,
+    object_ref: ObjectRef,
+    response_status: ResponseStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,14 +50,14 @@ struct User {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Object {
+struct ObjectRef {
     resource: String,
     name: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Response {
+struct ResponseStatus {
     code: u16,
 }
 
@@ -70,11 +70,11 @@ impl Audit {
         Ok(Self {
             log,
             line: Vec::new(),
-            counts: Counts::default(),
+            counts: RequestCounts::default(),
         })
     }
 
-    pub fn counts(&mut self) -> Result<&Counts> {
+    pub fn counts(&mut self) -> Result<&RequestCounts> {
         while self.log.read_until(b'\n', &mut self.line)? > 0 && self.line.ends_with(b"\n") {
             if self.line.starts_with(b"{\"kind\"") {
                 self.counts.add(serde_json::from_slice(&self.line)?);
@@ -85,18 +85,18 @@ impl Audit {
     }
 }
 
-impl Counts {
-    fn add(&mut self, entry: Entry) {
-        if entry.user.username != MASTER || entry.verb == "watch" {
+impl RequestCounts {
+    fn add(&mut self, event: AuditEvent) {
+        if event.user.username != MASTER || event.verb == "watch" {
             return;
         }
-        self.token_reviews += usize::from(entry.object_ref.resource == "tokenreviews");
-        if entry.object_ref.resource == "nodes" {
+        self.token_reviews += usize::from(event.object_ref.resource == "tokenreviews");
+        if event.object_ref.resource == "nodes" {
             self.node_requests += 1;
-            self.about_one_node += usize::from(!entry.object_ref.name.is_empty());
-            self.node_patches += usize::from(entry.verb == "patch");
-            if entry.verb == "patch" && entry.response_status.code == 200 {
-                self.written.insert(entry.object_ref.name);
+            self.about_one_node += usize::from(!event.object_ref.name.is_empty());
+            self.node_patches += usize::from(event.verb == "patch");
+            if event.verb == "patch" && event.response_status.code == 200 {
+                self.written.insert(event.object_ref.name);
             }
         }
     }

@@ -1,4 +1,5 @@
-//! The bare client. It only sends patches that were worked out beforehand, so it is the limit.
+//! The bare client, which is the baseline. It only sends precomputed patches, so no master can be
+//! faster.
 
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use crate::{
 /// The master's default.
 pub const PARALLELISM: usize = 10;
 
-/// What counts here of a Node's metadata.
+/// The fields of a Node's metadata that the benchmark uses.
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Node {
@@ -41,7 +42,7 @@ struct Version {
 }
 
 impl Node {
-    /// As it was before any master saw it.
+    /// This Node as it was before any master wrote to it.
     pub fn blank(&self) -> Self {
         let mut blank = self.clone();
         (blank.labels).retain(|key, _| !key.starts_with("feature.node.kubernetes.io/"));
@@ -89,8 +90,9 @@ pub async fn list(cluster: &Cluster) -> Result<Vec<Node>> {
     Ok(list.items.into_iter().map(|it| it.metadata).collect())
 }
 
-/// Patches `nodes` to be as `wanted`, in the master's way. Returns how long the requests took.
-pub async fn bring(
+/// Patches `nodes` to match `wanted`, with the same requests as the master. Returns how long the
+/// requests took.
+pub async fn patch_all(
     cluster: &Cluster,
     progress: &Progress,
     what: &'static str,

@@ -30,9 +30,10 @@ pub const MERGE_PATCH: &str = "application/merge-patch+json";
 
 pub struct Cluster {
     pub admin: Api,
-    /// With the master's account, so that the server authenticates and queues it as it does the master.
+    /// A client with the master's account, so that the server authenticates and queues its requests
+    /// like the master's.
     pub as_master: Api,
-    /// Ends when its input closes.
+    /// `scripts/cluster`, which ends when its standard input closes.
     script: Child,
     servers: Vec<Process>,
     kubectl: PathBuf,
@@ -53,9 +54,9 @@ impl Cluster {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let said = script.stdout.take().context("no pipe")?;
-        let said = BufReader::new(said).lines().next_line().await?;
-        ensure!(said.as_deref() == Some("ready"), "scripts/cluster failed");
+        let stdout = script.stdout.take().context("no pipe")?;
+        let line = BufReader::new(stdout).lines().next_line().await?;
+        ensure!(line.as_deref() == Some("ready"), "scripts/cluster failed");
 
         let admin = Api::new(&folder.path().join("kubeconfig")).await?;
         let mut cluster = Self {
@@ -83,7 +84,7 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// A place for a file that goes when the cluster does.
+    /// The path for a file that is deleted with the cluster.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -123,18 +124,19 @@ impl Cluster {
         Audit::open(&self.path("audit.jsonl"))
     }
 
-    /// Of etcd and kube-apiserver together.
+    /// The CPU time that etcd and kube-apiserver have used together.
     pub fn cpu_seconds(&self) -> Result<f64> {
         self.servers.iter().map(|it| it.cpu_seconds()).sum()
     }
 
     pub async fn stop(mut self) {
-        // Waiting closes its input first. It fails only if the script is gone already.
+        // `wait` closes the script's standard input first. It fails only if the script has already
+        // ended.
         let _ = self.script.wait().await;
     }
 }
 
-/// Plain requests, with no retries.
+/// A client that sends plain requests, with no retries.
 #[derive(Clone)]
 pub struct Api(pub Client);
 

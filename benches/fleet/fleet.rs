@@ -8,7 +8,7 @@ pub use nodemark::bench::Fleet;
 use crate::{cluster::Cluster, machines};
 
 /// The flags with which `node`'s worker reaches `master`.
-pub fn link(cluster: &Cluster, master: &str, node: &str) -> [OsString; 6] {
+pub fn connection_flags(cluster: &Cluster, master: &str, node: &str) -> [OsString; 6] {
     [
         "--master".into(),
         master.into(),
@@ -19,7 +19,7 @@ pub fn link(cluster: &Cluster, master: &str, node: &str) -> [OsString; 6] {
     ]
 }
 
-/// Ends every worker that runs, and starts them all, each `gap` after the one before.
+/// Stops any running workers, and then starts all of them, `gap` apart.
 pub async fn connect(
     fleet: &mut Fleet,
     cluster: &Cluster,
@@ -28,7 +28,7 @@ pub async fn connect(
 ) -> Result<()> {
     let worker = |index| {
         let node = machines::name(index);
-        let flags = link(cluster, master, &node);
+        let flags = connection_flags(cluster, master, &node);
         (node, flags.into())
     };
     fleet.connect(worker, gap).await

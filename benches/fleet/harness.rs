@@ -24,39 +24,41 @@ use crate::{
 
 /// What the rule that is rolled out sets on every node.
 pub const ROLLOUT_LABEL: &str = "feature.node.kubernetes.io/rollout";
-/// For what costs nothing to ask.
-pub const OFTEN: Duration = Duration::from_millis(10);
-/// For the master's metrics.
-const SELDOM: Duration = Duration::from_millis(250);
-/// Between workers that find a new master. 5,000 that wait for one all try within 5 s.
-const ARRIVALS: Duration = Duration::from_millis(1);
+/// The polling interval for checks that cost nothing.
+pub const FAST_POLL: Duration = Duration::from_millis(10);
+/// The polling interval for the master's metrics.
+const METRICS_POLL: Duration = Duration::from_millis(250);
+/// The gap between workers connecting to a new master. 5,000 workers that wait for a master all
+/// retry within 5 s.
+const CONNECT_GAP: Duration = Duration::from_millis(1);
 
-pub struct Lab<'a> {
+/// What the scenarios share for one size of cluster.
+pub struct Harness<'a> {
     pub nodes: usize,
     pub cluster: Cluster,
     pub setup: Setup,
     pub reports: Vec<MachineReport>,
     pub progress: &'a Progress,
     pub results: &'a mut Results,
-    /// What the last scenario left running.
-    pub site: Option<Site>,
+    /// The master and workers that the last scenario left running.
+    pub system: Option<System>,
     serial: Cell<u64>,
 }
 
 /// A master and its workers.
-pub struct Site {
+pub struct System {
     pub master: Master,
     pub fleet: Fleet,
 }
 
-impl<'a> Lab<'a> {
+impl<'a> Harness<'a> {
     pub async fn new(
         nodes: usize,
         binary: &Path,
         results: &'a mut Results,
         progress: &'a Progress,
     ) -> Result<Self> {
-        progress.chapter(format!("{nodes} nodes"));
+        progress.section(format!("{nodes} nodes"));
         let cluster = Cluster::start().await?;
         let rules = Path::new(ROOT).join("benches/fleet/rules.yaml");
         process::output(cluster.kubectl().args(["apply", "-f"]).arg(rules)).await?;
@@ -75,80 +77,84 @@ impl<'a> Lab<'a> {
         .await?;
 
         let log = results.folder().join(format!("master-{nodes}.log"));
-        let mut lab = Self {
+        let mut harness = Self {
             nodes,
             cluster,
             setup: Setup::new(binary, log)?,
             reports: machines::reports(nodes),
             progress,
             results,
-            site: None,
+            system: None,
             serial: Cell::new(0),
         };
         let path = format!("/api/v1/nodes/{}", machines::name(0));
-        let node = lab.cluster.admin.get::<Value>(&path).await?.to_string();
-        let features = lab.reports[0].json_bytes();
-        lab.record(figures::NODE_SIZE, node.len() as f64 / 1e3)?;
-        lab.record(figures::REPORT_SIZE, features as f64 / 1e3)?;
-        lab.record(figures::BINARY, fs::metadata(binary)?.len() as f64 / 1e6)?;
-        Ok(lab)
+        let node = harness.cluster.admin.get::<Value>(&path).await?.to_string();
+        let features = harness.reports[0].json_bytes();
+        harness.record(figures::NODE_SIZE, node.len() as f64 / 1e3)?;
+        harness.record(figures::REPORT_SIZE, features as f64 / 1e3)?;
+        harness.record(figures::BINARY, fs::metadata(binary)?.len() as f64 / 1e6)?;
+        Ok(harness)
     }
 
     pub fn record(&mut self, figure: Figure, value: f64) -> Result<()> {
         let shown = figure.show(self.nodes, value);
-        self.progress.say(&format!("  {}: {shown}", figure.title));
+        self.progress.log(&format!("  {}: {shown}", figure.title));
         self.results.record(self.nodes, figure, value)
     }
 
-    /// A number that is higher than any before it.
+    /// Returns a number that is higher than any that it returned before.
     pub fn serial(&self) -> u64 {
         self.serial.update(|serial| serial + 1);
         self.serial.get()
     }
 
     /// Starts a master, and then all workers.
-    pub async fn launch(&self, reports: &[MachineReport], max_qps: u32) -> Result<Site> {
+    pub async fn launch(&self, reports: &[MachineReport], max_qps: u32) -> Result<System> {
         let master = Master::start(&self.setup, &self.cluster, self.progress, max_qps).await?;
         let mut fleet = Fleet::new(reports);
-        crate::fleet::connect(&mut fleet, &self.cluster, &self.setup.address, ARRIVALS).await?;
-        Ok(Site { master, fleet })
+        crate::fleet::connect(&mut fleet, &self.cluster, &self.setup.address, CONNECT_GAP).await?;
+        Ok(System { master, fleet })
     }
 
-    /// A site with no rate limit and nothing left to do: the one that was left running, if any.
-    pub async fn settled_site(&mut self) -> Result<Site> {
-        let site = match self.site.take() {
-            Some(site) => site,
+    /// Returns a master with no rate limit and an empty queue, and its workers. It reuses those
+    /// that were left running, if any.
+    pub async fn idle_system(&mut self) -> Result<System> {
+        let system = match self.system.take() {
+            Some(system) => system,
             None => self.launch(&self.reports, 0).await?,
         };
-        self.until_accepted(&site.fleet).await?;
-        self.until_current(&site.master).await?;
-        Ok(site)
+        self.until_accepted(&system.fleet).await?;
+        self.until_current(&system.master).await?;
+        Ok(system)
     }
 
     /// Stops what was left running.
     pub async fn clear(&mut self) -> Result<()> {
-        match self.site.take() {
-            Some(site) => site.master.stop().await,
+        match self.system.take() {
+            Some(system) => system.master.stop().await,
             None => Ok(()),
         }
     }
 
     pub async fn until_accepted(&self, fleet: &Fleet) -> Result<()> {
         let accepted = async || Ok(fleet.accepted());
-        (self.progress.until("reports", self.nodes, OFTEN, accepted)).await
+        (self
+            .progress
+            .until("reports", self.nodes, FAST_POLL, accepted))
+        .await
     }
 
     pub async fn until_current(&self, master: &Master) -> Result<()> {
         let current = async || master.current_nodes().await;
         (self.progress)
-            .until("current nodes", self.nodes, SELDOM, current)
+            .until("current nodes", self.nodes, METRICS_POLL, current)
             .await
     }
 
     pub async fn until_written(&self, audit: &mut Audit) -> Result<()> {
         let written = async || Ok(audit.counts()?.written.len());
         (self.progress)
-            .until("the master writes", self.nodes, OFTEN, written)
+            .until("the master writes", self.nodes, FAST_POLL, written)
             .await
     }
 
@@ -161,18 +167,19 @@ impl<'a> Lab<'a> {
         Ok(value)
     }
 
-    /// Takes the cluster back to before any master and any rollout. No master may be running.
+    /// Resets the cluster to its state before any master and any rollout. No master may be running.
     pub async fn unlabel(&self) -> Result<Vec<Node>> {
         let delete = ["delete", "nfr", "rollout", "--ignore-not-found"];
         process::output(self.cluster.kubectl().args(delete)).await?;
         let mut nodes = bare::list(&self.cluster).await?;
         let blank: Vec<_> = nodes.iter().map(Node::blank).collect();
         let (cluster, progress) = (&self.cluster, self.progress);
-        bare::bring(cluster, progress, "removing labels", &mut nodes, &blank).await?;
+        bare::patch_all(cluster, progress, "removing labels", &mut nodes, &blank).await?;
         Ok(nodes)
     }
 
-    /// Every Node, checked to have the labels of its report, some from rules, and that of `rollout`.
+    /// Lists the Nodes, and checks that each has the labels of its report, a label from the rules,
+    /// and the value of `rollout`.
     pub async fn checked_nodes(&self, rollout: Option<&str>) -> Result<Vec<Node>> {
         let nodes = bare::list(&self.cluster).await?;
         ensure!(nodes.len() == self.nodes, "Nodes have come or gone");
@@ -190,7 +197,7 @@ impl<'a> Lab<'a> {
     }
 
     pub async fn close(self) {
-        drop(self.site);
+        drop(self.system);
         self.cluster.stop().await;
     }
 }

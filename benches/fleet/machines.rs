@@ -1,4 +1,5 @@
-//! Made-up machines of real size: what their workers report, and their Nodes. The same on every run.
+//! Synthetic machines of realistic size: their workers' reports, and their Nodes. They are the same
+//! on every run.
 
 use std::{collections::BTreeSet, iter::repeat_with};
 
@@ -10,12 +11,13 @@ const KINDS: usize = 20;
 const LABELS: usize = 70;
 pub const CONDITIONS: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "Ready"];
 
-/// In the order of `index`.
+/// The name of a node. Names sort in the order of `index`.
 pub fn name(index: usize) -> String {
     format!("node-{index:06}.compute.internal")
 }
 
-/// Machines of one kind differ in their name, their serials and the names of their pods' interfaces.
+/// A report for each node. Machines of one kind differ in their name, their serial numbers and the
+/// names of their pods' interfaces.
 pub fn reports(nodes: usize) -> Vec<MachineReport> {
     let kinds: Vec<_> = (0..KINDS).map(kind).collect();
     let report = |index: usize| {
@@ -38,7 +40,8 @@ pub fn reports(nodes: usize) -> Vec<MachineReport> {
     (0..nodes).map(report).collect()
 }
 
-/// `report`, with something of its own in every set and among its labels.
+/// A copy of `report` with a unique entry in every set and among its labels, so that it shares none
+/// with another node.
 pub fn unshared(index: usize, report: &MachineReport) -> MachineReport {
     let mut report = report.clone();
     report.add_attributes(|_| true, &pairs(&format!("serial={index}")));
@@ -133,7 +136,7 @@ fn kind(kind: usize) -> MachineReport {
     report
 }
 
-/// As a kubelet registers it.
+/// A Node as a kubelet registers it.
 pub fn node(index: usize) -> Value {
     let (name, rng) = (name(index), &mut Rng::with_seed(index as u64));
     let image = |number| {
@@ -203,7 +206,7 @@ fn label(name: &str) -> String {
     format!("feature.node.kubernetes.io/{name}")
 }
 
-/// From `key=value key=value`.
+/// Parses `key=value key=value`.
 fn pairs(text: &str) -> Pairs {
     let pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
     pairs

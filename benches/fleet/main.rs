@@ -7,7 +7,7 @@ mod bare;
 mod cluster;
 mod figures;
 mod fleet;
-mod lab;
+mod harness;
 mod machines;
 mod master;
 mod plot;
@@ -28,7 +28,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::{lab::Lab, progress::Progress, results::Results, scenarios::Scenario};
+use self::{harness::Harness, progress::Progress, results::Results, scenarios::Scenario};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -46,13 +46,13 @@ struct Options {
     /// What to measure [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     only: Vec<Scenario>,
-    /// How often the master and the bare client take turns
+    /// How many times to alternate between the master and the bare client
     #[arg(long, value_name = "N", default_value = "3")]
     rounds: NonZeroUsize,
     /// The nodemark to measure
     #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_nodemark"))]
     binary: PathBuf,
-    /// Cargo passes this, except to tests.
+    /// Cargo passes this flag for `cargo bench`, but not for `cargo test`.
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -73,28 +73,29 @@ async fn main() -> Result<ExitCode> {
     let mut results = Results::open(&home, &options.binary)?;
     let progress = Progress::new()?;
     let mut failures = Vec::new();
-    for (turn, nodes) in options.nodes.iter().map(|nodes| nodes.get()).enumerate() {
+    for (index, nodes) in options.nodes.iter().map(|nodes| nodes.get()).enumerate() {
         let mut fail = |error: anyhow::Error| {
             let line = format!("FAILED at {nodes} nodes: {error:#}");
-            progress.say(&line);
+            progress.log(&line);
             failures.push(line);
         };
-        let lab = Lab::new(nodes, &options.binary, &mut results, &progress).await;
-        let mut lab = match lab.context("setting up") {
-            Ok(lab) => lab,
+        let harness = Harness::new(nodes, &options.binary, &mut results, &progress).await;
+        let mut harness = match harness.context("setting up") {
+            Ok(harness) => harness,
             Err(error) => {
                 fail(error);
                 continue;
             }
         };
-        // The sweep keeps the queue full, so the size does not matter to it.
+        // The sweep keeps the queue full, so it gives the same result at any size and runs only at
+        // the first.
         let scenarios = Scenario::chosen(&options.only);
-        for scenario in scenarios.filter(|&it| it != Scenario::Sweep || turn == 0) {
-            if let Err(error) = scenario.run(&mut lab, options.rounds.get()).await {
+        for scenario in scenarios.filter(|&it| it != Scenario::Sweep || index == 0) {
+            if let Err(error) = scenario.run(&mut harness, options.rounds.get()).await {
                 fail(error);
             }
         }
-        lab.close().await;
+        harness.close().await;
     }
     progress.finish();
 

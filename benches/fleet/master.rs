@@ -25,7 +25,7 @@ use crate::{
 
 const DEADLINE: Duration = Duration::from_mins(1);
 
-/// What stays the same from one master to the next.
+/// The settings that stay the same across restarts of the master.
 pub struct Setup {
     pub binary: PathBuf,
     pub address: String,
@@ -35,7 +35,8 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(binary: &Path, log: PathBuf) -> Result<Self> {
-        // Below Linux's ephemeral ports, which a worker could take while the master restarts.
+        // These are below Linux's ephemeral ports, one of which a worker could take while the
+        // master restarts.
         let ports = (0..100).map(|_| fastrand::u16(10_000..20_000));
         let mut free = ports.filter_map(|port| TcpListener::bind(("127.0.0.1", port)).ok());
         let (grpc, http) = free.next().zip(free.next()).context("no port is free")?;
@@ -64,7 +65,8 @@ pub struct Master {
 }
 
 impl Master {
-    /// Returns when it is ready, which is when a Service would send it workers.
+    /// Starts a master, and returns when it is ready, which is when a Service would send it
+    /// workers.
     pub async fn start(
         setup: &Setup,
         cluster: &Cluster,
@@ -96,7 +98,7 @@ impl Master {
         let path = "/api/v1/namespaces/nodemark/configmaps/nodemark-ca";
         let published: Value = cluster.admin.get(path).await?;
         let ca = published["data"]["ca.crt"].as_str().context("no CA")?;
-        // Running workers must not read half of it.
+        // Replace the file atomically, since running workers may be reading it.
         fs::write(cluster.path("nodemark-ca.new"), ca)?;
         fs::rename(
             cluster.path("nodemark-ca.new"),
@@ -105,7 +107,7 @@ impl Master {
         Ok(master)
     }
 
-    /// As the kubelet does it.
+    /// Stops the master with SIGTERM, as the kubelet does.
     pub async fn stop(mut self) -> Result<()> {
         let pid = Pid::from_raw(self.process.0.try_into()?);
         kill_process(pid.context("the master has no id")?, Signal::TERM)?;

@@ -9,7 +9,7 @@ const HEIGHT: f64 = 350.0;
 const PANEL_WIDTH: f64 = 350.0;
 const TOP: f64 = 44.0;
 const BOTTOM: f64 = 264.0;
-/// Told apart with any kind of colour blindness.
+/// These colours can be told apart with any kind of colour blindness.
 const COLOURS: [&str; 3] = ["#0072b2", "#e69f00", "#009e73"];
 
 struct Panel {
@@ -101,7 +101,7 @@ impl Panel {
     }
 }
 
-/// From `first` to the first that is past `most`.
+/// The ticks of an axis, from `first` to the first one above `most`.
 fn ticks(first: f64, most: f64, next: impl Fn(f64) -> f64) -> Vec<f64> {
     std::iter::successors(Some(first), |&tick| (tick <= most).then(|| next(tick))).collect()
 }

@@ -12,22 +12,23 @@ use kube::{
 };
 use tokio::time::{Instant, interval, timeout};
 
-use crate::{fleet::Fleet, lab::Lab, machines};
+use crate::{fleet::Fleet, harness::Harness, machines};
 
 const LABEL: &str = "feature.node.kubernetes.io/probe";
-/// Probes go by the clock, not one after another, so that a stall counts for as long as it lasts.
+/// Probes are sent at a fixed rate, not one after another, so that a stall affects the samples for
+/// as long as it lasts.
 pub const INTERVAL: Duration = Duration::from_millis(50);
-/// How many nodes take turns, spread over the fleet. The watch sees only these.
+/// How many nodes, spread over the fleet, send probes in rotation. The watch sees only these.
 const NODES: usize = 100;
 const DEADLINE: Duration = Duration::from_mins(1);
 
 pub struct Probes<'a> {
-    lab: &'a Lab<'a>,
+    harness: &'a Harness<'a>,
     fleet: &'a Fleet,
     events: BoxStream<'static, watcher::Result<Event<PartialObjectMeta<Node>>>>,
     pending: Vec<Probe>,
     sent: usize,
-    /// How long each took, in milliseconds.
+    /// The latency of each probe, in milliseconds.
     pub samples: Vec<f64>,
 }
 
@@ -38,12 +39,12 @@ struct Probe {
 }
 
 impl<'a> Probes<'a> {
-    pub async fn new(lab: &'a Lab<'a>, fleet: &'a Fleet) -> Result<Self> {
-        let nodes = Api::all(lab.cluster.admin.0.clone());
+    pub async fn new(harness: &'a Harness<'a>, fleet: &'a Fleet) -> Result<Self> {
+        let nodes = Api::all(harness.cluster.admin.0.clone());
         let mut events = watcher::watcher(nodes, watcher::Config::default().labels(LABEL)).boxed();
         while !matches!(events.try_next().await?, Some(Event::InitDone) | None) {}
         Ok(Self {
-            lab,
+            harness,
             fleet,
             events,
             pending: Vec::new(),
@@ -73,8 +74,8 @@ impl<'a> Probes<'a> {
     }
 
     fn send(&mut self) {
-        let index = self.sent % NODES * self.lab.nodes / NODES;
-        let serial = self.lab.serial();
+        let index = self.sent % NODES * self.harness.nodes / NODES;
+        let serial = self.harness.serial();
         self.sent += 1;
         self.pending.push(Probe {
             node: machines::name(index),
@@ -90,7 +91,7 @@ impl<'a> Probes<'a> {
             return Ok(());
         };
         let serial: u64 = node.labels().get(LABEL).context("no label")?.parse()?;
-        // A report that a later one has replaced arrives with that one.
+        // A probe that a later report has superseded counts as arriving with that report.
         let name = node.name_any();
         let has_arrived = |probe: &mut Probe| probe.node == name && probe.serial <= serial;
         let arrived = self.pending.extract_if(.., has_arrived);
@@ -99,7 +100,7 @@ impl<'a> Probes<'a> {
     }
 }
 
-/// The least sample that `percent` of them do not exceed.
+/// The nearest-rank percentile: the smallest sample that `percent` of the samples do not exceed.
 pub fn percentile(samples: &[f64], percent: usize) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);

@@ -1,4 +1,4 @@
-//! What the kernel says of a process.
+//! Runs commands, and reads a process's CPU time and memory from `/proc`.
 
 use std::{fs, path::Path};
 
@@ -15,7 +15,7 @@ impl Process {
         Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
     }
 
-    /// The most that it has had resident, pages of files included.
+    /// The process's peak resident memory, including file-backed pages.
     pub fn peak_mib(self) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
@@ -30,7 +30,7 @@ impl Process {
         Ok(all.map(Self).filter(is_child).collect())
     }
 
-    /// A field of `/proc/PID/stat`, numbered as in its manual. The second, the name, may hold spaces.
+    /// A field of `/proc/PID/stat`, numbered as in proc(5). Field 2, the name, may contain spaces.
     fn stat(self, field: usize) -> Result<u64> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.0))?;
         let rest = stat.rsplit_once(") ").map(|(_, rest)| rest);
@@ -39,7 +39,8 @@ impl Process {
     }
 }
 
-/// A command that takes no settings and no proxy from the environment, and ends when dropped.
+/// A command with an empty environment, so that it inherits no settings and no proxy. It is killed
+/// when dropped.
 pub fn command(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().kill_on_drop(true);

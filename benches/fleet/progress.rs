@@ -1,4 +1,4 @@
-//! The progress bar, and waits that move it.
+//! The progress bar, and polling loops that advance it.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::time::{Instant, sleep};
 
 /// A wait fails when its count has not grown for this long.
-const PATIENCE: Duration = Duration::from_mins(2);
+const STALL_TIMEOUT: Duration = Duration::from_mins(2);
 
 pub struct Progress(ProgressBar);
 
@@ -18,15 +18,15 @@ impl Progress {
         Ok(Self(ProgressBar::new(0).with_style(style)))
     }
 
-    /// Prints a line that stays, also where there is no terminal for the bar.
-    pub fn say(&self, line: &str) {
+    /// Prints a line above the bar. It is printed even if there is no terminal for the bar.
+    pub fn log(&self, line: &str) {
         let seconds = self.0.elapsed().as_secs();
         let (minutes, seconds) = (seconds / 60, seconds % 60);
         (self.0).suspend(|| eprintln!("{minutes:2}:{seconds:02} {line}"));
     }
 
-    pub fn chapter(&self, title: String) {
-        self.say(&title);
+    pub fn section(&self, title: String) {
+        self.log(&title);
         self.0.set_prefix(title);
     }
 
@@ -40,7 +40,7 @@ impl Progress {
         self.0.inc(1);
     }
 
-    /// Asks `count` at each `interval`, until it says `total`.
+    /// Polls `count` every `interval`, until it reaches `total`.
     pub async fn until(
         &self,
         what: &'static str,
@@ -60,7 +60,7 @@ impl Progress {
                 self.0.set_position(done as u64);
             }
             ensure!(
-                since.elapsed() < PATIENCE,
+                since.elapsed() < STALL_TIMEOUT,
                 "{what}: stuck at {done} of {total}"
             );
             sleep(interval).await;

@@ -1,5 +1,5 @@
-//! The figures, on disk from the moment that each is known. Each binary has a folder of its own, so
-//! that runs of single scenarios add up to one table, and figures of different builds never mix.
+//! The results, each saved to disk as soon as it is known. Each binary has its own folder, so that
+//! runs of single scenarios add up to one table, and results of different builds never mix.
 
 use std::{
     collections::BTreeMap,
@@ -18,17 +18,17 @@ use crate::{
 
 pub struct Results {
     folder: PathBuf,
-    stored: Stored,
+    stored: StoredResults,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Stored {
+struct StoredResults {
     /// By the number of nodes, then by title.
     figures: BTreeMap<usize, BTreeMap<String, f64>>,
     sweep: Vec<Point>,
 }
 
-/// One setting of the sweep.
+/// The result for one setting of the sweep.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Point {
     pub max_qps: u32,
@@ -56,7 +56,7 @@ impl Results {
         fs::create_dir_all(&folder)?;
         let file = folder.join("results.json");
         let stored = match fs::read(&file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Stored::default(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => StoredResults::default(),
             json => serde_json::from_slice(&json?)
                 .with_context(|| format!("{} is damaged; remove it", file.display()))?,
         };
@@ -84,13 +84,13 @@ impl Results {
     }
 
     fn save(&self) -> Result<()> {
-        let draft = self.folder.join("results.new");
-        fs::write(&draft, serde_json::to_vec_pretty(&self.stored)?)?;
-        fs::rename(draft, self.folder.join("results.json"))?;
+        let temporary = self.folder.join("results.new");
+        fs::write(&temporary, serde_json::to_vec_pretty(&self.stored)?)?;
+        fs::rename(temporary, self.folder.join("results.json"))?;
         Ok(fs::write(self.folder.join("tables.md"), self.tables())?)
     }
 
-    /// In Markdown.
+    /// All results, as Markdown tables.
     pub fn tables(&self) -> String {
         let tables = [
             self.table("Measure", figures::RESULTS),

@@ -8,20 +8,20 @@ mod throughput;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use crate::lab::Lab;
+use crate::harness::Harness;
 
-/// In the order in which they run.
+/// The scenarios, in the order in which they run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Scenario {
-    /// Label a new cluster and roll out a rule, by turns with the bare client
+    /// Label a new cluster and roll out a rule, alternating with the bare client
     Throughput,
-    /// One report to its label, on a quiet cluster and during a rollout
+    /// Time from a report to its label, on a quiet cluster and during a rollout
     Latency,
-    /// The admin's plan, of a rule that changes every node
+    /// Time `admin plan` for a rule that changes every node
     Plan,
     /// Three minutes with only kubelets' updates; and one real worker
     Idle,
-    /// All workers come back at once
+    /// All workers reconnect at once
     Reconnect,
     /// The master restarts
     Restart,
@@ -32,24 +32,26 @@ pub enum Scenario {
 }
 
 impl Scenario {
-    /// All, if none is named.
+    /// The scenarios in `named`, or all of them if it is empty.
     pub fn chosen(named: &[Self]) -> impl Iterator<Item = Self> {
         let all = Self::value_variants().iter().copied();
         all.filter(|scenario| named.is_empty() || named.contains(scenario))
     }
 
-    pub async fn run(self, lab: &mut Lab<'_>, rounds: usize) -> Result<()> {
+    pub async fn run(self, harness: &mut Harness<'_>, rounds: usize) -> Result<()> {
         let name = format!("{self:?}").to_lowercase();
-        lab.progress.chapter(format!("{} nodes, {name}", lab.nodes));
+        harness
+            .progress
+            .section(format!("{} nodes, {name}", harness.nodes));
         let result = match self {
-            Self::Throughput => throughput::rounds(lab, rounds).await,
-            Self::Latency => steady::latency(lab).await,
-            Self::Plan => steady::plan(lab).await,
-            Self::Idle => idle::spell(lab).await,
-            Self::Reconnect => steady::reconnect(lab).await,
-            Self::Restart => steady::restart(lab).await,
-            Self::Sweep => sweep::all(lab).await,
-            Self::Unshared => throughput::unshared(lab).await,
+            Self::Throughput => throughput::rounds(harness, rounds).await,
+            Self::Latency => steady::latency(harness).await,
+            Self::Plan => steady::plan(harness).await,
+            Self::Idle => idle::run(harness).await,
+            Self::Reconnect => steady::reconnect(harness).await,
+            Self::Restart => steady::restart(harness).await,
+            Self::Sweep => sweep::all(harness).await,
+            Self::Unshared => throughput::unshared(harness).await,
         };
         result.context(name)
     }

@@ -9,20 +9,20 @@ use tokio::time::Instant;
 use crate::{
     bare::{self, Node},
     figures::{self, Contest},
-    lab::{Lab, Site},
+    harness::{Harness, System},
     machines,
     master::Master,
     probes::percentile,
     process::Process,
 };
 
-/// One write to every node. CPU time is in milliseconds for each.
+/// The cost of one write to every node. CPU times are in milliseconds per node.
 #[derive(Clone, Copy, Default)]
 struct Pass {
     nodes_a_second: f64,
     server_cpu: f64,
     master_cpu: f64,
-    /// The fleet's, or the bare client's.
+    /// The benchmark's own CPU time, which is that of the simulated fleet or of the bare client.
     own_cpu: f64,
     requests: f64,
 }
@@ -32,22 +32,27 @@ type Pair = (Pass, Pass);
 
 impl Pass {
     /// The CPU time used so far.
-    fn so_far(lab: &Lab<'_>, master: Option<&Master>) -> Result<Self> {
-        let each = |seconds: f64| seconds * 1e3 / lab.nodes as f64;
+    fn so_far(harness: &Harness<'_>, master: Option<&Master>) -> Result<Self> {
+        let each = |seconds: f64| seconds * 1e3 / harness.nodes as f64;
         let master = master.map(|master| master.process.cpu_seconds());
         Ok(Self {
-            server_cpu: each(lab.cluster.cpu_seconds()?),
+            server_cpu: each(harness.cluster.cpu_seconds()?),
             master_cpu: each(master.transpose()?.unwrap_or_default()),
             own_cpu: each(Process(std::process::id()).cpu_seconds()?),
             ..Self::default()
         })
     }
 
-    /// What has been used since [`Self::so_far`] gave this.
-    fn until_now(self, lab: &Lab<'_>, master: Option<&Master>, took: Duration) -> Result<Self> {
-        let now = Self::so_far(lab, master)?;
+    /// The difference between now and this snapshot from [`Self::so_far`].
+    fn until_now(
+        self,
+        harness: &Harness<'_>,
+        master: Option<&Master>,
+        took: Duration,
+    ) -> Result<Self> {
+        let now = Self::so_far(harness, master)?;
         Ok(Self {
-            nodes_a_second: lab.nodes as f64 / took.as_secs_f64(),
+            nodes_a_second: harness.nodes as f64 / took.as_secs_f64(),
             server_cpu: now.server_cpu - self.server_cpu,
             master_cpu: now.master_cpu - self.master_cpu,
             own_cpu: now.own_cpu - self.own_cpu,
@@ -56,30 +61,30 @@ impl Pass {
     }
 }
 
-pub async fn rounds(lab: &mut Lab<'_>, rounds: usize) -> Result<()> {
-    lab.clear().await?;
+pub async fn rounds(harness: &mut Harness<'_>, rounds: usize) -> Result<()> {
+    harness.clear().await?;
     let (mut labellings, mut rollouts, mut peak) = (Vec::new(), Vec::new(), 0.0);
     for round in 1..=rounds {
-        lab.unlabel().await?;
-        let (site, labelling) = label(lab, &lab.reports).await?;
-        let labelled = lab.checked_nodes(None).await?;
-        let (value, rollout) = roll_out(lab, &site.master).await?;
-        let rolled_out = lab.checked_nodes(Some(&value)).await?;
-        peak = site.master.process.peak_mib()?.max(peak);
+        harness.unlabel().await?;
+        let (system, labelling) = label(harness, &harness.reports).await?;
+        let labelled = harness.checked_nodes(None).await?;
+        let (value, rollout) = roll_out(harness, &system.master).await?;
+        let rolled_out = harness.checked_nodes(Some(&value)).await?;
+        peak = system.master.process.peak_mib()?.max(peak);
         // The bare client has the machine to itself: no master, no watch and no fleet.
-        drop(site.fleet);
-        site.master.stop().await?;
+        drop(system.fleet);
+        system.master.stop().await?;
 
-        let mut nodes = lab.unlabel().await?;
-        let labelling = (labelling, bare_pass(lab, &mut nodes, &labelled).await?);
-        let rollout = (rollout, bare_pass(lab, &mut nodes, &rolled_out).await?);
+        let mut nodes = harness.unlabel().await?;
+        let labelling = (labelling, bare_pass(harness, &mut nodes, &labelled).await?);
+        let rollout = (rollout, bare_pass(harness, &mut nodes, &rolled_out).await?);
         let rates = |(ours, bare): Pair| {
             format!(
                 "{:.0} against {:.0}",
                 ours.nodes_a_second, bare.nodes_a_second
             )
         };
-        lab.progress.say(&format!(
+        harness.progress.log(&format!(
             "  round {round}, nodes/s: new cluster {}, rollout {}",
             rates(labelling),
             rates(rollout)
@@ -87,65 +92,66 @@ pub async fn rounds(lab: &mut Lab<'_>, rounds: usize) -> Result<()> {
         labellings.push(labelling);
         rollouts.push(rollout);
     }
-    record(lab, &figures::ROLLOUT, &rollouts)?;
-    record(lab, &figures::NEW_CLUSTER, &labellings)?;
+    record(harness, &figures::ROLLOUT, &rollouts)?;
+    record(harness, &figures::NEW_CLUSTER, &labellings)?;
     let passes = labellings.iter().chain(&rollouts);
     let requests = passes.map(|(ours, _)| ours.requests).fold(0.0, f64::max);
-    lab.record(figures::REQUESTS, requests)?;
-    lab.record(figures::MEMORY_WRITING, peak)
+    harness.record(figures::REQUESTS, requests)?;
+    harness.record(figures::MEMORY_WRITING, peak)
 }
 
-pub async fn unshared(lab: &mut Lab<'_>) -> Result<()> {
-    lab.clear().await?;
-    lab.unlabel().await?;
-    let reports = lab.reports.iter().enumerate();
+pub async fn unshared(harness: &mut Harness<'_>) -> Result<()> {
+    harness.clear().await?;
+    harness.unlabel().await?;
+    let reports = harness.reports.iter().enumerate();
     let reports = reports.map(|(index, report)| machines::unshared(index, report));
-    let (site, pass) = label(lab, &reports.collect::<Vec<_>>()).await?;
-    lab.checked_nodes(None).await?;
-    lab.record(figures::UNSHARED_RATE, pass.nodes_a_second)?;
-    lab.record(figures::UNSHARED_MEMORY, site.master.process.peak_mib()?)?;
-    site.master.stop().await
+    let (system, pass) = label(harness, &reports.collect::<Vec<_>>()).await?;
+    harness.checked_nodes(None).await?;
+    harness.record(figures::UNSHARED_RATE, pass.nodes_a_second)?;
+    harness.record(figures::UNSHARED_MEMORY, system.master.process.peak_mib()?)?;
+    system.master.stop().await
 }
 
-/// From the start of the master's process to the last Node's patch.
-async fn label(lab: &Lab<'_>, reports: &[MachineReport]) -> Result<(Site, Pass)> {
-    let mut audit = lab.cluster.audit()?;
-    let (before, started) = (Pass::so_far(lab, None)?, Instant::now());
-    let site = lab.launch(reports, 0).await?;
-    lab.until_written(&mut audit).await?;
-    let mut pass = before.until_now(lab, Some(&site.master), started.elapsed())?;
-    lab.until_current(&site.master).await?;
+/// Labels a new cluster, and measures from the start of the master's process to the last Node's
+/// patch.
+async fn label(harness: &Harness<'_>, reports: &[MachineReport]) -> Result<(System, Pass)> {
+    let mut audit = harness.cluster.audit()?;
+    let (before, started) = (Pass::so_far(harness, None)?, Instant::now());
+    let system = harness.launch(reports, 0).await?;
+    harness.until_written(&mut audit).await?;
+    let mut pass = before.until_now(harness, Some(&system.master), started.elapsed())?;
+    harness.until_current(&system.master).await?;
     let counts = audit.counts()?;
     // The other requests are the pages of the first list.
-    pass.requests = counts.about_one_node as f64 / lab.nodes as f64;
-    lab.progress.say(&format!(
+    pass.requests = counts.about_one_node as f64 / harness.nodes as f64;
+    harness.progress.log(&format!(
         "  {} token reviews, {} tries refused",
         counts.token_reviews,
-        site.fleet.failures()
+        system.fleet.failures()
     ));
-    Ok((site, pass))
+    Ok((system, pass))
 }
 
-/// From the request that makes the rule to the last Node's patch.
-async fn roll_out(lab: &Lab<'_>, master: &Master) -> Result<(String, Pass)> {
-    let mut audit = lab.cluster.audit()?;
-    let (before, started) = (Pass::so_far(lab, Some(master))?, Instant::now());
-    let value = lab.roll_out().await?;
-    lab.until_written(&mut audit).await?;
-    let mut pass = before.until_now(lab, Some(master), started.elapsed())?;
-    lab.until_current(master).await?;
-    pass.requests = audit.counts()?.node_requests as f64 / lab.nodes as f64;
+/// Rolls out a rule, and measures from the request that applies it to the last Node's patch.
+async fn roll_out(harness: &Harness<'_>, master: &Master) -> Result<(String, Pass)> {
+    let mut audit = harness.cluster.audit()?;
+    let (before, started) = (Pass::so_far(harness, Some(master))?, Instant::now());
+    let value = harness.roll_out().await?;
+    harness.until_written(&mut audit).await?;
+    let mut pass = before.until_now(harness, Some(master), started.elapsed())?;
+    harness.until_current(master).await?;
+    pass.requests = audit.counts()?.node_requests as f64 / harness.nodes as f64;
     Ok((value, pass))
 }
 
-async fn bare_pass(lab: &Lab<'_>, nodes: &mut [Node], wanted: &[Node]) -> Result<Pass> {
-    let before = Pass::so_far(lab, None)?;
+async fn bare_pass(harness: &Harness<'_>, nodes: &mut [Node], wanted: &[Node]) -> Result<Pass> {
+    let before = Pass::so_far(harness, None)?;
     let what = "the bare client writes";
-    let took = bare::bring(&lab.cluster, lab.progress, what, nodes, wanted).await?;
-    before.until_now(lab, None, took)
+    let took = bare::patch_all(&harness.cluster, harness.progress, what, nodes, wanted).await?;
+    before.until_now(harness, None, took)
 }
 
-fn record(lab: &mut Lab<'_>, contest: &Contest, rounds: &[Pair]) -> Result<()> {
+fn record(harness: &mut Harness<'_>, contest: &Contest, rounds: &[Pair]) -> Result<()> {
     let median = |of: fn(&Pair) -> f64| percentile(&rounds.iter().map(of).collect::<Vec<_>>(), 50);
     let ours = median(|(ours, _)| ours.nodes_a_second);
     let bare = median(|(_, bare)| bare.nodes_a_second);
@@ -158,7 +164,7 @@ fn record(lab: &mut Lab<'_>, contest: &Contest, rounds: &[Pair]) -> Result<()> {
         (contest.server_cpu, median(|(ours, _)| ours.server_cpu)),
         (contest.bare_server_cpu, median(|(_, bare)| bare.server_cpu)),
     ] {
-        lab.record(figure, value)?;
+        harness.record(figure, value)?;
     }
     Ok(())
 }

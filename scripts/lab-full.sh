@@ -5,7 +5,8 @@
 # - the controllers of workloads, accounts, quotas and endpoints;
 # - a pod network, in which the API server has its Service's address.
 #
-# There is no kube-proxy and no DNS. Pods ask the node's address for names, where a test can answer.
+# There is no kube-proxy and no DNS. Pods send DNS queries to the node's address, where a test can
+# answer.
 
 # Further folders in root/: those that pods and their network write, or that a test writes for them.
 # shellcheck disable=SC2034

@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # What the scripts in this folder share.
 
-say() { printf '%s\n' "$0: $*" >&2; }
+log() { printf '%s\n' "$0: $*" >&2; }
 
 die() {
-  say "$@"
+  log "$@"
   exit 1
 }
 
@@ -17,7 +17,8 @@ need() {
   [[ -z $missing ]] || die "please install:$missing"
 }
 
-# Unlike realpath, it keeps symbolic links and takes a path that does not exist yet.
+# Prints an absolute path. Unlike realpath, it keeps symbolic links and accepts a path that does not
+# exist yet.
 absolute() { if [[ $1 == /* ]]; then printf '%s\n' "$1"; else printf '%s\n' "$PWD/$1"; fi; }
 
 # usage [ARGUMENT]: prints the script's opening comment, and exits 0 only if help was asked for.

@@ -7,12 +7,12 @@ source "$scripts/lib.sh"
 
 readonly WAIT_SECONDS=60
 
-# expect COMMAND...
+# expect COMMAND...: fails the test unless COMMAND succeeds.
 expect() { "$@" || die "expected: $*"; }
 
 not() { ! "$@"; }
 
-# eventually COMMAND...
+# eventually COMMAND...: polls until COMMAND succeeds.
 eventually() {
   local deadline=$((SECONDS + WAIT_SECONDS))
   until "$@"; do
@@ -21,14 +21,15 @@ eventually() {
   done
 }
 
-# exits STATUS COMMAND...: leaves the command's output in the files `stdout` and `stderr`.
+# exits STATUS COMMAND...: expects COMMAND to exit with STATUS, and leaves its output in the files
+# `stdout` and `stderr`.
 exits() {
   local status=0
   "${@:2}" >stdout 2>stderr || status=$?
   ((status == $1)) || die "exit status $status, not $1, from: ${*:2}"
 }
 
-said() { grep -qF -- "$1" stderr; }
+stderr_has() { grep -qF -- "$1" stderr; }
 
 is_empty() { [[ -z $(ls -A "$1") ]]; }
 
@@ -45,11 +46,11 @@ end_jobs() {
   wait
 }
 
-# Python provides the servers on loopback.
+# Skips the tests if there is no Python, which they use for HTTP servers on loopback.
 needs_python() {
   has python3 && return
   [[ ${CI:-} != true ]] || die "please install: python3"
-  say "skipped, as there is no python3"
+  log "skipped, as there is no python3"
   exit 0
 }
 

@@ -1,9 +1,10 @@
 # The master's config, with every key at its default. NFD's nfd-master.conf loads unchanged.
-# Give it with --config. It is read again when it changes; a flag beats it. After a bad edit the last
-# good config stays. An edit is bad too if it brings in an unknown key, or empties the file: write {}
-# to get the defaults.
+#
+# Pass it with --config. The master reloads this file when it changes, and a flag overrides it.
+# After a bad edit, the last good config stays in force. An edit is also bad if it adds an unknown
+# key or empties the file: write {} to get the defaults.
 
-# Write no Node.
+# When true, the master writes no Node.
 noPublish: false
 
 # Let rules set taints. When this is off, the taints that nodemark owns are removed.
@@ -13,25 +14,25 @@ enableTaints: false
 nfdApiParallelism: 10
 
 # Label namespaces to deny: exact names, or "*suffix". kubernetes.io and its subdomains are always
-# denied, but for feature.node.kubernetes.io, profile.node.kubernetes.io and theirs.
+# denied, except feature.node.kubernetes.io, profile.node.kubernetes.io and their subdomains.
 denyLabelNs: []
 
-# Label namespaces to allow whatever denies them. Exact names only.
+# Label namespaces to allow even if they would otherwise be denied. Exact names only.
 extraLabelNs: []
 
-# Publish only labels whose name, less its namespace, matches this regular expression.
+# Publish only labels whose name, without its namespace, matches this regular expression.
 # labelWhiteList: "^(pci|kernel)-"
 
-# The brake. Unset, a change that would evict pods reaches 10% of the nodes that have its key in 10 minutes,
-# and is held on the others. Set to a count or a share of those nodes, it limits every removal of a label
-# or a resource as well. 100% turns the brake off.
+# The brake. When unset, a change that would evict pods may reach 10% of the nodes that have its key
+# within 10 minutes, and is held on the others. When set to a count or a percentage of those nodes,
+# it also limits every removal of a label or a resource. 100% turns the brake off.
 # maxRemovals: 10%
 
-# The key of a taint to remove from a node once it has its labels, and its GPUs are allocatable.
+# The key of a taint to remove from a node once it has its labels and its GPUs are allocatable.
 # startupTaint: example.com/starting
 
 restrictions:
-  # Publish nothing of a kind, and remove what nodemark owns of it.
+  # Publish none of this kind, and remove those that nodemark owns.
   disableLabels: false
   disableAnnotations: false
   disableExtendedResources: false
@@ -39,7 +40,8 @@ restrictions:
   # Take features from third parties' NodeFeatures, but not their spec.labels.
   denyNodeFeatureLabels: false
 
-  # When false, a key that someone else has set keeps its value. nodemark's own still follow.
+  # When false, a key that someone else has set keeps its value. Keys that nodemark owns are still
+  # updated.
   allowOverwrite: true
 
   # Ignore NodeFeatures in namespaces that this does not select.

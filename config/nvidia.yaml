@@ -1,26 +1,28 @@
 # The config for NVIDIA GPUs, with every key at its default. A file for NVIDIA's device plugin or
 # GPU feature discovery loads unchanged.
 #
-# The worker reloads this file when it changes; after a bad edit the last good config stays, also
-# across a restart. An edit is bad too if it brings in an unknown key, or empties the file: write {}
-# to get the defaults.
-# A variable, named in brackets, beats the file, and --gpu-operator implies some: see
-# docs/gpu-operator.md. docs/gpus.md describes all the rest.
+# The worker reloads this file when it changes. After a bad edit, the last good config stays in
+# force, even across a restart. An edit is also bad if it adds an unknown key or empties the file:
+# write {} to get the defaults.
+#
+# An environment variable, named in brackets, overrides the file. --gpu-operator implies some of
+# them: see docs/gpu-operator.md. docs/gpus.md describes all the rest.
 
 version: v1
 
 flags:
-  # What is offered of a GPU that has MIG on. With none, the whole GPU. With single, its MIG
-  # devices as nvidia.com/gpu, and all GPUs must be cut alike. With mixed, its MIG devices by
-  # profile, as in nvidia.com/mig-1g.5gb. [MIG_STRATEGY]
+  # What to advertise for a GPU that has MIG on. With none, the whole GPU. With single, its MIG
+  # devices as nvidia.com/gpu, and all GPUs must be partitioned alike. With mixed, its MIG devices
+  # by profile, as in nvidia.com/mig-1g.5gb. [MIG_STRATEGY]
   migStrategy: none
 
-  # Label the GPUs, but leave it to a DRA driver to hand them out. [NODEMARK_NVIDIA_LABELS_ONLY]
+  # Label the GPUs, but let a DRA driver allocate them. [NODEMARK_NVIDIA_LABELS_ONLY]
   labelsOnly: false
 
   # The host's folder that holds the driver. Empty means /. [NVIDIA_DRIVER_ROOT]
   nvidiaDriverRoot: ""
-  # The host's folder that holds the driver's dev. Empty means the driver's. [NVIDIA_DEV_ROOT]
+  # The host's folder that holds the driver's dev folder. Empty means the driver root.
+  # [NVIDIA_DEV_ROOT]
   nvidiaDevRoot: ""
   # The host's folder for MPS daemons and their clients. Empty means /run/nvidia/mps. [MPS_ROOT]
   mpsRoot: ""
@@ -32,10 +34,10 @@ flags:
   # gdrcopyEnabled: false # [GDRCOPY_ENABLED]
 
   plugin:
-    # How the container runtime is told of the GPUs: one or more of envvar, volume-mounts,
+    # How the list of GPUs is passed to the container runtime: one or more of envvar, volume-mounts,
     # cdi-annotations and cdi-cri. [DEVICE_LIST_STRATEGY]
     deviceListStrategy: [envvar]
-    # What it is told: uuid or index. [DEVICE_ID_STRATEGY]
+    # How GPUs are identified in that list: uuid or index. [DEVICE_ID_STRATEGY]
     deviceIDStrategy: uuid
     # Also give the kubelet the device nodes, which its static CPU manager needs. [PASS_DEVICE_SPECS]
     passDeviceSpecs: false
@@ -50,13 +52,13 @@ flags:
   gfd:
     # Leave out the label nvidia.com/gfd.timestamp. [GFD_NO_TIMESTAMP]
     noTimestamp: false
-    # Gives the label nvidia.com/gpu.machine. [GFD_MACHINE_TYPE_FILE]
+    # The file from which the label nvidia.com/gpu.machine is read. [GFD_MACHINE_TYPE_FILE]
     machineTypeFile: /sys/class/dmi/id/product_name
 
 imex:
   # With [0], containers get IMEX channel 0 if the host has it. [IMEX_CHANNEL_IDS]
   channelIDs: []
-  # Without that channel, all GPUs are unhealthy. [IMEX_REQUIRED]
+  # When true, all GPUs are unhealthy if the host lacks that channel. [IMEX_REQUIRED]
   required: false
 
 # Lets several containers hold one device. By default none is shared. For MPS, write mps in the

@@ -1,11 +1,11 @@
 # The config of `nodemark worker --topology`. NFD's nfd-topology-updater.conf loads unchanged.
 #
-# The worker reloads this file when it changes; after a bad edit the last good config stays, also
-# across a restart. An edit is bad too if it brings in an unknown key, or empties the file: write {}
-# to get the defaults.
+# The worker reloads this file when it changes. After a bad edit, the last good config stays in
+# force, even across a restart. An edit is also bad if it adds an unknown key or empties the file:
+# write {} to get the defaults.
 
-# Resources to leave out of every zone, by the name of a node, or "*" for all nodes. The star needs
-# its quotes. A node gets both lists.
+# Resources to leave out of every zone, listed under a node's name or under "*" for all nodes. The
+# star must be quoted. Both lists apply to a node.
 #
 # excludeList:
 #   "*": [hugepages-2Mi]

@@ -1,8 +1,8 @@
 # The worker's config, with every key at its default. NFD's nfd-worker.conf loads unchanged.
 #
-# The worker reloads this file when it changes; after a bad edit the last good config stays, also
-# across a restart. An edit is bad too if it brings in an unknown key, or empties the file: write {}
-# to get the defaults.
+# The worker reloads this file when it changes. After a bad edit, the last good config stays in
+# force, even across a restart. An edit is also bad if it adds an unknown key or empties the file:
+# write {} to get the defaults.
 # A list replaces its default; write [] for an empty one. docs/discovery.md describes the sources.
 
 core:
@@ -19,8 +19,8 @@ core:
   # Report only the labels whose name, after any "/", matches this regular expression.
   # labelWhiteList: "^(cpu|pci)-"
 
-  # Sets to keep from the master, by name or as a prefix with "*": [kernel.config, "usb.*"].
-  # Their labels stay, and custom rules still see them; NodeFeatureRules do not.
+  # Feature sets not to send to the master, by name or as a prefix with "*": [kernel.config,
+  # "usb.*"]. Their labels stay, and custom rules still see them, but NodeFeatureRules do not.
   noPublishFeatures: []
 
   # Scan, but send the master nothing.
@@ -34,11 +34,11 @@ sources:
         AVX10, BMI1, BMI2, CLMUL, CMOV, CX16, ERMS, F16C, HTT, LZCNT, MMX, MMXEXT, NX, POPCNT,
         RDRAND, RDSEED, RDTSCP, SGX, SGXLC, SSE, SSE2, SSE3, SSE4, SSE42, SSSE3, TDX_GUEST,
       ]
-      # If not empty, the only flags that get one.
+      # If not empty, only these CPU flags get a label.
       attributeWhitelist: []
 
   kernel:
-    # A kernel config to try before the usual places. --host-root is not put in front of it.
+    # A kernel config file to try before the usual places. The path is not relative to --host-root.
     kconfigFile: ""
     # The options that become labels, without CONFIG_.
     configOpts: [NO_HZ, NO_HZ_IDLE, NO_HZ_FULL, PREEMPT]
@@ -52,7 +52,7 @@ sources:
 
   usb:
     deviceClassWhitelist: ["0e", "ef", "fe", "ff"]
-    # Of class, vendor, device and serial.
+    # What the label's name is made of: any of class, vendor, device and serial.
     deviceLabelFields: [class, vendor, device]
 
   # Rules that the worker runs itself. They are written like those of a NodeFeatureRule, and give

@@ -40,7 +40,7 @@ spec:
     app.kubernetes.io/name: nodemark
     app.kubernetes.io/component: master
   ports:
-    # Not named grpc, which a service mesh would take for plain text.
+    # The port is not named grpc, because a service mesh would then treat it as plaintext.
     - {name: tls, port: 8443, targetPort: tls, protocol: TCP}
 ---
 apiVersion: apps/v1
@@ -67,7 +67,7 @@ spec:
         app.kubernetes.io/component: master
     spec:
       serviceAccountName: nodemark-master
-      # Every flag reads NODEMARK_*, and the Service would set NODEMARK_MASTER_PORT and the like.
+      # Flags read NODEMARK_* variables, and service links would set NODEMARK_MASTER_PORT and the like.
       enableServiceLinks: false
       priorityClassName: system-cluster-critical
       nodeSelector:
@@ -97,7 +97,8 @@ spec:
       - operator: Exists
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
-          # With 1, this would score as high as an anti-affinity, and could cancel it out.
+          # With a maxSkew of 1, this would score as high as the anti-affinity, and could cancel it
+          # out.
           maxSkew: 3
           whenUnsatisfiable: ScheduleAnyway
           matchLabelKeys: [pod-template-hash]
@@ -143,7 +144,7 @@ spec:
             requests:
               cpu: 100m
               memory: 128Mi
-          # No UID, so that a platform can choose one. The image's own is 65532.
+          # No UID is set, so that a platform can choose one. The image's default is 65532.
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false

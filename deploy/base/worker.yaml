@@ -49,7 +49,7 @@ spec:
     spec:
       serviceAccountName: nodemark-worker
       automountServiceAccountToken: false
-      # Every flag reads NODEMARK_*, and the Service would set NODEMARK_MASTER_PORT and the like.
+      # Flags read NODEMARK_* variables, and service links would set NODEMARK_MASTER_PORT and the like.
       enableServiceLinks: false
       priorityClassName: system-node-critical
       nodeSelector:
@@ -74,7 +74,8 @@ spec:
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: NODEMARK_HOST_ROOT, value: /host}
             - {name: NODEMARK_STATE_DIR, value: /var/lib/nodemark}
-            # Where NVIDIA's runtime is the default, it must put no part of the driver in this pod.
+            # Where NVIDIA's runtime is the default, this keeps it from injecting the driver into
+            # this pod.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             - {name: "NODEMARK_NVIDIA_CONFIG", value: "/etc/nodemark/nvidia/default"}
           ports:
@@ -100,10 +101,10 @@ spec:
               cpu: 10m
               memory: 32Mi
           securityContext:
-            # The kubelet's folder and the state folder are root's.
+            # The kubelet's folder and the state folder belong to root.
             runAsUser: 0
-            # NVML opens the GPUs' devices and shows MIG only to such a container, and sysfs shows
-            # a vGPU only to CAP_SYS_ADMIN.
+            # NVML opens the GPUs' devices and shows MIG only to a privileged container, and sysfs
+            # shows a vGPU only to CAP_SYS_ADMIN.
             privileged: true
             readOnlyRootFilesystem: true
           volumeMounts:
@@ -111,7 +112,7 @@ spec:
             - {name: ca, mountPath: /etc/nodemark/ca, readOnly: true}
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
             - {name: state, mountPath: /var/lib/nodemark}
-            # All of it, since the kubelet may make device-plugins anew.
+            # The whole folder is mounted, since the kubelet may recreate device-plugins.
             - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: false, mountPropagation: HostToContainer}
             - {name: nvidia, mountPath: /etc/nodemark/nvidia, readOnly: true}
             # A driver may be anywhere on the host, and is mounted and unmounted while this pod runs.
@@ -123,7 +124,7 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {audience: nodemark, path: token}
-        # The master makes it, so on a first install this pod waits for the master.
+        # The master creates this ConfigMap, so on a first install this pod waits for the master.
         - {name: ca, configMap: {name: nodemark-ca}}
         - {name: config, configMap: {name: nodemark-worker}}
         - {name: state, hostPath: {path: /var/lib/nodemark, type: DirectoryOrCreate}}

@@ -1,4 +1,4 @@
-# For a cluster where NVIDIA's GPU Operator keeps the driver: see docs/gpu-operator.md.
+# Values for a cluster where NVIDIA's GPU Operator manages the driver. See docs/gpu-operator.md.
 
 nvidia:
   gpuOperator:

@@ -1,4 +1,5 @@
-# For OpenShift, where it has not been run. The master names no UID, so restricted-v2 admits it.
+# Values for OpenShift, where nodemark has not been tested. The master sets no UID, so restricted-v2
+# admits it.
 
 openshift: true
 

@@ -3,7 +3,7 @@ image:
   repository: nodemark
   # Empty means the chart's appVersion.
   tag: ""
-  # sha256:..., which beats the tag.
+  # A digest such as sha256:..., which overrides the tag.
   digest: ""
   pullPolicy: IfNotPresent
 # As in a pod: [{name: my-registry}].
@@ -11,22 +11,24 @@ imagePullSecrets: []
 
 # How many Nodes are updated at once, from 1 to 1000.
 parallelism: 10
-# Writes a second to the API server; 0 is no limit.
+# The limit on writes per second to the API server; 0 means no limit.
 maxQps: 200
 # The brake: how many nodes a change may reach in 10 minutes before the rest are held. Empty counts
 # only changes that would evict pods, and allows 10% of the nodes that have the key. A count of nodes,
 # or a share such as "10%", counts every removal too. "100%" turns the brake off.
 maxRemovals: ""
-# The key of a taint that new nodes have, and that the master removes when they are fit for pods.
+# The key of a taint that new nodes have, and that the master removes when they are ready for pods.
 startupTaint: ""
 # Run beside NFD and NVIDIA's plugin, with no permission to change a Node, and show what would differ.
 shadow: false
-# As NFD's -instance: a prefix for the annotations that record what is owned. An upgrade that
-# changes it is refused, since what the old name owned would stay on the Nodes for good.
+# Like NFD's -instance: a prefix for the annotations that record what nodemark owns. An upgrade that
+# changes it is refused, since what the old name owned would stay on the Nodes forever.
 instance: ""
-# An admission policy that keeps a node from editing those annotations. A shadow has none.
+# An admission policy that keeps a node from editing those annotations. Not installed in shadow
+# mode.
 protectOwnership: true
-# An admission policy that refuses to delete the CRDs, and so every rule. A shadow has none.
+# An admission policy that refuses to delete the CRDs, and with them every rule. Not installed in
+# shadow mode.
 protectCrds: true
 
 # text or json.
@@ -47,8 +49,8 @@ master:
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
   affinity: {}
-  # So that a master can run, and take back a taint that a rule has set on every node. A master may
-  # then also be placed on a dedicated or cordoned node; nodeSelector and affinity still hold.
+  # Lets a master run, and remove a taint that a rule has set on every node. A master may then also
+  # be placed on a dedicated or cordoned node; nodeSelector and affinity still apply.
   tolerateAllTaints: true
   # These apply first. Without tolerateAllTaints, only these and the startup taint are tolerated.
   tolerations:
@@ -69,10 +71,12 @@ worker:
   # For a canary, select one pool and then widen.
   nodeSelector: {kubernetes.io/os: linux}
   affinity: {}
-  # Every taint, since a rule may set one that would evict the worker which could take it back.
+  # Tolerate every taint, since a rule may set one that would evict the worker whose report could
+  # remove it.
   tolerations:
     - operator: Exists
-  # How many are replaced at once. Such a node keeps its labels, but offers no device meanwhile.
+  # How many workers are replaced at once. Their nodes keep their labels, but offer no device
+  # meanwhile.
   maxUnavailable: 10%
   # A worker takes about 12Mi. The rest is for NVML, whose needs depend on the driver and the GPUs.
   resources:
@@ -91,14 +95,15 @@ nvidia:
   config: {version: v1}
   # Further configs by name, for the Node label nvidia.com/device-plugin.config. The one above is `default`.
   namedConfigs: {}
-  # A ConfigMap of named configs that you keep yourself, in place of both.
+  # A ConfigMap of named configs that you manage yourself, in place of config and namedConfigs.
   existingConfigMap: ""
   # The named config for a Node without that label, if not `default`.
   defaultConfig: ""
   # NVIDIA's variables, such as MIG_STRATEGY, for the worker and the MPS pod alike.
   env: {}
 
-  # Under NVIDIA's GPU Operator; see values-gpu-operator.yaml. NVML is then a DaemonSet of its own.
+  # For clusters with NVIDIA's GPU Operator; see values-gpu-operator.yaml. NVML then runs in its own
+  # DaemonSet.
   gpuOperator:
     enabled: false
     # The Node label by which the operator evicts NVML's clients. Before its v26.7.0, use
@@ -111,11 +116,12 @@ nvidia:
   # The daemons for sharing.mps, on the nodes whose config has it.
   mps:
     enabled: false
-    # On the host.
+    # The folder on the host for the daemons and their clients.
     root: /run/nvidia/mps
-    # It must put NVML, nvidia-smi and the MPS programs in the container. Empty means the default runtime.
+    # The runtime must inject NVML, nvidia-smi and the MPS programs. Empty means the default
+    # runtime.
     runtimeClassName: nvidia
-    # No limit, since the MPS servers of the node's pods run in it.
+    # There is no limit, since the MPS servers for the node's pods run in this container.
     resources:
       requests: {cpu: 10m, memory: 64Mi}
 
@@ -123,10 +129,11 @@ nvidia:
 fpga:
   # af, region or regiondevel. The Node annotation fpga.intel.com/device-plugin-mode overrides it.
   mode: af
-  # Lets pods ask for them by the names of AcceleratorFunctions and FpgaRegions.
+  # Lets pods ask for FPGAs by the names of AcceleratorFunctions and FpgaRegions.
   webhook:
     enabled: false
-    # For a pod with an FPGA while no master answers. With Ignore, it is stored unchecked.
+    # What happens to a pod with an FPGA while no master answers. With Ignore, it is admitted
+    # unchecked.
     failurePolicy: Fail
 
 # A NodeResourceTopology for each node.

@@ -1,7 +1,8 @@
 # A Prometheus rule file. docs/alerts.md says what to do about each alert.
 #
-# Only the leader has figures, so those of the masters are merged: an alert then outlasts a change of
-# leader. What can befall every worker at once is counted, and gives one alert.
+# Only the leader reports real values, so the masters' series are aggregated, and an alert survives
+# a change of leader. A problem that can affect every worker at once is counted, and gives one
+# alert.
 groups:
   - name: nodemark-master
     rules:

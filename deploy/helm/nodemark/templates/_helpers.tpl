@@ -3,13 +3,13 @@ Names are fixed, since `nodemark admin` and the workers find things by them, and
 release or its version. So the kustomize base is what this chart renders.
 */}}
 
-{{/* Takes the component. */}}
+{{/* The standard labels. Takes the component's name. */}}
 {{- define "nodemark.labels" -}}
 app.kubernetes.io/name: nodemark
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes a list: the context, the name, the component. */}}
+{{/* An object's metadata. Takes a list: the context, the name, the component. */}}
 {{- define "nodemark.metadata" -}}
 metadata:
   name: {{ index . 1 }}
@@ -18,7 +18,7 @@ metadata:
     {{- include "nodemark.labels" (index . 2) | nindent 4 }}
 {{- end }}
 
-{{/* Takes a list: the component, its values. */}}
+{{/* A pod template's metadata. Takes a list: the component, its values. */}}
 {{- define "nodemark.podMetadata" -}}
 metadata:
   labels:
@@ -32,9 +32,9 @@ metadata:
   {{- end }}
 {{- end }}
 
-{{/* What every pod's spec has. */}}
+{{/* The fields that every pod's spec has. */}}
 {{- define "nodemark.pod" -}}
-# Every flag reads NODEMARK_*, and the Service would set NODEMARK_MASTER_PORT and the like.
+# Flags read NODEMARK_* variables, and service links would set NODEMARK_MASTER_PORT and the like.
 enableServiceLinks: false
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets:
@@ -42,7 +42,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Takes a component's values. */}}
+{{/* A pod's scheduling fields. Takes a component's values. */}}
 {{- define "nodemark.placement" -}}
 {{- range $key := list "priorityClassName" "nodeSelector" "affinity" "tolerations" }}
 {{- with get $ $key }}
@@ -52,19 +52,19 @@ imagePullSecrets:
 {{- end }}
 
 {{/*
-Takes a value that is on by default, and is not empty unless that is false. A value can be missing
-after `helm upgrade --reuse-values` from a release that did not have it.
+Takes a value that is on by default, and renders "true" unless that value is false. The value can be
+missing after `helm upgrade --reuse-values` from a release that did not have it.
 */}}
 {{- define "nodemark.unlessFalse" -}}
 {{- if ne (toString .) "false" }}true{{ end }}
 {{- end }}
 
 {{/*
-As nodemark.placement, for a pod that must run even if a rule has tainted every node. Takes a list:
-the component, its values.
+Like nodemark.placement, for a pod that must run even if a rule has tainted every node. Takes a
+list: the component, its values.
 
-A taint counts against the first toleration that matches it. So the user's own come first, and the
-time limits for a dead node come before the toleration of everything.
+The first toleration that matches a taint decides how long the pod stays. So the user's tolerations
+come first, and the time limits for a dead node come before the toleration of every taint.
 
 That last one also lets the scheduler choose a cordoned or dead node. The anti-affinity keeps a
 replacement off the node that its predecessor is leaving: unlike a spread constraint, it counts
@@ -86,7 +86,7 @@ pods that are terminating.
 {{- include "nodemark.placement" (set $values "affinity" (set $affinity "podAntiAffinity" $anti)) }}
 {{- end }}
 
-{{/* What every container has. It ends inside `env`, for the caller to go on. */}}
+{{/* The fields that every container has. It ends inside `env`, so the caller can add variables. */}}
 {{- define "nodemark.container" -}}
 {{- with .Values.image -}}
 {{- $version := printf ":%s" (.tag | default $.Chart.AppVersion) -}}
@@ -123,7 +123,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- if and .Values.topology.enabled (hasPrefix "https:" .Values.topology.kubeletConfigUri) }}true{{ end }}
 {{- end }}
 
-{{/* What the worker and the MPS pod must agree on. As variables, they reach `kubectl exec` too. */}}
+{{/* Settings that the worker and the MPS pod share. They are variables so that `kubectl exec` gets them too. */}}
 {{- define "nodemark.nvidiaEnv" -}}
 {{- with .Values.nvidia }}
 {{- $env := dict }}
@@ -144,21 +144,21 @@ seccompProfile: {type: RuntimeDefault}
 - {name: nvidia, configMap: {name: {{ .Values.nvidia.existingConfigMap | default "nodemark-nvidia" | quote }}}}
 {{- end }}
 
-{{/* Takes a list: the context, the labels of GPU nodes. Such pods run only where a worker does. */}}
+{{/* Places a pod on the GPU nodes that have a worker. Takes a list: the context, those nodes' labels. */}}
 {{- define "nodemark.gpuPlacement" -}}
 {{- $worker := (index . 0).Values.worker }}
 {{- $placement := pick $worker "priorityClassName" "affinity" "tolerations" }}
 {{- include "nodemark.placement" (set $placement "nodeSelector" (merge (index . 1) ($worker.nodeSelector | default dict))) }}
 {{- end }}
 
-{{/* Takes a list: the context, the kind of role, the name of both role and account. */}}
+{{/* A binding's body. Takes a list: the context, the kind of role, the name of both role and account. */}}
 {{- define "nodemark.binding" -}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 1 }}, name: {{ index . 2 }}}
 subjects:
   - {kind: ServiceAccount, name: {{ index . 2 }}, namespace: {{ (index . 0).Release.Namespace | quote }}}
 {{- end }}
 
-{{/* A start may wait for the API server, and a busy node is no reason for a restart. */}}
+{{/* The probes are lenient: a start may wait for the API server, and a busy node must not cause a restart. */}}
 {{- define "nodemark.probes" -}}
 startupProbe:
   httpGet: {path: /healthz, port: http}

@@ -24,7 +24,7 @@ spec:
           - nodefeatures.nfd.k8s-sigs.io
           - noderesourcetopologies.topology.node.k8s.io
   matchConditions:
-    # By label, since an overlay may rename the namespace.
+    # The namespace is matched by a label, since an overlay may rename it.
     - name: not-another-namespace
       expression: >-
         request.resource.resource != 'namespaces' ||

@@ -13,7 +13,8 @@ webhooks:
       service: {name: nodemark-master, namespace: {{ quote .Release.Namespace }}, port: 443, path: /pods}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
-    # No other pod waits for the master, or fails while it is away.
+    # Pods without an FPGA skip the webhook, so they neither wait for the master nor fail while it
+    # is down.
     matchConditions:
       - name: asks-for-an-fpga
         expression: >-
@@ -24,7 +25,7 @@ webhooks:
           has(c.resources.requests) && c.resources.requests.exists(name, name.startsWith('fpga.intel.com/'))))
           {{- end }}
     failurePolicy: {{ .Values.fpga.webhook.failurePolicy }}
-    # For containers and variables that a later webhook adds.
+    # The webhook must also see containers and variables that a later webhook adds.
     reinvocationPolicy: IfNeeded
     sideEffects: None
     timeoutSeconds: 10

@@ -13,7 +13,7 @@ spec:
   selector:
     {{- include "nodemark.labels" "master" | nindent 4 }}
   ports:
-    # Not named grpc, which a service mesh would take for plain text.
+    # The port is not named grpc, because a service mesh would then treat it as plaintext.
     - {name: tls, port: 8443, targetPort: tls, protocol: TCP}
     {{- if .Values.fpga.webhook.enabled }}
     - {name: tls-fpga, port: 443, targetPort: tls-fpga, protocol: TCP}
@@ -56,7 +56,8 @@ spec:
       {{- end }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
-          # With 1, this would score as high as an anti-affinity, and could cancel it out.
+          # With a maxSkew of 1, this would score as high as the anti-affinity, and could cancel it
+          # out.
           maxSkew: 3
           whenUnsatisfiable: ScheduleAnyway
           matchLabelKeys: [pod-template-hash]
@@ -106,7 +107,7 @@ spec:
           {{- include "nodemark.probes" . | nindent 10 }}
           resources:
             {{- toYaml $master.resources | nindent 12 }}
-          # No UID, so that a platform can choose one. The image's own is 65532.
+          # No UID is set, so that a platform can choose one. The image's default is 65532.
           securityContext:
             runAsNonRoot: true
             {{- include "nodemark.unprivileged" . | nindent 12 }}

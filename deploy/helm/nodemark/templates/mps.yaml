@@ -7,7 +7,8 @@ apiVersion: apps/v1
 kind: DaemonSet
 {{ include "nodemark.metadata" (list . "nodemark-mps" "mps") }}
 spec:
-  # Clients end with their daemon, so an upgrade waits until you drain the node and delete this pod.
+  # MPS clients fail when their daemon stops, so an upgrade waits until you drain the node and
+  # delete this pod.
   updateStrategy: {type: OnDelete}
   selector:
     matchLabels:
@@ -35,7 +36,7 @@ spec:
             {{- include "nodemark.nvidiaEnv" . | indent 12 }}
           resources:
             {{- toYaml $mps.resources | nindent 12 }}
-          # It mounts a tmpfs for the clients, and sets the GPUs' compute mode.
+          # The container mounts a tmpfs for the clients, and sets the GPUs' compute mode.
           securityContext: {runAsUser: 0, privileged: true}
           volumeMounts:
             - {name: mps, mountPath: {{ print "/host" $mps.root | quote }}, mountPropagation: Bidirectional}

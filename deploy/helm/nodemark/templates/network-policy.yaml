@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled -}}
-# `nodemark admin` comes by a port-forward, and probes from the node, so no policy applies to them.
+# `nodemark admin` connects through a port-forward, and probes come from the node, so no policy
+# applies to them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}
@@ -15,7 +16,7 @@ spec:
             matchLabels:
               {{- include "nodemark.labels" "worker" | nindent 14 }}
     {{- if .Values.fpga.webhook.enabled }}
-    # From the API server, whose address no selector can name.
+    # This port is open to all, since no selector can match the API server's address.
     - ports: [{port: 9443, protocol: TCP}]
     {{- end }}
 ---

@@ -1,6 +1,7 @@
 {{- if .Values.nvidia.gpuOperator.enabled -}}
 {{- $operator := .Values.nvidia.gpuOperator -}}
-# The only process that loads NVML, so the operator evicts this pod and the worker stays.
+# This pod loads NVML in place of the worker, so the GPU Operator evicts it for a driver upgrade and
+# leaves the worker running.
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "nodemark.metadata" (list . "nodemark-nvml-helper" "nvml-helper") }}

@@ -1,6 +1,6 @@
 {{- if .Values.openshift -}}
 {{- $gpus := not (empty (include "nodemark.gpus" .)) -}}
-# For the pods on each node. The master needs none.
+# This is for the DaemonSets' pods. The master needs no SecurityContextConstraints of its own.
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
 metadata:

@@ -22,7 +22,7 @@ spec:
       expression: "oldObject != null && has(oldObject.metadata.annotations) ? oldObject.metadata.annotations : {}"
     - name: after
       expression: "has(object.metadata.annotations) ? object.metadata.annotations : {}"
-    # The optional prefix is that of any instance.
+    # The optional prefix is the name of any instance.
     - name: pattern
       expression: >-
         r'^(.+\.)?(nfd\.node\.kubernetes\.io/(feature-labels|feature-annotations|extended-resources|taints)|nodemark\.io/(workerless|taken-over))$'

@@ -7,7 +7,7 @@ annotations:
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end -}}
 {{- if .Values.pruneOnUninstall -}}
-# The master's account is gone by the time that these run.
+# The job has its own account, since the master's is already deleted when this hook runs.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -28,7 +28,7 @@ rules:
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
     verbs: [list, delete]
-  # It removes nothing while a master runs, or while the cluster is being handed back to NFD.
+  # Prune reads these because it refuses to run while a master does, or during a hand-back to NFD.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ list "nodemark-master" .Values.instance | compact | join "." | quote }}]
@@ -57,7 +57,7 @@ spec:
       serviceAccountName: nodemark-prune
       restartPolicy: Never
       {{- include "nodemark.pod" . | nindent 6 }}
-      # Every node may have a taint that this is to remove.
+      # Every node may have a taint that this job is meant to remove.
       {{- include "nodemark.placementDespiteTaints" (list "prune" (pick .Values.master "nodeSelector" "affinity")) | indent 6 }}
       containers:
         - name: prune

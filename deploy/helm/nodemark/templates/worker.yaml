@@ -4,9 +4,9 @@
 {{- $serves := and (not (empty $worker.plugins)) (not .Values.shadow) -}}
 {{- $fpgas := has "fpga" $worker.plugins -}}
 {{- $kubelet := or $worker.plugins $topology.enabled -}}
-{{- /* The kubelet takes device plugins in /var/lib/kubelet, wherever it keeps all else. */ -}}
+{{- /* Device plugins always register in /var/lib/kubelet, whatever the kubelet's --root-dir is. */ -}}
 {{- $apart := and $serves (ne (clean $worker.kubeletDir) "/var/lib/kubelet") -}}
-{{- /* All that discovery reads, for a worker that is not given the whole host. */ -}}
+{{- /* The host paths that discovery reads, for a worker that does not mount the whole host. */ -}}
 {{- $sources := dict "boot" "/boot" "lib" "/lib" "proc" "/proc" "sys" "/sys" "usr" "/usr" "os-release" "/etc/os-release" "features" "/etc/kubernetes/node-feature-discovery" -}}
 {{- if has "volumes" $worker.plugins }}{{ $_ := set $sources "dev" "/dev" }}{{ end -}}
 apiVersion: v1
@@ -80,7 +80,8 @@ spec:
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: NODEMARK_HOST_ROOT, value: /host}
             - {name: NODEMARK_STATE_DIR, value: /var/lib/nodemark}
-            # Where NVIDIA's runtime is the default, it must put no part of the driver in this pod.
+            # Where NVIDIA's runtime is the default, this keeps it from injecting the driver into
+            # this pod.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             {{- if $gpus }}
             {{- include "nodemark.nvidiaEnv" . | indent 12 }}
@@ -92,11 +93,11 @@ spec:
           resources:
             {{- toYaml $worker.resources | nindent 12 }}
           securityContext:
-            # The kubelet's folder and the state folder are root's.
+            # The kubelet's folder and the state folder belong to root.
             runAsUser: 0
             {{- if $gpus }}
-            # NVML opens the GPUs' devices and shows MIG only to such a container, and sysfs shows
-            # a vGPU only to CAP_SYS_ADMIN.
+            # NVML opens the GPUs' devices and shows MIG only to a privileged container, and sysfs
+            # shows a vGPU only to CAP_SYS_ADMIN.
             privileged: true
             readOnlyRootFilesystem: true
             {{- else }}
@@ -112,7 +113,7 @@ spec:
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
             - {name: state, mountPath: /var/lib/nodemark}
             {{- if $kubelet }}
-            # All of it, since the kubelet may make device-plugins anew.
+            # The whole folder is mounted, since the kubelet may recreate device-plugins.
             - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: {{ or $apart (not $serves) }}, mountPropagation: HostToContainer}
             {{- end }}
             {{- if $apart }}
@@ -139,7 +140,7 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {audience: nodemark, path: token}
-        # The master makes it, so on a first install this pod waits for the master.
+        # The master creates this ConfigMap, so on a first install this pod waits for the master.
         - {name: ca, configMap: {name: nodemark-ca}}
         - {name: config, configMap: {name: nodemark-worker}}
         - {name: state, hostPath: {path: /var/lib/nodemark, type: DirectoryOrCreate}}

@@ -1,10 +1,11 @@
-# `nodemark admin` mints a short-lived token for this account, and shows that to the master.
+# `nodemark admin` mints a short-lived token for this account, and presents it to the master.
 apiVersion: v1
 kind: ServiceAccount
 {{ include "nodemark.metadata" (list . "nodemark-admin" "admin") }}
 automountServiceAccountToken: false
 ---
-# No such resource is served. The master asks the API server whether a caller would be allowed it.
+# The resource `pool` does not exist. The master authorizes a caller by asking the API server
+# whether that caller may access it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "nodemark.metadata" (list . "nodemark-admin" "admin") }}
@@ -31,7 +32,7 @@ rules:
     resources: [configmaps]
     resourceNames: [nodemark-ca]
     verbs: [get]
-  # To find the leader, and to reach it from outside the cluster.
+  # These let `nodemark admin` find the leader, and reach it from outside the cluster.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get]

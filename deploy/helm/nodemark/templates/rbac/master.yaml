@@ -26,16 +26,18 @@ rules:
   - apiGroups: [fpga.intel.com]
     resources: [acceleratorfunctions, fpgaregions]
     verbs: [list, watch]
-  # Rules and NodeFeatures that go because their CRD does are unknown, not deleted.
+  # The master reads these CRDs to tell whether a rule or NodeFeature was deleted, or lost with its
+  # CRD.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [nodefeaturerules.nfd.k8s-sigs.io, nodefeatures.nfd.k8s-sigs.io]
     verbs: [list]
-  # The brake and `plan` read which labels they select on.
+  # The brake and `plan` read which labels DaemonSets select on.
   - apiGroups: [apps]
     resources: [daemonsets]
     verbs: [list, watch]
-  # About Nodes and rules in `default`, and about NodeFeatures and groups wherever they are.
+  # Events about Nodes and rules go in `default`, and those about NodeFeatures and groups in their
+  # own namespaces.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -45,7 +47,7 @@ rules:
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
-  # The public keys of tokens, so that forged ones cost no review.
+  # With the public keys that sign tokens, the master rejects a forged token without a TokenReview.
   - nonResourceURLs: [/openid/v1/jwks]
     verbs: [get]
   {{- if not .Values.shadow }}
@@ -53,18 +55,19 @@ rules:
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
-  # To collect the objects of deleted Nodes.
+  # The master garbage-collects the NodeFeatures of deleted Nodes.
   - apiGroups: [nfd.k8s-sigs.io]
     resources: [nodefeatures]
     verbs: [delete]
   - apiGroups: [nfd.k8s-sigs.io]
     resources: [nodefeaturegroups/status]
     verbs: [patch]
-  # `delete` collects those of deleted Nodes, and withdraws those that no worker keeps true.
+  # `delete` is for the objects of deleted Nodes, and for those that no worker keeps up to date.
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
     verbs: [create, patch, delete]
-  # For its caBundle. The master cannot create it, so this gives nothing while the webhook is off.
+  # The master keeps the webhook's caBundle current. It cannot create the object, so this grants
+  # nothing while the webhook is off.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [nodemark-fpga]
@@ -79,7 +82,7 @@ metadata:
     {{- include "nodemark.labels" "master" | nindent 4 }}
 {{ include "nodemark.binding" (list . "ClusterRole" "nodemark-master") }}
 ---
-# The master makes these objects by server-side apply, whose `create` RBAC can limit by name.
+# The master creates these objects by server-side apply, for which RBAC can limit `create` by name.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}

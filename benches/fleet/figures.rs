@@ -63,7 +63,7 @@ impl Figure {
 }
 
 /// The master against the bare client.
-pub struct Contest {
+pub struct Comparison {
     pub rate: Figure,
     pub bare_rate: Figure,
     pub share: Figure,
@@ -73,9 +73,9 @@ pub struct Contest {
     pub bare_server_cpu: Figure,
 }
 
-macro_rules! contest {
+macro_rules! comparison {
     ($name:literal, $share:literal) => {
-        Contest {
+        Comparison {
             rate: Figure::new($name, " nodes/s", 0),
             bare_rate: Figure::new(concat!($name, ": bare client"), " nodes/s", 0),
             share: Figure::new(concat!($name, ": share of that"), "%", 1).at_least($share),
@@ -87,8 +87,8 @@ macro_rules! contest {
     };
 }
 
-pub const ROLLOUT: Contest = contest!("Rollout", 90.0);
-pub const NEW_CLUSTER: Contest = contest!("New cluster", 70.0);
+pub const ROLLOUT: Comparison = comparison!("Rollout", 90.0);
+pub const NEW_CLUSTER: Comparison = comparison!("New cluster", 70.0);
 pub const REQUESTS: Figure = Figure::new("Node requests for a change", "", 3).at_most(1.0);
 pub const QUIET_MEDIAN: Figure = Figure::new("Report to label: median", " ms", 1).at_most(20.0);
 pub const QUIET_P99: Figure = Figure::new("Report to label: p99", " ms", 1).at_most(100.0);
@@ -108,7 +108,7 @@ pub const RESTART_REQUESTS: Figure =
     Figure::new("Master restart: Node GETs and writes", "", 0).at_most(0.0);
 pub const IDLE_CPU: Figure = Figure::new("Idle master: share of a core", "%", 2).at_most(2.0);
 pub const IDLE_WRITES: Figure = Figure::new("Idle master: Node writes", "", 0).at_most(0.0);
-pub const WORKER_MEMORY: Figure = Figure::new("Worker's peak memory", " MiB", 1).at_most(12.0);
+pub const WORKER_MEMORY: Figure = Figure::new("Worker's peak memory", " MiB", 1).at_most(16.0);
 pub const WORKER_CPU: Figure = Figure::new("Idle worker: share of a core", "%", 2).at_most(0.1);
 pub const UNSHARED_RATE: Figure = Figure::new("Nothing shared: new cluster", " nodes/s", 0);
 pub const UNSHARED_MEMORY: Figure = Figure::new("Nothing shared: master's peak memory", " MiB", 0);

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     bare::{self, Node},
-    figures::{self, Contest},
+    figures::{self, Comparison},
     harness::{Harness, System},
     machines,
     master::Master,
@@ -151,18 +151,18 @@ async fn bare_pass(harness: &Harness<'_>, nodes: &mut [Node], wanted: &[Node]) -
     before.until_now(harness, None, took)
 }
 
-fn record(harness: &mut Harness<'_>, contest: &Contest, rounds: &[Pair]) -> Result<()> {
+fn record(harness: &mut Harness<'_>, comparison: &Comparison, rounds: &[Pair]) -> Result<()> {
     let median = |of: fn(&Pair) -> f64| percentile(&rounds.iter().map(of).collect::<Vec<_>>(), 50);
     let ours = median(|(ours, _)| ours.nodes_a_second);
     let bare = median(|(_, bare)| bare.nodes_a_second);
     for (figure, value) in [
-        (contest.rate, ours),
-        (contest.bare_rate, bare),
-        (contest.share, 100.0 * ours / bare),
-        (contest.master_cpu, median(|(ours, _)| ours.master_cpu)),
-        (contest.fleet_cpu, median(|(ours, _)| ours.own_cpu)),
-        (contest.server_cpu, median(|(ours, _)| ours.server_cpu)),
-        (contest.bare_server_cpu, median(|(_, bare)| bare.server_cpu)),
+        (comparison.rate, ours),
+        (comparison.bare_rate, bare),
+        (comparison.share, 100.0 * ours / bare),
+        (comparison.master_cpu, median(|(ours, _)| ours.master_cpu)),
+        (comparison.fleet_cpu, median(|(ours, _)| ours.own_cpu)),
+        (comparison.server_cpu, median(|(ours, _)| ours.server_cpu)),
+        (comparison.bare_server_cpu, median(|(_, bare)| bare.server_cpu)),
     ] {
         harness.record(figure, value)?;
     }

@@ -12,7 +12,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// For reaching a server that is away.
+    /// The backoff for reconnecting to a server that is unreachable.
     pub const RECONNECT: Self = Self::new(Duration::from_millis(100), Duration::from_secs(5), 0.6);
 
     /// A delay is off its nominal value by up to the fraction `jitter`, and never above `cap`.
@@ -21,7 +21,7 @@ impl Backoff {
         Self { first, cap, jitter }
     }
 
-    /// The delay after a failure that followed `earlier` others in a row.
+    /// Returns the delay after a failure that followed `earlier` other consecutive failures.
     pub fn delay(&self, earlier: u32) -> Duration {
         // Capping before the jitter keeps the delays spread out once they have stopped growing.
         let ceiling = self.cap.div_f64(1.0 + self.jitter);
@@ -78,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn delays_stay_spread_out_and_under_the_cap_for_ever() {
+    fn delays_stay_spread_out_and_under_the_cap_after_many_failures() {
         fastrand::seed(1);
         for earlier in [10, 31, 32, u32::MAX] {
             let delays: Vec<_> = (0..200)

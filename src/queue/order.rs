@@ -1,13 +1,14 @@
-//! Which key is next.
+//! Decides which waiting key is processed next.
 
 use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
-/// While both lanes have keys, one in this many is taken from [`Priority::Low`].
+/// While both priorities have keys that are due, one key in this many is taken from
+/// [`Priority::Low`].
 pub(super) const LOW_PRIORITY_SHARE: u32 = 4;
 
-/// How urgent an update is. The more urgent lane compares as less.
+/// How urgent an update is. The more urgent priority compares as less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
     /// Something changed for this one key.
@@ -16,76 +17,84 @@ pub enum Priority {
     Low,
 }
 
-/// A place in a lane. Places are ordered by when they are due, then by arrival.
+/// A key's position among those of its priority. Positions are ordered by when they are due, then
+/// by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
+pub(super) struct Position {
     pub due: Instant,
-    number: u64,
+    sequence: u64,
     pub priority: Priority,
 }
 
-pub(super) struct Order<K> {
-    waiting: [BTreeMap<Ticket, K>; 2],
-    issued: u64,
-    /// Keys taken from [`Priority::High`] in a row while [`Priority::Low`] had one due.
-    overtakes: u32,
+/// The queued keys, in one ordered map for each priority.
+pub(super) struct WaitingKeys<K> {
+    by_priority: [BTreeMap<Position, K>; 2],
+    last_sequence: u64,
+    /// How many keys in a row were taken from [`Priority::High`] while [`Priority::Low`] had one
+    /// due.
+    high_streak: u32,
 }
 
-impl<K> Default for Order<K> {
+impl<K> Default for WaitingKeys<K> {
     fn default() -> Self {
         Self {
-            waiting: Default::default(),
-            issued: 0,
-            overtakes: 0,
+            by_priority: Default::default(),
+            last_sequence: 0,
+            high_streak: 0,
         }
     }
 }
 
-impl<K> Order<K> {
-    pub fn push(&mut self, key: K, priority: Priority, due: Instant) -> Ticket {
-        self.issued += 1;
+impl<K> WaitingKeys<K> {
+    /// Gives `key` a new position, behind the keys that are due no later.
+    pub fn push(&mut self, key: K, priority: Priority, due: Instant) -> Position {
+        self.last_sequence += 1;
         self.put_back(
             key,
-            Ticket {
+            Position {
                 due,
-                number: self.issued,
+                sequence: self.last_sequence,
                 priority,
             },
             priority,
         )
     }
 
-    /// Gives `key` the place that `ticket` had, in `lane`.
-    pub fn put_back(&mut self, key: K, ticket: Ticket, priority: Priority) -> Ticket {
-        let ticket = Ticket { priority, ..ticket };
-        self.waiting[priority as usize].insert(ticket, key);
-        ticket
+    /// Inserts `key` among the keys of `priority`, with the due time and sequence of `position`.
+    pub fn put_back(&mut self, key: K, position: Position, priority: Priority) -> Position {
+        let position = Position {
+            priority,
+            ..position
+        };
+        self.by_priority[priority as usize].insert(position, key);
+        position
     }
 
     /// Moves `key` to the end of [`Priority::High`], but no earlier than it was due.
-    pub fn promote(&mut self, key: K, ticket: Ticket) -> Ticket {
-        self.remove(ticket);
-        self.push(key, Priority::High, ticket.due.max(Instant::now()))
+    pub fn promote(&mut self, key: K, position: Position) -> Position {
+        self.remove(position);
+        self.push(key, Priority::High, position.due.max(Instant::now()))
     }
 
-    pub fn remove(&mut self, ticket: Ticket) {
-        self.waiting[ticket.priority as usize].remove(&ticket);
+    pub fn remove(&mut self, position: Position) {
+        self.by_priority[position.priority as usize].remove(&position);
     }
 
-    pub fn pop(&mut self, now: Instant) -> Option<(K, Ticket)> {
+    /// Removes and returns the next key that is due at `now`.
+    pub fn pop(&mut self, now: Instant) -> Option<(K, Position)> {
         let ready = |priority| self.first_due(priority).is_some_and(|due| due <= now);
-        let (priority, overtakes) = match (ready(Priority::High), ready(Priority::Low)) {
+        let (priority, high_streak) = match (ready(Priority::High), ready(Priority::Low)) {
             (false, false) => return None,
             (true, false) => (Priority::High, 0),
-            (true, true) if self.overtakes + 1 < LOW_PRIORITY_SHARE => {
-                (Priority::High, self.overtakes + 1)
+            (true, true) if self.high_streak + 1 < LOW_PRIORITY_SHARE => {
+                (Priority::High, self.high_streak + 1)
             }
             (_, true) => (Priority::Low, 0),
         };
-        self.overtakes = overtakes;
-        self.waiting[priority as usize]
+        self.high_streak = high_streak;
+        self.by_priority[priority as usize]
             .pop_first()
-            .map(|(ticket, key)| (key, ticket))
+            .map(|(position, key)| (key, position))
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -96,8 +105,8 @@ impl<K> Order<K> {
     }
 
     fn first_due(&self, priority: Priority) -> Option<Instant> {
-        self.waiting[priority as usize]
+        self.by_priority[priority as usize]
             .first_key_value()
-            .map(|(ticket, _)| ticket.due)
+            .map(|(position, _)| position.due)
     }
 }

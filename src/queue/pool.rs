@@ -6,34 +6,37 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Claim, Queue, QueueKey, RateLimiter, RetryDecision, UpdateResult};
+use super::{InFlightKey, Queue, QueueKey, RateLimiter, RetryDecision, UpdateResult};
 
-/// The work behind a key.
+/// Does the work for the keys of a [`Pool`].
 pub trait Handler<K>: Send + Sync + 'static {
-    /// Brings `key` up to date, asking `turn` before each write.
+    /// Brings `key` up to date. It must call [`WriteThrottle::before_write`] before each write.
     fn update(
         &self,
         key: &K,
         throttle: &WriteThrottle,
     ) -> impl Future<Output = UpdateResult> + Send;
 
-    /// Hears how an update went, for logs and metrics.
-    fn finished(&self, key: &K, run: &FinishedUpdate);
+    /// Is called after each update, for logs and metrics.
+    fn finished(&self, key: &K, update: &FinishedUpdate);
 }
 
-/// One update, after the fact.
+/// The timing and the result of an update that has ended.
 #[derive(Debug)]
 pub struct FinishedUpdate {
+    /// How long the key was due before its update started.
     pub waited: Duration,
     pub took: Duration,
     pub outcome: UpdateResult,
+    /// What the queue did about the error, if the update failed.
     pub verdict: Option<RetryDecision>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct State {
+struct PoolState {
     running: bool,
     size: NonZeroUsize,
+    /// The number of updates that are running.
     busy: usize,
 }
 
@@ -43,7 +46,7 @@ pub struct Stopped;
 
 /// Paces an update's writes.
 pub struct WriteThrottle {
-    state: watch::Sender<State>,
+    state: watch::Sender<PoolState>,
     rate: RateLimiter,
 }
 
@@ -59,9 +62,9 @@ impl WriteThrottle {
     }
 }
 
-/// A resizable pool of updaters. It is made stopped.
+/// A resizable pool of updaters. It runs nothing until [`Self::start`] is called.
 pub struct Pool {
-    state: watch::Sender<State>,
+    state: watch::Sender<PoolState>,
     _dispatcher: AbortOnDropHandle<()>,
 }
 
@@ -72,7 +75,7 @@ impl Pool {
         size: NonZeroUsize,
         rate: RateLimiter,
     ) -> Self {
-        let state = watch::Sender::new(State {
+        let state = watch::Sender::new(PoolState {
             running: false,
             size,
             busy: 0,
@@ -88,7 +91,7 @@ impl Pool {
         }
     }
 
-    /// Does nothing if the pool is running.
+    /// Starts running updates, unless the pool is running already.
     pub fn start(&self) {
         self.state.send_modify(|state| state.running = true);
     }
@@ -97,7 +100,7 @@ impl Pool {
     /// that have begun are finished; updates that still wait for the rate limit go back in the queue.
     pub async fn stop(&self) {
         self.state.send_modify(|state| state.running = false);
-        // The sender is ours, so the wait cannot fail.
+        // The wait cannot fail, because `self` holds the sender.
         let _ = self
             .state
             .subscribe()
@@ -105,7 +108,8 @@ impl Pool {
             .await;
     }
 
-    /// Shrinking interrupts nothing: no update starts until fewer than `size` are running.
+    /// Sets how many updates may run at once. Shrinking interrupts none of them: no new update
+    /// starts until fewer than `size` are running.
     pub fn resize(&self, size: NonZeroUsize) {
         self.state.send_modify(|state| state.size = size);
     }
@@ -115,57 +119,64 @@ impl Pool {
     }
 }
 
+/// Takes keys from the queue whenever the pool has room, and spawns an update for each.
 async fn dispatch<K: QueueKey>(
     queue: Arc<Queue<K>>,
     handler: Arc<impl Handler<K>>,
     throttle: Arc<WriteThrottle>,
 ) {
-    let has_room = |state: &State| state.running && state.busy < state.size.get();
+    let has_room = |state: &PoolState| state.running && state.busy < state.size.get();
     let mut changes = throttle.state.subscribe();
     while changes.wait_for(has_room).await.is_ok() {
-        // Under the state's lock, so that `stop` cannot slip between the check and the count.
-        let mut claim = None;
+        // The key is taken under the state's lock, so that `stop` cannot return between the check
+        // for room and the increment of `busy`.
+        let mut taken = None;
         let mut empty = false;
         throttle.state.send_if_modified(|state| {
             if has_room(state) {
-                claim = queue.take();
-                empty = claim.is_none();
+                taken = queue.take();
+                empty = taken.is_none();
                 state.busy += usize::from(!empty);
             }
             false
         });
-        if let Some(claim) = claim {
-            tokio::spawn(run(claim, queue.clone(), handler.clone(), throttle.clone()));
+        if let Some(taken) = taken {
+            tokio::spawn(run_update(
+                taken,
+                queue.clone(),
+                handler.clone(),
+                throttle.clone(),
+            ));
         } else if empty {
-            queue.refilled().await;
+            queue.wait_for_key().await;
         }
     }
 }
 
-/// Frees an updater's place however its task ends.
-struct Busy<'a>(&'a WriteThrottle);
+/// Decrements [`PoolState::busy`] however an update's task ends.
+struct BusyGuard<'a>(&'a WriteThrottle);
 
-impl Drop for Busy<'_> {
+impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
         self.0.state.send_modify(|state| state.busy -= 1);
     }
 }
 
-async fn run<K: QueueKey>(
-    claim: Claim<K>,
+async fn run_update<K: QueueKey>(
+    taken: InFlightKey<K>,
     queue: Arc<Queue<K>>,
     handler: Arc<impl Handler<K>>,
     throttle: Arc<WriteThrottle>,
 ) {
-    let _busy = Busy(&throttle);
-    let (key, waited, started) = (claim.key.clone(), claim.waited, Instant::now());
+    let _busy = BusyGuard(&throttle);
+    let (key, waited, started) = (taken.key.clone(), taken.waited, Instant::now());
     let update = AssertUnwindSafe(async { handler.update(&key, &throttle).await });
     let outcome = update.catch_unwind().await.unwrap_or_else(|_| {
         UpdateResult::error(
             "the update panicked, which is a bug in nodemark; the master's log says where",
         )
     });
-    let verdict = queue.finish(claim, &outcome);
+    let verdict = queue.finish(taken, &outcome);
     handler.finished(
         &key,
         &FinishedUpdate {

@@ -21,19 +21,20 @@ impl Clock for TokioClock {
     }
 }
 
-/// Hands out tokens at a steady rate, first come first served. Up to a second's worth is saved up.
+/// Hands out tokens at a steady rate, first come first served. The burst is one second's worth.
 pub struct RateLimiter {
     bucket: Option<
         governor::RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>,
     >,
-    /// Governor does not queue those who wait. Tokio's mutex does.
-    line: Mutex<()>,
+    /// Makes waiting fair: governor does not queue its callers, but tokio's mutex does.
+    waiters: Mutex<()>,
 }
 
 impl RateLimiter {
-    /// 0 is no limit.
+    /// Creates a limiter of `tokens` a second, where 0 means no limit.
     pub fn per_second(tokens: u32) -> Self {
-        // Governor counts in nanoseconds a token, and divides by that.
+        // Governor divides by the nanoseconds per token, so the rate is capped to keep that above
+        // 0.
         let bucket = NonZeroU32::new(tokens.min(1_000_000)).map(|tokens| {
             governor::RateLimiter::direct_with_clock(
                 Quota::per_second(tokens),
@@ -42,14 +43,14 @@ impl RateLimiter {
         });
         Self {
             bucket,
-            line: Mutex::new(()),
+            waiters: Mutex::new(()),
         }
     }
 
-    /// Waits for a token. Giving up the wait spends none.
+    /// Waits for a token. Dropping the future consumes none.
     pub async fn take(&self) {
         let Some(bucket) = &self.bucket else { return };
-        let _first_in_line = self.line.lock().await;
+        let _first_waiter = self.waiters.lock().await;
         while let Err(empty) = bucket.check() {
             tokio::time::sleep(empty.wait_time_from(bucket.clock().now())).await;
         }

@@ -25,9 +25,9 @@ fn size(size: usize) -> NonZeroUsize {
 
 fn drain(queue: &Queue<u8>) -> Vec<u8> {
     std::iter::from_fn(|| {
-        let claim = queue.take()?;
-        let key = claim.key;
-        queue.finish(claim, &UpdateResult::Done);
+        let taken = queue.take()?;
+        let key = taken.key;
+        queue.finish(taken, &UpdateResult::Done);
         Some(key)
     })
     .collect()
@@ -44,7 +44,7 @@ async fn keys_leave_in_arrival_order_and_repeats_merge() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn news_goes_first_but_never_starves_bulk_work() {
+async fn high_priority_goes_first_but_never_starves_low_priority() {
     let queue = Queue::default();
     (10..14).for_each(|key| queue.add(key, Priority::Low));
     (0..6)
@@ -55,18 +55,18 @@ async fn news_goes_first_but_never_starves_bulk_work() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_added_while_in_hand_runs_again_but_not_at_once() {
+async fn a_key_added_while_in_flight_runs_again_but_not_concurrently() {
     let queue = Queue::default();
     queue.add(1, Priority::High);
-    let claim = queue.take().unwrap();
+    let taken = queue.take().unwrap();
     queue.add(1, Priority::High);
     assert!(queue.take().is_none());
-    queue.finish(claim, &UpdateResult::Done);
+    queue.finish(taken, &UpdateResult::Done);
     assert_eq!(drain(&queue), [1]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_interrupted_key_keeps_its_place() {
+async fn an_interrupted_key_keeps_its_position() {
     let queue = Queue::default();
     (1..=3).for_each(|key| queue.add(key, Priority::High));
     let (first, second) = (queue.take().unwrap(), queue.take().unwrap());
@@ -76,7 +76,7 @@ async fn an_interrupted_key_keeps_its_place() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_deferred_key_keeps_its_place_and_its_failure() {
+async fn a_deferred_key_keeps_its_position_and_its_failure() {
     let queue = Queue::default();
     queue.add(1, Priority::High);
     for _ in 0..=RETRIES {
@@ -85,8 +85,8 @@ async fn a_deferred_key_keeps_its_place_and_its_failure() {
     }
     queue.requeue_failed();
     (2..=3).for_each(|key| queue.add(key, Priority::Low));
-    while let Some(claim) = queue.take() {
-        queue.finish(claim, &UpdateResult::Deferred);
+    while let Some(taken) = queue.take() {
+        queue.finish(taken, &UpdateResult::Deferred);
     }
     assert_eq!((queue.counts().queued, queue.counts().failed), (3, 1));
     queue.add(3, Priority::Low);
@@ -101,13 +101,13 @@ async fn a_stale_key_waits_to_be_woken_and_spends_no_retry() {
     let queue = Queue::default();
     queue.add(1, Priority::High);
     for round in 0..20 {
-        let claim = queue.take().unwrap();
+        let taken = queue.take().unwrap();
         // The newer input may come before or after the refusal.
         if round % 2 == 0 {
             queue.wake(&1);
-            assert_eq!(queue.finish(claim, &UpdateResult::Stale), None);
+            assert_eq!(queue.finish(taken, &UpdateResult::Stale), None);
         } else {
-            assert_eq!(queue.finish(claim, &UpdateResult::Stale), None);
+            assert_eq!(queue.finish(taken, &UpdateResult::Stale), None);
             assert!(queue.take().is_none());
             queue.wake(&1);
         }
@@ -119,7 +119,7 @@ async fn a_stale_key_waits_to_be_woken_and_spends_no_retry() {
 
 /// What one scripted update does, after taking this many milliseconds.
 #[derive(Clone, Debug)]
-enum Step {
+enum ScriptedUpdate {
     End(u64, UpdateResult),
     Write(u64),
     Panic(u64),
@@ -127,13 +127,13 @@ enum Step {
 
 /// A handler that follows a script, and the model that it checks the pool against.
 #[derive(Default)]
-struct Scripted(Mutex<Model>);
+struct Scripted(Mutex<PoolModel>);
 
 #[derive(Default)]
-struct Model {
-    script: VecDeque<Step>,
-    /// Keys that were added since their last update began, or whose update did not end well.
-    owed: BTreeSet<u8>,
+struct PoolModel {
+    script: VecDeque<ScriptedUpdate>,
+    /// Keys that need an update: they were added since their last one began, or it did not succeed.
+    dirty: BTreeSet<u8>,
     failed: BTreeSet<u8>,
     errors: BTreeMap<u8, u32>,
     in_flight: BTreeSet<u8>,
@@ -141,14 +141,14 @@ struct Model {
     stopped: bool,
     starts: Vec<(u8, Instant)>,
     writes: Vec<Instant>,
-    /// Kept, not asserted, because the pool would swallow the panic.
+    /// Broken guarantees. They are collected because the pool would catch an assertion's panic.
     violations: Vec<String>,
 }
 
-impl Model {
-    fn check(&mut self, holds: bool, promise: &str, key: u8) {
+impl PoolModel {
+    fn check(&mut self, holds: bool, guarantee: &str, key: u8) {
         if !holds {
-            self.violations.push(format!("key {key}: {promise}"));
+            self.violations.push(format!("key {key}: {guarantee}"));
         }
     }
 }
@@ -157,9 +157,9 @@ impl Handler<u8> for Scripted {
     async fn update(&self, &key: &u8, throttle: &WriteThrottle) -> UpdateResult {
         let step = {
             let model = &mut *self.0.lock();
-            let (alone, owed) = (model.in_flight.insert(key), model.owed.remove(&key));
-            model.check(alone, "one pair of hands", key);
-            model.check(owed, "no run without a reason", key);
+            let (alone, dirty) = (model.in_flight.insert(key), model.dirty.remove(&key));
+            model.check(alone, "one update per key at a time", key);
+            model.check(dirty, "no run without a reason", key);
             model.check(!model.stopped, "nothing starts after a stop", key);
             model.check(
                 model.in_flight.len() <= model.size,
@@ -170,14 +170,16 @@ impl Handler<u8> for Scripted {
             model
                 .script
                 .pop_front()
-                .unwrap_or(Step::End(0, UpdateResult::Done))
+                .unwrap_or(ScriptedUpdate::End(0, UpdateResult::Done))
         };
-        let (Step::End(time, _) | Step::Write(time) | Step::Panic(time)) = step;
+        let (ScriptedUpdate::End(time, _)
+        | ScriptedUpdate::Write(time)
+        | ScriptedUpdate::Panic(time)) = step;
         sleep(Duration::from_millis(time)).await;
         match step {
-            Step::End(_, outcome) => outcome,
-            Step::Panic(_) => std::panic::resume_unwind(Box::new(())),
-            Step::Write(_) => {
+            ScriptedUpdate::End(_, outcome) => outcome,
+            ScriptedUpdate::Panic(_) => std::panic::resume_unwind(Box::new(())),
+            ScriptedUpdate::Write(_) => {
                 if throttle.before_write().await.is_err() {
                     return UpdateResult::Interrupted;
                 }
@@ -213,24 +215,25 @@ impl Handler<u8> for Scripted {
                     key,
                 );
                 model.errors.insert(key, errors + u32::from(error));
-                model.owed.insert(key);
+                model.dirty.insert(key);
             }
         }
     }
 }
 
-struct Rig {
+/// A running pool with a scripted handler.
+struct PoolFixture {
     queue: Arc<Queue<u8>>,
     handler: Arc<Scripted>,
     pool: Pool,
 }
 
-impl Rig {
-    fn new(updaters: usize, rate: u32, script: impl IntoIterator<Item = Step>) -> Self {
-        let model = Model {
+impl PoolFixture {
+    fn new(updaters: usize, rate: u32, script: impl IntoIterator<Item = ScriptedUpdate>) -> Self {
+        let model = PoolModel {
             script: script.into_iter().collect(),
             size: updaters,
-            ..Model::default()
+            ..PoolModel::default()
         };
         let (queue, handler) = (
             Arc::<Queue<u8>>::default(),
@@ -251,11 +254,11 @@ impl Rig {
     }
 
     fn add(&self, key: u8, priority: Priority) {
-        self.model().owed.insert(key);
+        self.model().dirty.insert(key);
         self.queue.add(key, priority);
     }
 
-    fn model(&self) -> parking_lot::MutexGuard<'_, Model> {
+    fn model(&self) -> parking_lot::MutexGuard<'_, PoolModel> {
         self.handler.0.lock()
     }
 
@@ -273,74 +276,83 @@ impl Rig {
 
 #[tokio::test(start_paused = true)]
 async fn six_tries_in_about_six_seconds_then_failed_until_a_success() {
-    let rig = Rig::new(1, 0, vec![Step::End(0, error(None)); 6]);
-    rig.add(1, Priority::High);
-    rig.settle().await;
-    assert_eq!(rig.model().starts.len(), 6);
+    let fixture = PoolFixture::new(1, 0, vec![ScriptedUpdate::End(0, error(None)); 6]);
+    fixture.add(1, Priority::High);
+    fixture.settle().await;
+    assert_eq!(fixture.model().starts.len(), 6);
     assert!(
-        (4.9..7.5).contains(&rig.span_of_starts()),
+        (4.9..7.5).contains(&fixture.span_of_starts()),
         "{}",
-        rig.span_of_starts()
+        fixture.span_of_starts()
     );
     let failed = KeyStatus {
         failed: true,
         error: Some("refused".into()),
         ..KeyStatus::default()
     };
-    assert_eq!(rig.queue.key_status(&1), failed);
+    assert_eq!(fixture.queue.key_status(&1), failed);
 
-    rig.model().owed.insert(1);
-    assert_eq!(rig.queue.requeue_failed(), 1);
+    fixture.model().dirty.insert(1);
+    assert_eq!(fixture.queue.requeue_failed(), 1);
     assert_eq!(
-        rig.queue.counts(),
+        fixture.queue.counts(),
         QueueCounts {
             queued: 1,
             in_flight: 0,
             failed: 1
         }
     );
-    rig.settle().await;
-    assert_eq!(rig.queue.counts(), QueueCounts::default());
+    fixture.settle().await;
+    assert_eq!(fixture.queue.counts(), QueueCounts::default());
 }
 
 #[tokio::test(start_paused = true)]
-async fn retry_after_is_obeyed_even_when_news_comes() {
-    let rig = Rig::new(1, 0, [Step::End(0, error(Some(Duration::from_secs(20))))]);
-    rig.add(1, Priority::Low);
+async fn retry_after_is_honoured_even_when_the_key_is_added_at_high_priority() {
+    let fixture = PoolFixture::new(
+        1,
+        0,
+        [ScriptedUpdate::End(0, error(Some(Duration::from_secs(20))))],
+    );
+    fixture.add(1, Priority::Low);
     sleep(Duration::from_secs(1)).await;
-    rig.add(1, Priority::High);
-    rig.settle().await;
+    fixture.add(1, Priority::High);
+    fixture.settle().await;
     assert!(
-        (20.0..21.0).contains(&rig.span_of_starts()),
+        (20.0..21.0).contains(&fixture.span_of_starts()),
         "{}",
-        rig.span_of_starts()
+        fixture.span_of_starts()
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_costs_only_that_update() {
-    let rig = Rig::new(1, 0, [Step::Panic(0)]);
-    (1..=2).for_each(|key| rig.add(key, Priority::High));
-    rig.settle().await;
+    let fixture = PoolFixture::new(1, 0, [ScriptedUpdate::Panic(0)]);
+    (1..=2).for_each(|key| fixture.add(key, Priority::High));
+    fixture.settle().await;
     assert_eq!(
-        rig.model()
+        fixture
+            .model()
             .starts
             .iter()
             .map(|start| start.0)
             .collect::<Vec<_>>(),
         [1, 2, 1]
     );
-    assert_eq!(rig.queue.counts(), QueueCounts::default());
+    assert_eq!(fixture.queue.counts(), QueueCounts::default());
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_rate_is_spent_on_writes_alone() {
-    let idle = vec![Step::End(0, UpdateResult::Done); 100];
-    let rig = Rig::new(4, 10, idle.into_iter().chain(vec![Step::Write(0); 30]));
+    let idle = vec![ScriptedUpdate::End(0, UpdateResult::Done); 100];
+    let fixture = PoolFixture::new(
+        4,
+        10,
+        idle.into_iter().chain(vec![ScriptedUpdate::Write(0); 30]),
+    );
     let start = Instant::now();
-    (0..130).for_each(|key| rig.add(key, Priority::High));
-    rig.settle().await;
-    let seconds: Vec<_> = rig
+    (0..130).for_each(|key| fixture.add(key, Priority::High));
+    fixture.settle().await;
+    let seconds: Vec<_> = fixture
         .model()
         .writes
         .iter()
@@ -355,104 +367,104 @@ async fn the_rate_is_spent_on_writes_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn stop_does_not_wait_for_the_rate_limit() {
-    let rig = Rig::new(10, 1, vec![Step::Write(0); 20]);
-    (0..10).for_each(|key| rig.add(key, Priority::High));
+    let fixture = PoolFixture::new(10, 1, vec![ScriptedUpdate::Write(0); 20]);
+    (0..10).for_each(|key| fixture.add(key, Priority::High));
     sleep(10 * MILLISECOND).await;
     let start = Instant::now();
-    rig.pool.stop().await;
+    fixture.pool.stop().await;
     assert_eq!(start.elapsed(), Duration::ZERO);
-    rig.settle().await;
+    fixture.settle().await;
     assert_eq!(
-        (rig.model().writes.len(), rig.queue.counts().queued),
+        (fixture.model().writes.len(), fixture.queue.counts().queued),
         (1, 9)
     );
 }
 
 #[derive(Clone, Debug)]
-enum Action {
+enum PoolCommand {
     Add(u8, Priority),
     Wake(u8),
-    Sweep,
+    RequeueFailed,
     Stop,
     Start,
     Resize(usize),
     Wait(u64),
 }
 
-fn actions() -> impl Strategy<Value = Vec<Action>> {
+fn commands() -> impl Strategy<Value = Vec<PoolCommand>> {
     let priority = prop_oneof![Just(Priority::High), Just(Priority::Low)];
-    let action = prop_oneof![
-        10 => (0..6_u8, priority).prop_map(|(key, priority)| Action::Add(key, priority)),
-        2 => (0..6_u8).prop_map(Action::Wake),
-        1 => Just(Action::Sweep),
-        1 => Just(Action::Stop),
-        2 => Just(Action::Start),
-        2 => (1..5_usize).prop_map(Action::Resize),
-        5 => (0..40_u64).prop_map(Action::Wait),
-        2 => (0..8000_u64).prop_map(Action::Wait),
+    let command = prop_oneof![
+        10 => (0..6_u8, priority).prop_map(|(key, priority)| PoolCommand::Add(key, priority)),
+        2 => (0..6_u8).prop_map(PoolCommand::Wake),
+        1 => Just(PoolCommand::RequeueFailed),
+        1 => Just(PoolCommand::Stop),
+        2 => Just(PoolCommand::Start),
+        2 => (1..5_usize).prop_map(PoolCommand::Resize),
+        5 => (0..40_u64).prop_map(PoolCommand::Wait),
+        2 => (0..8000_u64).prop_map(PoolCommand::Wait),
     ];
-    prop::collection::vec(action, 0..120)
+    prop::collection::vec(command, 0..120)
 }
 
-fn script() -> impl Strategy<Value = Vec<Step>> {
+fn script() -> impl Strategy<Value = Vec<ScriptedUpdate>> {
     let time = || 0..30_u64;
     let step = prop_oneof![
-        2 => time().prop_map(Step::Write),
-        1 => time().prop_map(|time| Step::End(time, UpdateResult::Stale)),
-        8 => time().prop_map(|time| Step::End(time, error(None))),
-        1 => time().prop_map(Step::Panic),
+        2 => time().prop_map(ScriptedUpdate::Write),
+        1 => time().prop_map(|time| ScriptedUpdate::End(time, UpdateResult::Stale)),
+        8 => time().prop_map(|time| ScriptedUpdate::End(time, error(None))),
+        1 => time().prop_map(ScriptedUpdate::Panic),
     ];
     prop::collection::vec(step, 0..120)
 }
 
-async fn play(actions: Vec<Action>, script: Vec<Step>) {
+async fn run_commands(commands: Vec<PoolCommand>, script: Vec<ScriptedUpdate>) {
     fastrand::seed(7);
-    let rig = Rig::new(2, 2, script);
-    for action in actions {
-        match action {
-            Action::Add(key, priority) => rig.add(key, priority),
-            Action::Wake(key) => rig.queue.wake(&key),
-            Action::Sweep => {
-                let model = &mut *rig.model();
-                let resting = &(&model.failed - &model.in_flight) - &model.owed;
-                assert_eq!(rig.queue.requeue_failed(), resting.len());
-                model.owed.extend(resting);
+    let fixture = PoolFixture::new(2, 2, script);
+    for command in commands {
+        match command {
+            PoolCommand::Add(key, priority) => fixture.add(key, priority),
+            PoolCommand::Wake(key) => fixture.queue.wake(&key),
+            PoolCommand::RequeueFailed => {
+                let model = &mut *fixture.model();
+                let idle = &(&model.failed - &model.in_flight) - &model.dirty;
+                assert_eq!(fixture.queue.requeue_failed(), idle.len());
+                model.dirty.extend(idle);
             }
-            Action::Stop => {
-                rig.pool.stop().await;
-                let mut model = rig.model();
+            PoolCommand::Stop => {
+                fixture.pool.stop().await;
+                let mut model = fixture.model();
                 model.stopped = true;
                 assert_eq!(model.in_flight, BTreeSet::new());
                 assert_eq!(
-                    rig.queue.counts().queued,
-                    model.owed.len(),
+                    fixture.queue.counts().queued,
+                    model.dirty.len(),
                     "a stop keeps every key"
                 );
             }
-            Action::Start => {
-                rig.model().stopped = false;
-                rig.pool.start();
+            PoolCommand::Start => {
+                fixture.model().stopped = false;
+                fixture.pool.start();
             }
-            Action::Resize(updaters) => {
-                rig.model().size = updaters;
-                rig.pool.resize(size(updaters));
+            PoolCommand::Resize(updaters) => {
+                fixture.model().size = updaters;
+                fixture.pool.resize(size(updaters));
             }
-            Action::Wait(time) => {
+            PoolCommand::Wait(time) => {
                 sleep(Duration::from_millis(time)).await;
                 // Lets updates that were handed out just now begin, so that the model has seen them.
-                while rig.queue.counts().in_flight != rig.model().in_flight.len() {
+                while fixture.queue.counts().in_flight != fixture.model().in_flight.len() {
                     tokio::task::yield_now().await;
                 }
             }
         }
     }
-    rig.model().stopped = false;
-    rig.pool.start();
-    rig.settle().await;
-    let model = rig.model();
-    assert_eq!(model.owed, BTreeSet::new(), "no key is lost");
+    fixture.model().stopped = false;
+    fixture.pool.start();
+    fixture.settle().await;
+    let model = fixture.model();
+    assert_eq!(model.dirty, BTreeSet::new(), "no key is lost");
     assert_eq!(
-        rig.queue.counts(),
+        fixture.queue.counts(),
         QueueCounts {
             failed: model.failed.len(),
             ..QueueCounts::default()
@@ -464,8 +476,8 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn no_key_is_lost_and_none_is_in_two_hands(actions in actions(), script in script()) {
+    fn no_key_is_lost_and_none_is_updated_concurrently(commands in commands(), script in script()) {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        runtime.enable_time().start_paused(true).build().unwrap().block_on(play(actions, script));
+        runtime.enable_time().start_paused(true).build().unwrap().block_on(run_commands(commands, script));
     }
 }

@@ -1,10 +1,10 @@
-//! The targets for what a master is sent beside reports.
+//! The targets for a master's inputs other than feature reports.
 
 use jiff::Timestamp;
 use prost::Message;
 use serde_json::json;
 
-use super::{accepted, assert_showable, parts};
+use super::{accepted, assert_printable, parts};
 use crate::{
     api::{
         topology::Content,
@@ -13,37 +13,37 @@ use crate::{
     master::{
         cache::{WatchUpdate, bounded_gpus, devices::Devices, topology::ReportedTopology},
         fpga::{
-            mappings::{self, Entry, Mappings},
-            review::answer,
+            mappings::{self, MappingEntry, Mappings},
+            review::respond,
         },
         key::ObjectKey,
     },
 };
 
-/// The messages of one stream, as protobuf.
-pub fn notes(input: &[u8]) -> bool {
+/// Takes the messages of one worker's stream, as protobuf.
+pub fn worker_messages(input: &[u8]) -> bool {
     let (mut devices, mut topology) = (Devices::default(), ReportedTopology::default());
     let mut gpus = Vec::new();
     for message in parts(input).filter_map(|part| WorkerMessage::decode(part).ok()?.kind) {
         match message {
             Kind::DeviceHealth(health) => drop(devices.update(health, Timestamp::UNIX_EPOCH)),
-            Kind::Topology(report) => topology.update(report).iter().for_each(assert_showable),
+            Kind::Topology(report) => topology.update(report).iter().for_each(assert_printable),
             Kind::Gpus(list) => gpus = bounded_gpus(list).gpus,
             Kind::Report(_) | Kind::Token(_) => {}
         }
     }
     for (id, ailment) in devices.ailing() {
-        assert_showable(&[id, ailment].concat());
+        assert_printable(&[id, ailment].concat());
     }
     for gpu in &gpus {
-        assert_showable(&[&*gpu.uuid, &gpu.model, &gpu.ailment, &gpu.last_fault].concat());
+        assert_printable(&[&*gpu.uuid, &gpu.model, &gpu.ailment, &gpu.last_fault].concat());
     }
-    topology.warnings.iter().for_each(assert_showable);
+    topology.warnings.iter().for_each(assert_printable);
     let published = topology.zones().map(|it| Content::from(&it));
     published.is_some() && !gpus.is_empty() && devices.ailing().count() > 0
 }
 
-/// What the FPGA webhook is asked.
+/// Takes the body of a request to the FPGA webhook.
 pub fn review(input: &[u8]) -> bool {
     let spec = json!({"mode": "region", "interfaceId": "ce48", "afuId": "d842"});
     let function = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
@@ -54,12 +54,12 @@ pub fn review(input: &[u8]) -> bool {
     let mappings = Mappings::default();
     mappings.apply(
         mappings::MappingKind::Function,
-        WatchUpdate::Put(key, Entry::of_function(&function)),
+        WatchUpdate::Put(key, MappingEntry::of_function(&function)),
     );
-    let Some(reply) = accepted(answer(input, &mappings)) else {
+    let Some(reply) = accepted(respond(input, &mappings)) else {
         return false;
     };
     let denial = reply["response"]["status"]["message"].as_str();
-    denial.iter().for_each(assert_showable);
+    denial.iter().for_each(assert_printable);
     reply["response"]["patch"].is_string()
 }

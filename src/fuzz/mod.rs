@@ -1,27 +1,28 @@
-//! What the fuzzer runs; see `docs/testing.md`. It is no part of the product. It is also built for
-//! the tests, so that it is linted and stays in step with the code.
+//! The fuzz targets; see `docs/testing.md`. They are not part of the product, but are also built
+//! for the tests, so that they are linted and stay in step with the code.
 //!
-//! A target takes any bytes, panics if a promise is broken, and returns whether they were accepted.
+//! A target takes any bytes, panics if an invariant is broken, and returns whether the input was
+//! accepted as valid.
 #![allow(
     clippy::unwrap_used,
-    reason = "a panic is how a target tells of a finding"
+    reason = "a target reports a finding by panicking"
 )]
 
 mod messages;
 mod node;
 mod parsers;
 
-type Target = fn(&[u8]) -> bool;
+type FuzzTarget = fn(&[u8]) -> bool;
 
-/// Each has a valid input under its name in `fuzz/seeds`.
-const TARGETS: [(&str, Target); 20] = [
+/// The targets by name. `fuzz/seeds` has a valid input for each, in a file of that name.
+const TARGETS: [(&str, FuzzTarget); 20] = [
     ("duration", parsers::duration),
     ("fault-file", parsers::fault_file),
     ("features-d", parsers::features_d),
     ("host-files", parsers::host_files),
     ("kubelet-config", parsers::kubelet_config),
     ("master-config", parsers::master_config),
-    ("notes", messages::notes),
+    ("notes", messages::worker_messages),
     ("numa", parsers::numa),
     ("nvidia-config", parsers::nvidia_config),
     ("pattern", parsers::pattern),
@@ -41,9 +42,9 @@ const TARGETS: [(&str, Target); 20] = [
 ///
 /// # Panics
 ///
-/// If the input makes nodemark break a promise.
+/// If the input makes nodemark break an invariant.
 pub fn fuzz(input: &[u8]) {
-    static TARGET: std::sync::LazyLock<Target> = std::sync::LazyLock::new(|| {
+    static TARGET: std::sync::LazyLock<FuzzTarget> = std::sync::LazyLock::new(|| {
         let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
         let target = TARGETS.into_iter().find(|target| target.0 == name);
         target
@@ -54,21 +55,21 @@ pub fn fuzz(input: &[u8]) {
     TARGET(input);
 }
 
-/// The parts of an input that holds several things.
+/// Splits an input that holds several values at each `~`.
 fn parts(input: &[u8]) -> impl Iterator<Item = &[u8]> {
     let parts = input.split(|&byte| byte == b'~');
     parts.map(|part| part.strip_prefix(b"\n").unwrap_or(part))
 }
 
-/// What is said about an input may be put in a log or a terminal as it is.
-fn assert_showable(message: &impl ToString) {
+/// Asserts that a message about an input is safe to print to a log or a terminal as it is.
+fn assert_printable(message: &impl ToString) {
     let message = message.to_string();
     assert!(!message.contains(char::is_control), "{message:?}");
 }
 
-/// The value, after a check of the error.
+/// Returns the value of `result`, or checks that its error is printable and returns `None`.
 fn accepted<T>(result: Result<T, impl ToString>) -> Option<T> {
-    result.inspect_err(assert_showable).ok()
+    result.inspect_err(assert_printable).ok()
 }
 
 #[cfg(test)]

@@ -1,11 +1,11 @@
-//! The targets that go all the way to a Node: upload, admit, desire, diff.
+//! The targets that run the whole way to a Node: upload, admission, desired state and diff.
 
 use std::sync::LazyLock;
 
 use prost::Message;
 use serde_json::{Value, json};
 
-use super::{accepted, assert_showable, parts};
+use super::{accepted, assert_printable, parts};
 use crate::{
     api::{
         nfd::NodeFeatureRuleSpec,
@@ -23,31 +23,32 @@ use crate::{
     },
 };
 
-/// Each target varies one of these, and takes the others as they are.
+/// The seed report and rules. A target replaces one of them with its input, and keeps the other.
 const REPORT: &[u8] = include_bytes!("../../fuzz/seeds/report");
 const RULES: &[u8] = include_bytes!("../../fuzz/seeds/rules");
-/// The names of a report's sets, after its labels.
+/// The names given to the sets that follow a report's labels in the input.
 const SETS: [&str; 4] = ["local.label", "kernel.version", "cpu.cpuid", "pci.device"];
-/// What the Node's foreign items are under. It is too long for a fuzzer to hit upon.
+/// The namespace of the Node's keys that are not nodemark's. It is too long for a fuzzer to guess.
 const FOREIGN: &str = "3f9c1b7e5a2d48c6b0e4f8a1d7c3952e6b4a0f18d2c7e9b35a61c8f04d7e2b9.example";
 
-static USUAL_RULES: LazyLock<RuleSet> = LazyLock::new(|| compile(RULES).unwrap());
-static USUAL_DESIRE: LazyLock<Desired> = LazyLock::new(|| compute(REPORT, &USUAL_RULES).unwrap());
+static SEED_RULES: LazyLock<RuleSet> = LazyLock::new(|| compile(RULES).unwrap());
+static SEED_DESIRED: LazyLock<Desired> = LazyLock::new(|| compute(REPORT, &SEED_RULES).unwrap());
 
-/// The `Report` as protobuf, and its sets.
+/// Takes a `Report` as protobuf, followed by its sets.
 pub fn report(input: &[u8]) -> bool {
-    compute(input, &USUAL_RULES).map(write_to_a_node).is_some()
+    compute(input, &SEED_RULES).map(write_to_a_node).is_some()
 }
 
+/// Takes the spec of a NodeFeatureRule, as YAML.
 pub fn rules(input: &[u8]) -> bool {
     let desired = compile(input).and_then(|rules| compute(REPORT, &rules));
     desired.map(write_to_a_node).is_some()
 }
 
-/// A Node's four tracking annotations, as someone has edited them.
+/// Takes the values of a Node's four tracking annotations, as if someone had edited them.
 pub fn tracking(input: &[u8]) -> bool {
-    let (mut node, target) = (foreign_node(), target(USUAL_DESIRE.clone()));
-    settle(&mut node, &target);
+    let (mut node, target) = (foreign_node(), target(SEED_DESIRED.clone()));
+    apply_target(&mut node, &target);
     let lists = [
         "feature-labels",
         "feature-annotations",
@@ -59,28 +60,39 @@ pub fn tracking(input: &[u8]) -> bool {
             String::from_utf8_lossy(part).into();
     }
     let mut pruned = node.clone();
-    settle(&mut node, &target);
+    apply_target(&mut node, &target);
     let labels = view(&node).labels;
     let wanted = &target.desired.labels;
     assert!(wanted.iter().all(|(key, it)| labels.get(key) == Some(it)));
     prune(&mut pruned);
     let foreign = view(&foreign_node());
-    let left = view(&pruned);
-    assert!(foreign.labels.keys().all(|it| left.labels.contains_key(it)));
-    assert!(foreign.taints.iter().all(|it| left.taints.contains(it)));
-    left == foreign
+    let remaining = view(&pruned);
+    assert!(
+        foreign
+            .labels
+            .keys()
+            .all(|it| remaining.labels.contains_key(it))
+    );
+    assert!(
+        foreign
+            .taints
+            .iter()
+            .all(|it| remaining.taints.contains(it))
+    );
+    remaining == foreign
 }
 
 fn compile(input: &[u8]) -> Option<RuleSet> {
     let documents = accepted(yaml::parse("file", input))?;
     let spec = accepted(documents.first()?.decode::<NodeFeatureRuleSpec>())?;
     let rules = RuleSet::compile("object", &spec.value.rules);
-    rules.problems().for_each(|it| assert_showable(&it));
+    rules.problems().for_each(|it| assert_printable(&it));
     Some(rules)
 }
 
-/// A set as text, by its first letter: flags, attributes, or instances with `;` between them.
-/// Anything else is taken for protobuf, of which little that a fuzzer makes is valid.
+/// Encodes a set that is written as text. Its first line is `f` for flags, `a` for attributes, or
+/// `i` for instances separated by `;`. Any other input is passed on as protobuf, which a fuzzer
+/// rarely gets right.
 fn encode(part: &[u8]) -> Vec<u8> {
     let text = String::from_utf8_lossy(part);
     let pairs = |text: &str| -> Attributes {
@@ -95,6 +107,7 @@ fn encode(part: &[u8]) -> Vec<u8> {
     })
 }
 
+/// Uploads and admits the report in `input`, and computes its desired state under `rules`.
 fn compute(input: &[u8], rules: &RuleSet) -> Option<Desired> {
     let pool = SetPool::default();
     let mut parts = parts(input);
@@ -104,11 +117,11 @@ fn compute(input: &[u8], rules: &RuleSet) -> Option<Desired> {
     for encoded in &upload {
         let set = sets::decode(encoded).unwrap();
         let instances = set.instances.iter().flatten();
-        let made = set.flags.iter().flatten().count()
+        let decoded = set.flags.iter().flatten().count()
             + set.attributes.as_ref().map_or(0, Packed::len)
             + instances.map(|it| 1 + it.len()).sum::<usize>();
         let counted = sets::count_elements(encoded).unwrap();
-        assert!(made <= counted, "the limit on elements can be passed");
+        assert!(decoded <= counted, "the limit on elements can be passed");
     }
 
     let mut named = upload.iter().map(|set| v1::SetRef {
@@ -129,23 +142,23 @@ fn compute(input: &[u8], rules: &RuleSet) -> Option<Desired> {
         Err(ReportRejection::Missing(_)) => return None,
         Err(ReportRejection::Refused(reason)) => return accepted(Err(reason)),
     };
-    report.warnings.iter().for_each(assert_showable);
-    assert_showable(&report.worker_version);
+    report.warnings.iter().for_each(assert_printable);
+    assert_printable(&report.worker_version);
 
-    let said = Contribution {
+    let contribution = Contribution {
         origins: report.origins.as_deref(),
         holds: &report.holds,
         ..Contribution::new(&report.features, report.labels.attributes.as_ref())
     };
     let desired = desired::compute(
-        &[said],
+        &[contribution],
         [rules],
         &Policy::default(),
         desired::NOTHING_PRESENT,
     );
-    (desired.holds.iter()).for_each(|hold| assert_showable(&hold.reason));
-    desired.dropped.iter().for_each(assert_showable);
-    desired.errors.iter().for_each(assert_showable);
+    (desired.holds.iter()).for_each(|hold| assert_printable(&hold.reason));
+    desired.dropped.iter().for_each(assert_printable);
+    desired.errors.iter().for_each(assert_printable);
     for (key, value) in &desired.labels {
         assert_eq!(names::check_key(key).and(names::check_value(value)), Ok(()));
         let reserved = ["kubernetes.io/", "node-role.kubernetes.io/"];
@@ -176,7 +189,7 @@ fn view(node: &Value) -> NodeView {
     object.into_view()
 }
 
-/// Applies patches until there is none, which must be after at most `limit`.
+/// Applies the patches from `next`, and asserts that there are at most `limit` of them.
 fn converge(node: &mut Value, limit: usize, next: impl Fn(&NodeView) -> Option<Patch>) {
     for _ in 0..limit {
         if let Some(patch) = next(&view(node)) {
@@ -186,7 +199,7 @@ fn converge(node: &mut Value, limit: usize, next: impl Fn(&NodeView) -> Option<P
     assert_eq!(next(&view(node)), None, "it would be written without end");
 }
 
-fn settle(node: &mut Value, target: &Target) {
+fn apply_target(node: &mut Value, target: &Target) {
     converge(node, 2, |view| {
         node::diff(view, target, &Tracking::new(None))
     });
@@ -196,11 +209,12 @@ fn prune(node: &mut Value) {
     converge(node, 3, |view| node::prune(view, &Tracking::new(None)));
 }
 
-/// Whatever is written over what a Node had can be taken off again, and leaves what is foreign.
+/// Checks that `desired` can be written over a Node's earlier state and pruned again, and that the
+/// foreign keys survive both.
 fn write_to_a_node(desired: Desired) {
     let (mut node, desired) = (foreign_node(), target(desired));
-    settle(&mut node, &target(USUAL_DESIRE.clone()));
-    settle(&mut node, &desired);
+    apply_target(&mut node, &target(SEED_DESIRED.clone()));
+    apply_target(&mut node, &desired);
     let labels = view(&node).labels;
     assert!((desired.desired.labels.keys()).all(|key| labels.contains_key(key)));
     prune(&mut node);

@@ -5,11 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use data_encoding::BASE64URL_NOPAD;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use super::{accepted, assert_showable, parts};
+use super::{accepted, assert_printable, parts};
 use crate::{
     api::{
         nfd::{NodeFeature, NodeFeatureGroup},
@@ -26,7 +26,7 @@ use crate::{
     master::{
         admin::selector::LabelSelector,
         config::{MasterConfig, Overrides, Settings},
-        server::auth::token::{Jwt, Keys, Signature},
+        server::auth::token::{JwkSet, Jwt, SignatureCheck},
     },
     rules::quantity::Quantity,
     worker::{
@@ -36,7 +36,7 @@ use crate::{
     },
 };
 
-/// The input without the line end that a file has.
+/// Returns the input as text, without the final newline that a seed file has.
 fn text(input: &[u8]) -> String {
     String::from_utf8_lossy(input.strip_suffix(b"\n").unwrap_or(input)).into_owned()
 }
@@ -61,7 +61,7 @@ pub fn quantity(input: &[u8]) -> bool {
     true
 }
 
-/// A pattern, and texts to search.
+/// Takes a pattern, followed by texts to search.
 pub fn pattern(input: &[u8]) -> bool {
     let mut parts = parts(input).map(text);
     let pattern = accepted(parts.next().unwrap_or_default().parse::<Pattern>());
@@ -100,8 +100,8 @@ pub fn yaml(input: &[u8]) -> bool {
         accepted(object.decode::<serde_json::Value>());
         accepted(object.decode::<NodeFeatureGroup>());
         if let Some(decoded) = accepted(object.decode::<NodeFeature>()) {
-            decoded.unknown_keys.iter().for_each(assert_showable);
-            decoded.readings.iter().for_each(assert_showable);
+            decoded.unknown_keys.iter().for_each(assert_printable);
+            decoded.readings.iter().for_each(assert_printable);
             any = true;
         }
     }
@@ -110,7 +110,7 @@ pub fn yaml(input: &[u8]) -> bool {
 
 fn config<T: DeserializeOwned + JsonSchema>(input: &[u8]) -> Option<T> {
     let loaded = accepted(config::parse::<T>("file", input))??;
-    loaded.warnings.iter().for_each(assert_showable);
+    loaded.warnings.iter().for_each(assert_printable);
     Some(loaded.value)
 }
 
@@ -127,24 +127,24 @@ pub fn nvidia_config(input: &[u8]) -> bool {
     config::<nvidia::config::NvidiaConfig>(input).is_some()
 }
 
-/// The cluster's keys, and a token's header, claims and signature.
+/// Takes the cluster's keys, followed by a token's header, claims and signature.
 pub fn token(input: &[u8]) -> bool {
     Jwt::parse(&text(input));
     let mut parts = parts(input);
-    let keys: Keys = serde_json::from_slice(parts.next().unwrap_or_default()).unwrap_or_default();
-    let token: Vec<_> = parts.map(|part| URL_SAFE_NO_PAD.encode(part)).collect();
+    let keys: JwkSet = serde_json::from_slice(parts.next().unwrap_or_default()).unwrap_or_default();
+    let token: Vec<_> = parts.map(|part| BASE64URL_NOPAD.encode(part)).collect();
     let token = token.join(".");
     let Some(jwt) = Jwt::parse(&token) else {
         return false;
     };
-    assert_ne!(keys.verify(&jwt), Signature::Good, "nobody signed it");
+    assert_ne!(keys.verify(&jwt), SignatureCheck::Good, "nobody signed it");
     keys.are_usable() && jwt.claims.is_for("nodemark") && jwt.claims.node().is_some()
 }
 
-/// A folder of this process's own, which goes when it is dropped.
-struct Scratch(PathBuf);
+/// A temporary directory, which is removed when it is dropped.
+struct ScratchDir(PathBuf);
 
-impl Scratch {
+impl ScratchDir {
     fn new() -> Self {
         let name = format!("nodemark-fuzz-{}", std::process::id());
         let folder = std::env::temp_dir().join(name);
@@ -158,7 +158,7 @@ impl Scratch {
         fs::write(path, content).unwrap();
     }
 
-    /// Scans it as a machine, and returns how many labels it gets.
+    /// Runs discovery with this directory as the host's root, and returns the number of labels.
     fn scan(&self, sources: &[&str]) -> usize {
         let host = Host {
             root: self.0.clone(),
@@ -168,7 +168,7 @@ impl Scratch {
         let mut config = WorkerConfig::default();
         config.core.feature_sources = sources.iter().map(|&name| name.into()).collect();
         let report = discovery::scan_with(&host, &config, Vec::new());
-        report.warnings.iter().for_each(assert_showable);
+        report.warnings.iter().for_each(assert_printable);
         for (key, value) in &report.labels {
             assert_eq!(names::check_key(key).and(names::check_value(value)), Ok(()));
         }
@@ -181,15 +181,15 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.0);
     }
 }
 
-/// A feature file, and a file of custom rules.
+/// Takes a feature file, followed by a file of custom rules.
 pub fn features_d(input: &[u8]) -> bool {
-    let scratch = Scratch::new();
+    let scratch = ScratchDir::new();
     for (path, content) in ["features.d/file", "custom.d/file"]
         .iter()
         .zip(parts(input))
@@ -199,6 +199,7 @@ pub fn features_d(input: &[u8]) -> bool {
     scratch.scan(&["local", "custom"]) > 0
 }
 
+/// Takes the contents of the host files that are listed below, in order.
 pub fn host_files(input: &[u8]) -> bool {
     let paths = [
         "usr/src/linux/.config",
@@ -214,13 +215,14 @@ pub fn host_files(input: &[u8]) -> bool {
         "sys/bus/pci/devices/0/subsystem_device",
         "proc/config.gz",
     ];
-    let scratch = Scratch::new();
+    let scratch = ScratchDir::new();
     for (path, content) in paths.iter().zip(parts(input)) {
         scratch.write(path, content);
     }
     scratch.scan(&["kernel", "memory", "pci", "system"]) > 0
 }
 
+/// Takes the contents of the sysfs files of one NUMA node.
 pub fn numa(input: &[u8]) -> bool {
     let names = [
         "cpulist",
@@ -228,7 +230,7 @@ pub fn numa(input: &[u8]) -> bool {
         "distance",
         "hugepages/hugepages-2048kB/nr_hugepages",
     ];
-    let scratch = Scratch::new();
+    let scratch = ScratchDir::new();
     for (name, content) in names.iter().zip(parts(input)) {
         scratch.write(format!("sys/devices/system/node/node0/{name}"), content);
     }
@@ -236,7 +238,7 @@ pub fn numa(input: &[u8]) -> bool {
 }
 
 pub fn fault_file(input: &[u8]) -> bool {
-    let scratch = Scratch::new();
+    let scratch = ScratchDir::new();
     let file = FaultFile::new(&scratch.0);
     scratch.write(file.path(), input);
     let Ok(faults) = file.read() else {

@@ -1,4 +1,4 @@
-//! Tells of a problem once: in the log, and as an Event on the object that has it.
+//! Reports each problem once: in the log, and as an Event on the object that has it.
 
 use std::{collections::HashSet, fmt::Write as _};
 
@@ -26,13 +26,14 @@ use crate::{
     text,
 };
 
-/// Events past this many waiting are dropped; the log and `admin status` still have them.
+/// How many Events may wait to be sent. Any more are dropped, but the log and `admin status` still
+/// show their problems.
 const BACKLOG: usize = 256;
 const EVENTS_PER_SECOND: u32 = 10;
-/// Past this many problems, all are forgotten and may be told again.
+/// How many problems are remembered. At this number all are forgotten, and may be reported again.
 const MAX_REMEMBERED: usize = 50_000;
 
-/// One generation of an object.
+/// The object that an Event is about, at one generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EventSubject {
     pub key: ObjectKey,
@@ -73,14 +74,17 @@ pub enum Severity {
     Warning,
 }
 
+/// Records Events during one term as leader, without repeats.
 pub struct Events {
-    told: Mutex<HashSet<Digest>>,
+    /// The digests of the problems that have been reported.
+    reported: Mutex<HashSet<Digest>>,
     outbox: mpsc::Sender<Event>,
     log_only: bool,
 }
 
 impl Events {
-    /// The future sends the Events, unless they are only for the log.
+    /// Returns the recorder, and a future that sends its Events and must be spawned. With
+    /// `log_only`, problems are logged but no Event is sent.
     pub fn new(
         client: Client,
         held_lease: HeldLease,
@@ -89,7 +93,7 @@ impl Events {
         let (outbox, waiting) = mpsc::channel(BACKLOG);
         (
             Self {
-                told: Mutex::default(),
+                reported: Mutex::default(),
                 outbox,
                 log_only,
             },
@@ -97,20 +101,21 @@ impl Events {
         )
     }
 
-    /// Whether `problem` has not come up before.
+    /// Remembers `problem`, and returns whether this is the first time that it has come up.
     pub fn is_new(&self, problem: &str) -> bool {
-        let mut told = self.told.lock();
-        if told.len() >= MAX_REMEMBERED {
-            told.clear();
+        let mut reported = self.reported.lock();
+        if reported.len() >= MAX_REMEMBERED {
+            reported.clear();
         }
-        told.insert(sets::digest(problem.as_bytes()))
+        reported.insert(sets::digest(problem.as_bytes()))
     }
 
+    /// As [`Self::record_once`], for a warning.
     pub fn warn_once(&self, subject: &EventSubject, reason: &str, topic: &str, message: &str) {
-        self.tell_once(subject, Severity::Warning, reason, topic, message);
+        self.record_once(subject, Severity::Warning, reason, topic, message);
     }
 
-    /// Tells of the mistakes that `rules` have whatever the node.
+    /// Warns of the errors in `rules` that do not depend on any node.
     pub fn warn_of_problems(&self, subject: &EventSubject, rules: &RuleSet) {
         for error in rules.problems() {
             self.warn_of_rule(subject, &error);
@@ -122,7 +127,7 @@ impl Events {
         self.warn_once(subject, "RuleError", &error.rule, &message);
     }
 
-    /// `error` is why the object cannot be decoded, if it cannot.
+    /// Warns that the object cannot be decoded, if there is an `error`.
     pub fn warn_if_unreadable(&self, subject: &EventSubject, error: Option<&String>) {
         if let Some(error) = error {
             let message = format!("the object cannot be read: {error}");
@@ -130,8 +135,9 @@ impl Events {
         }
     }
 
-    /// Does nothing if this generation of `subject` has had an Event about `topic`.
-    pub fn tell_once(
+    /// Logs `message` and records it as an Event, unless this generation of `subject` already has
+    /// one with this `reason` and `topic`. The topic only tells problems apart, and is not shown.
+    pub fn record_once(
         &self,
         subject: &EventSubject,
         severity: Severity,
@@ -154,7 +160,8 @@ impl Events {
         if self.log_only {
             return;
         }
-        // The name follows from the problem, so a restarted master finds that it has told already.
+        // The Event's name is derived from the problem, so that after a restart the create
+        // conflicts instead of adding a duplicate.
         let mut name = subject
             .key
             .name
@@ -203,7 +210,7 @@ async fn send(client: Client, held_lease: HeldLease, mut waiting: mpsc::Receiver
     let rate = RateLimiter::per_second(EVENTS_PER_SECOND);
     while let Some(event) = waiting.recv().await {
         rate.take().await;
-        // The API server takes Events about cluster-wide objects only in this namespace.
+        // The API server accepts Events about cluster-scoped objects only in namespace `default`.
         let namespace = event.metadata.namespace.as_deref().unwrap_or("default");
         let api = Api::namespaced(client.clone(), namespace);
         let params = PostParams::default();

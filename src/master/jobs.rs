@@ -1,4 +1,4 @@
-//! The work of one term as leader.
+//! The work queue of one term as leader.
 
 use std::{fmt, sync::Arc};
 
@@ -7,14 +7,15 @@ use tokio::sync::Notify;
 use super::key::ObjectKey;
 use crate::queue::{Priority, Queue};
 
-/// What is queued. Everything that the pool writes is one of these, so a pause, the rate limit and
-/// the retries hold for all.
+/// A key of the work queue. Every write of the pool belongs to a job, so the pause, the rate limit
+/// and the retries apply to all of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Job {
+    /// The Node of this name.
     Node(String),
     /// The status of a NodeFeatureGroup.
     Group(ObjectKey),
-    /// A NodeFeature whose Node may be gone.
+    /// A NodeFeature to garbage-collect if its Node is gone.
     Collect(ObjectKey),
     /// The NodeResourceTopology of this name.
     Topology(String),
@@ -31,10 +32,12 @@ impl fmt::Display for Job {
     }
 }
 
+/// A handle for queueing jobs.
 #[derive(Clone, Default)]
 pub struct Jobs {
     pub queue: Arc<Queue<Job>>,
-    /// Every group is computed from every node, so changes are gathered before groups are queued.
+    /// Signals that the NodeFeatureGroups need updating. Every group depends on every node, so
+    /// changes are batched before the groups are queued.
     pub groups_outdated: Arc<Notify>,
 }
 
@@ -43,13 +46,13 @@ impl Jobs {
         self.queue.add(job, priority);
     }
 
-    /// Queues the node and the groups. To be called after the store has the change.
+    /// Queues the node, and marks the groups as outdated. Call this after the store has the change.
     pub fn inputs_changed(&self, node: String, priority: Priority) {
         self.add(Job::Node(node), priority);
         self.groups_outdated.notify_one();
     }
 
-    /// Queues `nodes` in name order, behind urgent work. Returns how many they are.
+    /// Queues `nodes` in name order at low priority, and returns their number.
     pub fn all_changed(&self, mut nodes: Vec<String>) -> usize {
         nodes.sort_unstable();
         let count = nodes.len();

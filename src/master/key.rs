@@ -4,11 +4,12 @@ use std::fmt;
 
 use kube::api::ObjectMeta;
 
-/// Ordered by name, then namespace, which is the order in which objects apply.
+/// An object's name and namespace. Keys sort by name first, which is the order in which objects
+/// apply.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectKey {
     pub name: String,
-    /// Empty for a cluster-wide object.
+    /// Empty for a cluster-scoped object.
     pub namespace: String,
 }
 
@@ -21,7 +22,7 @@ impl From<&ObjectMeta> for ObjectKey {
     }
 }
 
-/// From `name` or `namespace/name`.
+/// Parses `name` or `namespace/name`.
 impl From<&str> for ObjectKey {
     fn from(written: &str) -> Self {
         let (namespace, name) = written.split_once('/').unwrap_or(("", written));

@@ -10,7 +10,6 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::guards::startup_taint::Awaited;
 use crate::{
     api::v1::Status,
     ops::http::{self, register},
@@ -21,6 +20,7 @@ use crate::{
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 type Gauges = Family<[(&'static str, &'static str); 1], Gauge>;
 
+/// Handles to the master's metrics. Their help texts in [`Self::new`] say what each measures.
 pub struct MasterMetrics {
     pub queue_wait: Histogram,
     pub update_duration: Histogram,
@@ -40,15 +40,15 @@ pub struct MasterMetrics {
     held_nodes: Gauges,
     startup_nodes: Gauges,
     startup_oldest: Gauges,
-    /// In the order of [`FROM_STATUS`].
+    /// One gauge for each entry of [`FROM_STATUS`], in the same order.
     from_status: [Gauge; FROM_STATUS.len()],
     registry: Registry,
 }
 
-type Reading = fn(&Status) -> u32;
+type StatusField = fn(&Status) -> u32;
 
-/// Gauges that say what `admin status` says.
-const FROM_STATUS: [(&str, &str, Reading); 16] = [
+/// The gauges that mirror a field of `admin status`: name, help text and field.
+const FROM_STATUS: [(&str, &str, StatusField); 16] = [
     ("paused", "1 while an admin has paused the pool", |status| {
         status.paused.into()
     }),
@@ -174,13 +174,13 @@ impl MasterMetrics {
             topologies: register(
                 r,
                 "topology_reports",
-                "What workers said of their NUMA zones, by result",
+                "Topology reports from workers, by result",
                 Counters::default(),
             ),
             refused_calls: register(
                 r,
                 "calls_refused",
-                "gRPC calls that were not let in, by cause",
+                "gRPC calls that were refused, by cause",
                 Counters::default(),
             ),
             dropped: register(
@@ -198,7 +198,7 @@ impl MasterMetrics {
             leader: register(
                 r,
                 "leader",
-                "1 on the leader. A standby gives 0 for all that is about nodes and workers",
+                "1 on the leader. A standby reports 0 for every metric about nodes and workers",
                 Gauge::default(),
             ),
             config_error: register(
@@ -216,7 +216,7 @@ impl MasterMetrics {
             certificate_expiry: register(
                 r,
                 "certificate_expiry_timestamp_seconds",
-                "When the certificate that this replica serves ends, in Unix time",
+                "When the certificate that this replica serves expires, in Unix time",
                 Gauge::default(),
             ),
             held_nodes: register(
@@ -234,7 +234,7 @@ impl MasterMetrics {
             startup_oldest: register(
                 r,
                 "startup_taint_oldest_seconds",
-                "How long this leader has seen the oldest of them so",
+                "The longest that this leader has seen a node with the startup taint, by what it waits for",
                 Gauges::default(),
             ),
             from_status: FROM_STATUS
@@ -243,7 +243,9 @@ impl MasterMetrics {
         }
     }
 
-    pub fn showing(&self, status: &Status) -> &Registry {
+    /// Sets the gauges from `status`, and returns the registry. `startup_waits` lists every value of
+    /// the label `waiting_for`, so that one for which no node waits is exported as 0.
+    pub fn refresh(&self, status: &Status, startup_waits: &[&'static str]) -> &Registry {
         for (gauge, (.., read)) in self.from_status.iter().zip(FROM_STATUS) {
             gauge.set(read(status).into());
         }
@@ -251,7 +253,7 @@ impl MasterMetrics {
             let nodes = status.held_nodes.get(reason).copied().unwrap_or(0);
             (self.held_nodes.get_or_create(&[("reason", reason)])).set(nodes.into());
         }
-        for awaited in Awaited::NAMES {
+        for &awaited in startup_waits {
             let wait = status.startup.iter().find(|it| it.waiting_for == awaited);
             let (nodes, oldest) = wait.map_or((0, 0), |it| (it.nodes, it.oldest_seconds));
             for (gauges, value) in [(&self.startup_nodes, nodes), (&self.startup_oldest, oldest)] {

@@ -1,5 +1,9 @@
-//! The master: it gathers reports and watches into a store, and a pool of updaters makes each Node
-//! what the store says it should be.
+//! The master. It gathers workers' reports and watched objects into a store, and a pool of updaters
+//! brings each Node into line with that store.
+//!
+//! Imports between its modules point one way: `run`, `term`, `server`, `admin`, `controllers`,
+//! `guards`, `cache`, and then `leader`, `state`, `events`, `metrics`, `jobs`, `config` and `key`.
+//! `fpga` sits between `run` and `server`, and `prune` is a command of its own.
 
 pub mod admin;
 pub mod cache;

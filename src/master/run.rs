@@ -1,4 +1,4 @@
-//! The master's life: set up, run, drain.
+//! Starts the master, leads whenever it is elected, and drains on shutdown.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use super::{
     cache::Cache,
     config::{MasterConfig, Overrides, Settings},
     fpga,
-    guards::last_good_config,
+    guards::{last_good_config, startup_taint::Awaited},
     leader::{
         Candidate, CandidateError, CandidateFlags, Election, HeldLease, Leadership, lease_client,
     },
@@ -40,13 +40,14 @@ use crate::{
         http::{self, Probe},
         listener::{ListenAddress, ListenError, Listener},
     },
-    queue::Backoff,
+    queue::{Backoff, Retries},
     rules::node::Tracking,
 };
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-master.conf";
 const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
 
+/// The flags of `nodemark master`.
 #[derive(Debug, clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -80,6 +81,7 @@ pub struct Options {
     cluster: Location,
 }
 
+/// The flag `--instance`, which other commands take too.
 #[derive(Debug, clap::Args)]
 pub struct InstanceName {
     /// Prefix of the tracking annotations, as NFD's -instance
@@ -87,6 +89,7 @@ pub struct InstanceName {
     pub name: Option<String>,
 }
 
+/// Why the master could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("{0}; mend the config, or name another with --config")]
@@ -109,41 +112,45 @@ pub enum StartError {
     TaskEnded,
 }
 
-/// Runs until `stop`.
+/// Runs the master until `stop` is cancelled, then drains it and releases the Lease.
 pub async fn run(options: Options, stop: CancellationToken) -> Result<(), StartError> {
     let mut tasks = JoinSet::new();
-    let starting = Box::pin(Running::start(options, &mut tasks));
+    let starting = Box::pin(RunningMaster::start(options, &mut tasks));
     let Some(mut running) = stop.run_until_cancelled(starting).await.transpose()? else {
         return Ok(());
     };
     let result = tokio::select! {
         () = stop.cancelled() => Ok(()),
-        // A master that has lost a watch would go on looking healthy, with a cache that grows stale.
+        // Exit if any task ends: a master that has lost a watch would go on looking healthy while
+        // its cache grew stale.
         _ = tasks.join_next() => Err(StartError::TaskEnded),
         () = running.lead_when_elected() => Err(StartError::TaskEnded),
     };
     info!("draining");
-    running.replica.ending.cancel();
+    running.replica.shutdown.cancel();
     if let Some(term) = &running.term {
         term.drain().await;
     }
-    running.election.resign().await;
+    running.election.release().await;
     result
 }
 
-struct Running {
+/// A master that has started.
+struct RunningMaster {
     replica: Arc<Replica>,
     server: Arc<Server>,
     election: Election,
+    /// The current term, while this master leads.
     term: Option<LeaderTerm>,
 }
 
-impl Running {
+impl RunningMaster {
     async fn start(options: Options, tasks: &mut JoinSet<()>) -> Result<Self, StartError> {
         let (namespace, instance) = (options.namespace.resolve(), options.instance.name);
         let source = ConfigSource::new(options.config, DEFAULT_CONFIG);
         let connected = cluster::connect_and_locate(&options.cluster).await;
-        // Without a cluster there is no last good config, and a bad file is the first thing to mend.
+        // Without a cluster there is no last good config to fall back on, so report a bad config
+        // file ahead of the connection error.
         if connected.is_err() {
             config::load::<MasterConfig>(&source)?;
         }
@@ -165,7 +172,7 @@ impl Running {
             config: config::follow(source, live),
             instance,
             max_qps: options.max_qps,
-            ending: CancellationToken::new(),
+            shutdown: CancellationToken::new(),
         });
         let account = &options.worker_service_account;
         let server = Arc::new(Server {
@@ -173,7 +180,7 @@ impl Running {
             leadership: Leadership::default(),
             services: parking_lot::RwLock::default(),
             metrics: replica.metrics.clone(),
-            ending: replica.ending.clone(),
+            shutdown: replica.shutdown.clone(),
         });
 
         raise_file_limit();
@@ -189,17 +196,19 @@ impl Running {
         );
         let (lease, leadership) = (lease_name(replica.instance.as_deref()), &server.leadership);
         let mut election = Election::new(leases, lease, me, leadership.clone());
-        // Before the watches start, so that a master on its own lists everything only once.
-        let held_lease = election.try_to_win().await.map_err(StartError::Lease)?;
+        // Try for the Lease before the watches start. Acquiring it later forces a relist, which a
+        // master with no rival can thus avoid.
+        let held_lease = election.try_acquire().await.map_err(StartError::Lease)?;
 
-        // Before the term begins, or it would find the list of watches empty and take that for loaded.
+        // Start the watches before the term begins, or the term would see no watches and conclude
+        // that all have loaded.
         let cache = &replica.cache;
         cache.follow(&client, tasks);
-        let (leads, expiry) = (
-            leadership.clone(),
-            replica.metrics.certificate_expiry.clone(),
-        );
-        let tls = tls.keep(tasks, move || leads.leads(), expiry);
+        let is_leader = {
+            let leadership = leadership.clone();
+            move || leadership.is_leader()
+        };
+        let tls = tls.spawn_refresh(tasks, is_leader, replica.metrics.certificate_expiry.clone());
         fpga::start(
             &options.fpga,
             &options.tls,
@@ -222,7 +231,10 @@ impl Running {
         *server.services.write() = term.as_ref().map(|term| term.services.clone());
         tasks.spawn(http::serve(
             http_listener,
-            Arc::new((replica.clone(), server.clone())),
+            Arc::new(MasterProbe {
+                replica: replica.clone(),
+                server: server.clone(),
+            }),
         ));
         tasks.spawn(server::serve(
             grpc_listener,
@@ -238,23 +250,24 @@ impl Running {
         })
     }
 
-    /// Leads whenever it can. Returns only if a task of a term has ended.
+    /// Alternates between standing by and leading. Returns only if a task of a term has ended.
     async fn lead_when_elected(&mut self) {
         let watches = &self.replica.cache.watches;
         loop {
-            let mut won = None;
+            let mut acquired = None;
             if self.term.is_none() {
                 // A replica that cannot load must not take the Lease from one that could.
                 watches.loaded().await;
-                won = Some(self.election.win().await);
-                // Rules from a watch that lags would undo what the last leader made of newer ones.
+                acquired = Some(self.election.acquire().await);
+                // List everything again: rules from a lagging watch would undo what the last leader
+                // wrote from newer ones.
                 watches.relist();
             }
             let lead = async {
-                if let Some(held_lease) = won {
+                if let Some(held_lease) = acquired {
                     let term = self
                         .term
-                        .insert(begin_in_the_end(&self.replica, held_lease).await);
+                        .insert(begin_term_with_retries(&self.replica, held_lease).await);
                     *self.server.services.write() = Some(term.services.clone());
                 }
                 if let Some(term) = &mut self.term {
@@ -262,7 +275,7 @@ impl Running {
                 }
             };
             tokio::select! {
-                () = self.election.keep() => {}
+                () = self.election.keep_renewing() => {}
                 () = lead => return,
             }
             warn!("lost the Lease, or could not renew it in time; standing by");
@@ -272,8 +285,9 @@ impl Running {
     }
 }
 
-async fn begin_in_the_end(replica: &Replica, held_lease: HeldLease) -> LeaderTerm {
-    let mut failures = 0_u32;
+/// Begins a term, and retries for as long as the stored state cannot be used.
+async fn begin_term_with_retries(replica: &Replica, held_lease: HeldLease) -> LeaderTerm {
+    let mut retries = Retries::new(Backoff::RECONNECT);
     loop {
         match LeaderTerm::begin(replica, held_lease.clone()).await {
             Ok(term) => return term,
@@ -281,11 +295,11 @@ async fn begin_in_the_end(replica: &Replica, held_lease: HeldLease) -> LeaderTer
                 warn!(%error, "cannot use ConfigMap {STATE_OBJECT}, so nothing is written yet");
             }
         }
-        sleep(Backoff::RECONNECT.delay(failures)).await;
-        failures = failures.saturating_add(1);
+        retries.wait().await;
     }
 }
 
+/// Applies each reload of the config file to the cache.
 async fn follow_config(replica: Arc<Replica>, flags: Overrides) {
     let mut config = replica.config.clone();
     loop {
@@ -301,6 +315,7 @@ async fn follow_config(replica: Arc<Replica>, flags: Overrides) {
     }
 }
 
+/// Periodically frees the feature sets and the callers' entries that are no longer in use.
 async fn sweep(cache: Arc<Cache>, authenticator: Arc<Authenticator>) {
     loop {
         sleep(SWEEP_INTERVAL).await;
@@ -309,35 +324,43 @@ async fn sweep(cache: Arc<Cache>, authenticator: Arc<Authenticator>) {
     }
 }
 
-/// Each worker takes a file descriptor, and the usual soft limit is 1,024.
+/// Raises the soft limit on open files to the hard limit. Each worker takes a file descriptor, and
+/// the usual soft limit is 1,024.
 fn raise_file_limit() {
-    let most = getrlimit(Resource::Nofile).maximum;
+    let hard_limit = getrlimit(Resource::Nofile).maximum;
     let limit = Rlimit {
-        current: most,
-        maximum: most,
+        current: hard_limit,
+        maximum: hard_limit,
     };
     let _ = setrlimit(Resource::Nofile, limit);
 }
 
-impl Probe for (Arc<Replica>, Arc<Server>) {
+/// Answers `/readyz` and `/metrics`.
+struct MasterProbe {
+    replica: Arc<Replica>,
+    server: Arc<Server>,
+}
+
+impl Probe for MasterProbe {
     fn unready(&self) -> Option<String> {
-        let (replica, _) = self;
-        if replica.ending.is_cancelled() {
+        if self.replica.shutdown.is_cancelled() {
             return Some("the master is shutting down".into());
         }
-        replica.cache.watches.why_not_loaded()
+        self.replica.cache.watches.why_not_loaded()
     }
 
     fn metrics(&self) -> &Registry {
-        let (Replica { metrics, cache, .. }, services) = (&*self.0, self.1.leader_services());
+        let Replica { metrics, cache, .. } = &*self.replica;
+        let services = self.server.leader_services();
         metrics.leader.set(services.is_ok().into());
         metrics.feature_sets.set(count(cache.sets.len()).into());
-        metrics.showing(&match services {
+        let status = match services {
             Ok(services) => services.admin.overview.status(),
             Err(_) => v1::Status {
                 parallelism: count(cache.settings().parallelism.0.get()),
                 ..v1::Status::default()
             },
-        })
+        };
+        metrics.refresh(&status, &Awaited::NAMES)
     }
 }

@@ -1,7 +1,8 @@
 //! The ConfigMap that holds what must outlive a leader. Each part of the master has a key of its own,
 //! with a JSON record that states its version.
 //!
-//! While a master leads, its own copy is the truth. Whatever happens to the ConfigMap is undone.
+//! While a master leads, its copy in memory is authoritative: it reverts any change that someone
+//! else makes to the ConfigMap.
 
 use std::{collections::BTreeMap, pin::pin, time::Duration};
 
@@ -28,28 +29,31 @@ use crate::{
 };
 
 pub const STATE_OBJECT: &str = "nodemark-state";
-/// A watch sees nothing of a restore of etcd, so the ConfigMap is also read this often.
+/// A watch does not notice when etcd is restored from a backup, so the ConfigMap is also read this
+/// often.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// The least time between two repairs, in case something else keeps changing the ConfigMap.
 const REPAIR_INTERVAL: Duration = Duration::from_millis(100);
-/// Marks that an instance has records under its own prefix.
+/// The key that marks an instance as having its records under its own prefix.
 const OWN_KEYS: &str = "own-keys";
-/// The keys that all instances shared in version 1.
+/// The keys that all instances shared before each had a prefix. An instance without [`OWN_KEYS`]
+/// copies them once.
 const SHARED_KEYS: [&str; 4] = ["pause", "brake", "cordons", "rules"];
 
-/// By key. `None` is a record that has been removed.
+/// The text of each record, by key. `None` stands for a record that has been removed.
 type Records = BTreeMap<String, Option<String>>;
 
 /// The records of one installation, as they were read.
 pub struct StoredRecords {
     api: Api<ConfigMap>,
-    /// Keeps the keys of each `--instance` apart.
+    /// The prefix that keeps the keys of each `--instance` apart.
     prefix: String,
     records: Records,
-    is_migrated: bool,
+    needs_migration: bool,
 }
 
 impl StoredRecords {
+    /// Reads the records of `instance`. A missing ConfigMap has none.
     pub async fn read(api: Api<ConfigMap>, instance: Option<&str>) -> Result<Self, CallError> {
         let data = fetch(&api).await?;
         let prefix = instance.map(|name| format!("{name}.")).unwrap_or_default();
@@ -58,8 +62,8 @@ impl StoredRecords {
             Some((key.to_owned(), Some(record.clone())))
         });
         let mut records: Records = own.collect();
-        let is_migrated = instance.is_some() && !records.contains_key(OWN_KEYS);
-        if is_migrated {
+        let needs_migration = instance.is_some() && !records.contains_key(OWN_KEYS);
+        if needs_migration {
             let shared = SHARED_KEYS.map(|key| (key.to_owned(), data.get(key).cloned()));
             records.extend(shared);
             records.insert(OWN_KEYS.into(), Some("true".into()));
@@ -68,20 +72,21 @@ impl StoredRecords {
             api,
             prefix,
             records,
-            is_migrated,
+            needs_migration,
         })
     }
 
-    /// Whether the records are from an earlier format, and have yet to be written in this one.
-    pub fn is_migrated(&self) -> bool {
-        self.is_migrated
+    /// Returns whether the records were copied from the shared keys, and have yet to be written
+    /// under this instance's prefix.
+    pub fn needs_migration(&self) -> bool {
+        self.needs_migration
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.records.get(key)?.as_deref()
     }
 
-    /// The record under `key`, if there is one. The error says why it cannot be read.
+    /// Parses the record under `key`, if there is one. The error says why it cannot be read.
     pub fn parse<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
         let parsed = self.get(key).map(serde_json::from_str).transpose();
         parsed.map_err(|error| {
@@ -90,7 +95,7 @@ impl StoredRecords {
         })
     }
 
-    /// For a test that writes nothing.
+    /// Builds records for a test that never writes them.
     #[cfg(test)]
     pub fn of(records: &[(&str, &str)]) -> Self {
         let record = |&(key, record): &(&str, &str)| (key.into(), Some(record.into()));
@@ -98,17 +103,19 @@ impl StoredRecords {
             api: Api::all(cluster::unreachable()),
             prefix: String::new(),
             records: records.iter().map(record).collect(),
-            is_migrated: false,
+            needs_migration: false,
         }
     }
 }
 
-/// The ConfigMap, for one term as leader.
+/// Writes to the ConfigMap during one term as leader, and keeps the authoritative copy of its
+/// records.
 pub struct StateConfigMap {
     api: Api<ConfigMap>,
     prefix: String,
     held_lease: HeldLease,
-    /// Shared by writes, which touch different keys, and taken whole to restore them all.
+    /// Writes hold this for reading, since they touch different keys. A restore holds it for
+    /// writing, since it may touch them all.
     writing: RwLock<()>,
     records: Mutex<Records>,
 }
@@ -124,7 +131,7 @@ impl StateConfigMap {
         }
     }
 
-    /// Stops restoring a record that cannot be read, so that an admin can mend it.
+    /// Stops restoring a record that cannot be read, so that an admin can fix it by hand.
     pub fn leave_to_admin(&self, key: &str) {
         self.records.lock().remove(key);
     }
@@ -157,9 +164,9 @@ impl StateConfigMap {
         self.write(key, record).await
     }
 
-    /// Writes again each record that the ConfigMap no longer has as this leader knows it.
+    /// Rewrites each record that differs between the ConfigMap and this leader's copy.
     pub async fn restore(&self) -> Result<(), CallError> {
-        let _alone = self.writing.write().await;
+        let _exclusive = self.writing.write().await;
         let differing = self.differing(&fetch(&self.api).await?);
         if differing.is_empty() {
             return Ok(());
@@ -174,8 +181,8 @@ impl StateConfigMap {
         self.patch(&differing).await
     }
 
-    /// Calls [`Self::restore`] whenever that may be needed, for ever.
-    pub async fn keep(&self) {
+    /// Calls [`Self::restore`] whenever the ConfigMap may have changed. It never returns.
+    pub async fn keep_restoring(&self) {
         let config = watcher::Config::default().fields(&format!("metadata.name={STATE_OBJECT}"));
         let mut events = pin!(watcher(self.api.clone(), config).default_backoff());
         loop {
@@ -192,6 +199,7 @@ impl StateConfigMap {
         }
     }
 
+    /// Returns this leader's version of each record that is different in `data`.
     fn differing(&self, data: &BTreeMap<String, String>) -> Records {
         let mut records = self.records.lock().clone();
         records.retain(|key, record| data.get(&format!("{}{key}", self.prefix)) != record.as_ref());
@@ -206,8 +214,9 @@ impl StateConfigMap {
         let write = async {
             match merge().await {
                 Err(error) if error.is_not_found() => {
-                    // RBAC can limit creation by name only for an apply. The records stay out of it,
-                    // since it is read as YAML, which refuses some characters that users may type.
+                    // Create the ConfigMap with an apply, because RBAC can limit that by name but
+                    // not a create. It is created empty because an apply is parsed as YAML, which
+                    // refuses some characters that users may type.
                     let empty = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": STATE_OBJECT}});
                     cluster::call(self.api.patch(STATE_OBJECT, &params, &Patch::Apply(empty)))
                         .await?;

@@ -1,6 +1,7 @@
-//! All that lives for one term as leader. It is dropped with the Lease, so each term begins as a fresh
-//! start does: with no report, the stored state, and lists that are newer than the last leader's last
-//! write.
+//! Builds and owns everything that lives for one term as leader.
+//!
+//! It is all dropped when the Lease is lost, so each term begins like a fresh start: with no
+//! reports, with the stored state, and with lists that are newer than the last leader's last write.
 
 use std::{sync::Arc, time::Duration};
 
@@ -48,14 +49,14 @@ use crate::{
 const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
 /// How long a report or an object may wait for a Node that this master has never seen.
 const ORPHAN_GRACE: SignedDuration = SignedDuration::from_mins(10);
-/// How long the queue gets to empty after a signal. What is left is found again by the next master.
+/// How long the queue gets to empty on shutdown. The next leader rediscovers whatever is left.
 const DRAIN_GRACE: Duration = Duration::from_millis(500);
-/// How long after a signal the pool is left to itself, even if writes are still in flight.
+/// How long a shutdown waits for the pool in all, even if writes are still in flight.
 const DRAIN_DEADLINE: Duration = Duration::from_millis(1200);
-/// How long the stored state then gets to be put right, before the Lease is handed over.
+/// How long a shutdown then waits for the stored state to be written, before it releases the Lease.
 const STORE_DEADLINE: Duration = Duration::from_millis(400);
 
-/// What a master has whether it leads or not.
+/// The state that a master has whether it leads or not.
 pub struct Replica {
     pub client: Client,
     pub cache: Arc<Cache>,
@@ -63,19 +64,20 @@ pub struct Replica {
     pub config: watch::Receiver<LiveConfig<MasterConfig>>,
     pub instance: Option<String>,
     pub max_qps: u32,
-    /// A signal has come.
-    pub ending: CancellationToken,
+    /// Cancelled when the master starts to shut down.
+    pub shutdown: CancellationToken,
 }
 
+/// One term as leader. Dropping it aborts the term's tasks.
 pub struct LeaderTerm {
     pub services: LeaderServices,
-    parts: Parts,
+    components: TermComponents,
     pause: Arc<PauseControl>,
     tasks: JoinSet<()>,
 }
 
-/// What the controllers and the admin services share.
-struct Parts {
+/// The components that the controllers and the gRPC services share.
+struct TermComponents {
     held_lease: HeldLease,
     state: Arc<StateConfigMap>,
     store: Arc<Store>,
@@ -92,27 +94,28 @@ struct Parts {
 }
 
 impl LeaderTerm {
-    /// Takes up the stored state. Nothing is written to a Node until the watches are current.
+    /// Loads the stored state and starts the term's tasks. Nothing is written to a Node until the
+    /// watches are current.
     pub async fn begin(replica: &Replica, held_lease: HeldLease) -> Result<Self, CallError> {
         let Replica { client, cache, .. } = replica;
         let api = Api::namespaced(client.clone(), &cache.namespace);
         let stored = StoredRecords::read(api, replica.instance.as_deref()).await?;
         let mut tasks = JoinSet::new();
-        let parts = Parts::new(replica, held_lease, &stored, &mut tasks);
-        let Parts { state, jobs, .. } = &parts;
-        if stored.is_migrated() {
+        let components = TermComponents::new(replica, held_lease, &stored, &mut tasks);
+        let TermComponents { state, jobs, .. } = &components;
+        if stored.needs_migration() {
             state.restore().await?;
         }
 
         let pool = Arc::new(Pool::new(
             jobs.queue.clone(),
-            Arc::new(parts.dispatcher(replica)),
+            Arc::new(components.dispatcher(replica)),
             cache.settings().parallelism.0,
             RateLimiter::per_second(replica.max_qps),
         ));
         let pool_size = Arc::new(PoolSize::new(pool.clone(), cache.clone(), state.clone()));
         pool_size.load(&stored).await?;
-        let (gate, held_lease) = (parts.gate.clone(), parts.held_lease.clone());
+        let (gate, held_lease) = (components.gate.clone(), components.held_lease.clone());
         let pause = Arc::new(PauseControl::new(
             pool,
             gate,
@@ -122,32 +125,33 @@ impl LeaderTerm {
         ));
         pause.load(&stored).await?;
 
-        parts.spawn_tasks(replica, &pause, &pool_size, &mut tasks);
+        components.spawn_tasks(replica, &pause, &pool_size, &mut tasks);
         info!("leading");
         Ok(Self {
             services: LeaderServices {
-                admin: Arc::new(parts.admin(replica, &pause, pool_size)),
-                reports: Arc::new(parts.report_handler(replica)),
+                admin: Arc::new(components.admin(replica, &pause, pool_size)),
+                reports: Arc::new(components.report_handler(replica)),
             },
-            parts,
+            components,
             pause,
             tasks,
         })
     }
 
-    /// Returns if one of its tasks ends, which none should.
+    /// Waits until one of the term's tasks ends, which would be a bug.
     pub async fn task_ended(&mut self) {
         self.tasks.join_next().await;
     }
 
-    /// Finishes what can be finished in a moment, and leaves the stored state right.
+    /// Gives queued work a moment to finish, stops the pool, and brings the stored state up to date
+    /// for the next leader.
     pub async fn drain(&self) {
-        let Parts {
+        let TermComponents {
             jobs,
             state,
             lost_objects,
             ..
-        } = &self.parts;
+        } = &self.components;
         let emptied = async {
             while self.pause.paused().is_none() && jobs.queue.counts().queued > 0 {
                 sleep(Duration::from_millis(10)).await;
@@ -165,7 +169,7 @@ impl LeaderTerm {
     }
 }
 
-impl Parts {
+impl TermComponents {
     fn new(
         replica: &Replica,
         held_lease: HeldLease,
@@ -270,7 +274,7 @@ impl Parts {
                 cordons: self.cordons.clone(),
                 config: replica.config.clone(),
                 max_qps: replica.max_qps,
-                ending: replica.ending.clone(),
+                ending: replica.shutdown.clone(),
                 began: Instant::now(),
                 tainted_since: parking_lot::Mutex::default(),
             },
@@ -306,6 +310,8 @@ impl Parts {
         }
     }
 
+    /// Subscribes to the watches, and spawns the term's background loops. The pool starts once the
+    /// watches are current.
     fn spawn_tasks(
         &self,
         replica: &Replica,
@@ -349,7 +355,7 @@ impl Parts {
             };
             tokio::join!(
                 once_loaded,
-                state.keep(),
+                state.keep_restoring(),
                 last_good_config::keep(&state, config),
                 pause.end_timed_pauses(),
                 pool_size.follow_config(),
@@ -361,17 +367,18 @@ impl Parts {
     }
 }
 
-/// Tries failed updates again, and frees what nothing needs any more. Runs for ever.
-async fn sweep(parts: &WatchEvents, memories: &NodeMemories) {
+/// Periodically requeues failed updates, and frees what belongs to Nodes that are gone. It never
+/// returns.
+async fn sweep(handlers: &WatchEvents, memories: &NodeMemories) {
     let is_old = |time: Option<Timestamp>| {
         time.is_none_or(|time| Timestamp::now().duration_since(time) > ORPHAN_GRACE)
     };
     loop {
         sleep(SWEEP_INTERVAL).await;
-        parts.jobs.queue.requeue_failed();
-        parts.garbage.queue_orphans(is_old);
-        parts.garbage.drop_orphaned_reports(is_old);
-        parts.topology.queue_orphans(is_old);
+        handlers.jobs.queue.requeue_failed();
+        handlers.garbage.queue_orphans(is_old);
+        handlers.garbage.drop_orphaned_reports(is_old);
+        handlers.topology.queue_orphans(is_old);
         memories.sweep();
     }
 }

@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! The HTTP server for `/healthz`, `/readyz` and `/metrics`.
 
 use std::sync::Arc;
 
@@ -17,16 +17,16 @@ use super::{VERSION, listener::Listener, pre_auth::PreAuthLimiter};
 const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// A process that can be asked how it is.
+/// The source of a process's readiness and metrics.
 pub trait Probe: Send + Sync + 'static {
-    /// Why it is not ready, if it is not.
+    /// Returns why the process is not ready, or `None` if it is ready.
     fn unready(&self) -> Option<String>;
 
-    /// Its metrics, up to date.
+    /// Brings the metrics up to date, and returns them.
     fn metrics(&self) -> &Registry;
 }
 
-/// An empty registry, but for `PREFIX_build_info`.
+/// Returns a registry that has only the metric `PREFIX_build_info`.
 pub fn registry(prefix: &str) -> Registry {
     let mut registry = Registry::with_prefix(prefix);
     let build = Family::<[(&str, &str); 1], Gauge>::default();
@@ -44,7 +44,7 @@ where
     metric
 }
 
-/// Serves until dropped.
+/// Serves the three endpoints until the future is dropped.
 pub async fn serve(listener: Listener, probe: Arc<dyn Probe>) {
     let router = Router::new()
         .route("/healthz", get(async || "ok\n"))
@@ -52,7 +52,8 @@ pub async fn serve(listener: Listener, probe: Arc<dyn Probe>) {
         .route("/metrics", get(metrics))
         .with_state(probe);
     let serve = |stream, _| {
-        // One request a connection, so that the lobby's time limit never cuts a later one short.
+        // Keep-alive is off. These connections never authenticate, so the limiter closes each after
+        // a fixed time, which could interrupt a later request on the same connection.
         let connection = http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(16 << 10)

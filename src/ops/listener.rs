@@ -13,16 +13,16 @@ use tracing::{info, warn};
 
 use super::pre_auth::{Connection, PreAuthLimiter};
 
-/// Room for the workers of a large cluster to come back at once.
+/// The length of the accept queue. It lets the workers of a large cluster reconnect at once.
 const BACKLOG: u32 = 4096;
 
 /// Where to listen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ListenAddress {
-    /// `PORT` or `:PORT`: every address, IPv6 too if the host has it.
-    Everywhere(u16),
+    /// `PORT` or `:PORT`: all of the host's addresses, including IPv6 ones if it has any.
+    AllInterfaces(u16),
     /// `HOST:PORT`.
-    At(SocketAddr),
+    Specific(SocketAddr),
 }
 
 impl FromStr for ListenAddress {
@@ -30,16 +30,17 @@ impl FromStr for ListenAddress {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse() {
-            return Ok(Self::Everywhere(port));
+            return Ok(Self::AllInterfaces(port));
         }
         let resolved = text.to_socket_addrs().ok();
         let address = resolved.and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
         address
-            .map(Self::At)
+            .map(Self::Specific)
             .ok_or("write it as PORT, :PORT or HOST:PORT")
     }
 }
 
+/// An address could not be bound.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address} ({cause}); choose another address with {flag}")]
 pub struct ListenError {
@@ -48,13 +49,14 @@ pub struct ListenError {
     cause: io::Error,
 }
 
+/// A bound TCP socket.
 pub struct Listener {
     socket: TcpListener,
     flag: &'static str,
 }
 
 impl Listener {
-    /// `flag` is the one that sets `address`.
+    /// Binds `address`. `flag` names the command-line flag that set it, for errors and the log.
     pub fn bind(address: ListenAddress, flag: &'static str) -> Result<Self, ListenError> {
         let bind = |address| {
             listen(address).map_err(|cause| ListenError {
@@ -64,8 +66,8 @@ impl Listener {
             })
         };
         let socket = match address {
-            ListenAddress::At(address) => bind(address)?,
-            ListenAddress::Everywhere(port) => bind((Ipv6Addr::UNSPECIFIED, port).into())
+            ListenAddress::Specific(address) => bind(address)?,
+            ListenAddress::AllInterfaces(port) => bind((Ipv6Addr::UNSPECIFIED, port).into())
                 .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, port).into()))?,
         };
         Ok(Self { socket, flag })
@@ -75,7 +77,8 @@ impl Listener {
         self.socket.local_addr()
     }
 
-    /// Runs `serve` for each connection, until it ends or the lobby turns it out.
+    /// Accepts connections, and runs `serve` in a task for each until it returns or `pre_auth`
+    /// evicts the connection.
     pub async fn serve<F>(
         self,
         pre_auth: Arc<PreAuthLimiter>,
@@ -90,21 +93,22 @@ impl Listener {
             let (stream, peer) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
-                    // Most likely out of file descriptors, which trying again at once will not mend.
+                    // The likely cause is a lack of file descriptors, which an immediate retry
+                    // would not fix.
                     warn!(%error, "cannot accept a connection");
                     tokio::time::sleep(Duration::from_millis(250)).await;
                     continue;
                 }
             };
-            // This fails only on a connection that is gone already.
+            // This fails only if the connection is already closed.
             let _ = stream.set_nodelay(true);
-            let (guest, turned_out) = pre_auth.enter(peer.ip());
-            // Boxed, or the task would keep room for it twice.
-            let connection = Box::pin(serve(stream, guest));
+            let (connection, evicted) = pre_auth.register(peer.ip());
+            // Without the box, the task would reserve space for this future twice.
+            let served = Box::pin(serve(stream, connection));
             tokio::spawn(async move {
                 tokio::select! {
-                    () = connection => {}
-                    () = turned_out => {}
+                    () = served => {}
+                    () = evicted => {}
                 }
             });
         }

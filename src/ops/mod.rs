@@ -1,8 +1,8 @@
-//! What master and worker both need in order to be run: listeners, probes and metrics.
+//! The operational parts that master and worker share: listeners, probes and metrics.
 
 pub mod http;
 pub mod listener;
 pub mod pre_auth;
 
-/// This release.
+/// The version of this build.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,8 +1,9 @@
-//! Bounds the connections of strangers without letting them crowd anyone out.
+//! Limits unauthenticated connections in such a way that a flood of them cannot lock others out.
 //!
-//! A connection is in the lobby whenever no authenticated call is running on it. It may stay there
-//! for [`PATIENCE`]. A full lobby never refuses a newcomer, who may be a worker: it turns out the
-//! oldest connection of the address that has the most.
+//! A connection occupies a slot whenever no authenticated call is running on it, and is closed once
+//! it has done so for [`PRE_AUTH_TIMEOUT`]. When all slots are in use, a new connection is still
+//! accepted, since it may be a worker's. The limiter evicts the oldest connection of the address
+//! that has the most instead.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,183 +15,196 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Strangers who may be served. The calls of each can hold about a megabyte.
-const MAX_SERVED: usize = 32;
-const MAX_SERVED_PER_ADDRESS: usize = 4;
+/// How long a connection may stay open with no authenticated call running on it.
+const PRE_AUTH_TIMEOUT: Duration = Duration::from_secs(20);
+/// How many unauthenticated connections may make anonymous calls, which are those that need no
+/// token. The calls of one connection can hold about a megabyte.
+const MAX_ANONYMOUS: usize = 32;
+const MAX_ANONYMOUS_PER_ADDRESS: usize = 4;
 
+/// Tracks the unauthenticated connections of one listener.
 pub struct PreAuthLimiter {
     capacity: usize,
-    seats: Mutex<Seats>,
-    /// The address of each stranger who is served.
-    tables: Mutex<Vec<IpAddr>>,
+    slots: Mutex<SlotTable>,
+    /// The peer address of each connection that holds an [`AnonymousPermit`].
+    anonymous: Mutex<Vec<IpAddr>>,
 }
 
+/// The slots that are in use.
 #[derive(Default)]
-struct Seats {
-    /// Dropping the sender turns the guest out. No address has an empty map.
+struct SlotTable {
+    /// The slots of each address by ID, and so oldest first. Dropping a sender evicts its
+    /// connection. No address has an empty map.
     by_address: HashMap<IpAddr, BTreeMap<u64, oneshot::Sender<()>>>,
-    taken: usize,
-    issued: u64,
+    in_use: usize,
+    last_id: u64,
 }
 
-impl Seats {
-    fn vacate(&mut self, address: IpAddr, number: u64) {
-        let Some(seats) = self.by_address.get_mut(&address) else {
+impl SlotTable {
+    fn release(&mut self, address: IpAddr, id: u64) {
+        let Some(slots) = self.by_address.get_mut(&address) else {
             return;
         };
-        self.taken -= usize::from(seats.remove(&number).is_some());
-        if seats.is_empty() {
+        self.in_use -= usize::from(slots.remove(&id).is_some());
+        if slots.is_empty() {
             self.by_address.remove(&address);
         }
     }
 
-    fn oldest_of_the_greediest(&self) -> Option<(IpAddr, u64)> {
+    /// Returns the oldest slot of the address that has the most.
+    fn eviction_candidate(&self) -> Option<(IpAddr, u64)> {
         self.by_address
             .iter()
-            .filter_map(|(&address, seats)| {
-                Some((seats.len(), *seats.first_key_value()?.0, address))
+            .filter_map(|(&address, slots)| {
+                Some((slots.len(), *slots.first_key_value()?.0, address))
             })
-            .max_by_key(|&(count, number, _)| (count, std::cmp::Reverse(number)))
-            .map(|(_, number, address)| (address, number))
+            .max_by_key(|&(count, id, _)| (count, std::cmp::Reverse(id)))
+            .map(|(_, id, address)| (address, id))
     }
 }
 
-struct Seat {
-    lobby: Arc<PreAuthLimiter>,
+/// One connection's entry in the [`SlotTable`]. Dropping it frees the slot.
+struct Slot {
+    limiter: Arc<PreAuthLimiter>,
     address: IpAddr,
-    number: u64,
-    lost: oneshot::Receiver<()>,
+    id: u64,
+    /// Completes when the slot has been taken away to make room for a newer connection.
+    revoked: oneshot::Receiver<()>,
 }
 
-impl Drop for Seat {
+impl Drop for Slot {
     fn drop(&mut self) {
-        self.lobby.seats.lock().vacate(self.address, self.number);
+        self.limiter.slots.lock().release(self.address, self.id);
     }
 }
 
-struct Table {
-    lobby: Arc<PreAuthLimiter>,
+/// Allows an unauthenticated connection to make anonymous calls, until it is dropped.
+struct AnonymousPermit {
+    limiter: Arc<PreAuthLimiter>,
     address: IpAddr,
 }
 
-impl Drop for Table {
+impl Drop for AnonymousPermit {
     fn drop(&mut self) {
-        let mut tables = self.lobby.tables.lock();
-        if let Some(place) = tables.iter().position(|&it| it == self.address) {
-            tables.swap_remove(place);
+        let mut anonymous = self.limiter.anonymous.lock();
+        if let Some(index) = anonymous.iter().position(|&it| it == self.address) {
+            anonymous.swap_remove(index);
         }
     }
 }
 
 impl PreAuthLimiter {
+    /// Creates a limiter that allows `capacity` unauthenticated connections.
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self {
             capacity,
-            seats: Mutex::default(),
-            tables: Mutex::default(),
+            slots: Mutex::default(),
+            anonymous: Mutex::default(),
         })
     }
 
-    /// Seats a new connection. It must be closed when the future ends.
-    pub fn enter(
+    /// Registers a new connection from `address`. The future completes when the connection is
+    /// evicted or times out, and the caller must then close it.
+    pub fn register(
         self: &Arc<Self>,
         address: IpAddr,
     ) -> (Connection, impl Future<Output = ()> + use<>) {
-        let (passes, mut changes) = watch::channel(0);
-        let (lobby, mut seat) = (self.clone(), self.seat(address));
-        let turned_out = async move {
+        let (authenticated_calls, mut changes) = watch::channel(0);
+        let (limiter, mut slot) = (self.clone(), self.acquire_slot(address));
+        let evicted = async move {
             loop {
                 tokio::select! {
                     biased;
-                    Ok(()) = changes.changed() => drop(seat),
-                    _ = &mut seat.lost => return,
-                    () = tokio::time::sleep(PATIENCE) => return,
+                    Ok(()) = changes.changed() => drop(slot),
+                    _ = &mut slot.revoked => return,
+                    () = tokio::time::sleep(PRE_AUTH_TIMEOUT) => return,
                 }
-                let _ = changes.wait_for(|&passes| passes == 0).await;
-                seat = lobby.seat(address);
+                let _ = changes.wait_for(|&calls| calls == 0).await;
+                slot = limiter.acquire_slot(address);
             }
         };
         let connection = Connection {
-            passes,
-            lobby: self.clone(),
+            authenticated_calls,
+            limiter: self.clone(),
             address,
-            table: Arc::default(),
+            permit: Arc::default(),
         };
-        (connection, turned_out)
+        (connection, evicted)
     }
 
-    fn table(self: &Arc<Self>, address: IpAddr) -> Option<Table> {
-        let mut tables = self.tables.lock();
-        let own = tables.iter().filter(|&&it| it == address).count();
-        (tables.len() < MAX_SERVED && own < MAX_SERVED_PER_ADDRESS).then(|| {
-            tables.push(address);
-            Table {
-                lobby: self.clone(),
+    fn try_anonymous_permit(self: &Arc<Self>, address: IpAddr) -> Option<AnonymousPermit> {
+        let mut anonymous = self.anonymous.lock();
+        let of_address = anonymous.iter().filter(|&&it| it == address).count();
+        (anonymous.len() < MAX_ANONYMOUS && of_address < MAX_ANONYMOUS_PER_ADDRESS).then(|| {
+            anonymous.push(address);
+            AnonymousPermit {
+                limiter: self.clone(),
                 address,
             }
         })
     }
 
-    fn seat(self: &Arc<Self>, address: IpAddr) -> Seat {
-        let mut seats = self.seats.lock();
-        if seats.taken >= self.capacity
-            && let Some((address, number)) = seats.oldest_of_the_greediest()
+    /// Takes a slot, and evicts another connection if none is free.
+    fn acquire_slot(self: &Arc<Self>, address: IpAddr) -> Slot {
+        let mut slots = self.slots.lock();
+        if slots.in_use >= self.capacity
+            && let Some((address, id)) = slots.eviction_candidate()
         {
-            seats.vacate(address, number);
+            slots.release(address, id);
         }
-        seats.issued += 1;
-        seats.taken += 1;
-        let (number, (keep, lost)) = (seats.issued, oneshot::channel());
-        seats
+        slots.last_id += 1;
+        slots.in_use += 1;
+        let (id, (sender, revoked)) = (slots.last_id, oneshot::channel());
+        slots
             .by_address
             .entry(address)
             .or_default()
-            .insert(number, keep);
-        Seat {
-            lobby: self.clone(),
+            .insert(id, sender);
+        Slot {
+            limiter: self.clone(),
             address,
-            number,
-            lost,
+            id,
+            revoked,
         }
     }
 }
 
-/// One connection.
+/// The handle through which a connection's calls update its state in the limiter.
 #[derive(Clone)]
 pub struct Connection {
-    passes: watch::Sender<usize>,
-    lobby: Arc<PreAuthLimiter>,
+    authenticated_calls: watch::Sender<usize>,
+    limiter: Arc<PreAuthLimiter>,
     address: IpAddr,
-    table: Arc<Mutex<Option<Table>>>,
+    permit: Arc<Mutex<Option<AnonymousPermit>>>,
 }
 
 impl Connection {
-    /// Takes the connection out of the lobby until the pass is dropped.
-    pub fn admit(&self) -> Pass {
-        self.passes.send_modify(|passes| *passes += 1);
-        self.table.lock().take();
-        Pass(self.passes.clone())
+    /// Exempts the connection from eviction and from the timeout until the guard is dropped.
+    pub fn begin_authenticated_call(&self) -> AuthenticatedCall {
+        self.authenticated_calls.send_modify(|calls| *calls += 1);
+        self.permit.lock().take();
+        AuthenticatedCall(self.authenticated_calls.clone())
     }
 
-    /// Whether it may make a call that needs no token. A stranger keeps its turn until it leaves, since
-    /// an answer that is not read outlives its call.
-    pub fn may_be_served(&self) -> bool {
-        let mut table = self.table.lock();
-        if table.is_none() && *self.passes.borrow() == 0 {
-            *table = self.lobby.table(self.address);
-            return table.is_some();
+    /// Returns whether the connection may make a call that needs no token. An unauthenticated
+    /// connection needs a permit for that, and keeps it until it closes or authenticates, because a
+    /// response that the peer does not read stays in memory after its call has ended.
+    pub fn allows_anonymous_call(&self) -> bool {
+        let mut permit = self.permit.lock();
+        if permit.is_none() && *self.authenticated_calls.borrow() == 0 {
+            *permit = self.limiter.try_anonymous_permit(self.address);
+            return permit.is_some();
         }
         true
     }
 }
 
-/// See [`Connection::admit`].
-pub struct Pass(watch::Sender<usize>);
+/// The guard that [`Connection::begin_authenticated_call`] returns.
+pub struct AuthenticatedCall(watch::Sender<usize>);
 
-impl Drop for Pass {
+impl Drop for AuthenticatedCall {
     fn drop(&mut self) {
-        self.0.send_modify(|passes| *passes -= 1);
+        self.0.send_modify(|calls| *calls -= 1);
     }
 }
 
@@ -200,18 +214,18 @@ mod tests {
 
     use super::*;
 
-    fn enter(lobby: &Arc<PreAuthLimiter>, host: u8) -> (Connection, JoinHandle<()>) {
-        let (connection, turned_out) = lobby.enter([127, 0, 0, host].into());
-        (connection, tokio::spawn(turned_out))
+    fn register(limiter: &Arc<PreAuthLimiter>, host: u8) -> (Connection, JoinHandle<()>) {
+        let (connection, evicted) = limiter.register([127, 0, 0, host].into());
+        (connection, tokio::spawn(evicted))
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_flood_turns_out_only_its_own_connections() {
-        let lobby = PreAuthLimiter::new(4);
-        let (_worker, turned_out) = enter(&lobby, 1);
-        let flood: Vec<_> = (0..100).map(|_| enter(&lobby, 2)).collect();
+    async fn a_flood_evicts_only_its_own_connections() {
+        let limiter = PreAuthLimiter::new(4);
+        let (_worker, evicted) = register(&limiter, 1);
+        let flood: Vec<_> = (0..100).map(|_| register(&limiter, 2)).collect();
         sleep(Duration::from_secs(1)).await;
-        assert!(!turned_out.is_finished());
+        assert!(!evicted.is_finished());
         assert_eq!(
             flood.iter().filter(|(_, task)| !task.is_finished()).count(),
             3
@@ -219,39 +233,49 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_so_many_strangers_are_served_and_one_who_is_admitted_makes_room() {
-        let lobby = PreAuthLimiter::new(100);
-        let hosts = (0..).take(MAX_SERVED + 2);
-        let mut guests: Vec<_> = hosts.map(|host| enter(&lobby, host).0).collect();
-        let served = |guests: &[Connection]| guests.iter().filter(|it| it.may_be_served()).count();
-        assert_eq!([served(&guests), served(&guests)], [MAX_SERVED; 2]);
-        let _pass = guests[0].admit();
-        assert_eq!(served(&guests), MAX_SERVED + 1);
-        guests.remove(1);
-        assert_eq!(served(&guests), guests.len());
+    async fn anonymous_callers_are_limited_and_authenticating_frees_a_permit() {
+        let limiter = PreAuthLimiter::new(100);
+        let hosts = (0..).take(MAX_ANONYMOUS + 2);
+        let mut connections: Vec<_> = hosts.map(|host| register(&limiter, host).0).collect();
+        let allowed = |connections: &[Connection]| {
+            connections
+                .iter()
+                .filter(|it| it.allows_anonymous_call())
+                .count()
+        };
+        assert_eq!(
+            [allowed(&connections), allowed(&connections)],
+            [MAX_ANONYMOUS; 2]
+        );
+        let _call = connections[0].begin_authenticated_call();
+        assert_eq!(allowed(&connections), MAX_ANONYMOUS + 1);
+        connections.remove(1);
+        assert_eq!(allowed(&connections), connections.len());
     }
 
     #[tokio::test]
-    async fn one_address_cannot_keep_others_from_being_served() {
-        let lobby = PreAuthLimiter::new(100);
-        let flood: Vec<_> = (0..MAX_SERVED).map(|_| enter(&lobby, 1).0).collect();
-        let served = flood.iter().filter(|it| it.may_be_served()).count();
-        assert_eq!(served, MAX_SERVED_PER_ADDRESS);
-        assert!(enter(&lobby, 2).0.may_be_served());
+    async fn one_address_cannot_take_every_anonymous_permit() {
+        let limiter = PreAuthLimiter::new(100);
+        let flood: Vec<_> = (0..MAX_ANONYMOUS)
+            .map(|_| register(&limiter, 1).0)
+            .collect();
+        let allowed = flood.iter().filter(|it| it.allows_anonymous_call()).count();
+        assert_eq!(allowed, MAX_ANONYMOUS_PER_ADDRESS);
+        assert!(register(&limiter, 2).0.allows_anonymous_call());
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_stays_only_while_it_has_a_pass() {
-        let lobby = PreAuthLimiter::new(1);
-        let (connection, turned_out) = enter(&lobby, 1);
-        let pass = connection.admit();
-        sleep(10 * PATIENCE).await;
-        let (_stranger, stranger_turned_out) = enter(&lobby, 1);
-        sleep(2 * PATIENCE).await;
-        assert!(stranger_turned_out.is_finished() && !turned_out.is_finished());
-        drop(pass);
-        sleep(2 * PATIENCE).await;
-        assert!(turned_out.is_finished());
-        assert_eq!(lobby.seats.lock().taken, 0);
+    async fn a_connection_stays_open_only_while_an_authenticated_call_runs() {
+        let limiter = PreAuthLimiter::new(1);
+        let (connection, evicted) = register(&limiter, 1);
+        let call = connection.begin_authenticated_call();
+        sleep(10 * PRE_AUTH_TIMEOUT).await;
+        let (_other, other_evicted) = register(&limiter, 1);
+        sleep(2 * PRE_AUTH_TIMEOUT).await;
+        assert!(other_evicted.is_finished() && !evicted.is_finished());
+        drop(call);
+        sleep(2 * PRE_AUTH_TIMEOUT).await;
+        assert!(evicted.is_finished());
+        assert_eq!(limiter.slots.lock().in_use, 0);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use data_encoding::BASE64;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
@@ -50,8 +50,8 @@ async fn published(cluster: &Cluster) -> String {
 
 fn stored(secret: &Value, key: &str) -> String {
     String::from_utf8(
-        STANDARD
-            .decode(secret["data"][key].as_str().unwrap())
+        BASE64
+            .decode(secret["data"][key].as_str().unwrap().as_bytes())
             .unwrap(),
     )
     .unwrap()

@@ -2,7 +2,7 @@
 
 use std::{fs, sync::Arc};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use data_encoding::BASE64;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
 use tokio::{
@@ -263,8 +263,8 @@ async fn the_api_server_trusts_the_webhook_throughout_a_ca_rotation_while_paused
     let bundle = async || {
         let client = cluster.get(WEBHOOK).await["webhooks"][0]["clientConfig"].take();
         String::from_utf8(
-            STANDARD
-                .decode(client["caBundle"].as_str().unwrap())
+            BASE64
+                .decode(client["caBundle"].as_str().unwrap().as_bytes())
                 .unwrap(),
         )
         .unwrap()

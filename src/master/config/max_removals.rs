@@ -14,15 +14,18 @@ pub enum MaxRemovals {
     Percent(u8),
 }
 
+/// What the brake limits, and to how many nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BrakeSettings {
     pub max: MaxRemovals,
-    /// Otherwise only the changes that would evict pods count.
+    /// Whether every removal counts towards `max`. If not, only the changes that would evict pods
+    /// do.
     pub counts_every_removal: bool,
 }
 
 impl BrakeSettings {
-    /// `None` if the brake is off.
+    /// Returns the settings for a `maxRemovals` that is set or unset, or `None` if it turns the
+    /// brake off.
     pub fn new(max_removals: Option<MaxRemovals>) -> Option<Self> {
         (max_removals != Some(MaxRemovals::Percent(100))).then(|| Self {
             max: max_removals.unwrap_or(MaxRemovals::Percent(10)),
@@ -36,7 +39,8 @@ impl BrakeSettings {
 pub struct BadMaxRemovals;
 
 impl MaxRemovals {
-    /// A percentage rounds down, but not to 0: that would hold every change of a small cluster.
+    /// Returns the limit for a key that `nodes` nodes have. A percentage rounds down, but not to 0,
+    /// which would hold every change in a small cluster.
     pub fn of(self, nodes: usize) -> usize {
         match self {
             Self::Count(count) => count as usize,

@@ -1,4 +1,5 @@
-//! The master's config file, which is NFD's, and the settings that it and the flags come to.
+//! The master's config file, which has NFD's format, and the settings that result from it and the
+//! flags.
 
 mod max_removals;
 
@@ -97,7 +98,7 @@ impl FromStr for StartupTaint {
     }
 }
 
-/// `config/master.yaml` explains each key.
+/// The master's config file. `config/master.yaml` explains each key.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct MasterConfig {
@@ -148,7 +149,9 @@ impl Default for Restrictions {
 #[serde(try_from = "WrittenSelector")]
 struct NamespaceSelector(Selector);
 
-/// `LabelSelector` itself drops keys that it does not know, and a misspelt one would select all.
+/// A label selector as it is written in the file. It has a type of its own so that unknown keys are
+/// reported: `LabelSelector` ignores them, and a selector with a misspelt key would select
+/// everything.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 struct WrittenSelector {
@@ -188,7 +191,7 @@ impl TryFrom<WrittenSelector> for NamespaceSelector {
     }
 }
 
-/// Flags that beat the file. `nodemark labels` takes them too.
+/// The label policy's flags, which override the config file. `nodemark labels` takes them too.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct PolicyFlags {
     /// Label namespaces to allow whatever else denies them
@@ -206,7 +209,7 @@ pub struct PolicyFlags {
     disable_auto_prefix: bool,
 }
 
-/// The master's other flags that beat the file.
+/// All of the master's flags that override the config file.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Overrides {
     /// How many Nodes are updated at once [default: 10]
@@ -231,22 +234,23 @@ pub struct Overrides {
     pub policy: PolicyFlags,
 }
 
-/// What is in force.
+/// The settings in force: the config file with the flags applied over it.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a switch of its own")]
 pub struct Settings {
     pub policy: Policy,
     pub parallelism: Parallelism,
+    /// Whether Nodes are written. It is false with `noPublish` and in shadow mode.
     pub publish: bool,
     pub shadow: bool,
     /// `None` if the brake is off.
     pub brake: Option<BrakeSettings>,
     pub startup_taint: Option<String>,
-    /// Replace the value of a key that someone else has set.
+    /// Whether to replace the value of a key that someone else has set.
     pub overwrite: bool,
-    /// Take only features, not labels, from third parties' NodeFeatures.
+    /// Whether to take only features, and no labels, from third parties' NodeFeatures.
     pub deny_feature_labels: bool,
-    /// NodeFeatures in other namespaces are ignored.
+    /// Selects the namespaces whose NodeFeatures count. `None` selects all.
     pub feature_namespaces: Option<Selector>,
 }
 

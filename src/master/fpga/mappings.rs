@@ -1,4 +1,8 @@
-//! What each alias stands for, in one table for each namespace.
+//! The aliases that [`AcceleratorFunction`] and [`FpgaRegion`] objects define, in one table for
+//! each namespace.
+//!
+//! An *alias* is the name of such an object, which a pod may use as a resource name. The *real
+//! name* is the one under which the device plugin offers the resource.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -14,31 +18,33 @@ use crate::{
     text::shorten,
 };
 
+/// The kind of object that defines an alias: an [`AcceleratorFunction`] or an [`FpgaRegion`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MappingKind {
     Function,
     Region,
 }
 
-/// What the runtime's hook is to load.
+/// Identifies the bitstream that the container runtime's hook programs into an FPGA.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Bitstream {
     pub interface_id: String,
     pub afu_id: String,
 }
 
+/// What an alias stands for.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mapping {
-    /// The name under which the device plugin offers it.
+    /// The resource's real name.
     pub resource: String,
     pub mode: Mode,
-    /// In mode `region` alone.
+    /// The bitstream to program, which only mode `region` has.
     pub bitstream: Option<Bitstream>,
 }
 
-/// Why an object maps nothing.
+/// Why an object defines no usable mapping.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Flaw {
+pub enum MappingError {
     #[error("its mapping has the mode {0:?}, which is neither af nor region")]
     Mode(String),
     #[error("the interfaceId and afuId of its mapping must add up to an even number of hex digits")]
@@ -49,22 +55,23 @@ pub enum Flaw {
     Unreadable,
 }
 
-/// One object.
+/// The mapping that one object defines.
 #[derive(Debug)]
-pub struct Entry {
-    /// Its `resourceVersion`, which orders changes in the same way for every replica.
+pub struct MappingEntry {
+    /// The object's `resourceVersion`, which orders changes in the same way on every replica.
     version: u128,
-    mapping: Result<Mapping, Flaw>,
+    mapping: Result<Mapping, MappingError>,
 }
 
-impl Entry {
+impl MappingEntry {
     pub fn of_function(object: &DeserializeGuard<AcceleratorFunction>) -> Self {
         Self::new(object, |AcceleratorFunction { spec, .. }| {
             match spec.mode.as_str() {
                 "af" => {
                     let resource = function_resource(&spec.interface_id, &spec.afu_id);
-                    let resource = resource.ok_or(Flaw::Ids)?;
-                    names::check_key(&resource).map_err(|_| Flaw::Name(shorten(&resource, 128)))?;
+                    let resource = resource.ok_or(MappingError::Ids)?;
+                    names::check_key(&resource)
+                        .map_err(|_| MappingError::Name(shorten(&resource, 128)))?;
                     Ok(Mapping {
                         resource,
                         mode: Mode::Af,
@@ -79,8 +86,8 @@ impl Entry {
                         afu_id: spec.afu_id.clone(),
                     }),
                 }),
-                // Intel's CRD admits any that starts with `af` or ends with `region`.
-                other => Err(Flaw::Mode(other.into())),
+                // Intel's CRD accepts any mode that starts with `af` or ends with `region`.
+                other => Err(MappingError::Mode(other.into())),
             }
         })
     }
@@ -97,50 +104,52 @@ impl Entry {
 
     fn new<K: Resource>(
         object: &DeserializeGuard<K>,
-        map: impl FnOnce(&K) -> Result<Mapping, Flaw>,
+        map: impl FnOnce(&K) -> Result<Mapping, MappingError>,
     ) -> Self {
         let version = object.meta().resource_version.as_deref();
         Self {
             version: version.and_then(|it| it.parse().ok()).unwrap_or_default(),
-            mapping: object.0.as_ref().map_or(Err(Flaw::Unreadable), map),
+            mapping: object.0.as_ref().map_or(Err(MappingError::Unreadable), map),
         }
     }
 }
 
 /// One namespace's objects, by name. No name has an empty map.
 #[derive(Default)]
-pub struct Aliases(BTreeMap<String, BTreeMap<MappingKind, Entry>>);
+pub struct Aliases(BTreeMap<String, BTreeMap<MappingKind, MappingEntry>>);
 
 impl Aliases {
-    /// What `alias`, a resource's whole name, stands for.
-    pub fn get(&self, alias: &str) -> Option<&Result<Mapping, Flaw>> {
+    /// Looks up `alias`, which is a full resource name including its prefix.
+    pub fn get(&self, alias: &str) -> Option<&Result<Mapping, MappingError>> {
         newest(self.0.get(alias.strip_prefix(RESOURCE_PREFIX)?)?)
     }
 
-    /// The mappings that give this real name.
-    pub fn yielding(&self, resource: &str) -> Vec<&Mapping> {
+    /// Returns the mappings whose real name is `resource`.
+    pub fn with_real_name(&self, resource: &str) -> Vec<&Mapping> {
         let all = self.0.values().filter_map(newest).flatten();
         all.filter(|mapping| mapping.resource == resource).collect()
     }
 }
 
-/// The two kinds share their aliases, and the later change wins.
-fn newest(objects: &BTreeMap<MappingKind, Entry>) -> Option<&Result<Mapping, Flaw>> {
+/// Picks among the objects of one name. Both kinds share one set of aliases, and the object that
+/// was changed last wins.
+fn newest(objects: &BTreeMap<MappingKind, MappingEntry>) -> Option<&Result<Mapping, MappingError>> {
     let entry = objects.values().max_by_key(|entry| entry.version)?;
     Some(&entry.mapping)
 }
 
-/// By namespace. None has an empty table.
+/// The aliases of each namespace. No namespace has an empty table.
 #[derive(Default)]
 pub struct Mappings(RwLock<HashMap<String, Aliases>>);
 
 impl Mappings {
+    /// Calls `read` with the aliases of `namespace`, under a read lock.
     pub fn with<T>(&self, namespace: &str, read: impl FnOnce(&Aliases) -> T) -> T {
         read(self.0.read().get(namespace).unwrap_or(&Aliases::default()))
     }
 
-    /// Readers see all of a change or none.
-    pub fn apply(&self, kind: MappingKind, change: WatchUpdate<Entry>) {
+    /// Applies a change from the watch of `kind`. Readers see all of the change or none of it.
+    pub fn apply(&self, kind: MappingKind, change: WatchUpdate<MappingEntry>) {
         let mut tables = self.0.write();
         let added = match change {
             WatchUpdate::Put(key, entry) => vec![(key, entry)],
@@ -170,9 +179,9 @@ impl Mappings {
 }
 
 impl Aliases {
-    fn remove(&mut self, kind: MappingKind, goes: impl Fn(&str) -> bool) {
+    fn remove(&mut self, kind: MappingKind, should_remove: impl Fn(&str) -> bool) {
         self.0.retain(|name, objects| {
-            if goes(name) {
+            if should_remove(name) {
                 objects.remove(&kind);
             }
             !objects.is_empty()
@@ -197,17 +206,17 @@ pub mod tests {
         json!({"metadata": {"resourceVersion": version.to_string()}, "spec": spec})
     }
 
-    pub fn function(version: u32, mode: &str, interface: &str, afu: &str) -> Entry {
+    pub fn function(version: u32, mode: &str, interface: &str, afu: &str) -> MappingEntry {
         let spec = json!({"mode": mode, "interfaceId": interface, "afuId": afu});
-        Entry::of_function(&from_value(object(version, &spec)).unwrap())
+        MappingEntry::of_function(&from_value(object(version, &spec)).unwrap())
     }
 
-    pub fn region(version: u32, interface: &str) -> Entry {
+    pub fn region(version: u32, interface: &str) -> MappingEntry {
         let spec = json!({"interfaceId": interface});
-        Entry::of_region(&from_value(object(version, &spec)).unwrap())
+        MappingEntry::of_region(&from_value(object(version, &spec)).unwrap())
     }
 
-    fn mode(mappings: &Mappings, name: &str) -> Option<Result<Mode, Flaw>> {
+    fn mode(mappings: &Mappings, name: &str) -> Option<Result<Mode, MappingError>> {
         mappings.with("team", |aliases| {
             let found = aliases.get(&format!("{RESOURCE_PREFIX}{name}"))?;
             Some(found.as_ref().map(|it| it.mode).map_err(Clone::clone))
@@ -225,7 +234,7 @@ pub mod tests {
         mappings.apply(MappingKind::Function, WatchUpdate::Put(key("a"), older));
         assert_eq!(mode(&mappings, "a"), Some(Ok(Mode::Regiondevel)));
         let hidden = region_resource("22222222");
-        assert!(mappings.with("team", |it| it.yielding(&hidden).is_empty()));
+        assert!(mappings.with("team", |it| it.with_real_name(&hidden).is_empty()));
 
         mappings.apply(MappingKind::Region, WatchUpdate::Delete(key("a")));
         assert_eq!(mode(&mappings, "a"), Some(Ok(Mode::Region)));
@@ -253,21 +262,24 @@ pub mod tests {
     }
 
     #[test]
-    fn a_flawed_object_says_why() {
-        let lacking = Entry::of_region(&from_value(object(1, &json!({}))).unwrap());
-        for (entry, flaw) in [
+    fn an_invalid_object_has_an_error_that_says_why() {
+        let incomplete = MappingEntry::of_region(&from_value(object(1, &json!({}))).unwrap());
+        for (entry, error) in [
             (
                 function(1, "afx", "11111111", "22222222"),
-                Flaw::Mode("afx".into()),
+                MappingError::Mode("afx".into()),
             ),
-            (function(1, "af", "11111111", "222222222"), Flaw::Ids),
+            (
+                function(1, "af", "11111111", "222222222"),
+                MappingError::Ids,
+            ),
             (
                 function(1, "af", "11111111", "ffffffffff"),
-                Flaw::Name("fpga.intel.com/af-111.fff.EREREf______".into()),
+                MappingError::Name("fpga.intel.com/af-111.fff.EREREf______".into()),
             ),
-            (lacking, Flaw::Unreadable),
+            (incomplete, MappingError::Unreadable),
         ] {
-            assert_eq!(entry.mapping, Err(flaw));
+            assert_eq!(entry.mapping, Err(error));
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Lets pods ask for FPGAs by name. Every replica follows the [`mappings`] and serves the
-//! [`webhook`]; the leader keeps the API server's [`trust`] in it current.
+//! Lets pods ask for FPGAs by name. Every replica watches the [`mappings`] and serves the
+//! [`webhook`]. The leader also keeps the webhook's [`ca_bundle`] current, so that the API server
+//! trusts it.
 
+mod ca_bundle;
 pub mod mappings;
 pub mod review;
 mod rewrite;
-mod trust;
 mod webhook;
 
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use kube::{Client, core::DeserializeGuard};
 use rustls::ServerConfig;
 use tokio::task::JoinSet;
 
-use self::mappings::{Entry, MappingKind, Mappings};
+use self::mappings::{MappingEntry, MappingKind, Mappings};
 use super::{
     cache::{Cache, watch::Optional},
     leader::Leadership,
@@ -24,14 +25,16 @@ use crate::{
     ops::listener::{ListenAddress, ListenError, Listener},
 };
 
+/// The flags of the FPGA webhook.
 #[derive(Debug, clap::Args)]
 pub struct FpgaFlags {
-    /// Where the webhook is served that gives pods FPGAs by name [default: nowhere]
+    /// Where to serve the webhook that lets pods ask for FPGAs by name [default: nowhere]
     #[arg(long, value_name = "ADDRESS")]
     fpga_webhook_listen: Option<ListenAddress>,
 }
 
-/// Adds its tasks, if the flag is given. Its watches count among the master's from this call on.
+/// Spawns the webhook's tasks, if `--fpga-webhook-listen` is set. From this call on, the master
+/// counts as loaded only once the webhook's watches are too.
 pub(super) fn start(
     flags: &FpgaFlags,
     tls_flags: &TlsFlags,
@@ -47,24 +50,24 @@ pub(super) fn start(
     let listener = Listener::bind(address, "--fpga-webhook-listen")?;
     let watches = &cache.watches;
     let mappings = Arc::new(Mappings::default());
-    let follower = |kind| {
+    let handler = |kind| {
         let mappings = mappings.clone();
         move |change| mappings.apply(kind, change)
     };
     tasks.spawn(watches.follow(
         client.clone(),
         Optional::IfNotInstalled,
-        |object: DeserializeGuard<AcceleratorFunction>| Entry::of_function(&object),
-        follower(MappingKind::Function),
+        |object: DeserializeGuard<AcceleratorFunction>| MappingEntry::of_function(&object),
+        handler(MappingKind::Function),
     ));
     tasks.spawn(watches.follow(
         client.clone(),
         Optional::IfNotInstalled,
-        |object: DeserializeGuard<FpgaRegion>| Entry::of_region(&object),
-        follower(MappingKind::Region),
+        |object: DeserializeGuard<FpgaRegion>| MappingEntry::of_region(&object),
+        handler(MappingKind::Region),
     ));
     tasks.spawn(webhook::serve(listener, tls, mappings, watches.clone()));
-    tasks.spawn(trust::keep(
+    tasks.spawn(ca_bundle::keep_current(
         client.clone(),
         cache.namespace.clone(),
         leadership.clone(),

@@ -9,6 +9,7 @@ use crate::{
     features::names,
 };
 
+/// The flags that say how workers and admins reach this master while it leads.
 #[derive(Debug, clap::Args)]
 pub struct CandidateFlags {
     /// This master's pod, to which admins forward a port [default: the host's name]
@@ -19,6 +20,7 @@ pub struct CandidateFlags {
     advertise_address: Option<String>,
 }
 
+/// Why the address to advertise could not be determined.
 #[derive(Debug, thiserror::Error)]
 pub enum CandidateError {
     #[error("--advertise-address is {0:?}; write it as HOST or HOST:PORT")]
@@ -27,15 +29,16 @@ pub enum CandidateError {
     NoRoute(std::io::Error),
 }
 
+/// This master, as it appears in the Lease when it holds it.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub holder: LeaseHolder,
-    /// This process has bound the port that it advertises.
+    /// Whether the advertised port is the one that this process has bound, and not a forwarded one.
     owns_port: bool,
 }
 
 impl Candidate {
-    /// `bound` is where this master listens.
+    /// Determines the name and the address to advertise. `bound` is where this master listens.
     pub async fn new(
         flags: CandidateFlags,
         bound: SocketAddr,
@@ -74,14 +77,15 @@ impl Candidate {
         })
     }
 
-    /// Whether `holder` was an earlier process in this very pod. It has then ended, or this one
-    /// could not have bound its port.
-    pub(super) fn succeeds(&self, holder: &LeaseHolder) -> bool {
+    /// Returns whether `holder` was an earlier process in this same pod. That process must have
+    /// ended, or this one could not have bound its port.
+    pub(super) fn is_restart_of(&self, holder: &LeaseHolder) -> bool {
         self.owns_port && holder.pod() == self.holder.pod() && holder.address == self.holder.address
     }
 }
 
-/// Connecting a UDP socket sends nothing. It only has the kernel choose a route.
+/// Returns the local address from which `server` is reached. Connecting a UDP socket sends nothing,
+/// and only makes the kernel choose a route.
 async fn address_towards(server: &Uri) -> std::io::Result<IpAddr> {
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
     let found = tokio::net::lookup_host((host, server.port_u16().unwrap_or(443))).await?;

@@ -1,4 +1,4 @@
-//! Takes the Lease, keeps it, and lets go of it.
+//! Acquires, renews and releases the Lease.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use super::{
     Candidate, HeldLease, Leadership,
-    claim::{self, LEASE_SECONDS, Sighting},
+    lease::{self, LEASE_SECONDS, ObservedLease},
 };
 use crate::{
     api::{
@@ -23,27 +23,29 @@ use crate::{
     text,
 };
 
-const RENEW_EVERY: Duration = Duration::from_secs(2);
-/// How long a leader goes on after sending its last renewal that succeeded. The rest of the Lease's
-/// duration is for its last writes to land.
-const TENURE: Duration = Duration::from_secs(LEASE_SECONDS as u64 - 5);
-/// How often a standby looks, which is most of what a handover takes.
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// How soon the Lease is written again while it lacks the pause, or has one that is over.
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a leader keeps writing after it sent its last successful renewal. The rest of the
+/// Lease's duration lets its last writes land before another master can take over.
+const RENEW_DEADLINE: Duration = Duration::from_secs(LEASE_SECONDS as u64 - 5);
+/// How often a standby reads the Lease, and a leader retries a failed renewal. It accounts for most
+/// of the time that a handover takes.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How soon the Lease is written again while its copy of the pause is out of date.
 const PAUSE_COPY_DELAY: Duration = Duration::from_millis(100);
-/// Short enough for a second try within the tenure.
-const DEADLINE: Duration = Duration::from_secs(4);
+/// The deadline of one call. It is short enough for a second try within [`RENEW_DEADLINE`].
+const CALL_DEADLINE: Duration = Duration::from_secs(4);
 
+/// This master's part in the election. It publishes the outcome through [`Leadership`].
 pub struct Election {
     api: Api<Lease>,
     name: String,
     me: Candidate,
     leadership: Leadership,
-    sighting: Sighting,
-    /// The Lease as this master last wrote it.
+    observed: ObservedLease,
+    /// While this master leads: the Lease as it last wrote it, and the handle that the term uses.
     held: Option<(Lease, HeldLease)>,
-    /// What was last logged, so that it is not said twice a second.
-    said: String,
+    /// The last leader or error that was logged, so that it is not repeated on every poll.
+    last_logged: String,
 }
 
 impl Election {
@@ -53,48 +55,49 @@ impl Election {
             name,
             me,
             leadership,
-            sighting: Sighting::default(),
+            observed: ObservedLease::default(),
             held: None,
-            said: String::new(),
+            last_logged: String::new(),
         }
     }
 
-    /// Takes the Lease if it is free.
-    pub async fn try_to_win(&mut self) -> Result<Option<HeldLease>, CallError> {
-        let found = in_time(self.api.get_opt(&self.name)).await?;
-        if (self.sighting).is_free(found.as_ref(), &self.me, Instant::now()) {
-            return match self.claim(found).await {
+    /// Acquires the Lease if it is free.
+    pub async fn try_acquire(&mut self) -> Result<Option<HeldLease>, CallError> {
+        let found = with_deadline(self.api.get_opt(&self.name)).await?;
+        if (self.observed).is_free(found.as_ref(), &self.me, Instant::now()) {
+            return match self.acquire_or_renew(found).await {
                 Err(error) if error.is_conflict() => Ok(None),
-                claimed => claimed.map(Some),
+                acquired => acquired.map(Some),
             };
         }
         let holder = found.as_ref().and_then(LeaseHolder::of);
         let leader = text::escape(holder.as_ref().map_or("", LeaseHolder::pod));
-        if self.is_news(&leader) {
+        if self.should_log(&leader) {
             info!(leader, "standing by");
         }
         self.leadership.stand_by(holder.and_then(|it| it.address));
         Ok(None)
     }
 
-    /// Returns when this master holds the Lease.
-    pub async fn win(&mut self) -> HeldLease {
+    /// Polls the Lease until this master has acquired it.
+    pub async fn acquire(&mut self) -> HeldLease {
         loop {
-            match self.try_to_win().await {
+            match self.try_acquire().await {
                 Ok(Some(held_lease)) => return held_lease,
                 Ok(None) => {}
-                Err(error) => self.warn_of(&error),
+                Err(error) => self.log_error(&error),
             }
-            sleep(LOOK_EVERY).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
-    /// Renews the Lease. Returns, as a standby, when it is lost or could not be renewed in time.
-    pub async fn keep(&mut self) {
-        let mut interval = RENEW_EVERY;
+    /// Renews the Lease until it is lost or cannot be renewed in time. This master is then a
+    /// standby.
+    pub async fn keep_renewing(&mut self) {
+        let mut interval = RENEW_INTERVAL;
         while let Some((lease, held_lease)) = &self.held {
-            let (until, mut pause) = (*held_lease.until.lock(), held_lease.pause.subscribe());
-            let is_outdated = claim::pause_on(lease) != *pause.borrow();
+            let (deadline, mut pause) = (*held_lease.deadline.lock(), held_lease.pause.subscribe());
+            let is_outdated = lease::pause_annotation(lease) != *pause.borrow();
             let renewal = async {
                 let wait = if is_outdated {
                     PAUSE_COPY_DELAY
@@ -105,14 +108,15 @@ impl Election {
                 self.renew().await
             };
             interval = tokio::select! {
-                // A process that is thawed finds both due.
+                // A process that resumes after being frozen finds both branches ready, and must see
+                // the deadline first.
                 biased;
-                () = sleep_until(until) => break,
+                () = sleep_until(deadline) => break,
                 renewed = renewal => match renewed {
-                    Ok(()) => RENEW_EVERY,
+                    Ok(()) => RENEW_INTERVAL,
                     Err(error) => {
-                        self.warn_of(&error);
-                        LOOK_EVERY
+                        self.log_error(&error);
+                        RETRY_INTERVAL
                     }
                 },
             };
@@ -121,48 +125,49 @@ impl Election {
         self.leadership.stand_by(None);
     }
 
-    /// Stops leading, and frees the Lease so that a standby need not wait for it to run out.
-    pub async fn resign(mut self) {
+    /// Stops leading, and releases the Lease so that a standby need not wait for it to expire.
+    pub async fn release(mut self) {
         self.leadership.stand_by(None);
         let Some((_, held_lease)) = &self.held else {
             return;
         };
-        // A renewal that was cut short may have been applied, so the version that is held is no good.
+        // Read the Lease again: a cancelled renewal may have been applied, which would make the
+        // cached `resourceVersion` stale.
         let release = async {
-            let found = in_time(self.api.get_opt(&self.name)).await?;
+            let found = with_deadline(self.api.get_opt(&self.name)).await?;
             match found.filter(|lease| self.is_mine(lease)) {
                 Some(lease) => {
                     let lease =
-                        claim::with_pause(claim::released(lease), held_lease.pause_on_lease());
+                        lease::with_pause(lease::released(lease), held_lease.pause_on_lease());
                     self.write(&lease).await.map(drop)
                 }
                 None => Ok(()),
             }
         };
-        let released = match release.await {
-            Ok(()) => return info!("released the Lease"),
-            Err(error) => error,
-        };
-        self.warn_of(&released);
+        match release.await {
+            Ok(()) => info!("released the Lease"),
+            Err(error) => self.log_error(&error),
+        }
     }
 
     async fn renew(&mut self) -> Result<(), CallError> {
         let last = self.held.as_ref().map(|(lease, _)| lease.clone());
-        match self.claim(last).await {
+        match self.acquire_or_renew(last).await {
             // The reply to a renewal was lost, or someone has edited, deleted or taken the Lease.
             Err(error) if error.is_conflict() || error.is_gone() => {}
             renewed => return renewed.map(drop),
         }
-        let found = in_time(self.api.get_opt(&self.name)).await?;
+        let found = with_deadline(self.api.get_opt(&self.name)).await?;
         if found.as_ref().is_none_or(|lease| self.is_mine(lease)) {
-            return self.claim(found).await.map(drop);
+            return self.acquire_or_renew(found).await.map(drop);
         }
         self.held = None;
         Ok(())
     }
 
-    /// `found` has the version that the write is conditional on.
-    async fn claim(&mut self, found: Option<Lease>) -> Result<HeldLease, CallError> {
+    /// Writes the Lease with this master as its holder. The write is conditional on the
+    /// `resourceVersion` of `found`, and creates the Lease if that is `None`.
+    async fn acquire_or_renew(&mut self, found: Option<Lease>) -> Result<HeldLease, CallError> {
         let lease = found.unwrap_or_else(|| Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.clone()),
@@ -170,22 +175,22 @@ impl Election {
             },
             spec: None,
         });
-        let until = Instant::now() + TENURE;
+        let deadline = Instant::now() + RENEW_DEADLINE;
         let held_lease = match &self.held {
             Some((_, held_lease)) => held_lease.clone(),
-            None => HeldLease::new(until, claim::pause_on(&lease)),
+            None => HeldLease::new(deadline, lease::pause_annotation(&lease)),
         };
-        let lease = claim::claimed(lease, &self.me.holder, Timestamp::now());
+        let lease = lease::acquired(lease, &self.me.holder, Timestamp::now());
         let written = self
-            .write(&claim::with_pause(lease, held_lease.pause_on_lease()))
+            .write(&lease::with_pause(lease, held_lease.pause_on_lease()))
             .await?;
-        *held_lease.until.lock() = until;
+        *held_lease.deadline.lock() = deadline;
         held_lease
             .written_pause
-            .send_replace(claim::pause_on(&written));
+            .send_replace(lease::pause_annotation(&written));
         self.held = Some((written, held_lease.clone()));
         self.leadership.lead(held_lease.clone());
-        self.said.clear();
+        self.last_logged.clear();
         Ok(held_lease)
     }
 
@@ -195,9 +200,9 @@ impl Election {
             dry_run: false,
         };
         if lease.metadata.resource_version.is_some() {
-            in_time(self.api.replace(&self.name, &params, lease)).await
+            with_deadline(self.api.replace(&self.name, &params, lease)).await
         } else {
-            in_time(self.api.create(&params, lease)).await
+            with_deadline(self.api.create(&params, lease)).await
         }
     }
 
@@ -205,18 +210,23 @@ impl Election {
         LeaseHolder::of(lease).is_some_and(|holder| holder.identity == self.me.holder.identity)
     }
 
-    fn warn_of(&mut self, error: &CallError) {
-        if self.is_news(&error.to_string()) {
+    fn log_error(&mut self, error: &CallError) {
+        if self.should_log(&error.to_string()) {
             warn!(lease = self.name, %error, "cannot read or write the Lease");
         }
     }
 
-    fn is_news(&mut self, line: &str) -> bool {
-        std::mem::replace(&mut self.said, line.into()) != line
+    /// Remembers `line`, and returns whether it differs from the last one.
+    fn should_log(&mut self, line: &str) -> bool {
+        std::mem::replace(&mut self.last_logged, line.into()) != line
     }
 }
 
-async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    let late = |_| CallError::other(&format!("no answer from the API server in {DEADLINE:?}"));
-    Ok(timeout(DEADLINE, call).await.map_err(late)??)
+async fn with_deadline<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    let timed_out = |_| {
+        CallError::other(&format!(
+            "no answer from the API server in {CALL_DEADLINE:?}"
+        ))
+    };
+    Ok(timeout(CALL_DEADLINE, call).await.map_err(timed_out)??)
 }

@@ -1,7 +1,8 @@
-//! A way to the API server that does not wait behind the master's other work.
+//! An API client for the Lease, whose calls do not wait behind the master's other work.
 //!
-//! A new leader greets every worker within seconds. If it is short of CPU and its renewals queue
-//! behind that, it loses the Lease, and sends them all on to a master that fares no better.
+//! Every worker connects to a new leader within seconds. If the leader is short of CPU and its
+//! renewals queue behind those handshakes, it loses the Lease, and the workers all move on to
+//! another master that fares no better.
 
 use std::io;
 
@@ -10,13 +11,15 @@ use tokio::runtime::Builder;
 use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 
-/// A client with its own connections and its own thread, which lasts as long as the process.
+/// Returns a client with its own connections and its own thread, which lasts as long as the
+/// process.
 pub fn lease_client(config: Config) -> io::Result<Client> {
     let mut builder = Builder::new_multi_thread();
     builder.worker_threads(1).thread_name("lease").enable_all();
     let runtime = &*Box::leak(Box::new(builder.build()?));
-    // A client starts a task where it is made, and a connection where it is first needed.
-    let _there = runtime.enter();
+    // A client spawns a task on the runtime where it is created, and each connection on the runtime
+    // where a request first needs it. So both must happen on the new runtime.
+    let _runtime_guard = runtime.enter();
     let namespace = config.default_namespace.clone();
     let client = Client::try_from(config).map_err(io::Error::other)?;
     let send = move |request| {

@@ -1,9 +1,9 @@
-//! Which of the masters leads. Only that one takes calls and writes; the others keep their watches
-//! loaded, and say where it is.
+//! Leader election. Only the leader accepts calls and writes to the cluster. A standby keeps its
+//! watches loaded, and tells callers where the leader is.
 
 mod candidate;
-mod claim;
 mod election;
+mod lease;
 mod lease_client;
 
 use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll};
@@ -21,14 +21,14 @@ use crate::api::dial::Address;
 
 /// Which master leads, as far as this one knows.
 #[derive(Clone, Default)]
-pub struct Leadership(Arc<Mutex<Role>>);
+pub struct Leadership(Arc<Mutex<ElectionRole>>);
 
-enum Role {
+enum ElectionRole {
     Leader(HeldLease),
     Standby(Standby),
 }
 
-impl Default for Role {
+impl Default for ElectionRole {
     fn default() -> Self {
         Self::Standby(Standby::default())
     }
@@ -37,81 +37,89 @@ impl Default for Role {
 /// This master does not lead.
 #[derive(Clone, Debug, Default)]
 pub struct Standby {
+    /// The leader's address, if it is known.
     pub leader: Option<Address>,
 }
 
 impl Leadership {
-    pub fn leads(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         self.check().is_ok()
     }
 
+    /// Succeeds if this master leads right now.
     pub fn check(&self) -> Result<(), Standby> {
         match &*self.0.lock() {
-            Role::Leader(held_lease) if held_lease.is_current() => Ok(()),
-            Role::Leader(_) => Err(Standby::default()),
-            Role::Standby(standby) => Err(standby.clone()),
+            ElectionRole::Leader(held_lease) if held_lease.is_current() => Ok(()),
+            ElectionRole::Leader(_) => Err(Standby::default()),
+            ElectionRole::Standby(standby) => Err(standby.clone()),
         }
     }
 
-    /// As [`HeldLease::run`], in the tenure that is under way.
+    /// As [`HeldLease::run`] with the Lease that is held now. Returns `None` at once on a standby.
     pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let held_lease = match &*self.0.lock() {
-            Role::Leader(held_lease) => held_lease.clone(),
-            Role::Standby(_) => return None,
+            ElectionRole::Leader(held_lease) => held_lease.clone(),
+            ElectionRole::Standby(_) => return None,
         };
         held_lease.run(work).await
     }
 
     fn lead(&self, held_lease: HeldLease) {
-        *self.0.lock() = Role::Leader(held_lease);
+        *self.0.lock() = ElectionRole::Leader(held_lease);
     }
 
     fn stand_by(&self, leader: Option<Address>) {
-        let before = std::mem::replace(&mut *self.0.lock(), Role::Standby(Standby { leader }));
-        if let Role::Leader(held_lease) = before {
+        let before = std::mem::replace(
+            &mut *self.0.lock(),
+            ElectionRole::Standby(Standby { leader }),
+        );
+        if let ElectionRole::Leader(held_lease) = before {
             held_lease.lost.cancel();
         }
     }
 }
 
-/// One unbroken hold on the Lease.
+/// A handle on the Lease for one term, from when this master acquires it until it loses it.
 #[derive(Clone)]
 pub struct HeldLease {
     /// When this master must have stopped writing, unless it renews the Lease.
-    until: Arc<Mutex<Instant>>,
+    deadline: Arc<Mutex<Instant>>,
     lost: CancellationToken,
     /// A copy of the admins' pause, which the Lease carries in an annotation.
     pause: watch::Sender<Option<String>>,
-    /// That annotation, as it was last written.
+    /// The value of that annotation when the Lease was last written.
     written_pause: watch::Sender<Option<String>>,
 }
 
 impl HeldLease {
-    fn new(until: Instant, pause: Option<String>) -> Self {
+    fn new(deadline: Instant, pause: Option<String>) -> Self {
         Self {
-            until: Arc::new(until.into()),
+            deadline: Arc::new(deadline.into()),
             lost: CancellationToken::new(),
             written_pause: watch::Sender::new(pause.clone()),
             pause: watch::Sender::new(pause),
         }
     }
 
+    /// Returns a Lease that does not expire during a test.
     #[cfg(test)]
     pub fn unending() -> Self {
         Self::new(Instant::now() + std::time::Duration::from_hours(24), None)
     }
 
-    /// This reads the clock, so it is right even in a process that has just been thawed.
+    /// Returns whether this master may still write. It reads the clock, so it is right even in a
+    /// process that has just resumed after being frozen.
     pub fn is_current(&self) -> bool {
-        !self.lost.is_cancelled() && Instant::now() < *self.until.lock()
+        !self.lost.is_cancelled() && Instant::now() < *self.deadline.lock()
     }
 
-    /// Returns when the Lease is lost.
+    /// Waits until the Lease is lost.
     pub async fn ended(&self) {
         self.lost.cancelled().await;
     }
 
-    /// Runs `work`, which makes no step once the tenure is over. `None` if it was cut short.
+    /// Runs `work`, but never polls it once the Lease is lost or past its deadline. Returns `None`
+    /// in that case.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(work);
         let fenced = poll_fn(|context| {
@@ -124,11 +132,12 @@ impl HeldLease {
         self.lost.run_until_cancelled(fenced).await.flatten()
     }
 
+    /// Returns the copy of the pause that the Lease has, or is about to get.
     pub fn pause_on_lease(&self) -> Option<String> {
         self.pause.borrow().clone()
     }
 
-    /// The Lease is renewed at once, and has it from then on.
+    /// Sets the Lease's copy of the pause. A change triggers an immediate renewal, which writes it.
     pub fn set_pause_on_lease(&self, pause: Option<String>) {
         if *self.pause.borrow() != pause {
             self.pause.send_replace(pause);
@@ -151,22 +160,22 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn work_that_wakes_after_the_lease_has_run_out_makes_no_step() {
+    async fn work_that_wakes_after_the_lease_has_expired_is_not_polled() {
         let leadership = Leadership::default();
-        let nap = |seconds| tokio::time::sleep(Duration::from_secs(seconds));
-        assert_eq!(leadership.while_leading(nap(0)).await, None);
+        let sleep_for = |seconds| tokio::time::sleep(Duration::from_secs(seconds));
+        assert_eq!(leadership.while_leading(sleep_for(0)).await, None);
 
         leadership.lead(HeldLease::new(
             Instant::now() + Duration::from_secs(10),
             None,
         ));
-        assert_eq!(leadership.while_leading(nap(9)).await, Some(()));
+        assert_eq!(leadership.while_leading(sleep_for(9)).await, Some(()));
         let mut stepped = false;
         let late = async {
-            nap(2).await;
+            sleep_for(2).await;
             stepped = true;
         };
         assert_eq!(leadership.while_leading(late).await, None);
-        assert!(!stepped && !leadership.leads());
+        assert!(!stepped && !leadership.is_leader());
     }
 }

@@ -7,7 +7,7 @@ use tonic::{Request, Response, Status};
 
 use super::{
     LeaderServices,
-    middleware::{AdminName, attached, ending},
+    middleware::{AdminName, extension, shutting_down},
 };
 use crate::{
     api::{
@@ -26,44 +26,51 @@ const MAX_USER_BYTES: usize = 256;
 
 type Reply<T> = Result<Response<T>, Status>;
 
+/// Implements `AdminService`. It has no state, since the middleware attaches to each request the
+/// services of the current term.
 pub struct AdminServer;
 
-/// One call.
-struct Call<T> {
+/// An authorized admin request, with what is needed to answer it.
+struct AdminCall<T> {
     admin: Arc<Admin>,
-    /// The caller's name, escaped. Admins share an account, so each says who they are.
-    by: String,
+    /// The caller's name, escaped. Admins share one ServiceAccount, so each sends their own name in
+    /// a header. The account's name is the fallback.
+    user: String,
     request: T,
 }
 
-impl<T> Call<T> {
-    fn open(request: Request<T>) -> Result<Self, Status> {
-        let AdminName(account) = attached(request.extensions())?;
+impl<T> AdminCall<T> {
+    fn new(request: Request<T>) -> Result<Self, Status> {
+        let AdminName(account) = extension(request.extensions())?;
         let claimed = request.metadata().get_bin(USER_HEADER);
         let claimed = claimed.and_then(|name| name.to_bytes().ok());
         let name = (claimed.filter(|name| !name.is_empty()))
             .map_or(account, |name| String::from_utf8_lossy(&name).into());
         Ok(Self {
-            admin: attached::<LeaderServices>(request.extensions())?.admin,
-            by: text::showable(&name, MAX_USER_BYTES),
+            admin: extension::<LeaderServices>(request.extensions())?.admin,
+            user: text::showable(&name, MAX_USER_BYTES),
             request: request.into_inner(),
         })
     }
 
-    /// Nothing can be said of a node before the cache has loaded.
-    fn open_loaded(request: Request<T>) -> Result<Self, Status> {
-        let call = Self::open(request)?;
+    /// As [`Self::new`], but refuses the call until the cache has loaded, since answers about nodes
+    /// would be wrong before that.
+    fn when_loaded(request: Request<T>) -> Result<Self, Status> {
+        let call = Self::new(request)?;
         let loading = call.admin.nodes.store.cache.watches.why_not_loaded();
         loading.map_or(Ok(call), |reason| Err(Status::unavailable(reason)))
     }
 
-    /// Runs a change of the stored state to its end, even if the caller hangs up half way.
-    async fn change<R, F>(self, change: impl FnOnce(Self) -> F) -> Reply<R>
+    /// Runs a change of the stored state in a task of its own, so that it completes even if the
+    /// caller disconnects.
+    async fn run_detached<R, F>(self, change: impl FnOnce(Self) -> F) -> Reply<R>
     where
         R: Send + 'static,
         F: Future<Output = Result<R, Status>> + Send + 'static,
     {
-        let result = tokio::spawn(change(self)).await.map_err(|_| ending())?;
+        let result = tokio::spawn(change(self))
+            .await
+            .map_err(|_| shutting_down())?;
         result.map(Response::new)
     }
 }
@@ -80,19 +87,21 @@ fn check_reason(reason: &str) -> Result<(), Status> {
 #[tonic::async_trait]
 impl AdminService for AdminServer {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::Status> {
-        Ok(Response::new(Call::open(request)?.admin.overview.status()))
+        Ok(Response::new(
+            AdminCall::new(request)?.admin.overview.status(),
+        ))
     }
 
     async fn list_nodes(
         &self,
         request: Request<v1::ListNodesRequest>,
     ) -> Reply<v1::ListNodesResponse> {
-        let Call { admin, request, .. } = Call::open_loaded(request)?;
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         admin.nodes.list(&request).map(Response::new)
     }
 
     async fn get_node(&self, request: Request<v1::GetNodeRequest>) -> Reply<v1::NodeDetail> {
-        let Call { admin, request, .. } = Call::open_loaded(request)?;
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         admin.nodes.must_exist(&request.name)?;
         let mut detail = admin.nodes.detail(&request.name);
         if request.report_only {
@@ -102,13 +111,13 @@ impl AdminService for AdminServer {
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
-        let Call { admin, request, .. } = Call::open_loaded(request)?;
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         admin.nodes.must_exist(&request.node)?;
         admin.inspector.explain(request).await.map(Response::new)
     }
 
     async fn plan(&self, request: Request<v1::PlanRequest>) -> Reply<v1::PlanResponse> {
-        let Call { admin, request, .. } = Call::open_loaded(request)?;
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         let mut plan = admin.inspector.plan(request).await?;
         if admin.overview.pause.paused().is_some() {
             let note = "The pool is paused, so nothing is written before `nodemark admin resume`.";
@@ -119,87 +128,98 @@ impl AdminService for AdminServer {
 
     async fn pause(&self, request: Request<v1::PauseRequest>) -> Reply<v1::Status> {
         check_reason(&request.get_ref().reason)?;
-        let pause = |Call { admin, by, request }| async move {
-            admin.commands.pause(by, request).await?;
-            Ok(admin.overview.status())
+        let pause = |call: AdminCall<v1::PauseRequest>| async move {
+            call.admin.commands.pause(call.user, call.request).await?;
+            Ok(call.admin.overview.status())
         };
-        Call::open(request)?.change(pause).await
+        AdminCall::new(request)?.run_detached(pause).await
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<v1::Status> {
-        let resume = |Call { admin, by, .. }| async move {
-            admin.commands.resume(&by).await?;
-            Ok(admin.overview.status())
+        let resume = |call: AdminCall<v1::ResumeRequest>| async move {
+            call.admin.commands.resume(&call.user).await?;
+            Ok(call.admin.overview.status())
         };
-        Call::open(request)?.change(resume).await
+        AdminCall::new(request)?.run_detached(resume).await
     }
 
     async fn resize(&self, request: Request<v1::ResizeRequest>) -> Reply<v1::Status> {
-        let resize = |Call { admin, by, request }: Call<v1::ResizeRequest>| async move {
-            admin.commands.resize(&by, request.parallelism).await?;
-            Ok(admin.overview.status())
+        let resize = |call: AdminCall<v1::ResizeRequest>| async move {
+            call.admin
+                .commands
+                .resize(&call.user, call.request.parallelism)
+                .await?;
+            Ok(call.admin.overview.status())
         };
-        Call::open(request)?.change(resize).await
+        AdminCall::new(request)?.run_detached(resize).await
     }
 
     async fn approve(&self, request: Request<v1::ApproveRequest>) -> Reply<v1::ApproveResponse> {
-        let approve = |Call { admin, by, request }| async move {
-            admin.commands.approve(&by, &request).await
+        let approve = |call: AdminCall<v1::ApproveRequest>| async move {
+            call.admin.commands.approve(&call.user, &call.request).await
         };
-        Call::open_loaded(request)?.change(approve).await
+        AdminCall::when_loaded(request)?.run_detached(approve).await
     }
 
     async fn requeue(&self, request: Request<v1::RequeueRequest>) -> Reply<v1::RequeueResponse> {
-        let Call { admin, by, request } = Call::open_loaded(request)?;
-        let name = Some(request.name).filter(|name| !name.is_empty());
+        let call = AdminCall::when_loaded(request)?;
+        let (admin, user) = (call.admin, call.user);
+        let name = Some(call.request.name).filter(|name| !name.is_empty());
         name.iter()
             .try_for_each(|name| admin.nodes.must_exist(name))?;
         Ok(Response::new(v1::RequeueResponse {
-            requeued: count(admin.commands.requeue(&by, name)),
+            requeued: count(admin.commands.requeue(&user, name)),
         }))
     }
 
     async fn forget(&self, request: Request<v1::ForgetRequest>) -> Reply<v1::ForgetResponse> {
-        let forget = |Call { admin, by, request }: Call<v1::ForgetRequest>| async move {
-            admin.nodes.must_exist(&request.name)?;
-            admin.commands.forget(&by, request.name).await?;
+        let forget = |call: AdminCall<v1::ForgetRequest>| async move {
+            call.admin.nodes.must_exist(&call.request.name)?;
+            call.admin
+                .commands
+                .forget(&call.user, call.request.name)
+                .await?;
             Ok(v1::ForgetResponse {})
         };
-        Call::open_loaded(request)?.change(forget).await
+        AdminCall::when_loaded(request)?.run_detached(forget).await
     }
 
     async fn list_gpus(
         &self,
         request: Request<v1::ListGpusRequest>,
     ) -> Reply<v1::ListGpusResponse> {
-        let Call { admin, request, .. } = Call::open_loaded(request)?;
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         let gpus = admin.gpus.list(&request.node)?;
         Ok(Response::new(v1::ListGpusResponse { gpus }))
     }
 
     async fn cordon_gpu(&self, request: Request<v1::CordonGpuRequest>) -> Reply<v1::Gpu> {
         check_reason(&request.get_ref().reason)?;
-        let cordon = |Call { admin, by, request }: Call<v1::CordonGpuRequest>| async move {
+        let cordon = |call: AdminCall<v1::CordonGpuRequest>| async move {
             let cordon = Cordon {
                 since: (Timestamp::now().round(jiff::Unit::Second)).unwrap_or_default(),
-                by: by.clone(),
-                reason: request.reason,
+                by: call.user.clone(),
+                reason: call.request.reason,
             };
-            (admin
+            let (node, uuid) = (&call.request.node, &call.request.uuid);
+            call.admin
                 .gpus
-                .set_cordon(&by, &request.node, &request.uuid, Some(cordon)))
-            .await
+                .set_cordon(&call.user, node, uuid, Some(cordon))
+                .await
         };
-        Call::open_loaded(request)?.change(cordon).await
+        AdminCall::when_loaded(request)?.run_detached(cordon).await
     }
 
     async fn uncordon_gpu(&self, request: Request<v1::UncordonGpuRequest>) -> Reply<v1::Gpu> {
-        let uncordon = |Call { admin, by, request }: Call<v1::UncordonGpuRequest>| async move {
-            (admin
+        let uncordon = |call: AdminCall<v1::UncordonGpuRequest>| async move {
+            let (node, uuid) = (&call.request.node, &call.request.uuid);
+            call.admin
                 .gpus
-                .set_cordon(&by, &request.node, &request.uuid, None))
-            .await
+                .set_cordon(&call.user, node, uuid, None)
+                .await
         };
-        Call::open_loaded(request)?.change(uncordon).await
+        AdminCall::when_loaded(request)?
+            .run_detached(uncordon)
+            .await
     }
 }

@@ -1,4 +1,4 @@
-//! Lets a call in or refuses it, before any of its body is read.
+//! The middleware that authenticates each call, or refuses it, before any of its body is read.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,14 +12,16 @@ use http::header::AUTHORIZATION;
 use tonic::{Code, Status};
 use tracing::debug;
 
-use super::{Server, UPLOAD_PATH, stall};
+use super::{Server, UPLOAD_PATH, auth::Verb, stall};
 use crate::{api::dial::LEADER_HEADER, master::leader::Standby, ops::pre_auth::Connection};
 
-/// For any call but the report stream, which lasts as long as its token. A pause may take two of the
-/// API server's deadlines: one to be stored, and one for the writes in flight.
+/// The deadline of every call except the report stream, which lasts as long as its token. It allows
+/// for `Pause`, which may wait out two deadlines of the API server: one to store the pause, and one
+/// for the writes in flight.
 const CALL_DEADLINE: Duration = Duration::from_secs(45);
-/// Admin calls that change nothing. Any other, one added later too, needs `update`.
-const READS: [&str; 6] = [
+/// The admin methods that need only [`Verb::Get`]. Every other method, including any that is added
+/// later, needs [`Verb::Update`].
+const READ_ONLY_METHODS: [&str; 6] = [
     "GetStatus",
     "ListNodes",
     "GetNode",
@@ -32,19 +34,24 @@ const READS: [&str; 6] = [
 #[derive(Clone)]
 pub struct AdminName(pub String);
 
-pub async fn check(
+/// Runs a call under its deadline if the caller is allowed to make it, and counts refusals.
+pub async fn authenticate(
     State(server): State<Arc<Server>>,
     Extension(connection): Extension<Connection>,
     request: Request,
     next: Next,
 ) -> Response {
-    let passed = tokio::time::timeout(CALL_DEADLINE, server.pass(&connection, request, next)).await;
-    let passed = passed.unwrap_or_else(|_| {
+    let result = tokio::time::timeout(
+        CALL_DEADLINE,
+        server.check_and_run(&connection, request, next),
+    )
+    .await;
+    let result = result.unwrap_or_else(|_| {
         Err(Status::deadline_exceeded(format!(
             "the call took over {CALL_DEADLINE:?}"
         )))
     });
-    passed.unwrap_or_else(|status| {
+    result.unwrap_or_else(|status| {
         let cause = match status.code() {
             _ if server.leader_services().is_err() => "standby",
             Code::Unauthenticated => "unauthenticated",
@@ -57,14 +64,17 @@ pub async fn check(
             .refused_calls
             .get_or_create(&[("cause", cause)])
             .inc();
-        // Strangers do not get to fill the log. The caller is told why, and logs that.
+        // This is logged at debug level so that unauthenticated callers cannot fill the log. The
+        // caller gets the reason, and logs it on its side.
         debug!(cause, message = status.message(), "refused a call");
         status.into_http()
     })
 }
 
 impl Server {
-    async fn pass(
+    /// Applies the checks for the request's kind of call, attaches the caller's identity and the
+    /// leader's services, and runs the call.
+    async fn check_and_run(
         &self,
         connection: &Connection,
         mut request: Request,
@@ -72,39 +82,40 @@ impl Server {
     ) -> Result<Response, Status> {
         let path = request.uri().path().to_owned();
         if path.starts_with("/grpc.health.") || path.starts_with("/grpc.reflection.") {
-            if !connection.may_be_served() {
+            if !connection.allows_anonymous_call() {
                 let cause = "too many callers without a token; try again shortly";
                 return Err(Status::resource_exhausted(cause));
             }
-            return Ok(next.run(request.map(stall::bound_stream)).await);
+            return Ok(next.run(request.map(stall::timeout_streaming)).await);
         }
-        if self.ending.is_cancelled() {
-            return Err(ending());
+        if self.shutdown.is_cancelled() {
+            return Err(shutting_down());
         }
         request.extensions_mut().insert(self.leader_services()?);
         let token = bearer_token(&request)?;
         if let Some(method) = path.strip_prefix("/nodemark.v1.AdminService/") {
-            let verb = if READS.contains(&method) {
-                "get"
+            let verb = if READ_ONLY_METHODS.contains(&method) {
+                Verb::Get
             } else {
-                "update"
+                Verb::Update
             };
             let name = self.authenticator.admin(&token, verb).await?;
             request.extensions_mut().insert(AdminName(name));
-            let _pass = connection.admit();
-            Ok(next.run(request.map(stall::bound_call)).await)
+            let _authenticated = connection.begin_authenticated_call();
+            Ok(next.run(request.map(stall::timeout_unary)).await)
         } else if path == UPLOAD_PATH {
             let worker = self.authenticator.connected_worker(&token).await?;
-            let _alone = worker.allowance.uploading.lock().await;
+            let _only_upload = worker.limits.uploading.lock().await;
             request.extensions_mut().insert(worker.clone());
-            let _pass = connection.admit();
-            Ok(next.run(request.map(stall::bound_call)).await)
+            let _authenticated = connection.begin_authenticated_call();
+            Ok(next.run(request.map(stall::timeout_unary)).await)
         } else {
-            // The stream takes its own pass.
+            // The report stream outlives this function, so it marks the connection as authenticated
+            // itself.
             request
                 .extensions_mut()
                 .insert(self.authenticator.worker(&token, Some(connection)).await?);
-            Ok(next.run(request.map(stall::bound_stream)).await)
+            Ok(next.run(request.map(stall::timeout_streaming)).await)
         }
     }
 }
@@ -137,8 +148,8 @@ fn bearer_token(request: &Request) -> Result<String, Status> {
     }
 }
 
-/// What [`check`] has attached to a call.
-pub fn attached<T: Clone + Send + Sync + 'static>(
+/// Returns a value that [`authenticate`] has attached to the request.
+pub fn extension<T: Clone + Send + Sync + 'static>(
     extensions: &http::Extensions,
 ) -> Result<T, Status> {
     extensions
@@ -147,6 +158,7 @@ pub fn attached<T: Clone + Send + Sync + 'static>(
         .ok_or_else(|| Status::internal("the call was not authenticated"))
 }
 
-pub fn ending() -> Status {
+/// The status for a call that is refused or ended because the master is shutting down.
+pub fn shutting_down() -> Status {
     Status::unavailable("the master is shutting down")
 }

@@ -52,47 +52,54 @@ use crate::{
     },
 };
 
-/// Connections on which no authenticated call is running. Above the number of workers that may wait
-/// for a review, so that those are refused before they are turned out.
-const MAX_STRANGERS: usize = 1024;
+/// The limit on connections on which no authenticated call is running. It is above the number of
+/// workers that may wait for a review, so that surplus workers get a refusal instead of having
+/// their connections closed.
+const MAX_UNAUTHENTICATED_CONNECTIONS: usize = 1024;
 const MAX_CALLS_PER_CONNECTION: u32 = 8;
-/// Any message but an upload or a plan. The largest report, with its names and warnings, takes 250 kB.
+/// The limit on any message except an upload or a plan. The largest report, with its names and
+/// warnings, takes 250 kB.
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
 const MAX_ANONYMOUS_MESSAGE_BYTES: usize = 4 << 10;
-/// How much a peer may send ahead of our reading it.
+/// The HTTP/2 flow control window: how much a peer may send before it is read.
 const WINDOW_BYTES: u32 = 64 << 10;
-/// For a worker that is frozen, or gone behind a proxy. Little depends on noticing that.
+/// HTTP/2 pings detect a worker that is frozen, or that has vanished behind a proxy. They are rare
+/// because little depends on detecting that.
 const PING_INTERVAL: Duration = Duration::from_mins(3);
+/// The first byte that a TLS client sends.
 const TLS_HANDSHAKE: u8 = 0x16;
 
 const UPLOAD_PATH: &str = "/nodemark.v1.ReportService/Upload";
 const PLAN_PATH: &str = "/nodemark.v1.AdminService/Plan";
 
-/// What answers calls while this master leads.
+/// The services that answer calls while this master leads.
 #[derive(Clone)]
 pub struct LeaderServices {
     pub admin: Arc<Admin>,
     pub reports: Arc<ReportHandler>,
 }
 
+/// The state that all calls share, whether or not this master leads.
 pub struct Server {
     pub authenticator: Arc<Authenticator>,
     pub leadership: Leadership,
-    /// Set from when a term has begun until it is over.
+    /// The services of the current term as leader, if one has begun.
     pub services: RwLock<Option<LeaderServices>>,
     pub metrics: Arc<MasterMetrics>,
-    /// A signal has come.
-    pub ending: CancellationToken,
+    /// Cancelled when the master starts to shut down.
+    pub shutdown: CancellationToken,
 }
 
 impl Server {
+    /// Returns the services of the current term, or what a standby knows about the leader.
     pub fn leader_services(&self) -> Result<LeaderServices, Standby> {
         self.leadership.check()?;
         self.services.read().clone().ok_or_else(Standby::default)
     }
 }
 
-/// Serves until dropped. The health service waits for `watches` to load.
+/// Serves gRPC until the future is dropped. The health service reports `SERVING` once `watches`
+/// have loaded.
 pub async fn serve(
     listener: Listener,
     tls: Arc<rustls::ServerConfig>,
@@ -106,7 +113,7 @@ pub async fn serve(
 
     let reports = Arc::new(ReportServer {
         leadership: server.leadership.clone(),
-        ending: server.ending.clone(),
+        shutdown: server.shutdown.clone(),
         authenticator: server.authenticator.clone(),
         decoding: Arc::default(),
     });
@@ -133,11 +140,12 @@ pub async fn serve(
     let app = (routes.into_axum_router())
         .route(stream_codec::PATH, post(connect))
         .route_service(PLAN_PATH, plans)
-        .layer(from_fn_with_state(server, middleware::check))
+        .layer(from_fn_with_state(server, middleware::authenticate))
         .with_state(());
 
     let acceptor = TlsAcceptor::from(tls);
-    let serve = |stream, guest| connection(stream, guest, acceptor.clone(), app.clone());
+    let serve =
+        |stream, connection| serve_connection(stream, connection, acceptor.clone(), app.clone());
     let report_health = async {
         watches.loaded().await;
         for service in [
@@ -151,50 +159,61 @@ pub async fn serve(
         }
     };
     tokio::join!(
-        listener.serve(PreAuthLimiter::new(MAX_STRANGERS), serve),
+        listener.serve(PreAuthLimiter::new(MAX_UNAUTHENTICATED_CONNECTIONS), serve),
         report_health
     );
 }
 
-async fn connection(stream: TcpStream, guest: Connection, acceptor: TlsAcceptor, app: Router) {
-    // This fails only on a connection that is gone already.
-    let _ = probe_when_quiet(&stream);
+async fn serve_connection(
+    stream: TcpStream,
+    connection: Connection,
+    acceptor: TlsAcceptor,
+    app: Router,
+) {
+    // This fails only if the connection is already closed.
+    let _ = enable_keepalive(&stream);
     let mut first = [0];
     if stream
         .peek(&mut first)
         .await
         .is_ok_and(|_| first != [TLS_HANDSHAKE])
     {
-        // Hanging up would leave whoever forgot TLS to guess.
+        // Answer a plaintext client with an error. Just closing the connection would leave someone
+        // who forgot TLS guessing.
         let refuse = async |_| {
             let status = Status::unauthenticated(
                 "this port speaks only TLS; its CA is in ConfigMap nodemark-ca",
             );
             Ok::<_, Infallible>(status.into_http::<axum::body::Body>())
         };
-        http2(
+        serve_http2(
             stream,
             Router::new().fallback_service(tower::service_fn(refuse)),
-            guest,
+            connection,
         )
         .await;
-    // Boxed, or the task would keep room for the state of TLS several times over.
+    // Without the boxes, the task would reserve space for the TLS state several times over.
     } else if let Ok(stream) = Box::pin(acceptor.accept(stream)).await.map(Box::new) {
-        http2(stream, app, guest).await;
+        serve_http2(stream, app, connection).await;
     }
 }
 
-/// Later than a worker does, whose probes are then enough for both.
-fn probe_when_quiet(stream: &TcpStream) -> rustix::io::Result<()> {
+/// Turns on TCP keepalive. The master waits twice as long as a worker before it probes, so normally
+/// the worker's probes serve both ends.
+fn enable_keepalive(stream: &TcpStream) -> rustix::io::Result<()> {
     sockopt::set_tcp_keepidle(stream, 2 * PROBE_AFTER)?;
     sockopt::set_tcp_keepintvl(stream, PROBE_INTERVAL)?;
     sockopt::set_tcp_keepcnt(stream, PROBES)?;
     sockopt::set_socket_keepalive(stream, true)
 }
 
-async fn http2(stream: impl AsyncRead + AsyncWrite + Unpin, app: Router, guest: Connection) {
-    let service = TowerToHyperService::new(Extension(guest).layer(app));
-    // How a connection ended matters only to the calls on it, which have heard.
+async fn serve_http2(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    app: Router,
+    connection: Connection,
+) {
+    let service = TowerToHyperService::new(Extension(connection).layer(app));
+    // How the connection ended matters only to its calls, and each of them has seen the error.
     let _ = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_INTERVAL)

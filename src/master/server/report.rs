@@ -11,8 +11,8 @@ use tracing::debug;
 
 use super::{
     LeaderServices, ReportHandler,
-    auth::{Authenticator, Worker},
-    middleware::{attached, ending},
+    auth::{AuthenticatedWorker, Authenticator},
+    middleware::{extension, shutting_down},
 };
 use crate::{
     api::{
@@ -29,24 +29,27 @@ use crate::{
     text,
 };
 
-/// An upload counts against its node's rate as one message for each this many bytes.
+/// An upload counts against its node's rate limit as one message for every this many bytes.
 const BYTES_PER_MESSAGE: usize = 32 << 10;
-/// To decode this much takes about as long as to hand it to another thread.
+/// An upload up to this size is decoded in place, since handing it to another thread would take
+/// about as long.
 const SMALL_UPLOAD_BYTES: usize = 16 << 10;
 
-/// Boxed, since a channel keeps room for 32 however few it may hold.
-type Answer = Result<Box<master_message::Kind>, Status>;
+/// A message for a worker, or the status that ends its stream. It is boxed because a tokio channel
+/// allocates room for 32 items however small its capacity is.
+type Outgoing = Result<Box<master_message::Kind>, Status>;
 
-fn message(answer: Answer) -> Result<v1::MasterMessage, Status> {
-    answer.map(|kind| v1::MasterMessage { kind: Some(*kind) })
+fn into_message(outgoing: Outgoing) -> Result<v1::MasterMessage, Status> {
+    outgoing.map(|kind| v1::MasterMessage { kind: Some(*kind) })
 }
 
+/// Implements `ReportService`.
 pub struct ReportServer {
     pub leadership: Leadership,
-    pub ending: CancellationToken,
+    pub shutdown: CancellationToken,
     pub authenticator: Arc<Authenticator>,
-    /// Held while a large upload is decoded. In a new cluster many bring the same sets at once, and
-    /// all but the first then find them in the pool.
+    /// Held while a large upload is decoded. In a new cluster many workers upload the same sets at
+    /// once, and all but the first then find them already in the pool.
     pub decoding: Arc<Mutex<()>>,
 }
 
@@ -58,21 +61,23 @@ impl ReportService for ReportServer {
         &self,
         request: Request<Streaming<v1::WorkerMessage>>,
     ) -> Result<Response<Self::ConnectStream>, Status> {
-        let worker: Arc<Worker> = attached(request.extensions())?;
-        let pass = attached::<Connection>(request.extensions())?.admit();
-        let (answers, outgoing) = mpsc::channel(2);
-        // Kept aside, so that the stream can be ended even if the worker has stopped reading.
-        let last_word = answers
+        let worker: Arc<AuthenticatedWorker> = extension(request.extensions())?;
+        let authenticated =
+            extension::<Connection>(request.extensions())?.begin_authenticated_call();
+        let (sender, receiver) = mpsc::channel(2);
+        // Reserve room for the final status, so that the stream can be ended even if the worker has
+        // stopped reading.
+        let final_status = sender
             .clone()
             .reserve_owned()
             .await
-            .map_err(|_| ending())?;
-        let handler = attached::<LeaderServices>(request.extensions())?.reports;
+            .map_err(|_| shutting_down())?;
+        let handler = extension::<LeaderServices>(request.extensions())?.reports;
         let boot_id = request.metadata().get(BOOT_ID_HEADER);
         let boot_id = boot_id.and_then(|id| Some(text::shorten(id.to_str().ok()?, 64)));
-        let identity = Arc::new(identify(&handler, &worker, boot_id).await?);
+        let identity = Arc::new(bind_to_node(&handler, &worker, boot_id).await?);
         let (id, node_changes) = handler.store.reports.open(&worker.node, identity.clone());
-        let mut session = Session {
+        let mut stream = WorkerStream {
             handler: handler.clone(),
             authenticator: self.authenticator.clone(),
             identity: identity.clone(),
@@ -80,25 +85,26 @@ impl ReportService for ReportServer {
             id,
         };
 
-        let (leadership, is_ending) = (self.leadership.clone(), self.ending.clone());
+        let (leadership, shutdown) = (self.leadership.clone(), self.shutdown.clone());
         tokio::spawn(async move {
-            let node = session.worker.node.clone();
+            let node = stream.worker.node.clone();
             let end = tokio::select! {
-                // So that a worker has its settings by the time that its first report is answered.
+                // Polling in order ensures that a worker gets its settings before its first report
+                // is acknowledged.
                 biased;
-                () = is_ending.cancelled() => Err(ending()),
-                () = handler.held_lease.ended() => Err(leadership.check().map_or_else(Status::from, |()| ending())),
-                status = follow_node(&handler, &node, &identity, node_changes, answers.clone()) => Err(status),
-                end = session.run(request.into_inner(), answers) => end,
+                () = shutdown.cancelled() => Err(shutting_down()),
+                () = handler.held_lease.ended() => Err(leadership.check().map_or_else(Status::from, |()| shutting_down())),
+                status = relay_node_settings(&handler, &node, &identity, node_changes, sender.clone()) => Err(status),
+                end = stream.run(request.into_inner(), sender) => end,
             };
             debug!(node, ?end, "a worker's stream ended");
-            drop((session, pass));
+            drop((stream, authenticated));
             if let Err(status) = end {
-                last_word.send(Err(status));
+                final_status.send(Err(status));
             }
         });
         Ok(Response::new(
-            ReceiverStream::new(outgoing).map(message).boxed(),
+            ReceiverStream::new(receiver).map(into_message).boxed(),
         ))
     }
 
@@ -106,16 +112,16 @@ impl ReportService for ReportServer {
         &self,
         request: Request<v1::UploadRequest>,
     ) -> Result<Response<v1::UploadResponse>, Status> {
-        let worker: Arc<Worker> = attached(request.extensions())?;
-        let handler = attached::<LeaderServices>(request.extensions())?.reports;
+        let worker: Arc<AuthenticatedWorker> = extension(request.extensions())?;
+        let handler = extension::<LeaderServices>(request.extensions())?.reports;
         let encoded = request.into_inner().sets;
         let bytes = encoded.iter().map(Vec::len).sum::<usize>();
         for _ in 0..bytes / BYTES_PER_MESSAGE {
-            worker.allowance.rate.take().await;
+            worker.limits.rate.take().await;
         }
         let refuse =
             |reason: String| Status::invalid_argument(handler.refuse(&worker.node, reason));
-        // The labels are one more.
+        // The labels travel as one extra set.
         if encoded.len() > MAX_REPORT_SETS + 1 {
             return Err(refuse(format!(
                 "the upload has {} sets; the limit is {MAX_REPORT_SETS}",
@@ -127,9 +133,9 @@ impl ReportService for ReportServer {
         let decoded = if bytes <= SMALL_UPLOAD_BYTES {
             decode()
         } else {
-            let turn = self.decoding.clone().lock_owned().await;
-            let decoding = tokio::task::spawn_blocking(move || (decode(), turn).0);
-            decoding.await.map_err(|_| ending())?
+            let guard = self.decoding.clone().lock_owned().await;
+            let decoding = tokio::task::spawn_blocking(move || (decode(), guard).0);
+            decoding.await.map_err(|_| shutting_down())?
         };
         let sets = decoded.map_err(|error| refuse(error.to_string()))?;
         if !handler.store.reports.hold_upload(&worker.node, sets) {
@@ -139,10 +145,10 @@ impl ReportService for ReportServer {
     }
 }
 
-/// Ties a new stream to the Node as it is now, or refuses it.
-async fn identify(
+/// Binds a new stream to the current Node object, or refuses it if the worker belongs to another.
+async fn bind_to_node(
     handler: &ReportHandler,
-    worker: &Worker,
+    worker: &AuthenticatedWorker,
     boot_id: Option<String>,
 ) -> Result<NodeIdentity, Status> {
     let node = handler.store.cache.nodes.get(&worker.node);
@@ -159,23 +165,24 @@ async fn identify(
             handler.refuse(&worker.node, reason),
         ));
     }
-    // Boxed, or every call would keep room for a write.
+    // Without the box, every call's future would reserve space for an API write.
     Box::pin(handler.forgotten.clear(&worker.node)).await.map_err(|error| {
         Status::unavailable(format!(
-            "an admin has said `forget`, and ConfigMap {STATE_OBJECT} cannot be written to undo that: {error}"
+            "an admin has run `forget` for this node, and ConfigMap {STATE_OBJECT} cannot be written to undo that: {error}"
         ))
     })?;
     Ok(identity)
 }
 
-/// Relays the Node's settings, and returns why the stream must end. While there is no Node, or the
-/// cordons are unknown, the worker keeps what it last heard.
-async fn follow_node(
+/// Sends the worker its Node's settings whenever they change, and returns the reason when the
+/// stream must end. While there is no Node, or the cordons are unknown, it sends nothing, and the
+/// worker keeps its last settings.
+async fn relay_node_settings(
     handler: &ReportHandler,
     name: &str,
     identity: &NodeIdentity,
     mut node_changes: watch::Receiver<()>,
-    answers: mpsc::Sender<Answer>,
+    sender: mpsc::Sender<Outgoing>,
 ) -> Status {
     let mut sent = None;
     loop {
@@ -189,7 +196,7 @@ async fn follow_node(
         };
         tokio::select! {
             biased;
-            (Ok(slot), Some(settings)) = async { (answers.reserve().await, &unsent) }, if unsent.is_some() => {
+            (Ok(slot), Some(settings)) = async { (sender.reserve().await, &unsent) }, if unsent.is_some() => {
                 slot.send(Ok(master_message::Kind::NodeSettings(settings.clone()).into()));
                 sent = Some(settings.clone());
             }
@@ -207,19 +214,21 @@ impl From<Superseded> for Status {
 }
 
 fn superseded() -> Status {
-    Status::aborted("a newer stream has spoken for this node; is a second worker running on it?")
+    Status::aborted(
+        "a newer stream has taken over for this node; is a second worker running on it?",
+    )
 }
 
-/// One open stream.
-struct Session {
+/// One worker's open stream. Dropping it marks the worker as disconnected.
+struct WorkerStream {
     handler: Arc<ReportHandler>,
     identity: Arc<NodeIdentity>,
     authenticator: Arc<Authenticator>,
-    worker: Arc<Worker>,
+    worker: Arc<AuthenticatedWorker>,
     id: StreamId,
 }
 
-impl Drop for Session {
+impl Drop for WorkerStream {
     fn drop(&mut self) {
         let (store, node) = (&self.handler.store, &self.worker.node);
         store
@@ -228,68 +237,72 @@ impl Drop for Session {
     }
 }
 
-impl Session {
+impl WorkerStream {
+    /// Handles the worker's messages until it closes the stream, breaks a rule, or its token
+    /// expires.
     async fn run(
         &mut self,
         mut incoming: Streaming<v1::WorkerMessage>,
-        answers: mpsc::Sender<Answer>,
+        sender: mpsc::Sender<Outgoing>,
     ) -> Result<(), Status> {
         loop {
             let expires = self.worker.expires;
             let step = async {
-                // Not reading is what slows down a worker that floods.
-                self.worker.allowance.rate.take().await;
+                // Waiting before each read applies backpressure to a worker that sends too much.
+                self.worker.limits.rate.take().await;
                 let Some(message) = incoming.message().await? else {
                     return Ok(false);
                 };
                 match message.kind {
                     Some(worker_message::Kind::Report(report)) => {
-                        let ack = Box::new(master_message::Kind::Ack(self.take(report)?));
-                        return Ok(answers.send(Ok(ack)).await.is_ok());
+                        let ack = Box::new(master_message::Kind::Ack(self.acknowledge(report)?));
+                        return Ok(sender.send(Ok(ack)).await.is_ok());
                     }
                     Some(worker_message::Kind::Token(token)) => {
-                        // Boxed, or every stream would keep room for a review.
-                        Box::pin(self.renew(&token)).await?;
+                        // Without the box, every stream would reserve space for a review.
+                        Box::pin(self.renew_token(&token)).await?;
                     }
                     Some(worker_message::Kind::DeviceHealth(health)) => {
-                        (self.handler).take_health(&self.worker.node, self.id, health)?;
+                        (self.handler).handle_health(&self.worker.node, self.id, health)?;
                     }
                     Some(worker_message::Kind::Topology(report)) => {
-                        (self.handler).take_topology(&self.worker.node, self.id, report)?;
+                        (self.handler).handle_topology(&self.worker.node, self.id, report)?;
                     }
                     Some(worker_message::Kind::Gpus(list)) => {
-                        (self.handler).take_gpus(&self.worker.node, self.id, list)?;
+                        (self.handler).handle_gpus(&self.worker.node, self.id, list)?;
                     }
-                    // From a newer worker.
+                    // A newer worker has sent a kind of message that this master does not know.
                     None => {}
                 }
                 Ok::<_, Status>(true)
             };
-            let goes_on = tokio::time::timeout_at(expires, step).await;
-            if !goes_on.map_err(|_| Status::unauthenticated("the token has expired"))?? {
+            let is_open = tokio::time::timeout_at(expires, step).await;
+            if !is_open.map_err(|_| Status::unauthenticated("the token has expired"))?? {
                 return Ok(());
             }
         }
     }
 
-    fn take(&self, report: v1::Report) -> Result<v1::Ack, Status> {
-        self.must_be_for(&report.node_name)?;
+    fn acknowledge(&self, report: v1::Report) -> Result<v1::Ack, Status> {
+        self.check_node(&report.node_name)?;
         let (sequence, boot_id) = (report.sequence, self.identity.boot_id.clone());
-        let result = (self.handler).take_report(&self.worker.node, self.id, report, boot_id)?;
+        let result = (self.handler).handle_report(&self.worker.node, self.id, report, boot_id)?;
         Ok(v1::Ack {
             sequence,
             result: Some(result),
         })
     }
 
-    async fn renew(&mut self, token: &str) -> Result<(), Status> {
+    /// Switches the stream to a new token for the same node.
+    async fn renew_token(&mut self, token: &str) -> Result<(), Status> {
         match self.authenticator.worker(token, None).await {
             Ok(worker) => {
-                self.must_be_for(&worker.node)?;
+                self.check_node(&worker.node)?;
                 self.worker = worker;
                 Ok(())
             }
-            // The old token is still good. When it ends, the worker connects with the new one.
+            // The old token is still valid. When it expires, the worker reconnects with the new
+            // one.
             Err(status) if matches!(status.code(), Code::Unavailable | Code::ResourceExhausted) => {
                 Ok(())
             }
@@ -297,7 +310,7 @@ impl Session {
         }
     }
 
-    fn must_be_for(&self, node: &str) -> Result<(), Status> {
+    fn check_node(&self, node: &str) -> Result<(), Status> {
         if node == self.worker.node {
             return Ok(());
         }

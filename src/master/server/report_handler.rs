@@ -1,4 +1,4 @@
-//! Puts what workers say into the leader's store, and queues the work that follows.
+//! Puts the messages from workers into the leader's store, and queues the work that follows.
 
 use std::sync::Arc;
 
@@ -26,6 +26,7 @@ use crate::{
 
 const CONFIG_LABEL: &str = "nvidia.com/device-plugin.config";
 
+/// Handles the messages of all workers during one term as leader.
 pub struct ReportHandler {
     pub store: Arc<Store>,
     pub jobs: Jobs,
@@ -38,7 +39,8 @@ pub struct ReportHandler {
 }
 
 impl ReportHandler {
-    pub(super) fn take_report(
+    /// Validates and stores a feature report, and returns the result to acknowledge it with.
+    pub(super) fn handle_report(
         &self,
         node: &str,
         stream: StreamId,
@@ -62,7 +64,7 @@ impl ReportHandler {
         }
     }
 
-    /// Notes the refusal for admins, and returns `reason`.
+    /// Records for admins that a node's report was refused, and returns `reason`.
     pub(super) fn refuse(&self, node: &str, reason: String) -> String {
         self.count_report("refused");
         if self.store.reports.refuse(node, &reason) {
@@ -75,7 +77,7 @@ impl ReportHandler {
         (self.metrics.reports.get_or_create(&[("result", result)])).inc();
     }
 
-    pub(super) fn take_topology(
+    pub(super) fn handle_topology(
         &self,
         node: &str,
         stream: StreamId,
@@ -91,7 +93,7 @@ impl ReportHandler {
         Ok(())
     }
 
-    pub(super) fn take_gpus(
+    pub(super) fn handle_gpus(
         &self,
         node: &str,
         stream: StreamId,
@@ -105,8 +107,8 @@ impl ReportHandler {
         Ok(())
     }
 
-    /// Each change of a device's health becomes an Event on the Node.
-    pub(super) fn take_health(
+    /// Stores the health of a node's devices, and records each change as an Event on the Node.
+    pub(super) fn handle_health(
         &self,
         node: &str,
         stream: StreamId,
@@ -131,18 +133,19 @@ impl ReportHandler {
             };
             let (subject, topic) = (self.store.cache.node_subject(node), format!("{state:?}"));
             self.events
-                .tell_once(&subject, severity, reason, &topic, &message);
+                .record_once(&subject, severity, reason, &topic, &message);
         }
         Ok(())
     }
 
-    /// What the Node asks of its worker, which cannot read it. `None` while the cordons are unknown.
+    /// Returns the settings for the Node's worker, which cannot read the Node itself. Returns
+    /// `None` while the cordons are unknown.
     pub(super) fn settings(&self, name: &str, node: &NodeView) -> Option<v1::NodeSettings> {
         let fpga_mode = node.annotations.get(MODE_ANNOTATION);
         self.cordons.trouble().is_none().then(|| v1::NodeSettings {
             device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
             cordoned_gpus: self.cordons.on(name).into_keys().collect(),
-            // A long value is no mode.
+            // No valid mode is this long, so shortening the value loses nothing.
             fpga_mode: fpga_mode
                 .map(|it| text::shorten(it, 63))
                 .unwrap_or_default(),

@@ -1,4 +1,5 @@
-//! Ends a call whose message stops half way, since what has come of it takes memory meanwhile.
+//! Ends a call whose request stalls in the middle of a message, because the part that has arrived
+//! occupies memory until the rest does.
 
 use std::time::Duration;
 
@@ -7,63 +8,64 @@ use futures::{StreamExt, stream};
 use tokio::time::timeout;
 use tonic::Status;
 
-const STALL: Duration = Duration::from_secs(10);
-/// Before each message of gRPC: a flag, and its length in four bytes.
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The length of the prefix of a gRPC message: a compression flag, then the length in four bytes.
 const PREFIX_BYTES: u8 = 5;
 
-/// `body`, which fails if it is read for [`STALL`] and nothing comes.
-pub fn bound_call(body: Body) -> Body {
-    bound(body, false)
+/// Wraps `body` so that a read fails if no data arrives for [`STALL_TIMEOUT`].
+pub fn timeout_unary(body: Body) -> Body {
+    with_timeout(body, false)
 }
 
-/// As [`bound_call`], but between messages it may be quiet for ever.
-pub fn bound_stream(body: Body) -> Body {
-    bound(body, true)
+/// As [`timeout_unary`], but the body may be idle for any time between two messages.
+pub fn timeout_streaming(body: Body) -> Body {
+    with_timeout(body, true)
 }
 
-fn bound(body: Body, may_rest: bool) -> Body {
-    let start = (body.into_data_stream(), Place::default());
-    let chunks = stream::try_unfold(start, move |(mut body, mut place)| async move {
-        let chunk = if may_rest && place.prefix == 0 {
+fn with_timeout(body: Body, may_idle: bool) -> Body {
+    let start = (body.into_data_stream(), MessageProgress::default());
+    let chunks = stream::try_unfold(start, move |(mut body, mut progress)| async move {
+        let chunk = if may_idle && progress.prefix_bytes == 0 {
             body.next().await
         } else {
             let stalled =
-                |_| Status::deadline_exceeded(format!("the request stalled for {STALL:?}"));
-            let chunk = Box::pin(timeout(STALL, body.next())).await;
+                |_| Status::deadline_exceeded(format!("the request stalled for {STALL_TIMEOUT:?}"));
+            let chunk = Box::pin(timeout(STALL_TIMEOUT, body.next())).await;
             chunk.map_err(stalled)?
         };
         let chunk = (chunk.transpose()).map_err(|error| Status::from_error(error.into_inner()))?;
         Ok::<_, Status>(chunk.map(|chunk| {
-            place.advance(&chunk);
-            (chunk, (body, place))
+            progress.advance(&chunk);
+            (chunk, (body, progress))
         }))
     });
     Body::from_stream(chunks)
 }
 
-/// How far a message has come.
+/// Follows gRPC's framing to know how much of the current message has arrived.
 #[derive(Default)]
-struct Place {
-    /// The bytes of its prefix that have been seen.
-    prefix: u8,
-    /// Once those are whole, the bytes that it still lacks.
-    left: usize,
+struct MessageProgress {
+    /// How many bytes of the prefix have arrived. It is 0 between messages.
+    prefix_bytes: u8,
+    /// The length that has been read so far, and once the prefix is complete, how many bytes of the
+    /// message are still missing.
+    remaining: usize,
 }
 
-impl Place {
+impl MessageProgress {
     fn advance(&mut self, mut bytes: &[u8]) {
         while let Some((&byte, rest)) = bytes.split_first() {
-            if self.prefix == PREFIX_BYTES {
-                let taken = self.left.min(bytes.len());
-                (self.left, bytes) = (self.left - taken, &bytes[taken..]);
+            if self.prefix_bytes == PREFIX_BYTES {
+                let taken = self.remaining.min(bytes.len());
+                (self.remaining, bytes) = (self.remaining - taken, &bytes[taken..]);
             } else {
-                if self.prefix > 0 {
-                    self.left = self.left << 8 | usize::from(byte);
+                if self.prefix_bytes > 0 {
+                    self.remaining = self.remaining << 8 | usize::from(byte);
                 }
-                (self.prefix, bytes) = (self.prefix + 1, rest);
+                (self.prefix_bytes, bytes) = (self.prefix_bytes + 1, rest);
             }
-            if self.prefix == PREFIX_BYTES && self.left == 0 {
-                self.prefix = 0;
+            if self.prefix_bytes == PREFIX_BYTES && self.remaining == 0 {
+                self.prefix_bytes = 0;
             }
         }
     }
@@ -76,7 +78,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_stream_may_be_quiet_between_messages_and_nowhere_else() {
+    async fn a_stream_may_be_idle_only_between_messages() {
         let messages = [
             &[0; 5][..],
             &[1, 0, 0, 1, 2],
@@ -87,8 +89,8 @@ mod tests {
         for (sent, chunk) in (0..=messages.len()).zip([1, 3, 1000].into_iter().cycle()) {
             let chunks: Vec<_> = messages[..sent].chunks(chunk).map(Vec::from).collect();
             let chunks = stream::iter(chunks).chain(stream::pending());
-            let body = bound_stream(Body::from_stream(chunks.map(Ok::<_, Infallible>)));
-            let ended = timeout(10 * STALL, axum::body::to_bytes(body, usize::MAX)).await;
+            let body = timeout_streaming(Body::from_stream(chunks.map(Ok::<_, Infallible>)));
+            let ended = timeout(10 * STALL_TIMEOUT, axum::body::to_bytes(body, usize::MAX)).await;
             assert_eq!(ended.is_err(), [0, 5, 268, 274].contains(&sent), "{sent}");
         }
     }

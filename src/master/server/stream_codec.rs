@@ -15,6 +15,7 @@ use crate::api::v1::{MasterMessage, WorkerMessage, report_service_server::Report
 
 pub const PATH: &str = "/nodemark.v1.ReportService/Connect";
 
+/// Serves `Connect` as the generated service would, but with [`SmallBuffers`].
 pub async fn connect(server: Arc<ReportServer>, request: Request) -> impl IntoResponse {
     let service = tower::service_fn(move |request| {
         let server = server.clone();
@@ -24,6 +25,7 @@ pub async fn connect(server: Arc<ReportServer>, request: Request) -> impl IntoRe
     grpc.streaming(service, request).await
 }
 
+/// The prost codec, with buffers that start small.
 struct SmallBuffers;
 
 /// A buffer grows to fit its largest message.

@@ -4,7 +4,7 @@ mod overload;
 
 use std::{net::SocketAddrV4, time::Duration};
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use data_encoding::BASE64URL_NOPAD;
 use prost::Message;
 use tokio::{io::AsyncReadExt, net::TcpStream, time::Instant};
 use tonic::Code;
@@ -160,7 +160,7 @@ async fn unauthenticated_callers_neither_flood_the_api_server_nor_block_workers(
         real.rsplit_once('.').unwrap().0,
         real.split('.').nth(1).unwrap(),
     );
-    let unknown_key = URL_SAFE_NO_PAD.encode(r#"{"alg":"RS256","kid":"other"}"#);
+    let unknown_key = BASE64URL_NOPAD.encode(br#"{"alg":"RS256","kid":"other"}"#);
     let forgeries = [
         format!("{signed}.AAAA"),
         format!("{unknown_key}.{claims}.AAAA"),

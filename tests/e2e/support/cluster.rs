@@ -8,7 +8,7 @@ use std::{
     process::{Child, Stdio},
 };
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use data_encoding::BASE64URL_NOPAD;
 use http_body_util::BodyExt;
 use kube::{Client, config::Kubeconfig};
 use parking_lot::Mutex;
@@ -305,12 +305,12 @@ impl Cluster {
     pub fn with_lifetime(&self, token: &str, seconds: i64) -> String {
         let parts: Vec<_> = token.split('.').collect();
         let mut claims: Value =
-            serde_json::from_slice(&URL_SAFE_NO_PAD.decode(parts[1]).unwrap()).unwrap();
+            serde_json::from_slice(&BASE64URL_NOPAD.decode(parts[1].as_bytes()).unwrap()).unwrap();
         claims["exp"] = (jiff::Timestamp::now().as_second() + seconds).into();
         let signed = format!(
             "{}.{}",
             parts[0],
-            URL_SAFE_NO_PAD.encode(claims.to_string())
+            BASE64URL_NOPAD.encode(claims.to_string().as_bytes())
         );
         let key = PrivatePkcs8KeyDer::from_pem_file(self.dir.join("sa.key")).unwrap();
         let key = RsaKeyPair::from_pkcs8(key.secret_pkcs8_der()).unwrap();
@@ -322,7 +322,7 @@ impl Cluster {
             &mut signature,
         )
         .unwrap();
-        format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
+        format!("{signed}.{}", BASE64URL_NOPAD.encode(&signature))
     }
 
     /// Writes a kubeconfig for a service account in namespace `nodemark`, and returns its path.

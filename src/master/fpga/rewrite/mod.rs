@@ -1,8 +1,9 @@
-//! Turns a pod's aliases into real names, and sets the variables that the runtime's hook reads. Pure.
+//! Builds the patch that turns a pod's aliases into real names, and sets the environment variables
+//! that the container runtime's hook reads. It does no I/O.
 //!
-//! A pod that has been rewritten comes out unchanged, since the API server may ask again.
+//! The rewrite is idempotent, since the API server may call the webhook again for the same pod.
 
-mod demand;
+mod request;
 #[cfg(test)]
 mod tests;
 
@@ -13,26 +14,27 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use self::demand::{Demand, Problem};
+use self::request::{FpgaRequest, RequestError};
 use super::mappings::{Aliases, Bitstream};
 use crate::{api::fpga::RESOURCE_PREFIX, text::shorten};
 
-/// In all of a pod's containers. Each may add two variables to the patch.
+/// The limit on FPGAs in all of a pod's containers. Each may add two variables to the patch.
 const MAX_FPGAS: usize = 1024;
-/// Each that is removed is one more operation, and the API server is slow to apply many.
+/// The limit on reserved variables in a pod. Removing each is one more patch operation, and the API
+/// server is slow to apply many.
 const MAX_VARIABLES: usize = 2 * MAX_FPGAS;
 const REGION_VARIABLE: &str = "FPGA_REGION";
 const AFU_VARIABLE: &str = "FPGA_AFU";
 
-/// The few fields that we read. The patch leaves all others as they are.
+/// The few fields of a Pod that are read here. The patch leaves all others as they are.
 #[derive(Deserialize)]
 pub struct Pod {
-    spec: Spec,
+    spec: PodSpec,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Spec {
+struct PodSpec {
     containers: Option<Vec<Container>>,
     init_containers: Option<Vec<Container>>,
 }
@@ -41,52 +43,57 @@ struct Spec {
 struct Container {
     name: String,
     #[serde(default)]
-    resources: Resources,
+    resources: ContainerResources,
     #[serde(default)]
-    env: Vec<Variable>,
+    env: Vec<EnvVar>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Resources {
+struct ContainerResources {
     limits: BTreeMap<String, Quantity>,
     requests: BTreeMap<String, Quantity>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Variable {
+struct EnvVar {
     name: String,
     #[serde(default)]
     value: String,
     value_from: Option<IgnoredAny>,
 }
 
-impl Variable {
+impl EnvVar {
+    /// Returns whether the hook reads this variable, so that only the webhook may set it.
     fn is_reserved(&self) -> bool {
         self.name.starts_with(REGION_VARIABLE) || self.name.starts_with(AFU_VARIABLE)
     }
 
+    /// Returns the name and the value, unless the value comes from `valueFrom`.
     fn as_plain(&self) -> Option<(&str, &str)> {
         (self.value_from.is_none()).then_some((&self.name, &self.value))
     }
 }
 
-impl Resources {
-    /// Those in both maps come twice.
+impl ContainerResources {
+    /// Returns the names of the FPGA resources. One that has both a limit and a request comes
+    /// twice.
     fn fpgas(&self) -> impl Iterator<Item = &String> {
         let all = self.limits.keys().chain(self.requests.keys());
         all.filter(|name| name.starts_with(RESOURCE_PREFIX))
     }
 }
 
+/// Why a pod is denied.
 #[derive(Debug, thiserror::Error)]
-#[error("container {container:?}: {problem}")]
+#[error("container {container:?}: {cause}")]
 pub struct Denial {
     container: String,
-    problem: Problem,
+    cause: RequestError,
 }
 
+/// Returns the patch operations for `pod`, given the aliases of its namespace.
 pub fn rewrite(pod: &Pod, aliases: &Aliases) -> Result<Vec<PatchOperation>, Denial> {
     let lists = [
         ("initContainers", &pod.spec.init_containers),
@@ -100,23 +107,23 @@ pub fn rewrite(pod: &Pod, aliases: &Aliases) -> Result<Vec<PatchOperation>, Deni
     if !(containers.clone()).any(|(.., it)| it.resources.fpgas().next().is_some()) {
         return Ok(operations);
     }
-    let (mut allowance, mut variables) = (MAX_FPGAS, 0);
+    let (mut remaining, mut variables) = (MAX_FPGAS, 0);
     for (field, index, container) in containers {
-        let deny = |problem| Denial {
+        let deny = |cause| Denial {
             container: shorten(&container.name, 253),
-            problem,
+            cause,
         };
         variables += container.env.iter().filter(|it| it.is_reserved()).count();
         if variables > MAX_VARIABLES {
-            return Err(deny(Problem::Variables));
+            return Err(deny(RequestError::TooManyVariables));
         }
-        let demand = Demand::of(container, aliases, &mut allowance).map_err(deny)?;
-        let mut editor = Editor {
+        let fpga_request = FpgaRequest::of(container, aliases, &mut remaining).map_err(deny)?;
+        let mut patcher = ContainerPatcher {
             container: ["spec", field, &index.to_string()].map(str::to_owned),
             operations: &mut operations,
         };
-        editor.set_resources(&container.resources, &demand);
-        editor.set_variables(&container.env, &demand.bitstreams);
+        patcher.set_resources(&container.resources, &fpga_request);
+        patcher.set_variables(&container.env, &fpga_request.bitstreams);
     }
     Ok(operations)
 }
@@ -126,15 +133,16 @@ fn variable_names(n: usize) -> [String; 2] {
     [REGION_VARIABLE, AFU_VARIABLE].map(|prefix| format!("{prefix}_{n}"))
 }
 
-/// Patches one container.
-struct Editor<'a> {
+/// Adds the patch operations for one container.
+struct ContainerPatcher<'a> {
+    /// The start of the JSON pointer to the container.
     container: [String; 3],
     operations: &'a mut Vec<PatchOperation>,
 }
 
-impl Editor<'_> {
-    fn set_resources(&mut self, resources: &Resources, demand: &Demand) {
-        if demand.aliases.is_empty() {
+impl ContainerPatcher<'_> {
+    fn set_resources(&mut self, resources: &ContainerResources, fpga_request: &FpgaRequest) {
+        if fpga_request.aliases.is_empty() {
             return;
         }
         for (field, written) in [
@@ -144,21 +152,22 @@ impl Editor<'_> {
             if written.is_empty() {
                 self.add(&["resources", field], json!({}));
             }
-            for alias in demand
+            for alias in fpga_request
                 .aliases
                 .iter()
                 .filter(|&&it| written.contains_key(it))
             {
                 self.remove(&["resources", field, alias]);
             }
-            for (resource, count) in &demand.counts {
+            for (resource, count) in &fpga_request.counts {
                 self.add(&["resources", field, resource], count.to_string().into());
             }
         }
     }
 
-    /// Other variables are not named in the patch, so they keep their order and their sources.
-    fn set_variables(&mut self, env: &[Variable], bitstreams: &[&Bitstream]) {
+    /// Replaces the reserved variables with those for `bitstreams`. The patch does not touch other
+    /// variables, so they keep their order and their sources.
+    fn set_variables(&mut self, env: &[EnvVar], bitstreams: &[&Bitstream]) {
         let wanted: Vec<_> = (bitstreams.iter().zip(1..))
             .flat_map(|(it, n)| {
                 variable_names(n)

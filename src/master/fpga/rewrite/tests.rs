@@ -62,7 +62,7 @@ fn operations(pod: &Value) -> Result<Vec<PatchOperation>, String> {
     rewritten.map_err(|denial| denial.to_string())
 }
 
-/// The pod as it would be stored, after a check that a second pass has nothing to do.
+/// Returns the pod as it would be stored, after checking that a second pass changes nothing.
 fn admit(mut pod: Value) -> Result<Value, String> {
     let first = operations(&pod)?;
     json_patch::patch(&mut pod, &first).unwrap();
@@ -248,7 +248,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn whatever_is_admitted_is_final_and_programs_only_what_is_mapped(
+    fn the_rewrite_is_idempotent_and_programs_only_mapped_bitstreams(
         asked in collection::btree_map(
             select(&["ready", "nlb0", "nlb3", "s10-nlb0", "devel", REAL_A10, REAL_S10][..]),
             select(&["0", "1", "2"][..]),

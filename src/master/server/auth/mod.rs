@@ -1,4 +1,8 @@
-//! Who is calling: which node's worker, or an admin.
+//! Authenticates callers: either the worker of one node, or an admin.
+//!
+//! A token's signature is first checked against the cluster's keys. That only sorts callers: a
+//! token that passes goes to the API server for review under generous limits, and one that cannot
+//! be checked is *unverified*, and is reviewed under strict ones.
 
 mod reviews;
 pub mod token;
@@ -16,9 +20,10 @@ use tokio::time::Instant;
 use tonic::Status;
 use tracing::warn;
 
+pub use self::reviews::Verb;
 use self::{
-    reviews::Desk,
-    token::{Jwt, Keys, Signature},
+    reviews::ReviewLimiter,
+    token::{JwkSet, Jwt, SignatureCheck},
 };
 use crate::{
     api::{
@@ -33,50 +38,54 @@ use crate::{
 
 const NODE_NAME_EXTRA: &str = "authentication.kubernetes.io/node-name";
 const NODE_UID_EXTRA: &str = "authentication.kubernetes.io/node-uid";
-/// Calls and messages a second, for each node and for each admin. The rest wait.
+/// Calls and stream messages a second, for each node and for each admin. Any more are delayed.
 const CALLER_RATE: u32 = 50;
-/// Reviews a second of tokens that the cluster's keys did not sign. The rest are refused.
-const STRANGER_RATE: u32 = 5;
-/// The same when the keys cannot be had, so that every caller is a stranger.
+/// Reviews a second of unverified tokens. Any more are refused.
+const UNVERIFIED_RATE: u32 = 5;
+/// Replaces [`UNVERIFIED_RATE`] while the cluster's keys are unusable, when even real tokens are
+/// unverified.
 const KEYLESS_RATE: u32 = 200;
-/// How long a stream lasts on a token that names no end.
-const LONGEST_STREAM: Duration = Duration::from_hours(24 * 366);
+/// The longest that a stream lasts on one token, even one with no expiry.
+const MAX_STREAM_DURATION: Duration = Duration::from_hours(24 * 366);
 
-/// A worker whose token is good.
-pub struct Worker {
+/// A worker whose token has passed its TokenReview.
+pub struct AuthenticatedWorker {
     pub node: String,
-    /// That of the Node when the token was made, if there was one.
+    /// The UID that the Node had when the token was issued, if the Node existed.
     pub node_uid: Option<String>,
     pub expires: Instant,
-    pub allowance: Arc<Allowance>,
+    pub limits: Arc<CallerLimits>,
 }
 
-/// What one node or admin may use. All its calls share it, so reconnecting gains nothing.
-pub struct Allowance {
+/// The limits of one node or admin. All its calls share them, so reconnecting does not reset them.
+pub struct CallerLimits {
     pub rate: RateLimiter,
-    /// One upload at a time.
+    /// Held during an upload, so that a node runs one at a time.
     pub uploading: tokio::sync::Mutex<()>,
-    /// One login at a time may wait for its review, however long the line is.
-    in_line: tokio::sync::Mutex<()>,
+    /// Held by the one new stream of a node that may wait for its review however many others are
+    /// waiting.
+    awaiting_review: tokio::sync::Mutex<()>,
 }
 
+/// Checks tokens, and limits how much work each caller can cause.
 pub struct Authenticator {
     client: Client,
     namespace: String,
     worker_user: String,
-    keys: RwLock<Keys>,
+    keys: RwLock<JwkSet>,
     key_refreshes: RateLimiter,
-    workers: Desk,
-    admins: Desk,
-    strangers: Desk,
-    /// Users who have been let in as admins.
+    worker_reviews: ReviewLimiter,
+    admin_reviews: ReviewLimiter,
+    unverified_reviews: ReviewLimiter,
+    /// Users who have been authorized as admins before.
     known_admins: DashSet<String>,
-    stranger_rate: RateLimiter,
+    unverified_rate: RateLimiter,
     keyless_rate: RateLimiter,
-    /// By node name or user name, of which only the latter have colons.
-    allowances: DashMap<String, Arc<Allowance>>,
-    /// By the digest of their token, for as long as a call holds them.
-    in_use: DashMap<Digest, Weak<Worker>>,
+    /// Keyed by node name or user name. These cannot collide, because only the user names have
+    /// colons.
+    caller_limits: DashMap<String, Arc<CallerLimits>>,
+    /// The workers that have a call or a stream open, by the digest of their token.
+    active_workers: DashMap<Digest, Weak<AuthenticatedWorker>>,
 }
 
 impl Authenticator {
@@ -86,14 +95,14 @@ impl Authenticator {
             worker_user: format!("system:serviceaccount:{namespace}:{worker_account}"),
             keys: RwLock::default(),
             key_refreshes: RateLimiter::per_second(1),
-            workers: Desk::new(client.clone(), 16, 512),
-            admins: Desk::new(client.clone(), 4, 64),
-            strangers: Desk::new(client.clone(), 8, 256),
-            stranger_rate: RateLimiter::per_second(STRANGER_RATE),
+            worker_reviews: ReviewLimiter::new(client.clone(), 16, 512),
+            admin_reviews: ReviewLimiter::new(client.clone(), 4, 64),
+            unverified_reviews: ReviewLimiter::new(client.clone(), 8, 256),
+            unverified_rate: RateLimiter::per_second(UNVERIFIED_RATE),
             keyless_rate: RateLimiter::per_second(KEYLESS_RATE),
             known_admins: DashSet::new(),
-            allowances: DashMap::new(),
-            in_use: DashMap::new(),
+            caller_limits: DashMap::new(),
+            active_workers: DashMap::new(),
             client,
         };
         if let Err(error) = authenticator.refresh_keys().await {
@@ -102,28 +111,35 @@ impl Authenticator {
         authenticator
     }
 
-    /// Reviews a worker's token. `guest` is its connection, if that is waiting to open a stream.
+    /// Authenticates a worker's token. Pass `connection` when the worker is opening a stream: it
+    /// may then wait for its review even when many others are waiting.
     pub async fn worker(
         &self,
         token: &str,
         connection: Option<&Connection>,
-    ) -> Result<Arc<Worker>, Status> {
+    ) -> Result<Arc<AuthenticatedWorker>, Status> {
         let jwt = Jwt::parse(token)
             .ok_or_else(|| Status::unauthenticated("the token is not a ServiceAccount's"))?;
         let expires = Instant::now() + time_left(&jwt)?;
         let user = if self.is_signed(Some(&jwt)).await? {
-            let allowance = self.allowance(self.node_of(&jwt.claims.sub, jwt.claims.node())?);
-            allowance.rate.take().await;
-            // When a whole fleet comes at once, each refusal would cost both sides a handshake.
-            let place =
-                connection.and_then(|it| Some((allowance.in_line.try_lock().ok()?, it.admit())));
-            if place.is_some() {
-                self.workers.identify_invited(token).await?
+            let limits = self.limits_of(self.node_of(&jwt.claims.sub, jwt.claims.node())?);
+            limits.rate.take().await;
+            // When a whole fleet connects at once, each refusal would cost both sides another TLS
+            // handshake. So one connection for each node may wait without limit, and is exempt from
+            // eviction meanwhile.
+            let reservation = connection.and_then(|it| {
+                Some((
+                    limits.awaiting_review.try_lock().ok()?,
+                    it.begin_authenticated_call(),
+                ))
+            });
+            if reservation.is_some() {
+                self.worker_reviews.review_token_unbounded(token).await?
             } else {
-                self.workers.identify(token).await?
+                self.worker_reviews.review_token(token).await?
             }
         } else {
-            self.strangers.identify(token).await?
+            self.unverified_reviews.review_token(token).await?
         };
         let extra = |key| user.extra.as_ref()?.get(key)?.first();
         let node = self.node_of(
@@ -131,15 +147,15 @@ impl Authenticator {
             extra(NODE_NAME_EXTRA).map(String::as_str),
         )?;
         let mut known = self
-            .in_use
+            .active_workers
             .entry(sets::digest(token.as_bytes()))
             .or_default();
         Ok(known.upgrade().unwrap_or_else(|| {
-            let worker = Arc::new(Worker {
+            let worker = Arc::new(AuthenticatedWorker {
                 node: node.into(),
                 node_uid: extra(NODE_UID_EXTRA).cloned(),
                 expires,
-                allowance: self.allowance(node),
+                limits: self.limits_of(node),
             });
             *known = Arc::downgrade(&worker);
             worker
@@ -147,78 +163,90 @@ impl Authenticator {
     }
 
     /// As [`Self::worker`], but a token that has a stream open needs no second review.
-    pub async fn connected_worker(&self, token: &str) -> Result<Arc<Worker>, Status> {
+    pub async fn connected_worker(&self, token: &str) -> Result<Arc<AuthenticatedWorker>, Status> {
         let known = self
-            .in_use
+            .active_workers
             .get(&sets::digest(token.as_bytes()))
             .and_then(|known| known.upgrade());
         match known.filter(|worker| worker.expires > Instant::now()) {
             Some(worker) => {
-                worker.allowance.rate.take().await;
+                worker.limits.rate.take().await;
                 Ok(worker)
             }
             None => self.worker(token, None).await,
         }
     }
 
-    /// Checks that the token's user may `verb` the pool, and returns the user's name.
-    pub async fn admin(&self, token: &str, verb: &str) -> Result<String, Status> {
+    /// Checks that the token's user may perform `verb` on the resource `pool`, and returns the
+    /// user's name, escaped.
+    pub async fn admin(&self, token: &str, verb: Verb) -> Result<String, Status> {
         let jwt = Jwt::parse(token);
         jwt.as_ref().map(time_left).transpose()?;
-        let desk = match (self.is_signed(jwt.as_ref()).await?, &jwt) {
+        let reviewer = match (self.is_signed(jwt.as_ref()).await?, &jwt) {
             (true, Some(jwt)) if self.is_likely_admin(&jwt.claims.sub) => {
-                self.allowance(&jwt.claims.sub).rate.take().await;
-                &self.admins
+                self.limits_of(&jwt.claims.sub).rate.take().await;
+                &self.admin_reviews
             }
-            // Any pod can have a token signed.
-            (true, _) if !self.stranger_rate.try_take() => return Err(reviews::busy()),
-            _ => &self.strangers,
+            // Any pod can get a signed token, so a user who is not known as an admin is limited
+            // like an unverified one.
+            (true, _) if !self.unverified_rate.try_take() => return Err(reviews::busy()),
+            _ => &self.unverified_reviews,
         };
-        let user = desk.identify(token).await?;
+        let user = reviewer.review_token(token).await?;
         let name = user.username.clone().unwrap_or_default();
-        desk.authorize(user, verb, &self.namespace).await?;
+        reviewer.authorize(user, verb, &self.namespace).await?;
         self.known_admins.insert(name.clone());
         Ok(text::escape(&name))
     }
 
+    /// Returns whether `user` has been an admin before, or is a ServiceAccount of the master's
+    /// namespace other than the workers'. This picks the limits, and grants nothing.
     fn is_likely_admin(&self, user: &str) -> bool {
         let is_ours = user.starts_with(&format!("system:serviceaccount:{}:", self.namespace));
         (is_ours && user != self.worker_user) || self.known_admins.contains(user)
     }
 
-    /// Forgets callers who have left.
+    /// Drops the entries of callers that have no call open.
     pub fn sweep(&self) {
-        self.in_use.retain(|_, worker| worker.strong_count() > 0);
-        self.allowances
-            .retain(|_, allowance| Arc::strong_count(allowance) > 1);
+        self.active_workers
+            .retain(|_, worker| worker.strong_count() > 0);
+        // The map holds these strongly, so that a rate limit survives between a caller's calls.
+        self.caller_limits
+            .retain(|_, limits| Arc::strong_count(limits) > 1);
     }
 
-    /// Whether the cluster signed the token. If that cannot be told, the caller is a stranger, and
-    /// is refused when too many have come.
+    /// Returns true if the cluster signed the token for our audience, and false if the token is
+    /// unverified. A forged token is refused, and so is an unverified one above the rate limit.
     async fn is_signed(&self, jwt: Option<&Jwt<'_>>) -> Result<bool, Status> {
-        let verify = || jwt.map_or(Signature::Unchecked, |jwt| self.keys.read().verify(jwt));
+        let verify = || {
+            jwt.map_or(SignatureCheck::Unchecked, |jwt| {
+                self.keys.read().verify(jwt)
+            })
+        };
         let mut signature = verify();
         // The cluster may have a new key.
-        if signature == Signature::Unchecked
+        if signature == SignatureCheck::Unchecked
             && jwt.is_some()
             && self.key_refreshes.try_take()
             && self.refresh_keys().await.is_ok()
         {
             signature = verify();
         }
-        let allowance = if self.keys.read().are_usable() {
-            &self.stranger_rate
+        let rate = if self.keys.read().are_usable() {
+            &self.unverified_rate
         } else {
             &self.keyless_rate
         };
         match signature {
-            Signature::Good if jwt.is_some_and(|jwt| jwt.claims.is_for(AUDIENCE)) => Ok(true),
-            Signature::Good => Err(Status::unauthenticated(format!(
+            SignatureCheck::Good if jwt.is_some_and(|jwt| jwt.claims.is_for(AUDIENCE)) => Ok(true),
+            SignatureCheck::Good => Err(Status::unauthenticated(format!(
                 "the token is not valid for audience {AUDIENCE}"
             ))),
-            Signature::Forged => Err(Status::unauthenticated("the token's signature is wrong")),
-            Signature::Unchecked if allowance.try_take() => Ok(false),
-            Signature::Unchecked => Err(reviews::busy()),
+            SignatureCheck::Forged => {
+                Err(Status::unauthenticated("the token's signature is wrong"))
+            }
+            SignatureCheck::Unchecked if rate.try_take() => Ok(false),
+            SignatureCheck::Unchecked => Err(reviews::busy()),
         }
     }
 
@@ -230,6 +258,7 @@ impl Authenticator {
         Ok(())
     }
 
+    /// Returns the node that a token is bound to, if its `user` is the workers' ServiceAccount.
     fn node_of<'a>(&self, user: &str, node: Option<&'a str>) -> Result<&'a str, Status> {
         if user != self.worker_user {
             let (user, worker) = (text::escape(user), &self.worker_user);
@@ -244,28 +273,29 @@ impl Authenticator {
         })
     }
 
-    fn allowance(&self, caller: &str) -> Arc<Allowance> {
-        let fresh = || {
-            Arc::new(Allowance {
+    fn limits_of(&self, caller: &str) -> Arc<CallerLimits> {
+        let create = || {
+            Arc::new(CallerLimits {
                 rate: RateLimiter::per_second(CALLER_RATE),
                 uploading: ().into(),
-                in_line: ().into(),
+                awaiting_review: ().into(),
             })
         };
-        self.allowances
+        self.caller_limits
             .entry(caller.into())
-            .or_insert_with(fresh)
+            .or_insert_with(create)
             .clone()
     }
 }
 
-/// The API server allows a minute past the end; we do not, as a stream ends with its token.
+/// Returns how long the token is still valid. The API server accepts a token for a minute after it
+/// expires. This does not, because a stream ends when its token does.
 fn time_left(jwt: &Jwt<'_>) -> Result<Duration, Status> {
     let Some(end) = jwt.claims.exp else {
-        return Ok(LONGEST_STREAM);
+        return Ok(MAX_STREAM_DURATION);
     };
     match u64::try_from(end.saturating_sub(Timestamp::now().as_second())) {
-        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds).min(LONGEST_STREAM)),
+        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds).min(MAX_STREAM_DURATION)),
         _ => Err(Status::unauthenticated("the token has expired")),
     }
 }

@@ -1,6 +1,6 @@
-//! Asks the API server who holds a token, and what they may do.
+//! Asks the API server who holds a token (TokenReview), and what they may do (SubjectAccessReview).
 
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec, UserInfo},
@@ -16,30 +16,50 @@ use crate::{
     text,
 };
 
-/// A bounded way to the API server. Each kind of caller has its own, so none waits behind another.
-pub struct Desk {
-    client: Client,
-    running: Semaphore,
-    present: Semaphore,
+/// The RBAC verb that an admin call needs on the resource `pool`.
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    Get,
+    Update,
 }
 
-impl Desk {
-    /// Runs `running` reviews at a time, and refuses callers past `present`.
-    pub fn new(client: Client, running: usize, present: usize) -> Self {
+impl fmt::Display for Verb {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Get => "get",
+            Self::Update => "update",
+        })
+    }
+}
+
+/// Sends reviews to the API server, and limits how many run and wait. Each kind of caller has its
+/// own limiter, so that none waits behind another kind.
+pub struct ReviewLimiter {
+    client: Client,
+    running: Semaphore,
+    pending: Semaphore,
+}
+
+impl ReviewLimiter {
+    /// Runs up to `running` reviews at a time, and refuses callers once `pending` reviews are
+    /// running or waiting.
+    pub fn new(client: Client, running: usize, pending: usize) -> Self {
         Self {
             client,
             running: Semaphore::new(running),
-            present: Semaphore::new(present),
+            pending: Semaphore::new(pending),
         }
     }
 
-    pub async fn identify(&self, token: &str) -> Result<UserInfo, Status> {
-        let _place = self.present.try_acquire().map_err(|_| busy())?;
-        self.identify_invited(token).await
+    /// Returns the user who holds `token`, if it is valid for our audience.
+    pub async fn review_token(&self, token: &str) -> Result<UserInfo, Status> {
+        let _pending = self.pending.try_acquire().map_err(|_| busy())?;
+        self.review_token_unbounded(token).await
     }
 
-    /// Waits however many are present. Whoever calls this must bound their number.
-    pub async fn identify_invited(&self, token: &str) -> Result<UserInfo, Status> {
+    /// As [`Self::review_token`], but waits however many reviews are pending. The caller must bound
+    /// the number of such calls.
+    pub async fn review_token_unbounded(&self, token: &str) -> Result<UserInfo, Status> {
         let spec = TokenReviewSpec {
             token: Some(token.into()),
             audiences: Some(vec![AUDIENCE.into()]),
@@ -51,7 +71,8 @@ impl Desk {
             })
             .await?;
         let status = review.status.unwrap_or_default();
-        // An authenticator that knows nothing of audiences vouches for the API server's own.
+        // An authenticator that does not support audiences returns those of the API server, so the
+        // reply's audiences must be checked.
         let for_us = status
             .audiences
             .is_some_and(|audiences| audiences.iter().any(|it| it == AUDIENCE));
@@ -69,13 +90,14 @@ impl Desk {
         }
     }
 
+    /// Checks that `user` may perform `verb` on the resource `pool` in `namespace`.
     pub async fn authorize(
         &self,
         user: UserInfo,
-        verb: &str,
+        verb: Verb,
         namespace: &str,
     ) -> Result<(), Status> {
-        let _place = self.present.try_acquire().map_err(|_| busy())?;
+        let _pending = self.pending.try_acquire().map_err(|_| busy())?;
         let name = text::escape(user.username.as_deref().unwrap_or_default());
         let spec = SubjectAccessReviewSpec {
             user: user.username,
@@ -85,7 +107,7 @@ impl Desk {
             resource_attributes: Some(ResourceAttributes {
                 group: Some("nodemark.io".into()),
                 resource: Some("pool".into()),
-                verb: Some(verb.into()),
+                verb: Some(verb.to_string()),
                 namespace: Some(namespace.into()),
                 ..ResourceAttributes::default()
             }),
@@ -109,7 +131,7 @@ impl Desk {
     where
         Review: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        let _turn = self.running.acquire().await.map_err(|_| busy())?;
+        let _running = self.running.acquire().await.map_err(|_| busy())?;
         let api = Api::all(self.client.clone());
         cluster::call(api.create(&PostParams::default(), &review))
             .await
@@ -119,6 +141,7 @@ impl Desk {
     }
 }
 
+/// The status for a caller who is refused because too many reviews are pending.
 pub fn busy() -> Status {
     Status::resource_exhausted("too many tokens are waiting to be checked; try again shortly")
 }

@@ -1,26 +1,28 @@
-//! What can be told about a token without asking the API server.
+//! Checks a token locally, without asking the API server.
 //!
-//! A TokenReview has the last word on every token that is accepted. The checks here only refuse
-//! early, so that forged tokens cost the API server nothing and cannot hold up real ones.
+//! No token is accepted without a TokenReview. The checks here only refuse early, so that forged
+//! tokens cost the API server nothing and cannot delay real ones.
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use data_encoding::BASE64URL_NOPAD;
 use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 use serde::{Deserialize, de::DeserializeOwned};
 
 /// A JSON Web Token, not yet verified.
 pub struct Jwt<'a> {
-    header: Header,
+    header: JwtHeader,
     pub claims: Claims,
+    /// The encoded header and claims, which is what the signature covers.
     signed: &'a str,
     signature: Vec<u8>,
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct JwtHeader {
     alg: String,
     kid: Option<String>,
 }
 
+/// The claims of a ServiceAccount token that are used here.
 #[derive(Deserialize)]
 pub struct Claims {
     #[serde(default)]
@@ -28,7 +30,7 @@ pub struct Claims {
     /// One audience, or a list.
     #[serde(default)]
     aud: serde_json::Value,
-    /// Seconds since 1970.
+    /// When the token expires, in Unix seconds.
     pub exp: Option<i64>,
     #[serde(default, rename = "kubernetes.io")]
     bindings: Bindings,
@@ -50,6 +52,7 @@ impl Claims {
         listed.chain([&self.aud]).any(|it| it == audience)
     }
 
+    /// Returns the name of the node that the token is bound to.
     pub fn node(&self) -> Option<&str> {
         self.bindings.node.as_ref().map(|node| node.name.as_str())
     }
@@ -73,13 +76,14 @@ impl<'a> Jwt<'a> {
 
 /// The keys that sign ServiceAccount tokens, as `/openid/v1/jwks` gives them.
 #[derive(Debug, Default, Deserialize)]
-pub struct Keys {
-    keys: Vec<Key>,
+pub struct JwkSet {
+    keys: Vec<Jwk>,
 }
 
+/// A JSON Web Key. An RSA key has `n` and `e`, and an elliptic curve key has `x` and `y`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Key {
+struct Jwk {
     kid: String,
     n: String,
     e: String,
@@ -87,51 +91,72 @@ struct Key {
     y: String,
 }
 
+/// The result of checking a token's signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Signature {
+pub enum SignatureCheck {
     Good,
     Forged,
-    /// The key is not one of these, or is of a kind that cannot be checked here.
+    /// The token's key is not in the set, or is of a kind that cannot be checked here.
     Unchecked,
 }
 
-impl Keys {
-    pub fn verify(&self, jwt: &Jwt<'_>) -> Signature {
+impl JwkSet {
+    pub fn verify(&self, jwt: &Jwt<'_>) -> SignatureCheck {
         let key = self
             .keys
             .iter()
             .find(|key| Some(&key.kid) == jwt.header.kid.as_ref());
         match key.and_then(|key| key.verify(jwt)) {
-            Some(true) => Signature::Good,
-            Some(false) => Signature::Forged,
-            None => Signature::Unchecked,
+            Some(true) => SignatureCheck::Good,
+            Some(false) => SignatureCheck::Forged,
+            None => SignatureCheck::Unchecked,
         }
     }
 
-    /// Whether real tokens can be expected to come out [`Signature::Good`].
+    /// Returns whether the set can verify every real token: it has keys, and all are supported.
     pub fn are_usable(&self) -> bool {
         !self.keys.is_empty() && self.keys.iter().all(|key| key.algorithm().is_some())
     }
 }
 
-impl Key {
-    /// Kubernetes can also sign with P-521 and with shorter RSA keys, which `ring` does not verify.
-    fn algorithm(&self) -> Option<&'static str> {
+#[derive(Clone, Copy)]
+enum Algorithm {
+    Rs256,
+    Es256,
+    Es384,
+}
+
+impl Algorithm {
+    /// Returns the name that a token's header has in `alg`.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Rs256 => "RS256",
+            Self::Es256 => "ES256",
+            Self::Es384 => "ES384",
+        }
+    }
+}
+
+impl Jwk {
+    /// Returns `None` for a key that `ring` cannot verify. Kubernetes can also sign with P-521 and
+    /// with RSA keys shorter than 2,048 bits.
+    fn algorithm(&self) -> Option<Algorithm> {
         match (decode(&self.n)?.len(), decode(&self.x)?.len()) {
-            (256..=1024, _) => Some("RS256"),
-            (_, 32) => Some("ES256"),
-            (_, 48) => Some("ES384"),
+            (256..=1024, _) => Some(Algorithm::Rs256),
+            (_, 32) => Some(Algorithm::Es256),
+            (_, 48) => Some(Algorithm::Es384),
             _ => None,
         }
     }
 
+    /// Returns whether this key signed `jwt`, or `None` if the key is unsupported.
     fn verify(&self, jwt: &Jwt<'_>) -> Option<bool> {
         let (message, signature) = (jwt.signed.as_bytes(), &jwt.signature);
         let curve = match self.algorithm()? {
-            algorithm if algorithm != jwt.header.alg => return Some(false),
-            "ES256" => &signature::ECDSA_P256_SHA256_FIXED,
-            "ES384" => &signature::ECDSA_P384_SHA384_FIXED,
-            _ => {
+            algorithm if algorithm.name() != jwt.header.alg => return Some(false),
+            Algorithm::Es256 => &signature::ECDSA_P256_SHA256_FIXED,
+            Algorithm::Es384 => &signature::ECDSA_P384_SHA384_FIXED,
+            Algorithm::Rs256 => {
                 let key = RsaPublicKeyComponents {
                     n: decode(&self.n)?,
                     e: decode(&self.e)?,
@@ -152,7 +177,7 @@ impl Key {
 }
 
 fn decode(text: &str) -> Option<Vec<u8>> {
-    URL_SAFE_NO_PAD.decode(text).ok()
+    BASE64URL_NOPAD.decode(text.as_bytes()).ok()
 }
 
 #[cfg(test)]
@@ -166,18 +191,18 @@ mod tests {
 
     /// RSA keys are covered by the tests against the API server.
     #[test]
-    fn tokens_signed_with_an_elliptic_curve_are_told_from_forgeries() {
+    fn elliptic_curve_signatures_are_verified_and_forgeries_are_detected() {
         let (algorithm, random) = (&ECDSA_P256_SHA256_FIXED_SIGNING, SystemRandom::new());
         let document = EcdsaKeyPair::generate_pkcs8(algorithm, &random).unwrap();
         let pair = EcdsaKeyPair::from_pkcs8(algorithm, document.as_ref(), &random).unwrap();
-        let encode = |bytes: &[u8]| URL_SAFE_NO_PAD.encode(bytes);
+        let encode = |bytes: &[u8]| BASE64URL_NOPAD.encode(bytes);
         let (x, y) = pair.public_key().as_ref()[1..].split_at(32);
-        let keys = Keys {
-            keys: vec![Key {
+        let keys = JwkSet {
+            keys: vec![Jwk {
                 kid: "k".into(),
                 x: encode(x),
                 y: encode(y),
-                ..Key::default()
+                ..Jwk::default()
             }],
         };
 
@@ -191,18 +216,18 @@ mod tests {
         let signed = body(r#"{"alg":"ES256","kid":"k"}"#, r#"{"sub":"a"}"#);
         let signature = encode(pair.sign(&random, signed.as_bytes()).unwrap().as_ref());
         let verify = |body: &str| keys.verify(&Jwt::parse(&format!("{body}.{signature}")).unwrap());
-        assert_eq!(verify(&signed), Signature::Good);
+        assert_eq!(verify(&signed), SignatureCheck::Good);
         assert_eq!(
             verify(&body(r#"{"alg":"ES256","kid":"k"}"#, r#"{"sub":"b"}"#)),
-            Signature::Forged
+            SignatureCheck::Forged
         );
         assert_eq!(
             verify(&body(r#"{"alg":"none","kid":"k"}"#, r#"{"sub":"a"}"#)),
-            Signature::Forged
+            SignatureCheck::Forged
         );
         assert_eq!(
             verify(&body(r#"{"alg":"ES256","kid":"other"}"#, "{}")),
-            Signature::Unchecked
+            SignatureCheck::Unchecked
         );
     }
 }

@@ -1,4 +1,4 @@
-//! A certificate from the user's files.
+//! Serves a certificate from the user's files, and reloads it when they change.
 
 use std::{
     path::{Path, PathBuf},
@@ -10,20 +10,21 @@ use tokio::time::timeout;
 
 use super::{
     TlsError, TlsFlags,
-    objects::Objects,
-    x509::{Certificate, Identity},
+    store::CaStore,
+    x509::{Certificate, ServerIdentity},
 };
 use crate::{
     files::{read::read_file, watch::Watch},
     text,
 };
 
-/// As much as a ConfigMap holds.
+/// The size limit of each file, which is that of a ConfigMap.
 const MAX_FILE_BYTES: usize = 1 << 20;
 
-pub struct Files {
-    pub identity: Identity,
-    objects: Objects,
+/// The certificate from `--tls-cert-file`, and the files that it is reloaded from.
+pub struct FileCertificate {
+    pub identity: ServerIdentity,
+    ca_store: CaStore,
     chain: PathBuf,
     key: PathBuf,
     ca: Option<PathBuf>,
@@ -31,9 +32,9 @@ pub struct Files {
     interval: Duration,
 }
 
-impl Files {
+impl FileCertificate {
     pub async fn load(
-        objects: Objects,
+        ca_store: CaStore,
         chain: PathBuf,
         key: PathBuf,
         flags: &TlsFlags,
@@ -42,11 +43,11 @@ impl Files {
         let watch = Watch::new([chain.clone(), key.clone()].into_iter().chain(ca.clone()));
         let identity = read_identity(&chain, &key)?;
         if let Some(ca) = &ca {
-            objects.add(&read(ca, Certificate::all_in)?).await?;
+            ca_store.add(&read(ca, Certificate::parse_pem)?).await?;
         }
         Ok(Self {
             identity,
-            objects,
+            ca_store,
             chain,
             key,
             ca,
@@ -55,34 +56,39 @@ impl Files {
         })
     }
 
-    /// Waits until a file changes or it is time, and then looks at the files and the ConfigMap once.
-    pub async fn next_look(&mut self, leads: &impl Fn() -> bool) -> Result<(), TlsError> {
+    /// Waits for a file to change or for the poll interval. Then it reloads the files and, on the
+    /// leader, brings the published CAs up to date.
+    pub async fn wait_and_refresh(
+        &mut self,
+        is_leader: &impl Fn() -> bool,
+    ) -> Result<(), TlsError> {
         let _ = timeout(self.interval, self.watch.changed()).await;
         let identity = read_identity(&self.chain, &self.key);
-        let trusted = (self.ca.as_ref()).map(|ca| read(ca, Certificate::all_in));
-        // Half a chain, or half a bundle, can look whole.
+        let trusted = (self.ca.as_ref()).map(|ca| read(ca, Certificate::parse_pem));
+        // A chain or bundle that is only partly written can still parse, so skip this round while
+        // any file is being written.
         let mut paths = [&self.chain, &self.key].into_iter().chain(&self.ca);
         if paths.any(|path| self.watch.is_unsettled(path)) {
             return Ok(());
         }
         let loaded = identity.map(|identity| self.identity = identity);
         if let Some(trusted) = trusted.transpose()?
-            && leads()
-            && self.objects.published().await? != trusted
-            && leads()
+            && is_leader()
+            && self.ca_store.published().await? != trusted
+            && is_leader()
         {
-            self.objects.publish(&trusted).await?;
+            self.ca_store.publish(&trusted).await?;
         }
         loaded
     }
 }
 
-fn read_identity(chain: &Path, key: &Path) -> Result<Identity, TlsError> {
+fn read_identity(chain: &Path, key: &Path) -> Result<ServerIdentity, TlsError> {
     let parse_key = |pem: &[u8]| {
-        // The parser's own message may quote the key.
+        // The parser's error is dropped, because it may quote the key.
         PrivateKeyDer::from_pem_slice(pem).map_err(|_| "it holds no private key".to_owned())
     };
-    Identity::new(read(chain, Certificate::all_in)?, read(key, parse_key)?)
+    ServerIdentity::new(read(chain, Certificate::parse_pem)?, read(key, parse_key)?)
 }
 
 fn read<T>(path: &Path, parse: impl Fn(&[u8]) -> Result<T, String>) -> Result<T, TlsError> {

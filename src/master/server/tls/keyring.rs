@@ -1,4 +1,4 @@
-//! What Secret `nodemark-ca` holds.
+//! The contents of Secret `nodemark-ca`.
 //!
 //! Format 1 has the CA in use in `tls.crt` and `tls.key`, as PEM. During a rotation there are also
 //! `next.crt` and `next.key`, or `previous.crt`. A master that knows nothing of those three still
@@ -14,32 +14,35 @@ use crate::text;
 pub const FORMAT_ANNOTATION: &str = "nodemark.io/format";
 pub const FORMAT: &str = "1";
 
+/// Why the Secret holds no usable CA.
 #[derive(Debug, thiserror::Error)]
-pub enum Unusable {
+pub enum KeyringError {
     #[error("it has format {0}, from a later release")]
-    Later(String),
+    NewerFormat(String),
     #[error("tls.crt: {0}")]
     Damaged(String),
-    /// As `Damaged`, in a Secret that no master made, and so none may overwrite.
+    /// As `Damaged`, but no master created the Secret, so none may overwrite it.
     #[error("tls.crt: {0}")]
     Foreign(String),
     #[error("it is gone")]
-    Gone,
+    Missing,
 }
 
+/// The CA in use, and those that come before and after it in a rotation.
 #[derive(Clone)]
 pub struct Keyring {
     pub current: Ca,
-    /// Published, and not yet used.
+    /// The CA that is published but not yet in use.
     pub next: Option<Ca>,
-    /// No longer used, and still published, for the replicas that have yet to notice.
+    /// CAs that are no longer in use. They stay published for the replicas that have not yet
+    /// switched.
     pub previous: Vec<Certificate>,
-    /// A master made the Secret. Otherwise its renewal is someone else's business.
+    /// Whether a master created the Secret. If not, renewing the CA is up to whoever did.
     pub is_ours: bool,
 }
 
 impl Keyring {
-    pub fn of(current: Ca) -> Self {
+    pub fn new(current: Ca) -> Self {
         Self {
             current,
             next: None,
@@ -48,26 +51,28 @@ impl Keyring {
         }
     }
 
-    pub fn open(secret: &Secret) -> Result<Self, Unusable> {
+    pub fn from_secret(secret: &Secret) -> Result<Self, KeyringError> {
         let annotations = secret.metadata.annotations.as_ref();
         let format = annotations.and_then(|all| all.get(FORMAT_ANNOTATION));
         if let Some(format) = format.filter(|&format| format != FORMAT) {
-            return Err(Unusable::Later(text::escape(format)));
+            return Err(KeyringError::NewerFormat(text::escape(format)));
         }
         let pem = |name: &str| {
             let bytes = secret.data.as_ref().and_then(|data| data.get(name));
             bytes.map_or(&[][..], |bytes| &bytes.0)
         };
-        let unusable = format.map_or(Unusable::Foreign as fn(_) -> _, |_| Unusable::Damaged);
+        let unusable = format.map_or(KeyringError::Foreign as fn(_) -> _, |_| {
+            KeyringError::Damaged
+        });
         Ok(Self {
-            current: Ca::open(pem("tls.crt"), pem("tls.key")).map_err(unusable)?,
-            next: Ca::open(pem("next.crt"), pem("next.key")).ok(),
-            previous: Certificate::all_in(pem("previous.crt")).unwrap_or_default(),
+            current: Ca::from_pem(pem("tls.crt"), pem("tls.key")).map_err(unusable)?,
+            next: Ca::from_pem(pem("next.crt"), pem("next.key")).ok(),
+            previous: Certificate::parse_pem(pem("previous.crt")).unwrap_or_default(),
             is_ours: format.is_some(),
         })
     }
 
-    /// The Secret's keys; `None` for those that it must not have.
+    /// Returns the Secret's data, with `None` for the keys that it must not have.
     pub fn data(&self) -> BTreeMap<&'static str, Option<ByteString>> {
         let next = self.next.as_ref();
         let previous = (!self.previous.is_empty()).then(|| bundle(&self.previous));
@@ -82,7 +87,7 @@ impl Keyring {
         .into()
     }
 
-    /// What clients are to trust.
+    /// Returns the CAs that clients should trust.
     pub fn trusted(&self) -> Vec<Certificate> {
         let with_keys = [&self.current].into_iter().chain(&self.next);
         let all = with_keys.map(|ca| &ca.certificate).chain(&self.previous);
@@ -90,7 +95,7 @@ impl Keyring {
     }
 }
 
-/// As PEM.
+/// Concatenates `certificates` as PEM.
 pub fn bundle(certificates: &[Certificate]) -> String {
     certificates.iter().map(Certificate::pem).collect()
 }

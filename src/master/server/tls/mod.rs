@@ -4,8 +4,8 @@
 mod files;
 mod issued;
 mod keyring;
-mod objects;
 mod rotation;
+mod store;
 mod x509;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
@@ -21,7 +21,9 @@ use rustls::{
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use self::{files::Files, issued::Issued, objects::Objects, x509::Identity};
+use self::{
+    files::FileCertificate, issued::IssuedCertificate, store::CaStore, x509::ServerIdentity,
+};
 use crate::{
     api::{
         cluster::CallError,
@@ -30,9 +32,10 @@ use crate::{
     gocompat::duration::GoDuration,
 };
 
-/// How often the Secret and the ConfigMap are read. The master may not watch them.
+/// How often the Secret and the ConfigMap are read. The master's RBAC role does not allow a watch.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
+/// The flags that choose the master's certificate.
 #[derive(Clone, Debug, clap::Args)]
 pub struct TlsFlags {
     /// The Service that the master's own certificate names
@@ -56,15 +59,16 @@ pub struct TlsFlags {
 }
 
 impl TlsFlags {
-    /// How often to look at the CA, so that an overlap has room for every step of a rotation.
+    /// Returns how often to poll the CA, which is often enough for every step of a rotation to fit
+    /// in one overlap.
     pub fn poll_interval(&self) -> Duration {
         POLL_INTERVAL.min(self.ca_overlap / 8)
     }
 }
 
-/// The CAs that clients are to trust, as PEM; empty if none is published.
+/// Returns the CAs that clients should trust, as PEM. The result is empty if none is published.
 pub async fn published_bundle(client: &Client, namespace: &str) -> Result<String, TlsError> {
-    let published = Objects::new(client, namespace).published().await?;
+    let published = CaStore::new(client, namespace).published().await?;
     Ok(keyring::bundle(&published))
 }
 
@@ -75,6 +79,7 @@ fn parse_period(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a duration of a second or more, such as 10m or 720h")
 }
 
+/// Why a certificate could not be set up or renewed.
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
     #[error(
@@ -88,11 +93,11 @@ pub enum TlsError {
     #[error(
         "Secret {CA_OBJECT} is not a usable CA ({0}); restore it, or delete it to have a new one made"
     )]
-    Secret(#[from] keyring::Unusable),
+    Secret(#[from] keyring::KeyringError),
     #[error("the CA in Secret {CA_OBJECT} has expired, or is not valid yet; replace or delete it")]
-    Lapsed,
+    CaNotValid,
     #[error("--ca-lifetime must be at least four times --ca-overlap, or a CA would expire in use")]
-    Periods,
+    LifetimeTooShort,
     #[error("cannot use {} ({cause}); give a PEM file", path.display())]
     File { path: PathBuf, cause: String },
     #[error("cannot issue a certificate ({0}); check --service-name")]
@@ -101,41 +106,43 @@ pub enum TlsError {
     Serve(#[from] rustls::Error),
 }
 
-/// What new connections are shown.
+/// Gives each new connection the current certificate.
 #[derive(Debug)]
-struct Served(RwLock<Arc<CertifiedKey>>);
+struct CertificateResolver(RwLock<Arc<CertifiedKey>>);
 
-impl ResolvesServerCert for Served {
+impl ResolvesServerCert for CertificateResolver {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.0.read().clone())
     }
 }
 
-enum Source {
-    Issued(Box<Issued>),
-    Files(Box<Files>),
+/// Where the certificate comes from.
+enum CertificateSource {
+    Issued(Box<IssuedCertificate>),
+    Files(Box<FileCertificate>),
 }
 
-impl Source {
-    fn identity(&self) -> &Identity {
+impl CertificateSource {
+    fn identity(&self) -> &ServerIdentity {
         match self {
             Self::Issued(issued) => &issued.identity,
             Self::Files(files) => &files.identity,
         }
     }
 
-    async fn next_look(&mut self, leads: &impl Fn() -> bool) -> Result<(), TlsError> {
+    async fn wait_and_refresh(&mut self, is_leader: &impl Fn() -> bool) -> Result<(), TlsError> {
         match self {
-            Self::Issued(issued) => issued.next_look(leads).await,
-            Self::Files(files) => files.next_look(leads).await,
+            Self::Issued(issued) => issued.wait_and_refresh(is_leader).await,
+            Self::Files(files) => files.wait_and_refresh(is_leader).await,
         }
     }
 }
 
+/// The master's TLS configuration, and the source that keeps its certificate current.
 pub struct Certificates {
     config: Arc<ServerConfig>,
-    served: Arc<Served>,
-    source: Source,
+    resolver: Arc<CertificateResolver>,
+    source: CertificateSource,
 }
 
 impl Certificates {
@@ -145,35 +152,38 @@ impl Certificates {
         namespace: &str,
         flags: &TlsFlags,
     ) -> Result<Self, TlsError> {
-        let objects = Objects::new(client, namespace);
+        let ca_store = CaStore::new(client, namespace);
         let source = match flags.tls_cert_file.clone().zip(flags.tls_key_file.clone()) {
             Some((chain, key)) => {
-                let files = Files::load(objects, chain, key, flags);
-                Source::Files(Box::new(files.await?))
+                let files = FileCertificate::load(ca_store, chain, key, flags);
+                CertificateSource::Files(Box::new(files.await?))
             }
-            None => Source::Issued(Box::new(Issued::load(objects, flags).await?)),
+            None => {
+                CertificateSource::Issued(Box::new(IssuedCertificate::load(ca_store, flags).await?))
+            }
         };
-        let served = Arc::new(Served(source.identity().key.clone().into()));
+        let resolver = Arc::new(CertificateResolver(source.identity().key.clone().into()));
         let mut config = ServerConfig::builder_with_provider(x509::provider().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
-            .with_cert_resolver(served.clone());
+            .with_cert_resolver(resolver.clone());
         config.alpn_protocols = vec![b"h2".into()];
         // No client of ours resumes a session.
         config.send_tls13_tickets = 0;
         Ok(Self {
             config: Arc::new(config),
-            served,
+            resolver,
             source,
         })
     }
 
-    /// Adds a task that keeps the certificate current, and `expiry` at its end. Only while it `leads`
-    /// does this master write to the cluster. Whatever fails, the last good certificate stays.
-    pub fn keep(
+    /// Spawns a task that keeps the certificate current and the gauge `expiry` at its expiry time,
+    /// and returns the TLS configuration. The task writes to the cluster only while `is_leader`
+    /// returns true. After any error, the last good certificate stays in use.
+    pub fn spawn_refresh(
         mut self,
         tasks: &mut JoinSet<()>,
-        leads: impl Fn() -> bool + Send + Sync + 'static,
+        is_leader: impl Fn() -> bool + Send + Sync + 'static,
         expiry: Gauge,
     ) -> Arc<ServerConfig> {
         expiry.set(self.source.identity().expires);
@@ -181,16 +191,16 @@ impl Certificates {
         tasks.spawn(async move {
             let mut last_error = None;
             loop {
-                let looked = self.source.next_look(&leads).await;
-                let error = looked.err().map(|error| error.to_string());
+                let refreshed = self.source.wait_and_refresh(&is_leader).await;
+                let error = refreshed.err().map(|error| error.to_string());
                 if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                     warn!("{error}; the certificate in use stays");
                 }
                 last_error = error;
 
                 let identity = self.source.identity();
-                if identity.key.cert != self.served.0.read().cert {
-                    *self.served.0.write() = identity.key.clone();
+                if identity.key.cert != self.resolver.0.read().cert {
+                    *self.resolver.0.write() = identity.key.clone();
                     expiry.set(identity.expires);
                     let expires =
                         jiff::Timestamp::from_second(identity.expires).unwrap_or_default();

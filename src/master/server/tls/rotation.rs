@@ -1,6 +1,6 @@
-//! Decides when the CA changes, and when a replica follows.
+//! Decides when the leader rotates the CA, and when a replica switches to the new one.
 //!
-//! Each wait is timed by what this process has seen for itself. So no two clocks are compared, and
+//! Each wait is timed from when this process observed a change. So no two clocks are compared, and
 //! time in which the ConfigMap lacked a CA never counts. A restart only makes a wait longer.
 
 use std::time::Duration;
@@ -9,28 +9,29 @@ use tokio::time::Instant;
 
 use super::{
     keyring::Keyring,
-    x509::{CLOCK_SLACK, Ca, Certificate},
+    x509::{BACKDATE_SECONDS, Ca, Certificate},
 };
 
 /// A change that the leader makes to the Secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// Make the next CA.
+pub enum RotationStep {
+    /// Create the next CA, so that it is published ahead of its use.
     Announce,
     /// Put the next CA to use.
     Promote,
-    /// Someone has put another CA in the Secret: go on trusting the one that is served.
+    /// Someone has put another CA in the Secret, so list the one that is still served as a previous
+    /// CA, to keep it trusted.
     Bridge,
     /// Stop trusting the previous CAs.
     Retire,
 }
 
-/// What one replica has seen.
+/// What one replica has observed of the CAs, and when.
 pub struct Rotation {
     overlap: Duration,
-    /// The CA of the certificate that it serves, and since when.
+    /// The CA of the certificate that this replica serves, and since when it has served it.
     signer: (Ca, Instant),
-    /// What the ConfigMap holds, and since when.
+    /// Each CA in the ConfigMap, and since when this replica has seen it there without a break.
     published: Vec<(Certificate, Instant)>,
 }
 
@@ -43,86 +44,101 @@ impl Rotation {
         }
     }
 
-    pub fn see_published(&mut self, published: &[Certificate]) {
-        let dated = |it: &Certificate| (it.clone(), self.since(it).unwrap_or_else(Instant::now));
+    /// Records which CAs the ConfigMap holds now.
+    pub fn observe_published(&mut self, published: &[Certificate]) {
+        let dated = |it: &Certificate| {
+            (
+                it.clone(),
+                self.published_since(it).unwrap_or_else(Instant::now),
+            )
+        };
         self.published = published.iter().map(dated).collect();
     }
 
-    pub fn sign_with(&mut self, signer: Ca) {
+    /// Records that this replica serves a certificate of `signer` from now on.
+    pub fn set_signer(&mut self, signer: Ca) {
         self.signer = (signer, Instant::now());
     }
 
-    pub fn step(&self, keyring: &Keyring, now: i64) -> Option<Step> {
+    /// Returns the step that is due at the Unix time `now`, if any.
+    pub fn next_step(&self, keyring: &Keyring, now: i64) -> Option<RotationStep> {
         let (served, current) = (&self.signer.0.certificate, &keyring.current.certificate);
         if !keyring.trusted().contains(served) {
-            // Unless it was retired while this replica was cut off.
-            return self.since(served).map(|_| Step::Bridge);
+            // If the served CA is not published either, it was retired while this replica was cut
+            // off, and must not come back.
+            return self.published_since(served).map(|_| RotationStep::Bridge);
         }
         let has_settled = served == current && self.signer.1.elapsed() >= self.overlap;
         if has_settled && !keyring.previous.is_empty() {
-            return Some(Step::Retire);
+            return Some(RotationStep::Retire);
         }
         match &keyring.next {
-            Some(next) if next.certificate.expires <= now => Some(Step::Announce),
+            Some(next) if next.certificate.expires <= now => Some(RotationStep::Announce),
             Some(next) => (self.has_reached_workers(&next.certificate) || current.expires <= now)
-                .then_some(Step::Promote),
-            None => (keyring.is_ours && now >= due(current)).then_some(Step::Announce),
+                .then_some(RotationStep::Promote),
+            None => {
+                (keyring.is_ours && now >= renewal_time(current)).then_some(RotationStep::Announce)
+            }
         }
     }
 
-    /// `keyring` after `step`. `fresh` is needed only to announce.
-    pub fn after<E>(
+    /// Returns `keyring` with `step` applied. Only [`RotationStep::Announce`] calls `new_ca`.
+    pub fn apply<E>(
         &self,
-        step: Step,
+        step: RotationStep,
         mut keyring: Keyring,
-        fresh: impl FnOnce() -> Result<Ca, E>,
+        new_ca: impl FnOnce() -> Result<Ca, E>,
     ) -> Result<Keyring, E> {
         match step {
-            Step::Announce => keyring.next = Some(fresh()?),
-            Step::Promote => {
+            RotationStep::Announce => keyring.next = Some(new_ca()?),
+            RotationStep::Promote => {
                 if let Some(next) = keyring.next.take() {
                     let old = std::mem::replace(&mut keyring.current, next);
                     keyring.previous.push(old.certificate);
                 }
             }
-            Step::Bridge => keyring.previous.push(self.signer.0.certificate.clone()),
-            Step::Retire => keyring.previous.clear(),
+            RotationStep::Bridge => keyring.previous.push(self.signer.0.certificate.clone()),
+            RotationStep::Retire => keyring.previous.clear(),
         }
         Ok(keyring)
     }
 
-    /// In place of a Secret that is gone or damaged. Workers keep the CA that they know until they
-    /// know `fresh`, and then it goes: whoever deleted the Secret may have had good reason.
-    pub fn restored(&self, fresh: Ca) -> Keyring {
+    /// Returns the keyring that replaces a missing or damaged Secret. The served CA stays current
+    /// until workers know `new_ca`, and is then rotated out, because whoever deleted the Secret may
+    /// have meant to revoke it.
+    pub fn restored(&self, new_ca: Ca) -> Keyring {
         Keyring {
-            next: Some(fresh),
-            ..Keyring::of(self.signer.0.clone())
+            next: Some(new_ca),
+            ..Keyring::new(self.signer.0.clone())
         }
     }
 
-    /// Whether to serve a certificate of the keyring's current CA from now on.
-    pub fn should_follow(&self, keyring: &Keyring, now: i64) -> bool {
+    /// Returns whether this replica should now serve a certificate of the keyring's current CA.
+    pub fn should_switch(&self, keyring: &Keyring, now: i64) -> bool {
         let (served, current) = (&self.signer.0.certificate, &keyring.current.certificate);
-        let is_trusted = keyring.trusted().contains(served) || self.since(served).is_some();
+        let is_trusted =
+            keyring.trusted().contains(served) || self.published_since(served).is_some();
         served != current
             && current.is_valid(now)
             && (self.has_reached_workers(current) || !is_trusted || served.expires <= now)
     }
 
+    /// Returns whether `ca` has been published for a whole overlap, so that workers have picked it
+    /// up.
     fn has_reached_workers(&self, ca: &Certificate) -> bool {
-        self.since(ca)
-            .is_some_and(|since| since.elapsed() >= self.overlap)
+        self.published_since(ca)
+            .is_some_and(|time| time.elapsed() >= self.overlap)
     }
 
-    fn since(&self, ca: &Certificate) -> Option<Instant> {
+    fn published_since(&self, ca: &Certificate) -> Option<Instant> {
         let entry = self.published.iter().find(|(it, _)| it == ca);
-        entry.map(|&(_, since)| since)
+        entry.map(|&(_, time)| time)
     }
 }
 
-/// Two thirds into its life.
-fn due(ca: &Certificate) -> i64 {
-    let lifetime = (ca.expires - ca.starts - CLOCK_SLACK).max(0);
+/// Returns when `ca` is due to be replaced, which is two thirds into its lifetime.
+fn renewal_time(ca: &Certificate) -> i64 {
+    let lifetime = (ca.expires - ca.not_before - BACKDATE_SECONDS).max(0);
     ca.expires - lifetime / 3
 }
 
@@ -142,46 +158,51 @@ mod tests {
     }
 
     fn start() -> (Rotation, Keyring) {
-        let keyring = Keyring::of(ca());
+        let keyring = Keyring::new(ca());
         let mut rotation = Rotation::new(keyring.current.clone(), OVERLAP);
-        rotation.see_published(&keyring.trusted());
+        rotation.observe_published(&keyring.trusted());
         (rotation, keyring)
     }
 
     #[track_caller]
-    fn take(rotation: &mut Rotation, keyring: &mut Keyring, now: i64, step: Step) {
-        assert_eq!(rotation.step(keyring, now), Some(step));
-        *keyring = (rotation.after(step, keyring.clone(), || Ok::<_, ()>(ca()))).unwrap();
-        rotation.see_published(&keyring.trusted());
+    fn apply_due_step(
+        rotation: &mut Rotation,
+        keyring: &mut Keyring,
+        now: i64,
+        step: RotationStep,
+    ) {
+        assert_eq!(rotation.next_step(keyring, now), Some(step));
+        *keyring = (rotation.apply(step, keyring.clone(), || Ok::<_, ()>(ca()))).unwrap();
+        rotation.observe_published(&keyring.trusted());
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_ca_is_published_for_the_overlap_before_and_after_its_use() {
         let (mut rotation, mut keyring) = start();
-        assert_eq!(rotation.step(&keyring, now() + 19 * DAY), None);
+        assert_eq!(rotation.next_step(&keyring, now() + 19 * DAY), None);
         let day = now() + 21 * DAY;
-        take(&mut rotation, &mut keyring, day, Step::Announce);
+        apply_due_step(&mut rotation, &mut keyring, day, RotationStep::Announce);
 
         // Time in which the ConfigMap lacked it starts the wait again.
         advance(OVERLAP / 2).await;
-        rotation.see_published(&[]);
-        rotation.see_published(&keyring.trusted());
+        rotation.observe_published(&[]);
+        rotation.observe_published(&keyring.trusted());
         advance(OVERLAP.saturating_sub(SECOND)).await;
-        assert_eq!(rotation.step(&keyring, day), None);
+        assert_eq!(rotation.next_step(&keyring, day), None);
         advance(SECOND).await;
-        take(&mut rotation, &mut keyring, day, Step::Promote);
+        apply_due_step(&mut rotation, &mut keyring, day, RotationStep::Promote);
 
-        assert!(rotation.should_follow(&keyring, day));
-        rotation.sign_with(keyring.current.clone());
+        assert!(rotation.should_switch(&keyring, day));
+        rotation.set_signer(keyring.current.clone());
         advance(OVERLAP.saturating_sub(SECOND)).await;
         assert_eq!(
-            (rotation.step(&keyring, now()), keyring.trusted().len()),
+            (rotation.next_step(&keyring, now()), keyring.trusted().len()),
             (None, 2)
         );
         advance(SECOND).await;
-        take(&mut rotation, &mut keyring, now(), Step::Retire);
+        apply_due_step(&mut rotation, &mut keyring, now(), RotationStep::Retire);
         assert_eq!(
-            (rotation.step(&keyring, now()), keyring.trusted().len()),
+            (rotation.next_step(&keyring, now()), keyring.trusted().len()),
             (None, 1)
         );
     }
@@ -191,34 +212,37 @@ mod tests {
         let (mut rotation, mut keyring) = start();
         keyring.next = Some(ca());
         let day = now() + 31 * DAY;
-        assert_eq!(rotation.step(&keyring, day), Some(Step::Announce));
+        assert_eq!(
+            rotation.next_step(&keyring, day),
+            Some(RotationStep::Announce)
+        );
         keyring.next = Ca::new(Duration::from_hours(90 * 24)).ok();
-        take(&mut rotation, &mut keyring, day, Step::Promote);
-        assert!(rotation.should_follow(&keyring, day));
+        apply_due_step(&mut rotation, &mut keyring, day, RotationStep::Promote);
+        assert!(rotation.should_switch(&keyring, day));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_ca_that_someone_put_in_the_secret_waits_too_and_is_theirs_to_renew() {
+    async fn a_foreign_ca_also_waits_for_the_overlap_and_is_never_renewed() {
         let (mut rotation, _) = start();
-        let mut theirs = Keyring::of(ca());
+        let mut theirs = Keyring::new(ca());
         theirs.is_ours = false;
-        assert!(!rotation.should_follow(&theirs, now()));
-        take(&mut rotation, &mut theirs, now(), Step::Bridge);
-        assert!(!rotation.should_follow(&theirs, now()));
+        assert!(!rotation.should_switch(&theirs, now()));
+        apply_due_step(&mut rotation, &mut theirs, now(), RotationStep::Bridge);
+        assert!(!rotation.should_switch(&theirs, now()));
         advance(OVERLAP).await;
-        assert!(rotation.should_follow(&theirs, now()));
-        assert_eq!(rotation.step(&theirs, now() + 29 * DAY), None);
-        for lapsed in [now() + 31 * DAY, now() - 2 * DAY] {
-            assert!(!rotation.should_follow(&theirs, lapsed));
+        assert!(rotation.should_switch(&theirs, now()));
+        assert_eq!(rotation.next_step(&theirs, now() + 29 * DAY), None);
+        for invalid_at in [now() + 31 * DAY, now() - 2 * DAY] {
+            assert!(!rotation.should_switch(&theirs, invalid_at));
         }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_replica_that_missed_a_rotation_does_not_bring_the_old_ca_back() {
         let (mut rotation, _) = start();
-        let keyring = Keyring::of(ca());
-        rotation.see_published(&keyring.trusted());
-        assert_eq!(rotation.step(&keyring, now()), None);
-        assert!(rotation.should_follow(&keyring, now()));
+        let keyring = Keyring::new(ca());
+        rotation.observe_published(&keyring.trusted());
+        assert_eq!(rotation.next_step(&keyring, now()), None);
+        assert!(rotation.should_switch(&keyring, now()));
     }
 }

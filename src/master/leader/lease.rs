@@ -1,5 +1,7 @@
-//! Decides from what a Lease says whether it may be taken, and what it then says. No two clocks are
-//! compared: a Lease has run out when this process has seen it unchanged for its whole duration.
+//! Pure functions that decide whether a Lease may be acquired, and build the Lease to write.
+//!
+//! No two clocks are compared: a Lease has expired once this process has seen it unchanged for its
+//! whole duration.
 
 use std::time::Duration;
 
@@ -17,32 +19,35 @@ use crate::api::leader::{ADDRESS_ANNOTATION, LeaseHolder};
 pub const LEASE_SECONDS: u8 = 15;
 const PAUSE_ANNOTATION: &str = "nodemark.io/pause";
 
-/// The last sign of life of another holder.
+/// The spec that another holder last wrote to the Lease, and when it expires by this process's
+/// clock.
 #[derive(Default)]
-pub struct Sighting(Option<(Option<LeaseSpec>, Instant)>);
+pub struct ObservedLease(Option<(Option<LeaseSpec>, Instant)>);
 
-impl Sighting {
-    /// `lease` has just been read, and is `None` if there is none.
+impl ObservedLease {
+    /// Records `lease`, which has just been read and is `None` if it does not exist, and returns
+    /// whether `me` may acquire it.
     pub fn is_free(&mut self, lease: Option<&Lease>, me: &Candidate, now: Instant) -> bool {
         if let Some(lease) = lease {
-            let is_other = |holder: LeaseHolder| holder != me.holder && !me.succeeds(&holder);
+            let is_other = |holder: LeaseHolder| holder != me.holder && !me.is_restart_of(&holder);
             if !LeaseHolder::of(lease).is_some_and(is_other) {
                 self.0 = None;
             } else if self.0.as_ref().is_none_or(|(seen, _)| *seen != lease.spec) {
-                // A later release may hold it for longer. A typing mistake must not, for days.
+                // Honour a longer duration, which a later release may use, but cap it so that a
+                // typo cannot block the election for days.
                 let stated = lease.spec.as_ref().and_then(|it| it.lease_duration_seconds);
                 let seconds = stated.unwrap_or(0).clamp(LEASE_SECONDS.into(), 300);
-                let ends = now + Duration::from_secs(seconds.unsigned_abs().into());
-                self.0 = Some((lease.spec.clone(), ends));
+                let expires = now + Duration::from_secs(seconds.unsigned_abs().into());
+                self.0 = Some((lease.spec.clone(), expires));
             }
         }
-        // Deleting the Lease does not stop its holder, so what was seen of that still counts.
-        self.0.as_ref().is_none_or(|(_, ends)| *ends <= now)
+        // Deleting the Lease does not stop its holder, so the last observation still has to expire.
+        self.0.as_ref().is_none_or(|(_, expires)| *expires <= now)
     }
 }
 
-/// `lease` as it is once `me` has taken or renewed it.
-pub fn claimed(mut lease: Lease, me: &LeaseHolder, now: Timestamp) -> Lease {
+/// Returns `lease` as acquired or renewed by `me`.
+pub fn acquired(mut lease: Lease, me: &LeaseHolder, now: Timestamp) -> Lease {
     let address = me.address.iter();
     let address = address.map(|address| (ADDRESS_ANNOTATION.to_owned(), address.to_string()));
     lease.annotations_mut().extend(address);
@@ -57,17 +62,19 @@ pub fn claimed(mut lease: Lease, me: &LeaseHolder, now: Timestamp) -> Lease {
     lease
 }
 
-/// `lease` as it is once its holder has let go.
+/// Returns `lease` without a holder.
 pub fn released(mut lease: Lease) -> Lease {
     lease.annotations_mut().remove(ADDRESS_ANNOTATION);
     lease.spec.get_or_insert_default().holder_identity = None;
     lease
 }
 
-pub fn pause_on(lease: &Lease) -> Option<String> {
+/// Returns the copy of the admins' pause that `lease` carries.
+pub fn pause_annotation(lease: &Lease) -> Option<String> {
     lease.annotations().get(PAUSE_ANNOTATION).cloned()
 }
 
+/// Returns `lease` with its copy of the pause set or removed.
 pub fn with_pause(mut lease: Lease, pause: Option<String>) -> Lease {
     let annotations = lease.annotations_mut();
     annotations.remove(PAUSE_ANNOTATION);
@@ -85,18 +92,18 @@ mod tests {
 
     fn held_by(holder: &Candidate, second: i64) -> Lease {
         let now = Timestamp::from_second(second).unwrap();
-        claimed(Lease::default(), &holder.holder, now)
+        acquired(Lease::default(), &holder.holder, now)
     }
 
     #[test]
-    fn a_lease_runs_out_only_when_it_is_seen_unchanged_for_its_duration() {
+    fn a_lease_expires_only_when_it_is_seen_unchanged_for_its_duration() {
         let (me, other) = (candidate("a", "10.0.0.1"), candidate("b", "10.0.0.2"));
-        let (start, mut sighting) = (Instant::now(), Sighting::default());
+        let (start, mut observed) = (Instant::now(), ObservedLease::default());
         let mut is_free = |lease: Option<Lease>, second| {
-            sighting.is_free(lease.as_ref(), &me, start + Duration::from_secs(second))
+            observed.is_free(lease.as_ref(), &me, start + Duration::from_secs(second))
         };
         assert!(is_free(None, 0));
-        // The holder's clock says 1970, which counts for nothing.
+        // The holder's clock says 1970, which must be ignored.
         assert!(!is_free(Some(held_by(&other, 0)), 0));
         assert!(!is_free(Some(held_by(&other, 2)), 14));
         assert!(!is_free(Some(held_by(&other, 2)), 28));
@@ -109,7 +116,7 @@ mod tests {
     #[test]
     fn only_an_earlier_process_of_the_same_pod_and_port_is_not_waited_for() {
         let is_free = |me: Candidate, holder: Candidate| {
-            Sighting::default().is_free(Some(&held_by(&holder, 0)), &me, Instant::now())
+            ObservedLease::default().is_free(Some(&held_by(&holder, 0)), &me, Instant::now())
         };
         let usual = || candidate("a", "10.0.0.1");
         let forwarded = || candidate("a", "10.0.0.1:443");

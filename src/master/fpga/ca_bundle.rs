@@ -1,5 +1,5 @@
-//! Keeps the webhook's `caBundle` the same as the CAs that workers are given, so a rotation's overlap
-//! holds for the API server too.
+//! Keeps the webhook's `caBundle` equal to the CAs that are published for workers, so that the
+//! overlap of a CA rotation covers the API server too.
 
 use std::time::Duration;
 
@@ -18,15 +18,15 @@ use crate::{
         leader::Leadership,
         server::tls::{self, TlsError},
     },
-    queue::Backoff,
+    queue::{Backoff, Retries},
 };
 
 const CONFIGURATION: &str = "nodemark-fpga";
-/// How often a standby asks itself whether it leads.
+/// How often a standby checks whether it has become the leader.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
-enum Trouble {
+enum CaBundleError {
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error(transparent)]
@@ -35,39 +35,48 @@ enum Trouble {
     NoCa,
 }
 
-/// Runs for ever. It polls, as the certificates do, since the master may read only this one object.
-pub async fn keep(client: Client, namespace: String, leadership: Leadership, interval: Duration) {
-    let (mut last_trouble, mut failures) = (None, 0_u32);
+/// Updates the `caBundle` every `interval` while this master leads, and never returns. It polls
+/// because the master's RBAC role allows only reading this one object.
+pub async fn keep_current(
+    client: Client,
+    namespace: String,
+    leadership: Leadership,
+    interval: Duration,
+) {
+    let mut retries = Retries::new(Backoff::RECONNECT);
+    let mut last_error = None;
     loop {
-        // Not a job of the pool: a pause must not let a rotation lock the API server out.
-        let pause = match leadership.while_leading(update(&client, &namespace)).await {
+        // This is not a job of the pool, because the CA still rotates during a pause, and the API
+        // server must go on trusting the webhook.
+        let delay = match leadership.while_leading(update(&client, &namespace)).await {
             None => STANDBY_INTERVAL,
             Some(Ok(())) => {
-                (last_trouble, failures) = (None, 0);
+                last_error = None;
+                retries.reset();
                 interval
             }
-            Some(Err(trouble)) => {
-                let cause = trouble.to_string();
-                if last_trouble.as_ref() != Some(&cause) {
+            Some(Err(error)) => {
+                let cause = error.to_string();
+                if last_error.as_ref() != Some(&cause) {
                     warn!(
                         cause,
                         "cannot keep the caBundle of MutatingWebhookConfiguration {CONFIGURATION}"
                     );
                 }
-                (last_trouble, failures) = (Some(cause), failures.saturating_add(1));
-                Backoff::RECONNECT.delay(failures).min(interval)
+                last_error = Some(cause);
+                retries.next_delay().min(interval)
             }
         };
-        sleep(pause).await;
+        sleep(delay).await;
     }
 }
 
-async fn update(client: &Client, namespace: &str) -> Result<(), Trouble> {
+async fn update(client: &Client, namespace: &str) -> Result<(), CaBundleError> {
     let configurations = Api::<MutatingWebhookConfiguration>::all(client.clone());
     let configuration = cluster::call(configurations.get(CONFIGURATION)).await?;
     let bundle = tls::published_bundle(client, namespace).await?;
     if bundle.is_empty() {
-        return Err(Trouble::NoCa);
+        return Err(CaBundleError::NoCa);
     }
     let bundle = Some(ByteString(bundle.into()));
     let webhooks = configuration.webhooks.unwrap_or_default();

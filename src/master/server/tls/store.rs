@@ -17,27 +17,29 @@ use crate::api::{
     dial::{CA_KEY, CA_OBJECT},
 };
 
-pub struct Objects {
+/// The client for the Secret that holds the CAs, and for the ConfigMap that publishes them.
+pub struct CaStore {
     pub namespace: String,
     secrets: Api<Secret>,
-    maps: Api<ConfigMap>,
+    config_maps: Api<ConfigMap>,
 }
 
-impl Objects {
+impl CaStore {
     pub fn new(client: &Client, namespace: &str) -> Self {
         Self {
             namespace: namespace.into(),
             secrets: Api::namespaced(client.clone(), namespace),
-            maps: Api::namespaced(client.clone(), namespace),
+            config_maps: Api::namespaced(client.clone(), namespace),
         }
     }
 
     pub async fn secret(&self) -> Result<Option<Secret>, TlsError> {
         let secret = cluster::call(self.secrets.get_opt(CA_OBJECT)).await;
-        secret.map_err(self.failed("read Secret"))
+        secret.map_err(self.error_for("read Secret"))
     }
 
-    /// Stores `keyring`, unless the Secret has changed since it was `read`. Returns it as it now is.
+    /// Stores `keyring`, unless the Secret has changed since it was `read`. Either way, returns the
+    /// Secret as it now is.
     pub async fn store(
         &self,
         read: Option<&Secret>,
@@ -49,8 +51,11 @@ impl Objects {
             metadata["annotations"] = json!({FORMAT_ANNOTATION: FORMAT});
         }
         let (manager, patch) = if let Some(read) = read {
-            // What stays is left as its writer spelled it.
-            let before = Keyring::open(read).map(|it| it.data()).unwrap_or_default();
+            // Patch only the keys that change, so that the others keep the exact bytes that their
+            // writer gave them.
+            let before = Keyring::from_secret(read)
+                .map(|it| it.data())
+                .unwrap_or_default();
             data.retain(|name, value| before.get(name) != Some(value));
             metadata["resourceVersion"] = json!(read.metadata.resource_version);
             let changes = json!({"metadata": metadata, "data": data});
@@ -58,8 +63,8 @@ impl Objects {
         } else {
             data.retain(|_, value| value.is_some());
             let whole = json!({"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/tls", "metadata": metadata, "data": data});
-            // RBAC can limit an apply by name, but not a create. Under a manager of its own and
-            // without force, it is refused if another master has just stored a CA.
+            // RBAC can limit an apply by name, but not a create. With a unique field manager and
+            // without force, this apply conflicts if another master has just stored a CA.
             let manager = format!("{FIELD_MANAGER}-{:016x}", fastrand::u64(..));
             (manager, Patch::Apply(whole))
         };
@@ -68,19 +73,19 @@ impl Objects {
             Err(error) if error.is_conflict() => cluster::call(self.secrets.get(CA_OBJECT)).await,
             stored => stored,
         };
-        stored.map_err(self.failed("write Secret"))
+        stored.map_err(self.error_for("write Secret"))
     }
 
-    /// None if the ConfigMap is gone or damaged.
+    /// Returns the CAs in the ConfigMap, or an empty list if it is missing or damaged.
     pub async fn published(&self) -> Result<Vec<Certificate>, TlsError> {
-        let map = cluster::call(self.maps.get_opt(CA_OBJECT)).await;
-        let map = map.map_err(self.failed("read ConfigMap"))?;
+        let map = cluster::call(self.config_maps.get_opt(CA_OBJECT)).await;
+        let map = map.map_err(self.error_for("read ConfigMap"))?;
         let pem = map.and_then(|map| map.data?.remove(CA_KEY));
-        Ok(Certificate::all_in(pem.unwrap_or_default().as_bytes()).unwrap_or_default())
+        Ok(Certificate::parse_pem(pem.unwrap_or_default().as_bytes()).unwrap_or_default())
     }
 
-    /// Adds `needed` to what is published, and returns that. Only the leader takes a CA away, since
-    /// another replica may be serving it.
+    /// Adds `needed` to the published CAs, and returns them all. It removes none, since another
+    /// replica may be serving one: only the leader does that, with [`Self::publish`].
     pub async fn add(&self, needed: &[Certificate]) -> Result<Vec<Certificate>, TlsError> {
         let mut all = needed.to_vec();
         let published = self.published().await?;
@@ -92,13 +97,14 @@ impl Objects {
         Ok(all)
     }
 
+    /// Replaces the published CAs with `trusted`.
     pub async fn publish(&self, trusted: &[Certificate]) -> Result<(), TlsError> {
         let object = Patch::Apply(
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": CA_OBJECT}, "data": {CA_KEY: bundle(trusted)}}),
         );
         let params = PatchParams::apply(FIELD_MANAGER).force();
-        let applied = cluster::call(self.maps.patch(CA_OBJECT, &params, &object)).await;
-        applied.map_err(self.failed("write ConfigMap"))?;
+        let applied = cluster::call(self.config_maps.patch(CA_OBJECT, &params, &object)).await;
+        applied.map_err(self.error_for("write ConfigMap"))?;
         tracing::info!(
             count = trusted.len(),
             "published the CAs in ConfigMap {CA_OBJECT}"
@@ -106,7 +112,7 @@ impl Objects {
         Ok(())
     }
 
-    fn failed(&self, action: &'static str) -> impl FnOnce(CallError) -> TlsError {
+    fn error_for(&self, action: &'static str) -> impl FnOnce(CallError) -> TlsError {
         move |cause| TlsError::Cluster {
             action,
             namespace: self.namespace.clone(),

@@ -15,7 +15,11 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::WatchUpdate;
-use crate::{api::cluster::CallError, master::key::ObjectKey, queue::Backoff};
+use crate::{
+    api::cluster::CallError,
+    master::key::ObjectKey,
+    queue::{Backoff, Retries},
+};
 
 /// Small pages keep the peak of memory low: a NodeFeature can be 130 kB.
 const PAGE_SIZE: u32 = 100;
@@ -150,7 +154,7 @@ impl Watches {
             kind: K::plural(&()).into(),
             optional,
             round: 0,
-            failures: 0,
+            retries: Retries::new(Backoff::RECONNECT),
             last_failure: Instant::now(),
         };
         follower.note(|_| {});
@@ -174,7 +178,7 @@ struct Follower {
     optional: Optional,
     /// In which its list began.
     round: u64,
-    failures: u32,
+    retries: Retries,
     last_failure: Instant,
 }
 
@@ -259,11 +263,10 @@ impl Follower {
         // A list that succeeds does not reset the backoff, or with a role that may list but not
         // watch this would list without pause.
         if self.last_failure.elapsed() > PAGE_DEADLINE * 2 {
-            self.failures = 0;
+            self.retries.reset();
         }
         self.last_failure = Instant::now();
-        tokio::time::sleep(Backoff::RECONNECT.delay(self.failures)).await;
-        self.failures = self.failures.saturating_add(1);
+        self.retries.wait().await;
     }
 
     fn clear_trouble(&self) {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::{sync::watch, time::sleep};
+use tokio::sync::watch;
 use tracing::warn;
 
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
         config::MasterConfig,
         state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
-    queue::Backoff,
+    queue::{Backoff, Retries},
 };
 
 const STATE_KEY: &str = "config";
@@ -34,7 +34,7 @@ pub fn stored(stored: &StoredRecords) -> Option<LastGood> {
 
 /// Runs for ever.
 pub async fn keep(state: &StateConfigMap, mut config: watch::Receiver<LiveConfig<MasterConfig>>) {
-    let mut failures = 0_u32;
+    let mut retries = Retries::new(Backoff::RECONNECT);
     loop {
         let file = config.borrow_and_update().last_good.clone();
         let mut record = file.map(|file| {
@@ -50,10 +50,9 @@ pub async fn keep(state: &StateConfigMap, mut config: watch::Receiver<LiveConfig
         }
         if let Err(error) = state.update(STATE_KEY, record).await {
             warn!(%error, "cannot store the config in ConfigMap {STATE_OBJECT}");
-            sleep(Backoff::RECONNECT.delay(failures)).await;
-            failures = failures.saturating_add(1);
+            retries.wait().await;
         } else if config.changed().await.is_ok() {
-            failures = 0;
+            retries.reset();
         } else {
             return;
         }

@@ -19,7 +19,7 @@ use crate::{
         key::ObjectKey,
         state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
-    queue::{Backoff, Priority},
+    queue::{Backoff, Priority, Retries},
     rules::OutputHistory,
 };
 
@@ -113,7 +113,7 @@ impl LostObjects {
     pub async fn keep(&self) {
         let mut rules = self.cache.rules.changes.subscribe();
         let mut features = self.cache.features.changes.subscribe();
-        let mut failures = 0_u32;
+        let mut retries = Retries::new(Backoff::RECONNECT);
         loop {
             let trouble = self.store().await.err().map(|error| {
                 format!("cannot store the list of rules in ConfigMap {STATE_OBJECT}: {error}")
@@ -123,11 +123,10 @@ impl LostObjects {
                 if before.as_ref() != Some(&trouble) {
                     warn!("{trouble}");
                 }
-                sleep(Backoff::RECONNECT.delay(failures)).await;
-                failures = failures.saturating_add(1);
+                retries.wait().await;
                 continue;
             }
-            failures = 0;
+            retries.reset();
             tokio::select! {
                 _ = rules.changed() => {}
                 _ = features.changed() => sleep(MIN_INTERVAL).await,

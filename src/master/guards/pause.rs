@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::{
     sync::{Mutex, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tracing::{info, warn};
 
@@ -19,7 +19,7 @@ use crate::{
         leader::HeldLease,
         state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
-    queue::{Backoff, Pool},
+    queue::{Backoff, Pool, Retries},
     text,
 };
 
@@ -184,7 +184,7 @@ impl PauseControl {
     /// Runs for ever.
     pub async fn end_timed_pauses(&self) {
         let mut pauses = self.pause.subscribe();
-        let mut failures = 0_u32;
+        let mut retries = Retries::new(Backoff::RECONNECT);
         loop {
             let left = pauses.borrow_and_update().as_ref().and_then(Pause::left);
             match left {
@@ -192,10 +192,9 @@ impl PauseControl {
                 Some(Duration::ZERO) => {
                     if let Err(error) = self.expire().await {
                         warn!(%error, "the pause is over, but ConfigMap {STATE_OBJECT} cannot be written");
-                        sleep(Backoff::RECONNECT.delay(failures)).await;
-                        failures = failures.saturating_add(1);
+                        retries.wait().await;
                     } else {
-                        failures = 0;
+                        retries.reset();
                     }
                 }
                 Some(left) => drop(timeout(left.min(CLOCK_CHECK), pauses.changed()).await),

@@ -27,7 +27,7 @@ use crate::{
         jobs::{Job, Jobs},
         state::{STATE_OBJECT, StateConfigMap, StoredRecords},
     },
-    queue::{Backoff, Priority},
+    queue::{Backoff, Priority, Retries},
     rules::filter::ItemKind,
 };
 
@@ -132,7 +132,7 @@ impl Brake {
 
     /// Lets counts expire, and keeps them stored, for ever.
     pub async fn keep(&self, cache: &Cache) {
-        let mut failures = 0_u32;
+        let mut retries = Retries::new(Backoff::RECONNECT);
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
             let settings = cache.settings();
@@ -149,10 +149,9 @@ impl Brake {
             };
             if let Err(error) = self.store(revision).await {
                 warn!(%error, "cannot store the brake in ConfigMap {STATE_OBJECT}");
-                tokio::time::sleep(Backoff::RECONNECT.delay(failures)).await;
-                failures = failures.saturating_add(1);
+                retries.wait().await;
             } else {
-                failures = 0;
+                retries.reset();
             }
         }
     }

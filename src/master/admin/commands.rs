@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use tonic::Status;
 use tracing::info;
 
-use super::{count, instead, shown};
+use super::format::{count, instead, shown};
 use crate::{
     api::{cluster::CallError, v1},
     master::{

@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use tonic::Status;
 use tracing::info;
 
-use super::{instead, nodes::NodeQueries};
+use super::{
+    format::{instead, shown},
+    nodes::NodeQueries,
+};
 use crate::{
     api::v1,
     master::guards::cordons::{Cordon, Cordons},
@@ -47,7 +50,7 @@ impl Gpus {
                 _ if known.is_empty() => ", as its worker has told of none".into(),
                 hint => hint,
             };
-            let uuid = super::shown(uuid);
+            let uuid = shown(uuid);
             return Err(Status::not_found(format!(
                 "{node} has no GPU \"{uuid}\"{why}"
             )));
@@ -71,7 +74,7 @@ impl Gpus {
     fn on(&self, node: &str) -> Vec<v1::Gpu> {
         let (worker, mut cordons) = (self.nodes.store.worker(node), self.cordons.on(node));
         let time = |time: Timestamp| format!("{time:.0}");
-        let shown = |cordon: Cordon, in_force| v1::GpuCordon {
+        let to_message = |cordon: Cordon, in_force| v1::GpuCordon {
             since: time(cordon.since),
             by: cordon.by,
             reason: cordon.reason,
@@ -96,14 +99,14 @@ impl Gpus {
                     .filter(|_| !gpu.last_fault.is_empty())
                     .map(time)
                     .unwrap_or_default(),
-                cordon: (cordons.remove(&gpu.uuid)).map(|cordon| shown(cordon, gpu.cordoned)),
+                cordon: (cordons.remove(&gpu.uuid)).map(|cordon| to_message(cordon, gpu.cordoned)),
             })
             .collect();
         gpus.extend(cordons.into_iter().map(|(uuid, cordon)| v1::Gpu {
             node: node.into(),
             uuid,
             health: "unknown".into(),
-            cordon: Some(shown(cordon, false)),
+            cordon: Some(to_message(cordon, false)),
             ..v1::Gpu::default()
         }));
         gpus

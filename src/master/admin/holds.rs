@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::count;
+use super::format::count;
 use crate::{
     api::v1::{self, NodeSample},
     rules::holds::{Hold, HoldReason},

@@ -72,7 +72,7 @@ async fn work<T: Send + 'static>(
     ended.map_err(|error| Status::internal(format!("the work ended early: {error}")))?
 }
 
-pub(super) fn too_slow() -> Status {
+fn too_slow() -> Status {
     Status::deadline_exceeded(format!(
         "the rules take over {DEADLINE:?} to run; look for a slow template with `nodemark labels --rules`"
     ))

@@ -7,14 +7,19 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::Status;
 
-use super::{count, holds, selector::LabelSelector, shown, time};
+use super::{
+    format::{count, shown, time},
+    holds,
+    selector::LabelSelector,
+};
 use crate::{
     api::v1,
     features::{SetState, names},
     master::{
         cache::{Inputs, Rules, Store},
         controllers::node::{
-            decision::{Context, Decision, decide},
+            context::Context,
+            decision::{Decision, decide},
             memory::NodeMemories,
         },
         guards::{

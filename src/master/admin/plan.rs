@@ -6,13 +6,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::{
-    inspector::too_slow, nodes::NodeQueries, proposal::Proposal, tally::Tally,
-    unknown_sets::KnownSets,
-};
+use super::{nodes::NodeQueries, proposal::Proposal, tally::Tally, unknown_sets::KnownSets};
 use crate::{
     api::v1,
-    master::controllers::node::decision::{Context, decide},
+    master::controllers::node::{context::Context, decision::decide},
 };
 
 pub fn plan(
@@ -36,7 +33,7 @@ pub fn plan(
     names.sort_unstable();
     for name in names {
         if cancel.is_cancelled() {
-            return Err(too_slow());
+            return Err(Status::cancelled("the caller no longer waits for the plan"));
         }
         let inputs = store.inputs_without(&name, &deleted_features);
         let Some(node) = &inputs.node else { continue };

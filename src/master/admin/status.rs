@@ -10,7 +10,12 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{count, holds::HoldTally, nodes::NodeQueries, time, unknown_sets::KnownSets};
+use super::{
+    format::{count, time},
+    holds::HoldTally,
+    nodes::NodeQueries,
+    unknown_sets::KnownSets,
+};
 use crate::{
     api::v1,
     files::config::LiveConfig,

@@ -18,7 +18,6 @@ use crate::{
     },
 };
 
-const SHOWN_NAMES: usize = 5;
 /// Pairs of values for one action on one key.
 const MAX_VALUES: usize = 10;
 /// A template can make up new ones for every node. All other keys are written in a rule or a Node.
@@ -61,16 +60,6 @@ pub struct Tally {
 struct Affected {
     labels: BTreeSet<String>,
     lost: NodeSample,
-}
-
-impl NodeSample {
-    /// Nodes must come in name order.
-    pub fn add(&mut self, name: &str) {
-        self.count += 1;
-        if self.names.len() < SHOWN_NAMES {
-            self.names.push(name.into());
-        }
-    }
 }
 
 impl Tally {
@@ -303,28 +292,6 @@ fn count<Key: Ord>(
         }
     }
     complete
-}
-
-impl NodeSample {
-    /// `a, b, c, d, e, ...`
-    pub fn list(&self) -> String {
-        let more = if self.count as usize > self.names.len() {
-            ", ..."
-        } else {
-            ""
-        };
-        format!("{}{more}", self.names.join(", "))
-    }
-}
-
-impl std::fmt::Display for NodeSample {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.count {
-            0 => formatter.write_str("no node"),
-            1 => write!(formatter, "1 node ({})", self.list()),
-            count => write!(formatter, "{count} nodes ({})", self.list()),
-        }
-    }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 };
 use parking_lot::Mutex;
 
-use super::{Row, Table, WatchUpdate};
+use super::table::{Row, Table, WatchUpdate};
 use crate::{
     features::Attributes,
     master::key::ObjectKey,

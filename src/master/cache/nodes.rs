@@ -6,7 +6,7 @@ use kube::{Api, Client, api::ListParams};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use super::{NodeObject, table::WatchUpdate};
+use super::{node_object::NodeObject, table::WatchUpdate};
 use crate::{
     api::cluster::{self, CallError},
     rules::{

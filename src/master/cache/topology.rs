@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::{Resource, ResourceExt, core::DeserializeGuard};
 use prost::Message;
 
-use super::{Row, showable};
+use super::{admission::showable, table::Row};
 use crate::api::{
     sets::{self, Digest, MAX_WARNINGS},
     topology::{self, Content, InvalidTopology, NodeResourceTopology},

@@ -14,7 +14,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::WatchUpdate;
+use super::table::WatchUpdate;
 use crate::{
     api::cluster::CallError,
     master::key::ObjectKey,

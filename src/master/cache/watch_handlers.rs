@@ -1,6 +1,6 @@
 //! Puts what the watches bring into the cache, and tells the leader what has changed.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Namespace};
 use kube::{
@@ -10,10 +10,13 @@ use kube::{
 use tokio::task::JoinSet;
 
 use super::{
-    Cache, Edit, FeatureRow, GroupRow, NamespaceRow, NodeChange, NodeObject, Row, RuleRow,
-    WatchUpdate,
+    cluster::{Cache, CacheEvent},
     daemon_sets::DaemonSetRow,
+    node_object::NodeObject,
+    nodes::NodeChange,
+    objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
     retained::Applied,
+    table::{Row, WatchUpdate},
     topology::Published,
     watch::{Optional, Watched, Watches},
 };
@@ -25,23 +28,6 @@ use crate::{
     queue::Priority,
     rules::node::NodeView,
 };
-
-/// A change that the cache has taken in. Those that come with a whole list are in [`Priority::Low`].
-pub enum CacheEvent {
-    Node(String, NodeChange, Priority),
-    NodeFeature(Edit<FeatureRow>, Priority),
-    /// With the rows that are new.
-    Rules(Vec<Arc<RuleRow>>),
-    /// Objects have become unknown, or are known again. That bears on every node.
-    UnknownObjects,
-    Group(Edit<GroupRow>),
-    /// The labels of these namespaces have changed.
-    Namespaces(BTreeSet<String>),
-    DaemonSets,
-    Topology(String),
-    TopologiesListed,
-    Settings,
-}
 
 impl Cache {
     /// Starts every watch. They count as loading from this call on.

@@ -9,9 +9,11 @@ use kube::core::SelectorExt;
 
 pub use self::shadow::{GPU_RESOURCES, is_difference};
 use super::{
-    Cache, FeatureRow, RuleRow, StoredReport,
-    objects::FeatureAuthor,
+    admission::StoredReport,
+    cluster::Cache,
+    objects::{FeatureAuthor, FeatureRow, RuleRow},
     reports::{Reports, WorkerState},
+    table::Table,
 };
 use crate::{
     api::nfd::GFD_PREFIX,
@@ -69,7 +71,7 @@ impl Store {
 
     /// As [`Self::rules`], with no hold for the NodeFeatureRules in `settled`.
     pub fn rules_settling(&self, settled: &BTreeSet<ObjectKey>) -> Rules {
-        let (mut holds, rows) = (self.cache.rules).holds_with(settled, super::Table::values);
+        let (mut holds, rows) = (self.cache.rules).holds_with(settled, Table::values);
         holds.extend(self.cache.features.holds());
         Rules { rows, holds }
     }

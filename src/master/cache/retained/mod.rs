@@ -18,7 +18,7 @@ use tokio::{
 
 pub use self::history::Entry;
 use self::history::{Crd, ObjectHistory};
-use super::{Edit, Row, Table, WatchUpdate};
+use super::table::{Edit, Row, Table, WatchUpdate};
 use crate::{
     master::key::ObjectKey,
     rules::{

@@ -3,20 +3,19 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    exemptions::{Exemptions, Reboot},
+    context::Context,
+    exemptions::{Exemptions, current_reboot},
     memory::NodeMemory,
 };
 use crate::{
     master::{
-        cache::{Cache, Inputs, Rules, is_difference},
+        cache::{Inputs, is_difference},
         config::BrakeSettings,
         guards::{
-            brake::{self, Admission, Counts, Revision, Workloads},
+            brake::{self, Admission, Revision, Workloads},
             contention::Contested,
             startup_taint::{self, Awaited},
         },
@@ -27,16 +26,6 @@ use crate::{
         node::{self, Comparison, NodeView, Patch, WriteConstraints},
     },
 };
-
-/// What is the same for every node.
-pub struct Context<'a> {
-    pub cache: &'a Cache,
-    pub rules: &'a Rules,
-    /// The brake's own for an updater, and a copy for anyone who only asks.
-    pub counts: &'a Mutex<Counts>,
-    pub now: Timestamp,
-    pub instant: Instant,
-}
 
 pub struct Decision {
     pub comparison: Comparison,
@@ -82,7 +71,7 @@ pub fn decide(
     };
     if !decision.comparison.is_silent() {
         let due = &decision.comparison.due;
-        decision.memory.reboot = Reboot::current(&decision.memory, inputs, due, context.instant);
+        decision.memory.reboot = current_reboot(&decision.memory, inputs, due, context.instant);
         decision.back_off(context.instant);
         if let Some(brake) = settings.brake.filter(|_| settings.publish) {
             decision.apply_brake(name, node, inputs, brake, context);

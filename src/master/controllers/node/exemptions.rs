@@ -1,12 +1,15 @@
 //! Which of a node's changes the brake does not count, because the node has no pods to lose: it has
 //! just joined, or just booted. Pure.
 
-use std::{cell::OnceCell, sync::Arc, time::Duration};
+use std::{cell::OnceCell, sync::Arc};
 
 use jiff::SignedDuration;
 use tokio::time::Instant;
 
-use super::{decision::Context, memory::NodeMemory};
+use super::{
+    context::Context,
+    memory::{NodeMemory, Reboot},
+};
 use crate::{
     master::cache::{Inputs, StoredReport},
     rules::{
@@ -20,49 +23,31 @@ use crate::{
 
 /// A Node that is older may run pods, even if nodemark has never labelled it.
 const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(30);
-/// After a boot, vendors' tools may take this long to put new values in `features.d`.
-const BOOT_TIME: Duration = Duration::from_mins(10);
 /// Only a reboot changes it.
 const KERNEL_LABEL: &str = "feature.node.kubernetes.io/kernel-version.full";
 
-/// A reboot whose changes may not all have reached the Node.
-#[derive(Clone)]
-pub struct Reboot {
-    /// The last report before it, if this leader had one.
-    before: Option<Arc<StoredReport>>,
-    noticed: Instant,
-    /// The Node has been right since.
-    pub has_settled: bool,
-}
-
-impl Reboot {
-    /// The reboot that the node is in, given what was remembered of it and what is due now.
-    pub fn current(
-        memory: &NodeMemory,
-        inputs: &Inputs,
-        due: &[ItemChange],
-        now: Instant,
-    ) -> Option<Self> {
-        let boot_id = |report: &Option<Arc<StoredReport>>| report.as_ref()?.boot_id.clone();
-        let before = memory.settled_report.clone();
-        let has_rebooted = match (boot_id(&before), boot_id(&inputs.worker.report)) {
-            (Some(earlier), Some(current)) => earlier != current,
-            _ => !memory.has_settled && has_new_kernel(inputs, due),
-        };
-        if has_rebooted {
-            return Some(Self {
-                before,
-                noticed: now,
-                has_settled: false,
-            });
-        }
-        (memory.reboot.clone())
-            .filter(|it| !it.has_settled || !memory.awaited.is_empty() || it.is_recent(now))
+/// The reboot that the node is in, given what was remembered of it and what is due now.
+pub fn current_reboot(
+    memory: &NodeMemory,
+    inputs: &Inputs,
+    due: &[ItemChange],
+    now: Instant,
+) -> Option<Reboot> {
+    let boot_id = |report: &Option<Arc<StoredReport>>| report.as_ref()?.boot_id.clone();
+    let before = memory.settled_report.clone();
+    let has_rebooted = match (boot_id(&before), boot_id(&inputs.worker.report)) {
+        (Some(earlier), Some(current)) => earlier != current,
+        _ => !memory.has_settled && has_new_kernel(inputs, due),
+    };
+    if has_rebooted {
+        return Some(Reboot {
+            before,
+            noticed: now,
+            has_settled: false,
+        });
     }
-
-    fn is_recent(&self, now: Instant) -> bool {
-        now.duration_since(self.noticed) < BOOT_TIME
-    }
+    (memory.reboot.clone())
+        .filter(|it| !it.has_settled || !memory.awaited.is_empty() || it.is_recent(now))
 }
 
 /// How a new leader, which knows no earlier boot ID, can tell a reboot.

@@ -1,12 +1,16 @@
 //! What a leader remembers of each node from one update to the next.
 
-use std::{collections::HashSet, hash::Hash, sync::Arc};
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, Hash},
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::exemptions::Reboot;
 use crate::{
     master::{cache::StoredReport, guards::contention::RecentWrites},
     rules::{
@@ -15,6 +19,9 @@ use crate::{
         provenance::Provenance,
     },
 };
+
+/// After a boot, vendors' tools may take this long to put new values in `features.d`.
+const BOOT_TIME: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Default)]
 pub struct NodeMemory {
@@ -47,6 +54,22 @@ impl NodeMemory {
         if let Some(reboot) = &mut self.reboot {
             reboot.has_settled = true;
         }
+    }
+}
+
+/// A reboot whose changes may not all have reached the Node.
+#[derive(Clone)]
+pub struct Reboot {
+    /// The last report before it, if this leader had one.
+    pub before: Option<Arc<StoredReport>>,
+    pub noticed: Instant,
+    /// The Node has been right since.
+    pub has_settled: bool,
+}
+
+impl Reboot {
+    pub fn is_recent(&self, now: Instant) -> bool {
+        now.duration_since(self.noticed) < BOOT_TIME
     }
 }
 
@@ -98,8 +121,10 @@ impl NodeMemories {
     }
 }
 
-/// Keeps one copy of a value that thousands of nodes have.
-struct Interner<T>(Mutex<HashSet<Arc<T>>>);
+/// Keeps one copy of a value that thousands of nodes have, for as long as one of them uses it.
+///
+/// The key is the value's hash. Two values with the same hash only miss being shared.
+struct Interner<T>(Mutex<HashMap<u64, Weak<T>>>);
 
 impl<T> Default for Interner<T> {
     fn default() -> Self {
@@ -109,14 +134,36 @@ impl<T> Default for Interner<T> {
 
 impl<T: Eq + Hash> Interner<T> {
     fn intern(&self, value: Arc<T>) -> Arc<T> {
-        let mut known = self.0.lock();
-        known.get(&value).cloned().unwrap_or_else(|| {
-            known.insert(value.clone());
+        let mut by_hash = self.0.lock();
+        let hash = by_hash.hasher().hash_one(&value);
+        let slot = by_hash.entry(hash).or_default();
+        let shared = slot.upgrade().filter(|shared| *shared == value);
+        shared.unwrap_or_else(|| {
+            *slot = Arc::downgrade(&value);
             value
         })
     }
 
+    /// Removes the entries whose value has been dropped.
     fn sweep(&self) {
-        self.0.lock().retain(|value| Arc::strong_count(value) > 1);
+        self.0.lock().retain(|_, value| value.upgrade().is_some());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_values_are_shared_only_while_they_are_in_use() {
+        let interner = Interner::default();
+        let first = interner.intern(Arc::new("a"));
+        interner.sweep();
+        assert!(Arc::ptr_eq(&first, &interner.intern(Arc::new("a"))));
+        assert_eq!(*interner.intern(Arc::new("b")), "b");
+
+        drop(first);
+        interner.sweep();
+        assert!(interner.0.lock().is_empty());
     }
 }

@@ -1,5 +1,6 @@
 //! Brings one Node up to date.
 
+pub mod context;
 pub mod decision;
 mod exemptions;
 pub mod memory;
@@ -14,7 +15,8 @@ use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use self::{
-    decision::{Context, Decision, decide},
+    context::Context,
+    decision::{Decision, decide},
     memory::NodeMemories,
     warnings::Warnings,
 };

@@ -1,0 +1,63 @@
+//! Formats counts, times, names and samples of nodes for the answers to admins.
+
+use jiff::Timestamp;
+
+use crate::{api::v1::NodeSample, features::names, text};
+
+/// How many nodes a [`NodeSample`] names.
+const SHOWN_NAMES: usize = 5;
+
+/// For the protocol's counts, which have 32 bits.
+pub fn count(number: usize) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
+}
+
+/// RFC 3339, or empty.
+pub fn time(time: Option<Timestamp>) -> String {
+    time.map(|time| format!("{time:.0}")).unwrap_or_default()
+}
+
+/// A caller's text, for a message that quotes it.
+pub fn shown(name: &str) -> String {
+    text::escape(&text::shorten(name, 320))
+}
+
+/// Ends a message that `name` is not among `known`.
+pub fn instead(name: &str, known: &[String]) -> String {
+    match names::hint(name, known.iter().map(String::as_str)) {
+        hint if hint.is_empty() && !known.is_empty() => {
+            format!(", only {}", text::some_of(known.iter()))
+        }
+        hint => hint,
+    }
+}
+
+impl NodeSample {
+    /// Nodes must come in name order.
+    pub fn add(&mut self, name: &str) {
+        self.count += 1;
+        if self.names.len() < SHOWN_NAMES {
+            self.names.push(name.into());
+        }
+    }
+
+    /// `a, b, c, d, e, ...`
+    pub fn list(&self) -> String {
+        let more = if self.count as usize > self.names.len() {
+            ", ..."
+        } else {
+            ""
+        };
+        format!("{}{more}", self.names.join(", "))
+    }
+}
+
+impl std::fmt::Display for NodeSample {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.count {
+            0 => formatter.write_str("no node"),
+            1 => write!(formatter, "1 node ({})", self.list()),
+            count => write!(formatter, "{count} nodes ({})", self.list()),
+        }
+    }
+}

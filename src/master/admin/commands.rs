@@ -1,4 +1,4 @@
-//! The admin commands that change something. `by` is the admin, for the log.
+//! The admin commands that change something. In each, `by` names the admin for the log.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use tonic::Status;
 use tracing::info;
 
-use super::format::{count, instead, shown};
+use super::format::{count, quotable, suggestion};
 use crate::{
     api::{cluster::CallError, v1},
     master::{
@@ -28,6 +28,7 @@ use crate::{
     text,
 };
 
+/// Runs `pause`, `resume`, `resize`, `approve`, `requeue` and `forget`.
 pub struct Commands {
     pub store: Arc<Store>,
     pub jobs: Jobs,
@@ -39,13 +40,15 @@ pub struct Commands {
     pub topology: Arc<TopologyController>,
 }
 
-fn unchanged(what: &str, error: &CallError) -> Status {
+/// The error for a command that had no effect, because its record could not be stored.
+fn not_applied(what: &str, error: &CallError) -> Status {
     Status::unavailable(format!(
         "cannot write ConfigMap {STATE_OBJECT}, so the {what} is as it was; try again: {error}"
     ))
 }
 
-fn unstored(done: &str, error: &CallError) -> Status {
+/// The error for a command that took effect, though its record could not be stored.
+fn not_stored(done: &str, error: &CallError) -> Status {
     Status::internal(format!(
         "it is {done}, but a new leader would not know, as ConfigMap {STATE_OBJECT} cannot be written: {error}"
     ))
@@ -58,13 +61,13 @@ impl Commands {
         let ends_at = length.and_then(|length| Timestamp::now().checked_add(length).ok());
         let reason = text::escape(&request.reason);
         let pause = Pause::new(request.reason, by.clone(), ends_at, request.allow_new_nodes);
-        (self.pause.pause(pause).await).map_err(|error| unchanged("pool", &error))?;
+        (self.pause.pause(pause).await).map_err(|error| not_applied("pool", &error))?;
         info!(by, reason, seconds = request.seconds, "paused");
         Ok(())
     }
 
     pub async fn resume(&self, by: &str) -> Result<(), Status> {
-        let requeued = (self.pause.resume().await).map_err(|error| unchanged("pool", &error))?;
+        let requeued = (self.pause.resume().await).map_err(|error| not_applied("pool", &error))?;
         info!(by, requeued, "resumed");
         Ok(())
     }
@@ -73,7 +76,7 @@ impl Commands {
         let parallelism = Parallelism::try_from(i64::from(parallelism))
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
         info!(by, %parallelism, "resized");
-        (self.pool_size.resize(parallelism).await).map_err(|error| unstored("resized", &error))
+        (self.pool_size.resize(parallelism).await).map_err(|error| not_stored("resized", &error))
     }
 
     pub async fn approve(
@@ -87,37 +90,38 @@ impl Commands {
         info!(by, keys = approved.join(" "), "approved");
         let mut released = self.brake.approve(&keys).await;
         for crd in crds {
-            released = self.lost_objects.give_up(crd).await.and(released);
+            released = self.lost_objects.mark_deleted(crd).await.and(released);
         }
         Ok(v1::ApproveResponse {
             approved,
-            nodes: count(released.map_err(|error| unstored("approved", &error))?),
+            nodes: count(released.map_err(|error| not_stored("approved", &error))?),
         })
     }
 
-    /// The keys of the brake that `request` means, and the CRDs whose lost objects it means.
+    /// The held keys, and the CRDs with lost objects, that `request` names.
     fn approvable(
         &self,
         request: &v1::ApproveRequest,
-    ) -> Result<(Vec<brake::Key>, Vec<&'static str>), Status> {
+    ) -> Result<(Vec<brake::BrakeKey>, Vec<&'static str>), Status> {
         let tripped = self.brake.counts.lock().tripped().into_iter();
         let mut held: Vec<_> = tripped.map(|tripped| tripped.key).collect();
         let mut crds = self.lost_objects.approvable();
-        let is_known =
-            |said: &&String| crds.contains(&said.as_str()) || !brake::meant(said, &held).is_empty();
-        if let Some(said) = request.keys.iter().find(|said| !is_known(said)) {
+        let is_known = |typed: &&String| {
+            crds.contains(&typed.as_str()) || !brake::matching_keys(typed, &held).is_empty()
+        };
+        if let Some(typed) = request.keys.iter().find(|typed| !is_known(typed)) {
             let mut known: Vec<_> = held.into_iter().map(|(_, key)| key).collect();
             known.extend(crds.into_iter().map(String::from));
-            let (hint, said) = (instead(said, &known), shown(said));
+            let (hint, typed) = (suggestion(typed, &known), quotable(typed));
             return Err(Status::not_found(format!(
-                "nothing is held for \"{said}\"{hint}"
+                "nothing is held for \"{typed}\"{hint}"
             )));
         }
         if !request.all {
-            let meant = (request.keys.iter()).flat_map(|said| brake::meant(said, &held));
-            held = Vec::from_iter(meant.cloned().collect::<Owned>());
+            let named = (request.keys.iter()).flat_map(|typed| brake::matching_keys(typed, &held));
+            held = Vec::from_iter(named.cloned().collect::<Owned>());
         }
-        crds.retain(|crd| request.keys.iter().any(|said| said == crd));
+        crds.retain(|crd| request.keys.iter().any(|typed| typed == crd));
         Ok((held, crds))
     }
 
@@ -143,7 +147,7 @@ impl Commands {
                 ForgetError::Connected => Status::failed_precondition(format!(
                     "the worker of {name} is connected; stop it first"
                 )),
-                ForgetError::Unstored(error) => unchanged("node", &error),
+                ForgetError::NotStored(error) => not_applied("node", &error),
             })?;
         info!(by, node = name, "forgot the worker");
         self.topology.review(&name, Priority::High);

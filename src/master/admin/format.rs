@@ -7,23 +7,24 @@ use crate::{api::v1::NodeSample, features::names, text};
 /// How many nodes a [`NodeSample`] names.
 const SHOWN_NAMES: usize = 5;
 
-/// For the protocol's counts, which have 32 bits.
+/// Converts a count to the protocol's 32 bits, saturating.
 pub fn count(number: usize) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
 }
 
-/// RFC 3339, or empty.
-pub fn time(time: Option<Timestamp>) -> String {
+/// Formats `time` to the second; empty if there is none.
+pub fn rfc3339(time: Option<Timestamp>) -> String {
     time.map(|time| format!("{time:.0}")).unwrap_or_default()
 }
 
-/// A caller's text, for a message that quotes it.
-pub fn shown(name: &str) -> String {
+/// Shortens and escapes a caller's text, so that a message can quote it.
+pub fn quotable(name: &str) -> String {
     text::escape(&text::shorten(name, 320))
 }
 
-/// Ends a message that `name` is not among `known`.
-pub fn instead(name: &str, known: &[String]) -> String {
+/// The end of a message which says that `name` is not among `known`: a similar name, or else some
+/// of the known ones.
+pub fn suggestion(name: &str, known: &[String]) -> String {
     match names::hint(name, known.iter().map(String::as_str)) {
         hint if hint.is_empty() && !known.is_empty() => {
             format!(", only {}", text::some_of(known.iter()))
@@ -33,7 +34,7 @@ pub fn instead(name: &str, known: &[String]) -> String {
 }
 
 impl NodeSample {
-    /// Nodes must come in name order.
+    /// Counts one more node. Nodes must be added in name order.
     pub fn add(&mut self, name: &str) {
         self.count += 1;
         if self.names.len() < SHOWN_NAMES {

@@ -7,7 +7,7 @@ use tonic::Status;
 use tracing::info;
 
 use super::{
-    format::{instead, shown},
+    format::{quotable, rfc3339, suggestion},
     nodes::NodeQueries,
 };
 use crate::{
@@ -15,13 +15,14 @@ use crate::{
     master::guards::cordons::{Cordon, Cordons},
 };
 
+/// Runs the `admin gpu` commands.
 pub struct Gpus {
     pub nodes: Arc<NodeQueries>,
     pub cordons: Arc<Cordons>,
 }
 
 impl Gpus {
-    /// Those of `node`, or of all nodes if that is empty.
+    /// The GPUs of `node`, or of all nodes if that is empty.
     pub fn list(&self, node: &str) -> Result<Vec<v1::Gpu>, Status> {
         let mut names = self.nodes.store.node_names();
         names.extend(self.cordons.nodes());
@@ -46,11 +47,11 @@ impl Gpus {
         let Some(before) = gpus.iter().find(|gpu| gpu.uuid == uuid).cloned() else {
             self.nodes.must_exist(node)?;
             let known: Vec<_> = gpus.into_iter().map(|gpu| gpu.uuid).collect();
-            let why = match instead(uuid, &known) {
-                _ if known.is_empty() => ", as its worker has told of none".into(),
+            let why = match suggestion(uuid, &known) {
+                _ if known.is_empty() => ", as its worker has reported none".into(),
                 hint => hint,
             };
-            let uuid = shown(uuid);
+            let uuid = quotable(uuid);
             return Err(Status::not_found(format!(
                 "{node} has no GPU \"{uuid}\"{why}"
             )));
@@ -73,9 +74,8 @@ impl Gpus {
     /// The GPUs of `node` that its worker lists, then any others that are cordoned.
     fn on(&self, node: &str) -> Vec<v1::Gpu> {
         let (worker, mut cordons) = (self.nodes.store.worker(node), self.cordons.on(node));
-        let time = |time: Timestamp| format!("{time:.0}");
         let to_message = |cordon: Cordon, in_force| v1::GpuCordon {
-            since: time(cordon.since),
+            since: rfc3339(Some(cordon.since)),
             by: cordon.by,
             reason: cordon.reason,
             in_force,
@@ -95,10 +95,11 @@ impl Gpus {
                 .into(),
                 ailment: gpu.ailment.clone(),
                 last_fault: gpu.last_fault.clone(),
-                last_fault_at: (Timestamp::from_millisecond(gpu.last_fault_unix_ms).ok())
-                    .filter(|_| !gpu.last_fault.is_empty())
-                    .map(time)
-                    .unwrap_or_default(),
+                last_fault_at: rfc3339(
+                    Timestamp::from_millisecond(gpu.last_fault_unix_ms)
+                        .ok()
+                        .filter(|_| !gpu.last_fault.is_empty()),
+                ),
                 cordon: (cordons.remove(&gpu.uuid)).map(|cordon| to_message(cordon, gpu.cordoned)),
             })
             .collect();

@@ -11,27 +11,29 @@ use crate::{
 
 /// Past this many causes, further ones are counted only by their kind.
 const MAX_CAUSES: usize = 100;
+/// How many keys are listed for each cause.
 const MAX_KEYS: usize = 10;
 
+/// The holds of many nodes, added up.
 #[derive(Default)]
-pub struct HoldTally {
-    causes: BTreeMap<HoldReason, Cause>,
+pub struct HoldTotals {
+    causes: BTreeMap<HoldReason, CauseTotals>,
     /// How many nodes have a hold, by [`HoldReason::name`].
     pub nodes: BTreeMap<String, u32>,
     pub contested_keys: usize,
-    /// Each as its object and its name.
+    /// The broken rules, each as the name of its object and its own name.
     pub broken_rules: BTreeSet<(String, String)>,
 }
 
 #[derive(Default)]
-struct Cause {
+struct CauseTotals {
     keys: BTreeSet<String>,
     nodes: NodeSample,
     changes: usize,
 }
 
-impl HoldTally {
-    /// Takes in one node's holds, each with the number of changes that it keeps back.
+impl HoldTotals {
+    /// Adds one node's holds, each with the number of changes that it keeps back.
     pub fn add<'a>(&mut self, node: &str, holds: impl Iterator<Item = (&'a Hold, usize)>) {
         let (mut names, mut reasons) = (BTreeSet::new(), BTreeSet::new());
         for (hold, changes) in holds {
@@ -63,22 +65,23 @@ impl HoldTally {
         }
     }
 
-    /// The widest first.
+    /// A summary of each cause. Those that affect the most nodes come first.
     pub fn summaries(&self) -> Vec<v1::HoldSummary> {
-        let summary = |(reason, cause): (&HoldReason, &Cause)| v1::HoldSummary {
+        let summary = |(reason, cause): (&HoldReason, &CauseTotals)| v1::HoldSummary {
             reason: reason.name().into(),
             message: reason.to_string(),
             keys: cause.keys.iter().cloned().collect(),
             nodes: Some(cause.nodes.clone()),
             changes: count(cause.changes),
         };
-        self.widest_first().into_iter().map(summary).collect()
+        self.by_node_count().into_iter().map(summary).collect()
     }
 
-    /// A line for each cause, the widest first. `is_shown` also gets how many changes it keeps back.
+    /// A line for each cause, ordered as in [`Self::summaries`]. `is_shown` also gets how many
+    /// changes the cause keeps back.
     pub fn lines(&self, is_shown: impl Fn(&HoldReason, usize) -> bool) -> Vec<String> {
         let shown = self
-            .widest_first()
+            .by_node_count()
             .into_iter()
             .filter(|(reason, cause)| is_shown(reason, cause.changes));
         shown
@@ -86,14 +89,14 @@ impl HoldTally {
             .collect()
     }
 
-    fn widest_first(&self) -> Vec<(&HoldReason, &Cause)> {
+    fn by_node_count(&self) -> Vec<(&HoldReason, &CauseTotals)> {
         let mut causes = Vec::from_iter(&self.causes);
         causes.sort_by_key(|(_, cause)| std::cmp::Reverse(cause.nodes.count));
         causes
     }
 }
 
-/// `label a, label b: held, since REASON`
+/// Describes a hold for a warning, as in `label a, label b: held, since REASON`.
 pub fn describe(reason: &HoldReason, keys: &BTreeSet<String>) -> String {
     match reason {
         _ if keys.is_empty() => reason.to_string(),

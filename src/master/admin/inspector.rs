@@ -15,12 +15,14 @@ use tonic::Status;
 use super::{explain::explain, nodes::NodeQueries, plan::plan};
 use crate::api::v1;
 
-/// More than the largest object in a default etcd.
+/// Limits a plan's request. It is more than the largest object that etcd stores by default.
 pub const MAX_PLAN_BYTES: usize = 2 << 20;
 /// How long a call waits for those before it.
-const WAIT: Duration = Duration::from_secs(15);
+const MAX_WAIT: Duration = Duration::from_secs(15);
+/// How long a call may run.
 const DEADLINE: Duration = Duration::from_secs(20);
 
+/// Runs at most one `explain` and one `plan` at a time.
 pub struct Inspector {
     nodes: Arc<NodeQueries>,
     explaining: Arc<Semaphore>,
@@ -41,24 +43,25 @@ impl Inspector {
         request: v1::ExplainRequest,
     ) -> Result<v1::ExplainResponse, Status> {
         let (slot, nodes) = (take_slot(&self.explaining).await?, self.nodes.clone());
-        work(slot, move |_| explain(&nodes, &request)).await
+        run_blocking(slot, move |_| explain(&nodes, &request)).await
     }
 
     pub async fn plan(&self, request: v1::PlanRequest) -> Result<v1::PlanResponse, Status> {
         let (slot, nodes) = (take_slot(&self.planning).await?, self.nodes.clone());
-        work(slot, move |cancel| plan(&nodes, &request, cancel)).await
+        run_blocking(slot, move |cancel| plan(&nodes, &request, cancel)).await
     }
 }
 
 async fn take_slot(slots: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Status> {
-    let slot = timeout(WAIT, slots.clone().acquire_owned()).await;
+    let slot = timeout(MAX_WAIT, slots.clone().acquire_owned()).await;
     slot.ok().and_then(Result::ok).ok_or_else(|| {
         Status::resource_exhausted("the master is busy with other calls of this kind; try again")
     })
 }
 
-/// `job` keeps the slot until it ends. Its token is cancelled when nobody waits for it any more.
-async fn work<T: Send + 'static>(
+/// Runs `job` on a blocking thread, where it keeps `slot` until it ends. Its token is cancelled
+/// when the deadline passes or the caller goes away.
+async fn run_blocking<T: Send + 'static>(
     slot: OwnedSemaphorePermit,
     job: impl FnOnce(&CancellationToken) -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {

@@ -8,10 +8,10 @@ mod holds;
 pub mod inspector;
 pub mod nodes;
 mod plan;
+mod plan_summary;
 mod proposal;
 pub mod selector;
 pub mod status;
-mod tally;
 mod unknown_sets;
 
 use std::sync::Arc;

@@ -1,6 +1,9 @@
-//! What admins are told of each node.
+//! Answers `admin nodes` and `admin node`.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -8,7 +11,7 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::{
-    format::{count, shown, time},
+    format::{count, quotable, rfc3339},
     holds,
     selector::LabelSelector,
 };
@@ -16,9 +19,9 @@ use crate::{
     api::v1,
     features::{SetState, names},
     master::{
-        cache::{Inputs, Rules, Store},
+        cache::{NodeInputs, RuleSnapshot, Store},
         controllers::node::{
-            context::Context,
+            context::DecisionContext,
             decision::{Decision, decide},
             memory::NodeMemories,
         },
@@ -36,7 +39,28 @@ use crate::{
     text,
 };
 
-/// A node shows the first that holds. The last holds if no other does.
+/// The state of a node. If several apply, `admin nodes` shows the first.
+#[derive(Clone, Copy)]
+enum NodeState {
+    /// There is a worker of this name, but no Node.
+    Unregistered,
+    Failed,
+    Silent,
+    /// The brake holds one of its changes.
+    Held,
+    Updating,
+    Queued,
+    /// No other state applies.
+    Current,
+}
+
+impl NodeState {
+    fn name(self) -> &'static str {
+        STATES[self as usize]
+    }
+}
+
+/// The name of each state that a node can be in, in the order of `NodeState`.
 pub const STATES: [&str; 7] = [
     "unregistered",
     "failed",
@@ -47,6 +71,7 @@ pub const STATES: [&str; 7] = [
     "current",
 ];
 
+/// Answers questions about single nodes from the store, and changes nothing.
 pub struct NodeQueries {
     pub store: Arc<Store>,
     pub jobs: Jobs,
@@ -55,6 +80,7 @@ pub struct NodeQueries {
 }
 
 impl NodeQueries {
+    /// Fails, with a hint at a similar name, unless there is a Node or a worker called `name`.
     pub fn must_exist(&self, name: &str) -> Result<(), Status> {
         let names = self.store.node_names();
         if names.contains(name) {
@@ -62,17 +88,23 @@ impl NodeQueries {
         }
         let (hint, name) = (
             names::hint(name, names.iter().map(String::as_str)),
-            shown(name),
+            quotable(name),
         );
         Err(Status::not_found(format!(
             "there is no node \"{name}\"{hint}"
         )))
     }
 
-    /// What an updater would decide now, with nothing counted. `None` if there is no Node.
-    pub(super) fn preview(&self, name: &str, inputs: &Inputs, rules: &Rules) -> Option<Decision> {
+    /// What an updater would decide now, without counting against the brake. `None` if there is no
+    /// Node.
+    pub(super) fn preview(
+        &self,
+        name: &str,
+        inputs: &NodeInputs,
+        rules: &RuleSnapshot,
+    ) -> Option<Decision> {
         let node = inputs.node.as_ref()?;
-        let context = Context {
+        let context = DecisionContext {
             cache: &self.store.cache,
             rules,
             counts: &Mutex::new(self.brake.counts.lock().clone()),
@@ -88,21 +120,22 @@ impl NodeQueries {
         ))
     }
 
+    /// One page of the nodes that `request` selects, in name order.
     pub fn list(&self, request: &v1::ListNodesRequest) -> Result<v1::ListNodesResponse, Status> {
         let selector: LabelSelector = request.selector.parse().map_err(Status::invalid_argument)?;
         if let Some(state) = (request.states.iter()).find(|it| !STATES.contains(&it.as_str())) {
-            let (shown, hint) = (
+            let (typed, hint) = (
                 text::escape(&text::shorten(state, 80)),
                 names::hint(state, STATES),
             );
             return Err(Status::invalid_argument(format!(
-                "there is no state \"{shown}\"{hint}"
+                "there is no state \"{typed}\"{hint}"
             )));
         }
         let no_labels = node::SharedMap::default();
         let mut found = self.store.node_names().into_iter().filter_map(|name| {
             let inputs = (name > request.after).then(|| self.store.inputs(&name))?;
-            let is_asked = |state| request.states.iter().any(|asked| asked == state);
+            let is_asked = |state: NodeState| request.states.iter().any(|it| it == state.name());
             let labels = inputs.node.as_ref().map_or(&no_labels, |node| &node.labels);
             (selector.matches(labels)
                 && (request.states.is_empty()
@@ -118,27 +151,29 @@ impl NodeQueries {
         })
     }
 
-    /// All of [`STATES`] that hold, which is at least one.
-    fn states(&self, name: &str, inputs: &Inputs) -> Vec<&'static str> {
-        let job = Job::Node(name.into());
-        let key_status = self.jobs.queue.key_status(&job);
-        let holds = [
-            inputs.node.is_none(),
-            key_status.failed,
-            inputs.report_source().is_none(),
-            !self.brake.counts.lock().held_on(name).is_empty(),
-            key_status.in_flight,
-            key_status.queued,
+    /// Every state that applies to the node, in order. There is always at least one.
+    fn states(&self, name: &str, inputs: &NodeInputs) -> Vec<NodeState> {
+        let key_status = self.jobs.queue.key_status(&Job::Node(name.into()));
+        let is_held = !self.brake.counts.lock().held_on(name).is_empty();
+        let candidates = [
+            (NodeState::Unregistered, inputs.node.is_none()),
+            (NodeState::Failed, key_status.failed),
+            (NodeState::Silent, inputs.report_source().is_none()),
+            (NodeState::Held, is_held),
+            (NodeState::Updating, key_status.in_flight),
+            (NodeState::Queued, key_status.queued),
         ];
-        let holds = holds.into_iter().chain([!holds.contains(&true)]);
-        let states = STATES.into_iter().zip(holds);
+        let mut states: Vec<_> = (candidates.into_iter())
+            .filter_map(|(state, applies)| applies.then_some(state))
+            .collect();
+        if states.is_empty() {
+            states.push(NodeState::Current);
+        }
         states
-            .filter_map(|(state, holds)| holds.then_some(state))
-            .collect()
     }
 
     /// What keeps the startup taint on the Node, if it has it.
-    pub(super) fn startup_wait(&self, name: &str, inputs: &Inputs) -> Option<Awaited> {
+    pub(super) fn startup_wait(&self, name: &str, inputs: &NodeInputs) -> Option<Awaited> {
         startup_taint::key(inputs)?;
         let memory = self.memories.get(name, inputs.node.as_ref()?);
         let awaited = startup_taint::awaited(inputs, memory.holds.iter().map(|(hold, _)| &**hold));
@@ -155,8 +190,8 @@ impl NodeQueries {
         )
     }
 
-    /// Those of a node's warnings that take no rules to find.
-    pub(super) fn brief_warnings(&self, name: &str, inputs: &Inputs) -> Vec<String> {
+    /// The node's warnings that can be found without running the rules.
+    pub(super) fn cheap_warnings(&self, name: &str, inputs: &NodeInputs) -> Vec<String> {
         let failure = self.failure(&Job::Node(name.into()));
         let mut warnings = Vec::from_iter(failure.map(|error| format!("failed: {error}")));
         warnings.extend(self.worker_warnings(name, inputs));
@@ -168,21 +203,21 @@ impl NodeQueries {
         key_status.error.filter(|_| key_status.failed)
     }
 
-    fn worker_warnings(&self, name: &str, inputs: &Inputs) -> Vec<String> {
+    fn worker_warnings(&self, name: &str, inputs: &NodeInputs) -> Vec<String> {
         let worker = &inputs.worker;
         let refusal =
             (worker.refusal.iter()).map(|it| format!("its newest report was refused: {it}"));
-        let ailing = worker.devices.ailing();
-        let ailing = ailing.map(|(id, ailment)| format!("{id} is out of service: {ailment}"));
+        let unhealthy = worker.devices.ailing();
+        let unhealthy = unhealthy.map(|(id, reason)| format!("{id} is out of service: {reason}"));
         let reported = worker.report.iter().flat_map(|report| &report.warnings);
         let topology = self.failure(&Job::Topology(name.into()));
-        (refusal.chain(ailing))
+        (refusal.chain(unhealthy))
             .chain(reported.chain(&*worker.topology.warnings).cloned())
             .chain(topology.map(|error| format!("its NodeResourceTopology failed: {error}")))
             .collect()
     }
 
-    fn summary(&self, name: &str, inputs: &Inputs) -> v1::NodeSummary {
+    fn summary(&self, name: &str, inputs: &NodeInputs) -> v1::NodeSummary {
         let key_status = self.jobs.queue.key_status(&Job::Node(name.into()));
         let report_source = inputs.report_source();
         let worker = match report_source {
@@ -193,7 +228,7 @@ impl NodeQueries {
         };
         v1::NodeSummary {
             name: name.into(),
-            state: self.states(name, inputs)[0].into(),
+            state: self.states(name, inputs)[0].name().into(),
             worker: worker.into(),
             worker_version: inputs
                 .worker
@@ -201,7 +236,7 @@ impl NodeQueries {
                 .as_ref()
                 .map(|report| report.worker_version.clone())
                 .unwrap_or_default(),
-            reported_at: time(inputs.worker.reported_at),
+            reported_at: rfc3339(inputs.worker.reported_at),
             owned_labels: count(self.owned(inputs, ItemKind::Label).len()),
             error: key_status.error.unwrap_or_default(),
         }
@@ -210,14 +245,15 @@ impl NodeQueries {
     /// The sets that the node's worker found, without those of any NodeFeature.
     pub fn reported_sets(&self, name: &str) -> BTreeMap<String, v1::FeatureSet> {
         let report = self.store.worker(name).report;
-        let readings = report.iter().flat_map(|report| report.features.iter());
-        let found = readings.filter_map(|(set, reading)| match reading {
+        let states = report.iter().flat_map(|report| report.features.iter());
+        let found = states.filter_map(|(set, state)| match state {
             SetState::Found(found) => Some((set.into(), found.as_ref().into())),
             SetState::Unknown(_) | SetState::Absent => None,
         });
         found.collect()
     }
 
+    /// All that `admin node` shows.
     pub fn detail(&self, name: &str) -> v1::NodeDetail {
         let inputs = self.store.inputs(name);
         let owned = |kind| self.owned(&inputs, kind).into_iter();
@@ -237,13 +273,13 @@ impl NodeQueries {
             topology: inputs.worker.topology.zones(),
             ..v1::NodeDetail::default()
         };
-        for (set, reading) in inputs.features().unwrap_or_default().iter() {
-            match reading {
+        for (set, state) in inputs.features().unwrap_or_default().iter() {
+            match state {
                 SetState::Found(found) => {
-                    drop(detail.features.insert(set.into(), found.as_ref().into()));
+                    detail.features.insert(set.into(), found.as_ref().into());
                 }
                 SetState::Unknown(reason) => {
-                    drop(detail.unknown.insert(set.into(), reason.clone()))
+                    detail.unknown.insert(set.into(), reason.clone());
                 }
                 SetState::Absent => {}
             }
@@ -251,11 +287,11 @@ impl NodeQueries {
         detail
     }
 
-    /// All that an admin should know of one node. `decision` is its [`Self::preview`].
+    /// All of a node's warnings. `decision` is its [`Self::preview`].
     pub(super) fn warnings(
         &self,
         name: &str,
-        inputs: &Inputs,
+        inputs: &NodeInputs,
         decision: Option<&Decision>,
     ) -> Vec<String> {
         let mut warnings = self.worker_warnings(name, inputs);
@@ -270,9 +306,9 @@ impl NodeQueries {
                 "it has the startup taint {key}, and waits for {awaited}"
             ));
         }
-        let (comparison, mut told) = (&decision.comparison, std::collections::HashSet::new());
+        let (comparison, mut explained) = (&decision.comparison, HashSet::new());
         for hold in comparison.holds() {
-            warnings.extend(match (&hold.reason, &inputs.distrusted) {
+            warnings.extend(match (&hold.reason, &inputs.untrusted_nfd) {
                 (HoldReason::Foreign, _) => None,
                 (HoldReason::Silent, Some(key)) => Some(format!(
                     "the Node is left untouched until nodemark's worker reports: under restrictions.denyNodeFeatureLabels, NodeFeature {key} does not count as NFD's worker's, since it is in another namespace"
@@ -282,14 +318,14 @@ impl NodeQueries {
                 )),
                 (reason, _) => Some(holds::describe(reason, &hold.scope.describe().into_iter().collect())),
             });
-            told.insert(hold.reason.to_string());
+            explained.insert(hold.reason.to_string());
         }
         let others = comparison.target.desired.warnings();
-        warnings.extend(others.filter(|warning| !told.contains(warning)));
+        warnings.extend(others.filter(|warning| !explained.contains(warning)));
         warnings
     }
 
-    fn owned(&self, inputs: &Inputs, kind: ItemKind) -> Vec<(String, String)> {
+    fn owned(&self, inputs: &NodeInputs, kind: ItemKind) -> Vec<(String, String)> {
         inputs
             .node
             .as_ref()

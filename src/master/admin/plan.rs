@@ -6,12 +6,15 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::{nodes::NodeQueries, proposal::Proposal, tally::Tally, unknown_sets::KnownSets};
+use super::{
+    nodes::NodeQueries, plan_summary::PlanSummary, proposal::Proposal, unknown_sets::KnownSets,
+};
 use crate::{
     api::v1,
-    master::controllers::node::{context::Context, decision::decide},
+    master::controllers::node::{context::DecisionContext, decision::decide},
 };
 
+/// Decides every node under the proposed rules, against a copy of the brake's counts.
 pub fn plan(
     nodes: &NodeQueries,
     request: &v1::PlanRequest,
@@ -20,14 +23,17 @@ pub fn plan(
     let (store, cache) = (&nodes.store, &nodes.store.cache);
     let proposal = Proposal::new(store, request, cancel)?;
     let deleted_features = cache.features.being_deleted();
-    let context = Context {
+    let context = DecisionContext {
         cache,
         rules: &proposal.rules,
         counts: &Mutex::new(nodes.brake.counts.lock().clone()),
         now: Timestamp::now(),
         instant: Instant::now(),
     };
-    let (mut tally, mut sets) = (Tally::new(cache.daemon_sets.all()), KnownSets::default());
+    let (mut summary, mut sets) = (
+        PlanSummary::new(cache.daemon_sets.all()),
+        KnownSets::default(),
+    );
     let mut unreported = v1::NodeSample::default();
     let mut names = cache.nodes.names();
     names.sort_unstable();
@@ -40,10 +46,10 @@ pub fn plan(
         if inputs.worker.report.is_none() {
             unreported.add(&name);
         }
-        inputs.each_features(|features| sets.add(features));
+        inputs.for_each_features(|features| sets.add(features));
         let memory = nodes.memories.get(&name, node);
         let comparison = decide(&name, node, &inputs, memory, &context).comparison;
-        tally.add(
+        summary.add(
             &name,
             node,
             &comparison,
@@ -52,10 +58,10 @@ pub fn plan(
     }
 
     let rows = &proposal.rules.rows;
-    let mut plan = tally.finish(rows.iter().flat_map(|row| row.rules.problems()));
+    let mut plan = summary.finish(rows.iter().flat_map(|row| row.rules.problems()));
     plan.warnings.extend(proposal.warnings);
     plan.warnings.extend(sets.warnings(rows, false));
-    if let Some(cause) = cache.daemon_sets.why_unlisted() {
+    if let Some(cause) = cache.daemon_sets.list_error() {
         (plan.warnings).push(format!(
             "DaemonSets were not checked, since they cannot be listed: {cause}"
         ));

@@ -1,5 +1,5 @@
-//! The rules as they would be after a caller's changes. The caller may have no right to write a
-//! rule, so what these cost is bounded more tightly than for those in the cluster.
+//! The rules as they would be after the changes that a plan proposes. The caller may have no right
+//! to write a rule, so proposed rules have tighter limits than those in the cluster.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,7 +17,7 @@ use crate::{
     features::names,
     gocompat::pattern,
     master::{
-        cache::{RuleRow, Rules, Store},
+        cache::{RuleRow, RuleSnapshot, Store},
         key::ObjectKey,
     },
     rules::{self, RuleSet, filter::ItemKind},
@@ -26,11 +26,12 @@ use crate::{
 
 const MAX_RULES: usize = 2000;
 const MAX_PATTERNS: usize = 1000;
-/// All regular expressions together, compiled.
+/// Limits the compiled size of all regular expressions together.
 const MAX_PATTERN_BYTES: usize = 32 << 20;
 
+/// The cluster's rules, with a request's additions and deletions applied.
 pub struct Proposal {
-    pub rules: Rules,
+    pub rules: RuleSnapshot,
     pub warnings: Vec<String>,
 }
 
@@ -38,16 +39,17 @@ impl Proposal {
     pub fn new(
         store: &Store,
         request: &v1::PlanRequest,
-        leash: &CancellationToken,
+        cancel: &CancellationToken,
     ) -> Result<Self, Status> {
         let deleted = store.cache.rules.being_deleted();
         let names = request
             .delete
             .iter()
             .chain(request.apply.iter().map(|it| &it.name));
-        let mut settled: BTreeSet<ObjectKey> = names.map(|name| name.as_str().into()).collect();
-        settled.extend(deleted.iter().cloned());
-        let Rules { rows, holds } = store.rules_settling(&settled);
+        let mut assumed_known: BTreeSet<ObjectKey> =
+            names.map(|name| name.as_str().into()).collect();
+        assumed_known.extend(deleted.iter().cloned());
+        let RuleSnapshot { rows, holds } = store.rules_assuming_known(&assumed_known);
         let rows = rows.into_iter();
         let mut rules: BTreeMap<_, _> =
             rows.map(|row| (row.rules.name().to_owned(), row)).collect();
@@ -59,11 +61,12 @@ impl Proposal {
             let hint = names::hint(name, rules.keys().map(String::as_str));
             return Err(Status::not_found(format!(
                 "there is no NodeFeatureRule \"{}\"{hint}",
-                show(name)
+                quotable(name)
             )));
         }
         let before = rules.clone();
-        // Those that have been deleted already are about to stop counting.
+        // Rules that are already deleted are left out too, since their grace period is about to
+        // end.
         for name in request
             .delete
             .iter()
@@ -80,14 +83,14 @@ impl Proposal {
         let written: Vec<_> = specs.iter().flat_map(|spec| &spec.rules).collect();
         check_cost(&written)?;
         for (object, spec) in request.apply.iter().zip(&specs) {
-            let compiled = RuleSet::compile_on_leash(&object.name, &spec.rules, leash);
+            let compiled = RuleSet::compile_on_leash(&object.name, &spec.rules, cancel);
             let history = before.get(&object.name).map(|row| row.rules.history());
-            let row = RuleRow::of(compiled.after(&history.unwrap_or_default()));
+            let row = RuleRow::from_rules(compiled.after(&history.unwrap_or_default()));
             rules.insert(object.name.clone(), Arc::new(row));
         }
 
         let settings = store.cache.settings();
-        let in_vain = (settings.policy.disabled.iter())
+        let without_effect = (settings.policy.disabled.iter())
             .filter(|&&kind| written.iter().any(|rule| gives(rule, kind)))
             .map(|kind| {
                 format!(
@@ -97,11 +100,11 @@ impl Proposal {
                 )
             });
         Ok(Self {
-            rules: Rules {
+            rules: RuleSnapshot {
                 rows: rules.into_values().collect(),
                 holds,
             },
-            warnings: in_vain.collect(),
+            warnings: without_effect.collect(),
         })
     }
 }
@@ -110,8 +113,8 @@ fn decode(object: &v1::RuleObject, deleted: &[String]) -> Result<NodeFeatureRule
     let invalid = |why: &str| {
         Status::invalid_argument(format!(
             "NodeFeatureRule \"{}\": {}",
-            show(&object.name),
-            show(why)
+            quotable(&object.name),
+            quotable(why)
         ))
     };
     names::parse_dns_name(&object.name).map_err(invalid)?;
@@ -122,13 +125,13 @@ fn decode(object: &v1::RuleObject, deleted: &[String]) -> Result<NodeFeatureRule
 }
 
 fn check_cost(rules: &[&nfd::Rule]) -> Result<(), Status> {
-    let too_much = |what: String| {
+    let over_limit = |what: String| {
         Err(Status::invalid_argument(format!(
             "{what}; plan fewer at a time"
         )))
     };
     if rules.len() > MAX_RULES {
-        return too_much(format!("there are over {MAX_RULES} rules"));
+        return over_limit(format!("there are over {MAX_RULES} rules"));
     }
     let tests = rules.iter().flat_map(|rule| rules::expressions(rule));
     let patterns = tests
@@ -138,7 +141,7 @@ fn check_cost(rules: &[&nfd::Rule]) -> Result<(), Status> {
     for (index, written) in patterns.enumerate() {
         bytes += pattern::weigh(written);
         if index == MAX_PATTERNS || bytes > MAX_PATTERN_BYTES {
-            return too_much(format!(
+            return over_limit(format!(
                 "there are over {MAX_PATTERNS} regular expressions, or they compile to over {} MiB",
                 MAX_PATTERN_BYTES >> 20
             ));
@@ -147,6 +150,7 @@ fn check_cost(rules: &[&nfd::Rule]) -> Result<(), Status> {
     Ok(())
 }
 
+/// Whether `rule` has any output of `kind`.
 fn gives(rule: &nfd::Rule, kind: ItemKind) -> bool {
     match kind {
         ItemKind::Label => !rule.labels.is_empty() || !rule.labels_template.is_empty(),
@@ -156,6 +160,6 @@ fn gives(rule: &nfd::Rule, kind: ItemKind) -> bool {
     }
 }
 
-fn show(text: &str) -> String {
+fn quotable(text: &str) -> String {
     text::escape(&text::shorten(text, 253))
 }

@@ -6,23 +6,28 @@ use crate::{features::names, rules::node::SharedMap, text};
 
 const MAX_BYTES: usize = 4096;
 
-/// All of its terms must hold. The empty one selects everything.
+/// Selects the labels that meet all of its requirements. An empty selector selects everything.
 #[derive(Debug, Default)]
-pub struct LabelSelector(Vec<Term>);
+pub struct LabelSelector(Vec<Requirement>);
 
 #[derive(Debug)]
-struct Term {
+struct Requirement {
     key: String,
-    /// `None` for any.
+    /// The values that match; `None` if any value does.
     values: Option<Vec<String>>,
     is_negated: bool,
 }
 
 impl LabelSelector {
     pub fn matches(&self, labels: &SharedMap) -> bool {
-        self.0.iter().all(|term| {
-            let is_listed = |value| term.values.as_ref().is_none_or(|all| all.contains(value));
-            labels.get(&term.key).is_some_and(is_listed) != term.is_negated
+        self.0.iter().all(|requirement| {
+            let is_listed = |value| {
+                requirement
+                    .values
+                    .as_ref()
+                    .is_none_or(|all| all.contains(value))
+            };
+            labels.get(&requirement.key).is_some_and(is_listed) != requirement.is_negated
         })
     }
 }
@@ -38,23 +43,23 @@ impl FromStr for LabelSelector {
             return Ok(Self::default());
         }
         let mut is_in_set = false;
-        let ends_term = |character| {
+        let ends_requirement = |character| {
             is_in_set = character == '(' || (is_in_set && character != ')');
             character == ',' && !is_in_set
         };
-        let terms = text.split(ends_term).map(|written| {
-            term(written.trim()).map_err(|cause| {
+        let requirements = text.split(ends_requirement).map(|written| {
+            requirement(written.trim()).map_err(|cause| {
                 let written = text::escape(&text::shorten(written.trim(), 320));
                 format!(
                     "cannot read \"{written}\" in the selector: {cause}; write KEY, !KEY, KEY=VALUE, KEY!=VALUE, KEY in (A,B) or KEY notin (A,B)"
                 )
             })
         });
-        terms.collect::<Result<_, _>>().map(Self)
+        requirements.collect::<Result<_, _>>().map(Self)
     }
 }
 
-fn term(written: &str) -> Result<Term, names::SyntaxError> {
+fn requirement(written: &str) -> Result<Requirement, names::SyntaxError> {
     let set = written.strip_suffix(')').and_then(|it| it.split_once('('));
     let set = set.and_then(|(head, values)| Some((head.trim().rsplit_once(' ')?, values)));
     let (key, values, is_negated) = match (set, written.split_once('=')) {
@@ -79,7 +84,7 @@ fn term(written: &str) -> Result<Term, names::SyntaxError> {
     names::check_key(key.trim())?;
     let checked = |value: &str| names::check_value(value.trim()).map(|()| value.trim().into());
     let values = values.map(|values: Vec<_>| values.into_iter().map(checked).collect());
-    Ok(Term {
+    Ok(Requirement {
         key: key.trim().into(),
         values: values.transpose()?,
         is_negated,
@@ -96,8 +101,8 @@ mod tests {
         let labels = [("a.io/zone", "x"), ("empty", "")].map(|(k, v)| (k.into(), v.into()));
         let labels = Attributes::from(labels).into();
         let matches = |text: &str| text.parse().map(|it: LabelSelector| it.matches(&labels));
-        let hold = "|a.io/zone|!no|a.io/zone = x|a.io/zone==x,empty=|no!=x|no notin (x)|a.io/zone in (y, x), !no";
-        for text in hold.split('|') {
+        let matching = "|a.io/zone|!no|a.io/zone = x|a.io/zone==x,empty=|no!=x|no notin (x)|a.io/zone in (y, x), !no";
+        for text in matching.split('|') {
             assert_eq!(matches(text), Ok(true), "{text}");
         }
         for text in "no|!empty|a.io/zone!=x|no=|empty,a.io/zone notin(x,y)".split('|') {

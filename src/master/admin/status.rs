@@ -11,8 +11,8 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    format::{count, time},
-    holds::HoldTally,
+    format::{count, rfc3339},
+    holds::HoldTotals,
     nodes::NodeQueries,
     unknown_sets::KnownSets,
 };
@@ -43,9 +43,10 @@ use crate::{
 /// How many different warnings of one kind a status shows.
 const SHOWN_WARNINGS: usize = 10;
 const SHOWN_NAMES: usize = 3;
-/// How long after its last write NFD's master is taken to be running.
-const RIVAL_MEMORY: Duration = Duration::from_mins(10);
+/// NFD's master is assumed to be running for this long after its last write.
+const NFD_MASTER_TIMEOUT: Duration = Duration::from_mins(10);
 
+/// Builds the status of the master and its nodes.
 pub struct Overview {
     pub store: Arc<Store>,
     pub nodes: Arc<NodeQueries>,
@@ -57,11 +58,12 @@ pub struct Overview {
     pub cordons: Arc<Cordons>,
     pub config: watch::Receiver<LiveConfig<MasterConfig>>,
     pub max_qps: u32,
-    /// A signal has come.
+    /// Cancelled when the master starts to shut down.
     pub ending: CancellationToken,
     /// When the term began.
     pub began: Instant,
-    /// When each node was first seen with the startup taint, which does not say when it was set.
+    /// When each node was first seen with the startup taint. The taint itself does not say when it
+    /// was set.
     pub tainted_since: Mutex<HashMap<String, Instant>>,
 }
 
@@ -77,12 +79,12 @@ impl Overview {
             cache.rules.being_deleted().len() + cache.features.being_deleted().len();
         let mut status = v1::Status {
             version: VERSION.into(),
-            ready: !self.ending.is_cancelled() && self.pause.has_begun(),
+            ready: !self.ending.is_cancelled() && self.pause.is_loaded(),
             paused: paused.is_some(),
-            paused_since: time(pause.since),
+            paused_since: rfc3339(pause.since),
             pause_reason: pause.reason,
             paused_by: pause.by,
-            paused_until: time(pause.ends_at),
+            paused_until: rfc3339(pause.ends_at),
             pause_allows_new_nodes: pause.allow_new_nodes,
             parallelism: count(self.pool_size.get().0.get()),
             max_qps: self.max_qps,
@@ -94,29 +96,36 @@ impl Overview {
             cordoned_gpus: count(self.cordons.count()),
             ..v1::Status::default()
         };
-        // What only an admin can end comes first among the warnings.
-        self.add_rival(&mut status);
+        // Warnings that need an admin to act come first.
+        self.add_nfd_master(&mut status);
         self.add_brake(&mut status);
         self.add_own_warnings(&mut status);
         self.add_nodes(&mut status);
         status
     }
 
-    fn add_rival(&self, status: &mut v1::Status) {
+    fn add_nfd_master(&self, status: &mut v1::Status) {
         let cache = &self.store.cache;
-        let NfdMasterActivity { named, strip } = cache.nodes.nfd_master_activity();
-        // A standby cannot tell the leader's writes from anyone else's. And until an update is over,
-        // what looks like a strip may be its own write.
-        let strip = strip.filter(|write| {
+        let NfdMasterActivity {
+            last_change,
+            last_removal,
+        } = cache.nodes.nfd_master_activity();
+        // Ignore a removal from before this term, since a standby cannot tell the leader's writes
+        // from anyone else's. Also ignore one on a node that is being updated, which may be our own
+        // write.
+        let last_removal = last_removal.filter(|write| {
             write.seen > self.began
                 && !(self.jobs.queue.key_status(&Job::Node(write.node.clone()))).in_flight
         });
-        let suspects = [
-            ("NFD's master", named),
-            ("NFD's master, or a prune,", strip),
+        let writers = [
+            ("NFD's master", last_change),
+            ("NFD's master, or a prune,", last_removal),
         ];
-        let recent = (suspects.into_iter()).find_map(|(who, write)| {
-            Some((who, write.filter(|it| it.seen.elapsed() < RIVAL_MEMORY)?))
+        let recent = (writers.into_iter()).find_map(|(who, write)| {
+            Some((
+                who,
+                write.filter(|it| it.seen.elapsed() < NFD_MASTER_TIMEOUT)?,
+            ))
         });
         if let Some((who, write)) = recent.filter(|_| cache.settings().publish) {
             status.rival_master = true;
@@ -138,7 +147,7 @@ impl Overview {
             let reach = match tripped.nodes {
                 0 => format!(
                     "until it is known whether that is due on {}",
-                    some_of(counts.unseen().iter())
+                    some_of(counts.unchecked().iter())
                 ),
                 1 => "on 1 node".into(),
                 nodes => format!("on {nodes} nodes"),
@@ -158,7 +167,7 @@ impl Overview {
                 kind: tripped.key.0.name().into(),
                 key: tripped.key.1,
                 nodes: count(tripped.nodes),
-                since: time(Some(tripped.since)),
+                since: rfc3339(Some(tripped.since)),
                 daemon_sets: tripped
                     .evictions
                     .into_iter()
@@ -191,20 +200,20 @@ impl Overview {
                 .map(|why| format!("nothing is removed while {why}")),
         );
         status.rules_unknown = !unknown.is_empty();
-        warnings.extend(self.lost_objects.troubles().chain(self.cordons.trouble()));
+        warnings.extend(self.lost_objects.warnings().chain(self.cordons.trouble()));
         let error = config.error.iter();
         warnings.extend(error.map(|error| format!("the last good config is in force: {error}")));
         warnings.extend(config.warnings.iter().cloned());
         if !settings.publish && !settings.shadow {
             warnings.push("noPublish is set, so nothing is written".into());
         }
-        warnings.extend(cache.watches.troubles());
+        warnings.extend(cache.watches.errors());
     }
 
     fn add_nodes(&self, status: &mut v1::Status) {
         let (cache, rules) = (&self.store.cache, self.store.rules());
         let mut nodes_by_warning = BTreeMap::<_, Vec<_>>::new();
-        let (mut holds, mut sets) = (HoldTally::default(), KnownSets::default());
+        let (mut holds, mut sets) = (HoldTotals::default(), KnownSets::default());
         let (mut starting, mut has_topology) = (Vec::new(), false);
         for name in self.store.node_names() {
             let inputs = self.store.inputs(&name);
@@ -213,24 +222,25 @@ impl Overview {
             status.silent += u32::from(inputs.report_source().is_none());
             status.unhealthy_devices += count(inputs.worker.devices.ailing().count());
             has_topology |= inputs.worker.topology.is_published();
-            inputs.each_features(|features| sets.add(features));
+            inputs.for_each_features(|features| sets.add(features));
             if let Some(node) = &inputs.node {
                 let memory = self.nodes.memories.get(&name, node);
                 holds.add(&name, memory.holds.iter().map(|(hold, it)| (&**hold, *it)));
-                let differs =
-                    || memory.differs || !inputs.gpu_differences(&cache.tracking).is_empty();
+                let differs = || {
+                    memory.has_differences || !inputs.gpu_differences(&cache.tracking).is_empty()
+                };
                 status.shadow_differences += u32::from(status.shadow && differs());
             }
-            for warning in self.nodes.brief_warnings(&name, &inputs) {
+            for warning in self.nodes.cheap_warnings(&name, &inputs) {
                 (nodes_by_warning.entry(warning).or_default()).push(name.clone());
             }
             if let Some(awaited) = self.nodes.startup_wait(&name, &inputs) {
                 starting.push((name, awaited.name()));
             }
         }
-        // A cluster that has no use for the CRD need not have it.
+        // A missing CRD deserves a warning only if some worker reports a topology.
         if has_topology {
-            status.warnings.extend(cache.topology_watch.troubles());
+            status.warnings.extend(cache.topology_watch.errors());
         }
 
         let of_rules = rules.rows.iter().flat_map(|row| row.rules.problems());
@@ -256,7 +266,7 @@ impl Overview {
         if status.silent < status.nodes {
             status.warnings.extend(sets.warnings(&rules.rows, true));
         }
-        status.warnings.extend(digest(nodes_by_warning));
+        status.warnings.extend(summarize_warnings(nodes_by_warning));
         status.broken_rules = count(holds.broken_rules.len() + unreadable);
         status.contested_keys = count(holds.contested_keys);
         status.held = holds.summaries();
@@ -264,7 +274,8 @@ impl Overview {
         status.startup = self.startup(starting);
     }
 
-    /// `nodes` are all that have the startup taint now, each with what it waits for.
+    /// Groups the nodes that have the startup taint by what they wait for. `nodes` must be all of
+    /// them.
     fn startup(&self, nodes: Vec<(String, &str)>) -> Vec<v1::StartupWait> {
         let mut tainted_since = self.tainted_since.lock();
         let earlier = std::mem::take(&mut *tainted_since);
@@ -290,8 +301,8 @@ impl Overview {
     }
 }
 
-/// The commonest warnings, each with a few of its nodes.
-fn digest(nodes_by_warning: BTreeMap<String, Vec<String>>) -> Vec<String> {
+/// The most common warnings, each with a few of its nodes.
+fn summarize_warnings(nodes_by_warning: BTreeMap<String, Vec<String>>) -> Vec<String> {
     let mut all: Vec<_> = nodes_by_warning.into_iter().collect();
     all.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
     let line =

@@ -24,8 +24,9 @@ impl KnownSets {
         }
     }
 
-    /// With `only_near`, a name that is like no other is taken for that of hardware yet to come.
-    pub fn warnings(&self, rules: &[Arc<RuleRow>], only_near: bool) -> Vec<String> {
+    /// A warning for each rule that reads an unknown set. With `only_likely_typos`, a name that
+    /// resembles no known one gets none: it may belong to hardware that is yet to come.
+    pub fn warnings(&self, rules: &[Arc<RuleRow>], only_likely_typos: bool) -> Vec<String> {
         let is_known = |set: &str| self.0.contains(set) || BUILT_IN_SETS.contains(&set);
         let read = rules.iter().flat_map(|row| row.rules.sets());
         let unknown: BTreeSet<_> = read.filter(|(set, _)| !is_known(set)).collect();
@@ -35,7 +36,7 @@ impl KnownSets {
                 hint => hint,
             };
             error.cause = format!("no node has the set {}{hint}", text::showable(set, 253));
-            (!only_near || !hint.is_empty()).then(|| format!("NodeFeatureRule {error}"))
+            (!only_likely_typos || !hint.is_empty()).then(|| format!("NodeFeatureRule {error}"))
         };
         let warnings = unknown.into_iter().filter_map(warning);
         warnings.take(MAX_WARNINGS).collect()

@@ -1,8 +1,8 @@
-//! Decides whether a report is taken.
+//! Checks a worker's report against the limits, and turns it into the form that the master stores.
 
 use std::sync::Arc;
 
-use super::{devices::MAX_AILMENT_BYTES, sets::SizedSet};
+use super::{devices::MAX_HEALTH_REASON_BYTES, sets::SizedSet};
 use crate::{
     api::{
         sets::{
@@ -24,12 +24,12 @@ const MAX_GPU_NAME_BYTES: usize = 96;
 #[derive(Debug, PartialEq)]
 pub struct StoredReport {
     pub features: Features,
-    /// The labels are its attributes.
+    /// A set whose attributes are the worker's labels.
     pub labels: Arc<FeatureSet>,
-    /// Where they are from, if the worker says.
+    /// Which of the worker's sources gave each label, if the worker says.
     pub origins: Option<Arc<FeatureSet>>,
     pub holds: Vec<LabelHold>,
-    /// Of the machine, when it reported.
+    /// The machine's boot ID when it reported.
     pub boot_id: Option<String>,
     pub warnings: Vec<String>,
     pub worker_version: String,
@@ -44,50 +44,53 @@ impl StoredReport {
     }
 }
 
+/// Why a report is not accepted.
 #[derive(Debug, PartialEq)]
 pub enum ReportRejection {
+    /// The worker must first upload these sets.
     Missing(Vec<Digest>),
+    /// The report is invalid or too large, for this reason.
     Refused(String),
 }
 
-/// `find` looks up a set by its digest.
+/// Checks `report`, and resolves the sets that it names. `find` looks up a set by its digest.
 pub fn admit(
     report: v1::Report,
     boot_id: Option<String>,
     find: impl Fn(&Digest) -> Option<SizedSet>,
 ) -> Result<StoredReport, ReportRejection> {
     let sets = report.sets.len() + usize::from(report.origins.is_some());
-    within("feature sets", sets, MAX_REPORT_SETS)?;
-    let mut tally = Tally::default();
+    check_limit("feature sets", sets, MAX_REPORT_SETS)?;
+    let mut resolver = SetResolver::default();
     let labels = report
         .labels
         .ok_or_else(|| ReportRejection::Refused("the report names no set of labels".into()))?;
-    let labels = tally.resolve(&labels, &find)?;
-    let origins = report.origins.map(|named| tally.resolve(&named, &find));
+    let labels = resolver.resolve(&labels, &find)?;
+    let origins = report.origins.map(|named| resolver.resolve(&named, &find));
     let origins = origins.transpose()?.flatten();
 
     let mut features = Vec::new();
-    for (name, reading) in report.sets {
-        within("bytes in the name of a set", name.len(), MAX_NAME_BYTES)?;
-        let reading = match reading.state {
-            Some(State::Found(set)) => tally.resolve(&set, &find)?.map(SetState::Found),
+    for (name, reported) in report.sets {
+        check_limit("bytes in the name of a set", name.len(), MAX_NAME_BYTES)?;
+        let state = match reported.state {
+            Some(State::Found(set)) => resolver.resolve(&set, &find)?.map(SetState::Found),
             Some(State::Absent(_)) => None,
             Some(State::Unknown(reason)) => Some(SetState::Unknown(showable(&reason))),
             None => Some(SetState::Unknown(
                 "the worker sent a state that this master does not know".into(),
             )),
         };
-        if let Some(reading) = reading {
-            features.push((name, reading));
+        if let Some(state) = state {
+            features.push((name, state));
         }
     }
 
-    within("bytes", tally.bytes, MAX_REPORT_BYTES)?;
-    within("elements", tally.elements, MAX_REPORT_ELEMENTS)?;
-    let Some(labels) = labels.filter(|_| tally.missing.is_empty()) else {
-        return Err(ReportRejection::Missing(tally.missing));
+    check_limit("bytes", resolver.bytes, MAX_REPORT_BYTES)?;
+    check_limit("elements", resolver.elements, MAX_REPORT_ELEMENTS)?;
+    let Some(labels) = labels.filter(|_| resolver.missing.is_empty()) else {
+        return Err(ReportRejection::Missing(resolver.missing));
     };
-    within(
+    check_limit(
         "labels",
         labels.attributes.as_ref().map_or(0, Packed::len),
         MAX_REPORT_LABELS,
@@ -95,8 +98,10 @@ pub fn admit(
     let features: Features = features.into_iter().collect();
     Ok(StoredReport {
         holds: match report.holds {
-            Some(told) => LabelHold::bounded(told.holds.into_iter().map(label_hold).collect()),
-            None if origins.is_some() => untold_holds(&features),
+            Some(reported) => {
+                LabelHold::bounded(reported.holds.into_iter().map(label_hold).collect())
+            }
+            None if origins.is_some() => assumed_holds(&features),
             None => Vec::new(),
         },
         boot_id,
@@ -113,16 +118,17 @@ pub fn admit(
     })
 }
 
-fn label_hold(told: v1::LabelHold) -> LabelHold {
+fn label_hold(reported: v1::LabelHold) -> LabelHold {
     LabelHold {
-        source: told.source,
-        keys: told.keys,
-        reason: told.reason,
+        source: reported.source,
+        keys: reported.keys,
+        reason: reported.reason,
     }
 }
 
-/// A worker that tells no holds may have skipped any of its own rules for a set that is unknown.
-fn untold_holds(features: &Features) -> Vec<LabelHold> {
+/// The holds for a worker that is too old to report any. If a set is unknown, that worker may have
+/// skipped any of its own rules, so all their labels are held.
+fn assumed_holds(features: &Features) -> Vec<LabelHold> {
     let hold = |(set, _)| LabelHold {
         source: "worker rule ".into(),
         keys: vec!["*".into()],
@@ -133,12 +139,13 @@ fn untold_holds(features: &Features) -> Vec<LabelHold> {
     features.unknown().take(1).map(hold).collect()
 }
 
+/// Cuts a worker's list of GPUs to the limits, and escapes its text.
 pub fn bounded_gpus(list: v1::GpuList) -> v1::GpuList {
     let gpu = |gpu: &v1::GpuState| v1::GpuState {
         uuid: text::showable(&gpu.uuid, MAX_GPU_NAME_BYTES),
         model: text::showable(&gpu.model, MAX_GPU_NAME_BYTES),
-        ailment: text::showable(&gpu.ailment, MAX_AILMENT_BYTES),
-        last_fault: text::showable(&gpu.last_fault, MAX_AILMENT_BYTES),
+        ailment: text::showable(&gpu.ailment, MAX_HEALTH_REASON_BYTES),
+        last_fault: text::showable(&gpu.last_fault, MAX_HEALTH_REASON_BYTES),
         ..*gpu
     };
     let resources = list.resources.into_iter().take(MAX_GPUS);
@@ -150,14 +157,15 @@ pub fn bounded_gpus(list: v1::GpuList) -> v1::GpuList {
     }
 }
 
+/// Looks up the sets that a report names, adds up their sizes, and notes which are missing.
 #[derive(Default)]
-struct Tally {
+struct SetResolver {
     bytes: usize,
     elements: usize,
     missing: Vec<Digest>,
 }
 
-impl Tally {
+impl SetResolver {
     fn resolve(
         &mut self,
         named: &v1::SetRef,
@@ -167,7 +175,7 @@ impl Tally {
             ReportRejection::Refused("a digest is not the 32 bytes of a SHA-256".into())
         })?;
         let found = find(&digest);
-        // The worker's word for a size counts only until the set is here.
+        // The size that the worker claims counts only until the set has been uploaded.
         let claimed = (usize::try_from(named.size).unwrap_or(usize::MAX), 0);
         let (bytes, elements) = found
             .as_ref()
@@ -181,7 +189,7 @@ impl Tally {
     }
 }
 
-fn within(what: &str, count: usize, limit: usize) -> Result<(), ReportRejection> {
+fn check_limit(what: &str, count: usize, limit: usize) -> Result<(), ReportRejection> {
     if count > limit {
         return Err(ReportRejection::Refused(format!(
             "the report has {count} {what}; the limit is {limit}"
@@ -190,6 +198,7 @@ fn within(what: &str, count: usize, limit: usize) -> Result<(), ReportRejection>
     Ok(())
 }
 
+/// Escapes a worker's text, and cuts it to the length of a warning.
 pub fn showable(line: &str) -> String {
     text::showable(line, MAX_WARNING_BYTES)
 }

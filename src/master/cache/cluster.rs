@@ -11,10 +11,10 @@ use super::{
     daemon_sets::DaemonSets,
     nodes::{NodeCache, NodeChange},
     objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
-    retained::Retained,
+    retained::RetainedTable,
     sets::SetPool,
-    table::{Edit, Table},
-    topology::Published,
+    table::{ObjectTable, RowChange},
+    topology::PublishedTopology,
     watch::Watches,
 };
 use crate::{
@@ -23,15 +23,16 @@ use crate::{
     rules::node::Tracking,
 };
 
-/// A change that the cache has taken in. Those that come with a whole list are in [`Priority::Low`].
+/// A change that the cache has applied. The priority is low if the change came with a whole list.
 pub enum CacheEvent {
     Node(String, NodeChange, Priority),
-    NodeFeature(Edit<FeatureRow>, Priority),
-    /// With the rows that are new.
+    NodeFeature(RowChange<FeatureRow>, Priority),
+    /// NodeFeatureRules have changed. These are the rows that were added or replaced.
     Rules(Vec<Arc<RuleRow>>),
-    /// Objects have become unknown, or are known again. That bears on every node.
+    /// NodeFeatureRules or NodeFeatures have become unknown, or are known again. That affects every
+    /// node.
     UnknownObjects,
-    Group(Edit<GroupRow>),
+    Group(RowChange<GroupRow>),
     /// The labels of these namespaces have changed.
     Namespaces(BTreeSet<String>),
     DaemonSets,
@@ -40,25 +41,26 @@ pub enum CacheEvent {
     Settings,
 }
 
-/// Hears of each change once the cache has it.
+/// Is called after the cache has applied a change.
 pub trait CacheListener: Send + Sync {
     fn changed(&self, event: CacheEvent);
 }
 
+/// What every replica knows of the cluster, whether it leads or not.
 pub struct Cache {
-    /// The master's own.
+    /// The namespace that the master runs in.
     pub namespace: String,
     pub tracking: Tracking,
     pub sets: SetPool,
     pub nodes: NodeCache,
-    pub features: Retained<FeatureRow>,
-    pub rules: Retained<RuleRow>,
-    pub groups: Table<GroupRow>,
-    pub namespaces: Table<NamespaceRow>,
+    pub features: RetainedTable<FeatureRow>,
+    pub rules: RetainedTable<RuleRow>,
+    pub groups: ObjectTable<GroupRow>,
+    pub namespaces: ObjectTable<NamespaceRow>,
     pub daemon_sets: DaemonSets,
     pub watches: Watches,
-    pub topologies: Table<Published>,
-    /// No label waits for topology, so its watch is not among `watches`.
+    pub topologies: ObjectTable<PublishedTopology>,
+    /// Labelling must not wait for topology, so this watch is kept apart from `watches`.
     pub topology_watch: Watches,
     settings: tokio::sync::watch::Sender<Arc<Settings>>,
     listener: RwLock<Option<Weak<dyn CacheListener>>>,
@@ -71,13 +73,13 @@ impl Cache {
             nodes: NodeCache::new(tracking.clone()),
             tracking,
             sets: SetPool::default(),
-            features: Retained::default(),
-            rules: Retained::default(),
-            groups: Table::default(),
-            namespaces: Table::default(),
+            features: RetainedTable::default(),
+            rules: RetainedTable::default(),
+            groups: ObjectTable::default(),
+            namespaces: ObjectTable::default(),
             daemon_sets: DaemonSets::default(),
             watches: Watches::default(),
-            topologies: Table::default(),
+            topologies: ObjectTable::default(),
             topology_watch: Watches::default(),
             settings: tokio::sync::watch::Sender::new(Arc::new(settings)),
             listener: RwLock::default(),
@@ -92,6 +94,7 @@ impl Cache {
         self.settings.subscribe()
     }
 
+    /// Puts `settings` in force, and notifies the listener if they differ from the last.
     pub fn configure(&self, settings: Settings) {
         if *self.settings() != settings {
             self.settings.send_replace(Arc::new(settings));
@@ -99,7 +102,7 @@ impl Cache {
         }
     }
 
-    /// `listener` hears of every change from now on, for as long as it lives.
+    /// Replaces the listener. It is notified of every change until it is dropped.
     pub fn listen(&self, listener: Weak<dyn CacheListener>) {
         *self.listener.write() = Some(listener);
     }
@@ -111,7 +114,7 @@ impl Cache {
         }
     }
 
-    /// The Node, as an Event names it.
+    /// The reference to the Node `name` that an Event about it needs.
     pub fn node_subject(&self, name: &str) -> EventSubject {
         EventSubject::of_node(name, self.nodes.get(name).map(|node| node.uid.clone()))
     }

@@ -8,38 +8,40 @@ use k8s_openapi::api::{
 };
 use parking_lot::Mutex;
 
-use super::table::{Row, Table, WatchUpdate};
+use super::table::{ObjectTable, Row, WatchUpdate};
 use crate::{
     features::Attributes,
     master::key::ObjectKey,
     rules::{filter::ItemKind, holds::ItemChange, node::SharedMap},
 };
 
+/// The cluster's DaemonSets, from which the brake and `plan` tell what a change would evict.
 #[derive(Default)]
 pub struct DaemonSets {
-    rows: Table<DaemonSetRow>,
-    unlisted: Mutex<Option<String>>,
+    rows: ObjectTable<DaemonSetRow>,
+    list_error: Mutex<Option<String>>,
 }
 
 impl DaemonSets {
-    /// Returns whether anything that decides evictions has changed.
-    pub(super) fn apply(&self, change: WatchUpdate<DaemonSetRow>) -> bool {
-        let was_listed = self.why_unlisted().is_none();
+    /// Applies `change`. Returns whether anything that decides evictions has changed.
+    pub fn apply(&self, change: WatchUpdate<DaemonSetRow>) -> bool {
+        let was_listed = self.list_error().is_none();
         match &change {
-            WatchUpdate::Unlisted(cause) => *self.unlisted.lock() = Some(cause.clone()),
-            WatchUpdate::Replace(_) => *self.unlisted.lock() = None,
+            WatchUpdate::Unlisted(cause) => *self.list_error.lock() = Some(cause.clone()),
+            WatchUpdate::Replace(_) => *self.list_error.lock() = None,
             WatchUpdate::Put(..) | WatchUpdate::Delete(_) => {}
         }
-        !self.rows.apply(change).is_empty() || was_listed != self.why_unlisted().is_none()
+        !self.rows.apply(change).is_empty() || was_listed != self.list_error().is_none()
     }
 
-    /// As last listed.
+    /// The DaemonSets as they were last seen, even if they cannot be listed now.
     pub fn all(&self) -> Vec<Arc<DaemonSetRow>> {
         self.rows.values()
     }
 
-    pub fn why_unlisted(&self) -> Option<String> {
-        self.unlisted.lock().clone()
+    /// Why DaemonSets cannot be listed, if they cannot.
+    pub fn list_error(&self) -> Option<String> {
+        self.list_error.lock().clone()
     }
 }
 
@@ -47,8 +49,9 @@ impl DaemonSets {
 #[derive(Debug, PartialEq)]
 pub struct DaemonSetRow {
     pub key: ObjectKey,
+    /// The pods' `nodeSelector`.
     labels: Attributes,
-    /// One of them must hold.
+    /// The terms of the pods' required node affinity. At least one must match.
     required: Option<Vec<NodeSelectorTerm>>,
     /// The labels that decide whether it selects a node.
     required_keys: BTreeSet<String>,
@@ -57,9 +60,11 @@ pub struct DaemonSetRow {
 
 impl Row for DaemonSetRow {}
 
-fn keys<'a>(terms: impl Iterator<Item = &'a NodeSelectorTerm>) -> BTreeSet<String> {
-    let tests = terms.flat_map(|term| term.match_expressions.iter().flatten());
-    tests.map(|test| test.key.clone()).collect()
+fn label_keys<'a>(terms: impl Iterator<Item = &'a NodeSelectorTerm>) -> BTreeSet<String> {
+    let requirements = terms.flat_map(|term| term.match_expressions.iter().flatten());
+    requirements
+        .map(|requirement| requirement.key.clone())
+        .collect()
 }
 
 impl DaemonSetRow {
@@ -71,30 +76,30 @@ impl DaemonSetRow {
         } = (pod.affinity.and_then(|all| all.node_affinity)).unwrap_or_default();
         let labels = pod.node_selector.unwrap_or_default();
         let required = required.map(|required| required.node_selector_terms);
-        let mut required_keys = keys(required.iter().flatten());
+        let mut required_keys = label_keys(required.iter().flatten());
         required_keys.extend(labels.keys().cloned());
         Self {
             key: (&object.metadata).into(),
-            preferred_keys: keys(preferred.iter().flatten().map(|term| &term.preference)),
+            preferred_keys: label_keys(preferred.iter().flatten().map(|term| &term.preference)),
             labels,
             required,
             required_keys,
         }
     }
 
-    /// Whether `change` is of a label that decides which nodes it selects.
+    /// Whether `change` affects a label that decides which nodes this DaemonSet selects.
     pub fn requires(&self, change: &ItemChange) -> bool {
         change.kind == ItemKind::Label && self.required_keys.contains(&change.key)
     }
 
-    /// Whether `change` is of a label that it requires or prefers.
-    pub fn names(&self, change: &ItemChange) -> bool {
+    /// Whether `change` affects a label that this DaemonSet requires or prefers.
+    pub fn requires_or_prefers(&self, change: &ItemChange) -> bool {
         self.requires(change)
             || (change.kind == ItemKind::Label && self.preferred_keys.contains(&change.key))
     }
 
-    /// Whether it selects a node that has `labels`, and would not after `changes`.
-    pub fn would_leave(&self, node: &str, labels: &SharedMap, changes: &[ItemChange]) -> bool {
+    /// Whether this DaemonSet selects a node that has `labels`, and would not after `changes`.
+    pub fn would_deselect(&self, node: &str, labels: &SharedMap, changes: &[ItemChange]) -> bool {
         let changes: Vec<_> = changes.iter().filter(|it| self.requires(it)).collect();
         let before = |key: &str| labels.get(key).map(String::as_str);
         let after = |key: &str| match changes.iter().find(|change| change.key == key) {
@@ -104,23 +109,27 @@ impl DaemonSetRow {
         !changes.is_empty() && self.selects(node, before) && !self.selects(node, after)
     }
 
-    /// As the DaemonSet controller decides, but for taints.
+    /// Matches a node as the DaemonSet controller does, except that taints are ignored.
     fn selects<'a>(&self, node: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        let term_holds = |term: &NodeSelectorTerm| {
+        let term_matches = |term: &NodeSelectorTerm| {
             let on_labels = term.match_expressions.as_deref().unwrap_or_default();
-            // The only field that there is to select by is the name.
+            // The node's name is the only field that `matchFields` supports.
             let on_name = term.match_fields.as_deref().unwrap_or_default();
             !(on_labels.is_empty() && on_name.is_empty())
-                && on_labels.iter().all(|test| holds(test, label(&test.key)))
-                && on_name.iter().all(|test| holds(test, Some(node)))
+                && on_labels
+                    .iter()
+                    .all(|requirement| requirement_matches(requirement, label(&requirement.key)))
+                && on_name
+                    .iter()
+                    .all(|requirement| requirement_matches(requirement, Some(node)))
         };
         (self.labels.iter()).all(|(key, value)| label(key) == Some(value.as_str()))
-            && (self.required.as_ref()).is_none_or(|terms| terms.iter().any(term_holds))
+            && (self.required.as_ref()).is_none_or(|terms| terms.iter().any(term_matches))
     }
 }
 
-fn holds(test: &NodeSelectorRequirement, value: Option<&str>) -> bool {
-    let values = test.values.as_deref().unwrap_or_default();
+fn requirement_matches(requirement: &NodeSelectorRequirement, value: Option<&str>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
     let is_listed = values.iter().any(|listed| Some(listed.as_str()) == value);
     let numbers = || {
         Some((
@@ -128,7 +137,7 @@ fn holds(test: &NodeSelectorRequirement, value: Option<&str>) -> bool {
             values.first()?.parse::<i64>().ok()?,
         ))
     };
-    match test.operator.as_str() {
+    match requirement.operator.as_str() {
         "In" => is_listed,
         "NotIn" => !is_listed,
         "Exists" => value.is_some(),

@@ -1,4 +1,4 @@
-//! What a worker has said of its devices' health, and which of it is news.
+//! The health of a node's devices as its worker reports it, and the changes that deserve an Event.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -7,19 +7,21 @@ use tokio::time::Instant;
 
 use crate::{api::v1, text::showable};
 
-pub const MAX_AILMENT_BYTES: usize = 256;
+pub const MAX_HEALTH_REASON_BYTES: usize = 256;
 /// Past this many, a node's devices are left out. Sixteen GPUs have 112 MIG devices.
 const MAX_DEVICES: usize = 256;
 const MAX_ID_BYTES: usize = 64;
-/// So that one node whose GPU flaps does not crowd out the Events of others.
+/// Limits each node's Events, so that a GPU that flaps does not crowd out those of other nodes.
 const EVENTS_PER_WINDOW: usize = 20;
 const WINDOW: Duration = Duration::from_mins(1);
-/// How long an API server keeps Events by default. An older recovery has been told, or is no news.
+/// How long an API server keeps Events by default. A recovery that is older gets no Event: it has
+/// had one already, or no longer matters.
 const EVENT_LIFE: SignedDuration = SignedDuration::from_hours(1);
 
+/// The health of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthState {
-    /// `None` if the device has recovered.
+    /// Why the device is unhealthy; `None` if it has recovered.
     pub ailment: Option<String>,
     pub since: Timestamp,
 }
@@ -28,8 +30,8 @@ pub struct HealthState {
 #[derive(Clone, Debug, Default)]
 pub struct Devices {
     states: Arc<BTreeMap<String, HealthState>>,
-    /// When the window of Events began, and how many it has had.
-    told: Option<(Instant, usize)>,
+    /// When the current rate-limit window began, and how many Events it has had.
+    event_window: Option<(Instant, usize)>,
 }
 
 /// The devices that changed in the same way at the same time.
@@ -46,12 +48,12 @@ impl Devices {
         states.filter_map(|(id, state)| Some((id.as_str(), state.ailment.as_deref()?)))
     }
 
-    /// Returns the changes that are to be told.
+    /// Applies `health`, and returns the changes that should become Events.
     pub fn update(&mut self, health: v1::DeviceHealth, now: Timestamp) -> Vec<HealthChange> {
         let states = health.devices.into_iter().take(MAX_DEVICES).map(|device| {
-            let ailment = Some(showable(&device.ailment, MAX_AILMENT_BYTES));
+            let reason = Some(showable(&device.ailment, MAX_HEALTH_REASON_BYTES));
             let state = HealthState {
-                ailment: ailment.filter(|ailment| !ailment.is_empty()),
+                ailment: reason.filter(|reason| !reason.is_empty()),
                 since: Timestamp::from_millisecond(device.since_unix_ms).unwrap_or(now),
             };
             (showable(&device.id, MAX_ID_BYTES), state)
@@ -60,10 +62,12 @@ impl Devices {
         let mut changes = changes(&self.states, &after, now);
         self.states = Arc::new(after);
 
-        let window = self.told.filter(|(began, _)| began.elapsed() < WINDOW);
-        let (began, told) = window.unwrap_or((Instant::now(), 0));
-        changes.truncate(EVENTS_PER_WINDOW - told);
-        self.told = Some((began, told + changes.len()));
+        let window = self
+            .event_window
+            .filter(|(began, _)| began.elapsed() < WINDOW);
+        let (began, sent) = window.unwrap_or((Instant::now(), 0));
+        changes.truncate(EVENTS_PER_WINDOW - sent);
+        self.event_window = Some((began, sent + changes.len()));
         changes
     }
 }
@@ -73,22 +77,23 @@ fn changes(
     after: &BTreeMap<String, HealthState>,
     now: Timestamp,
 ) -> Vec<HealthChange> {
-    let is_news = |(id, state): &(&String, &HealthState)| match before.get(*id) {
+    let is_changed = |(id, state): &(&String, &HealthState)| match before.get(*id) {
         Some(earlier) => earlier.ailment != state.ailment,
         None => state.ailment.is_some() || now.duration_since(state.since) < EVENT_LIFE,
     };
-    // A worker that has restarted does not list what has been well since it started.
-    let well = HealthState {
+    // A restarted worker lists only the devices that have been unhealthy since it started. So a
+    // device that is no longer listed has recovered.
+    let recovered = HealthState {
         ailment: None,
         since: now,
     };
     let unlisted = before
         .iter()
         .filter(|(id, state)| state.ailment.is_some() && !after.contains_key(*id))
-        .map(|(id, _)| (id, &well));
+        .map(|(id, _)| (id, &recovered));
 
     let mut changes: Vec<HealthChange> = Vec::new();
-    for (id, state) in after.iter().filter(is_news).chain(unlisted) {
+    for (id, state) in after.iter().filter(is_changed).chain(unlisted) {
         match changes.iter_mut().find(|change| change.state == *state) {
             Some(change) => change.ids.push(id.clone()),
             None => changes.push(HealthChange {
@@ -106,8 +111,8 @@ mod tests {
 
     const NOW: i64 = 1_800_000_000_000;
 
-    /// Each device is an ID, an ailment and an age in minutes.
-    fn told(devices: &mut Devices, listed: &[(&str, &str, i64)]) -> Vec<String> {
+    /// Returns the Events. Each device is an ID, why it is unhealthy, and an age in minutes.
+    fn events(devices: &mut Devices, listed: &[(&str, &str, i64)]) -> Vec<String> {
         let listed = listed.iter().map(|&(id, ailment, age)| v1::DeviceState {
             id: id.into(),
             ailment: ailment.into(),
@@ -125,30 +130,30 @@ mod tests {
     }
 
     #[test]
-    fn each_change_is_told_once_and_devices_that_change_together_share_an_event() {
+    fn each_change_gets_one_event_which_devices_that_change_together_share() {
         let devices = &mut Devices::default();
-        let sick = [("a", "hang", 0), ("b", "hang", 0), ("c", "Xid\n79", 0)];
-        assert_eq!(told(devices, &sick), ["a+b: hang", "c: Xid\\n79"]);
+        let faulty = [("a", "hang", 0), ("b", "hang", 0), ("c", "Xid\n79", 0)];
+        assert_eq!(events(devices, &faulty), ["a+b: hang", "c: Xid\\n79"]);
         assert_eq!(devices.ailing().count(), 3);
-        assert!(told(devices, &sick).is_empty());
-        // A new worker dates the old fault anew, and has never seen `b` ill.
+        assert!(events(devices, &faulty).is_empty());
+        // A restarted worker gives the old fault a new time, and has never seen `b` unhealthy.
         let later = [("a", "", 0), ("c", "Xid\n79", -1)];
-        assert_eq!(told(devices, &later), ["a+b: well"]);
+        assert_eq!(events(devices, &later), ["a+b: well"]);
         assert_eq!(devices.ailing().count(), 1);
     }
 
     #[test]
-    fn a_new_master_tells_of_every_fault_but_only_of_recent_recoveries() {
+    fn a_new_master_reports_every_fault_but_only_recent_recoveries() {
         let listed = [("a", "Xid 79", 600), ("b", "", 600), ("c", "", 5)];
-        let told = told(&mut Devices::default(), &listed);
-        assert_eq!(told, ["a: Xid 79", "c: well"]);
+        let events = events(&mut Devices::default(), &listed);
+        assert_eq!(events, ["a: Xid 79", "c: well"]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_device_that_flaps_gets_only_so_many_events_a_minute() {
         let devices = &mut Devices::default();
         let mut flap =
-            || told(devices, &[("a", "hang", 0)]).len() + told(devices, &[("a", "", 0)]).len();
+            || events(devices, &[("a", "hang", 0)]).len() + events(devices, &[("a", "", 0)]).len();
         assert_eq!((0..50).map(|_| flap()).sum::<usize>(), EVENTS_PER_WINDOW);
         tokio::time::advance(WINDOW).await;
         assert_eq!(flap(), 2);

@@ -1,4 +1,5 @@
-//! Everything that an update reads. It is all in memory, so no write needs a read before it.
+//! Everything that an update reads. It is all in memory, so an update makes no GET before it
+//! writes.
 //!
 //! Every replica keeps a [`Cache`] of the cluster's objects. The leader's [`Store`] adds what the
 //! workers have reported in its term.
@@ -19,14 +20,15 @@ pub mod topology;
 pub mod watch;
 mod watch_handlers;
 
+#[cfg(any(test, fuzzing))]
+pub use self::sets::SetPool;
 pub use self::{
     admission::{ReportRejection, StoredReport, admit, bounded_gpus},
     cluster::{Cache, CacheEvent, CacheListener},
-    inputs::{GPU_RESOURCES, Inputs, Rules, Store, is_difference},
+    inputs::{GPU_RESOURCES, NodeInputs, RuleSnapshot, Store, is_difference},
     node_object::NodeObject,
     nodes::{NfdMasterActivity, NodeChange, find_node},
     objects::{FeatureRow, GroupRow, RuleRow},
     reports::{NodeIdentity, StreamId, Superseded},
-    sets::SetPool,
     table::WatchUpdate,
 };

@@ -17,72 +17,72 @@ use crate::{
     rules::node::{Endpoint, NodeView, Owned, Patch, SharedMap},
 };
 
-/// The field manager that the API server makes of its user agent.
+/// The field manager of NFD's master, which the API server derives from its user agent.
 const NFD_MASTER: &str = "nfd-master";
 
-/// A Node on the wire.
+/// A Node that is decoded straight into a [`NodeView`], in place of the much larger [`Node`].
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = Node)]
-#[serde(from = "Written")]
+#[serde(from = "RawNode")]
 pub struct NodeObject {
     metadata: ObjectMeta,
     view: NodeView,
 }
 
 #[derive(Deserialize)]
-struct Written {
-    metadata: Metadata,
+struct RawNode {
+    metadata: RawMetadata,
     #[serde(default)]
-    spec: Spec,
+    spec: RawSpec,
     #[serde(default)]
-    status: Status,
+    status: RawStatus,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Metadata {
+struct RawMetadata {
     name: Option<String>,
     uid: Option<String>,
     resource_version: Option<String>,
     creation_timestamp: Option<Timestamp>,
     labels: Option<SharedMap>,
     annotations: Option<SharedMap>,
-    managed_fields: Option<Vec<Manager>>,
+    managed_fields: Option<Vec<RawManagedFields>>,
 }
 
 #[derive(Deserialize)]
-struct Manager {
+struct RawManagedFields {
     manager: Option<String>,
     time: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-struct Spec {
+struct RawSpec {
     #[serde(default)]
     taints: Vec<Taint>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct RawStatus {
     capacity: SharedMap,
     allocatable: SharedMap,
-    node_info: NodeInfo,
+    node_info: RawNodeInfo,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-struct NodeInfo {
+struct RawNodeInfo {
     #[serde(default, rename = "bootID")]
     boot_id: String,
 }
 
-impl From<Written> for NodeObject {
-    fn from(written: Written) -> Self {
-        let Written {
+impl From<RawNode> for NodeObject {
+    fn from(raw: RawNode) -> Self {
+        let RawNode {
             metadata,
             spec,
             status,
-        } = written;
+        } = raw;
         let managers = metadata.managed_fields.into_iter().flatten();
         let nfd = managers.filter(|entry| entry.manager.as_deref() == Some(NFD_MASTER));
         Self {
@@ -113,7 +113,7 @@ impl NodeObject {
         self.view
     }
 
-    /// The resource that `patch` goes to, and the request. Its reply is the Node as it is then.
+    /// Returns the resource that `patch` goes to, and the request. The reply is the patched Node.
     pub fn patch_request(name: &str, patch: &Patch) -> (&'static str, WriteRequest) {
         let nodes = Request::new(Self::url_path(&(), None));
         let (params, body) = (

@@ -15,32 +15,35 @@ use crate::{
     },
 };
 
-/// What a change from the watch came to for one Node.
+/// How an update from the watch changed one Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeChange {
     Added,
     Changed,
-    /// Only its version is new.
-    Touched,
+    /// Only its `resourceVersion` differs, as after a kubelet's heartbeat.
+    VersionOnly,
     Deleted,
 }
 
-/// The last signs that NFD's master is writing too.
+/// The most recent signs that NFD's master writes to Nodes too.
 #[derive(Clone, Default)]
 pub struct NfdMasterActivity {
-    /// It changed something of ours.
-    pub named: Option<Write>,
-    /// Someone took all our labels, and their record. A write that only removes leaves no name.
-    pub strip: Option<Write>,
+    /// NFD's field manager changed something that nodemark owns.
+    pub last_change: Option<ObservedWrite>,
+    /// Someone removed all our labels and their tracking annotation. A write that only removes
+    /// fields leaves no field manager, so the writer is unknown.
+    pub last_removal: Option<ObservedWrite>,
 }
 
+/// A write to a Node that the watch showed.
 #[derive(Clone)]
-pub struct Write {
+pub struct ObservedWrite {
     pub node: String,
     pub seen: Instant,
     version: String,
 }
 
+/// Every Node, by name.
 pub struct NodeCache {
     views: RwLock<HashMap<String, Arc<NodeView>>>,
     tracking: Tracking,
@@ -77,6 +80,7 @@ impl NodeCache {
         self.nfd_master_activity.lock().clone()
     }
 
+    /// Applies an update from the watch, and returns how it changed each Node.
     pub fn apply(&self, change: WatchUpdate<NodeView>) -> Vec<(String, NodeChange)> {
         let mut views = self.views.write();
         let mut changes = Vec::new();
@@ -107,8 +111,9 @@ impl NodeCache {
                     .map(|_| (key.name, NodeChange::Deleted)),
             ),
             WatchUpdate::Unlisted(_) => {}
-            // A list wins even where it is older, as after a restore of etcd. A patch from a view
-            // that is too old is refused once; one from a view too new would be refused for ever.
+            // A list replaces the cache even where it is older, as after a restore of etcd. A patch
+            // from a version that is too old is refused only until the watch catches up, but one
+            // from a version that is too new would always be refused.
             WatchUpdate::Replace(listed) => {
                 let mut earlier = std::mem::take(&mut *views);
                 for (key, view) in listed {
@@ -121,10 +126,12 @@ impl NodeCache {
         changes
     }
 
-    /// Takes the reply to a patch, unless the watch has brought something later, a deletion too.
-    pub fn advance(&self, name: &str, mut view: NodeView) -> Arc<NodeView> {
+    /// Caches the Node that a patch returned, unless the watch has already brought a later version
+    /// or a deletion. Either way, returns that Node.
+    pub fn apply_patch_reply(&self, name: &str, mut view: NodeView) -> Arc<NodeView> {
         let mut views = self.views.write();
-        (self.nfd_master_activity.lock().strip).take_if(|write| write.version == view.version);
+        (self.nfd_master_activity.lock().last_removal)
+            .take_if(|write| write.version == view.version);
         let Some(cached) = views
             .get_mut(name)
             .filter(|cached| cached.is_older_than(&view))
@@ -141,37 +148,37 @@ impl NodeCache {
             return NodeChange::Added;
         };
         after.disowned = self.tracking.disowned(before, after);
-        self.look_for_rival(name, before, after);
+        self.detect_nfd_master(name, before, after);
         if after.differs_from(before) {
             NodeChange::Changed
         } else {
-            NodeChange::Touched
+            NodeChange::VersionOnly
         }
     }
 
-    fn look_for_rival(&self, name: &str, before: &NodeView, after: &NodeView) {
+    fn detect_nfd_master(&self, name: &str, before: &NodeView, after: &NodeView) {
         let owned = |view, kind| self.tracking.owned(view, kind);
-        let write = || Write {
+        let write = || ObservedWrite {
             node: name.into(),
             seen: Instant::now(),
             version: after.version.clone(),
         };
-        // An NFD of another instance has items of its own, and is no rival.
+        // An NFD with another `--instance` owns other keys, so only a change to our keys counts.
         let differs = |kind| owned(before, kind) != owned(after, kind);
         if after.nfd_wrote > before.nfd_wrote && ItemKind::ALL.into_iter().any(differs) {
-            self.nfd_master_activity.lock().named = Some(write());
+            self.nfd_master_activity.lock().last_change = Some(write());
         } else if before.is_older_than(after)
             && self.tracking.lists_labels(before)
             && !self.tracking.lists_labels(after)
             && (owned(before, ItemKind::Label).iter())
                 .all(|(key, _)| !after.labels.contains_key(key))
         {
-            self.nfd_master_activity.lock().strip = Some(write());
+            self.nfd_master_activity.lock().last_removal = Some(write());
         }
     }
 }
 
-/// The Node as the API server has it now. The master's role may list Nodes, but not get one.
+/// Reads the Node from the API server. This is a list, since the master's role may not get a Node.
 pub async fn find_node(client: &Client, name: &str) -> Result<Option<NodeView>, CallError> {
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
     let mut listed = cluster::call(Api::<NodeObject>::all(client.clone()).list(&named)).await?;
@@ -206,10 +213,10 @@ mod tests {
         };
         let version = || nodes.get("n").map(|view| view.version.clone());
         assert_eq!(watch(9), Some(NodeChange::Added));
-        nodes.advance("n", view(11));
+        nodes.apply_patch_reply("n", view(11));
         assert_eq!(watch(10), None);
-        assert_eq!(watch(12), Some(NodeChange::Touched));
-        nodes.advance("n", view(11));
+        assert_eq!(watch(12), Some(NodeChange::VersionOnly));
+        nodes.apply_patch_reply("n", view(11));
         assert_eq!(version().as_deref(), Some("12"));
 
         nodes.apply(WatchUpdate::Replace(vec![(key(), view(3))]));
@@ -218,7 +225,7 @@ mod tests {
             nodes.apply(WatchUpdate::Replace(Vec::new())),
             [("n".into(), NodeChange::Deleted)]
         );
-        nodes.advance("n", view(13));
+        nodes.apply_patch_reply("n", view(13));
         assert_eq!(version(), None);
     }
 }

@@ -24,18 +24,19 @@ use crate::{
     text,
 };
 
-/// Why an object cannot be decoded, which takes a CRD that is laxer than ours.
+/// Why an object cannot be decoded. That happens only if the installed CRD is laxer than ours.
 fn decoding_error<K>(object: &DeserializeGuard<K>) -> Option<String> {
     let invalid = object.0.as_ref().err()?;
     Some(text::showable(&invalid.error, 600))
 }
 
-/// An object's generation does not change when a mended CRD stops pruning one of its fields.
+/// Identifies a spec by its content. The generation would not do: it stays the same when a
+/// corrected CRD stops pruning one of the object's fields.
 fn digest(spec: &impl serde::Serialize) -> Digest {
     sets::digest(&serde_json::to_vec(spec).unwrap_or_default())
 }
 
-fn named(key: &ObjectKey) -> ObjectMeta {
+fn metadata_of(key: &ObjectKey) -> ObjectMeta {
     ObjectMeta {
         name: Some(key.name.clone()),
         namespace: Some(key.namespace.clone()),
@@ -46,7 +47,8 @@ fn named(key: &ObjectKey) -> ObjectMeta {
 /// Who has written a NodeFeature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FeatureAuthor {
-    /// It is named as its node, and is signed as NFD's worker's or is in the master's namespace.
+    /// NFD's worker. Its object is named after the node, and either has the worker's version
+    /// annotation or is in the master's namespace.
     NfdWorker,
     /// `nodemark admin hand-back`, for NFD's master.
     HandBack,
@@ -62,7 +64,7 @@ pub struct FeatureRow {
     pub is_terminating: bool,
     pub created: Option<Timestamp>,
     pub node: Option<String>,
-    pub publisher: FeatureAuthor,
+    pub author: FeatureAuthor,
     pub features: Features,
     pub labels: Packed,
     /// Why it cannot be decoded, if it cannot.
@@ -79,17 +81,18 @@ impl RetainedRow for FeatureRow {
     const KIND: &str = "NodeFeature";
     const CRD: &str = "nodefeatures.nfd.k8s-sigs.io";
 
-    /// When an NFD worker's object goes, its node turns silent, which loses nothing.
+    /// Only third parties' objects are retained. When an NFD worker's object is deleted, its node
+    /// turns silent, and so keeps its labels anyway.
     fn retained_uid(&self) -> Option<&str> {
-        (self.publisher == FeatureAuthor::ThirdParty && self.node.is_some())
+        (self.author == FeatureAuthor::ThirdParty && self.node.is_some())
             .then(|| self.subject.uid())
     }
 
-    fn unread(key: &ObjectKey, _: String) -> Self {
-        Self::without_spec(&named(key), "")
+    fn placeholder(key: &ObjectKey, _: String) -> Self {
+        Self::without_spec(&metadata_of(key), "")
     }
 
-    fn unread_scope() -> Option<HoldScope> {
+    fn placeholder_scope() -> Option<HoldScope> {
         Some(HoldScope::any_output(
             Input::NodeFeature(String::new()),
             Rank::MAX,
@@ -98,7 +101,7 @@ impl RetainedRow for FeatureRow {
 }
 
 impl FeatureRow {
-    /// `namespace` is the master's.
+    /// `namespace` is the one that the master runs in.
     pub fn new(object: DeserializeGuard<NodeFeature>, namespace: &str, sets: &SetPool) -> Self {
         let mut row = Self::without_spec(object.meta(), namespace);
         row.error = decoding_error(&object);
@@ -112,7 +115,7 @@ impl FeatureRow {
     fn without_spec(metadata: &ObjectMeta, namespace: &str) -> Self {
         let label = |key| metadata.labels.as_ref()?.get(key);
         let node = label(NODE_NAME_LABEL).cloned();
-        let is_signed = (metadata.annotations.as_ref())
+        let has_worker_version = (metadata.annotations.as_ref())
             .is_some_and(|annotations| annotations.contains_key(WORKER_VERSION_ANNOTATION));
         let is_local = metadata.namespace.as_deref() == Some(namespace);
         Self {
@@ -120,9 +123,9 @@ impl FeatureRow {
             version: metadata.resource_version.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),
             created: metadata.creation_timestamp.as_ref().map(|time| time.0),
-            publisher: if label(HAND_BACK_LABEL).is_some() {
+            author: if label(HAND_BACK_LABEL).is_some() {
                 FeatureAuthor::HandBack
-            } else if node == metadata.name && (is_signed || is_local) {
+            } else if node == metadata.name && (has_worker_version || is_local) {
                 FeatureAuthor::NfdWorker
             } else {
                 FeatureAuthor::ThirdParty
@@ -134,8 +137,9 @@ impl FeatureRow {
         }
     }
 
+    /// The input that this object's labels and features are attributed to.
     pub fn input(&self) -> Input {
-        match self.publisher {
+        match self.author {
             FeatureAuthor::NfdWorker => Input::Worker,
             _ => Input::NodeFeature(self.subject.key.to_string()),
         }
@@ -170,15 +174,15 @@ impl RetainedRow for RuleRow {
         Some(self.subject.uid())
     }
 
-    fn unread(key: &ObjectKey, why: String) -> Self {
-        Self::of(RuleSet::missing(&key.name, why))
+    fn placeholder(key: &ObjectKey, why: String) -> Self {
+        Self::from_rules(RuleSet::missing(&key.name, why))
     }
 
     fn output_history(&self) -> OutputHistory {
         self.rules.history()
     }
 
-    fn after(&self, history: &OutputHistory) -> Option<Self> {
+    fn with_history(&self, history: &OutputHistory) -> Option<Self> {
         Some(Self {
             rules: self.rules.clone().after(history),
             ..self.clone()
@@ -201,10 +205,10 @@ impl RuleRow {
         }
     }
 
-    /// A row that stands for no object in the cluster.
-    pub fn of(rules: RuleSet) -> Self {
+    /// A row for rules that are not an object in the cluster, such as those of a plan.
+    pub fn from_rules(rules: RuleSet) -> Self {
         Self {
-            subject: EventSubject::of::<NodeFeatureRule>(&named(&rules.name().into())),
+            subject: EventSubject::of::<NodeFeatureRule>(&metadata_of(&rules.name().into())),
             rules,
             error: None,
             digest: Digest::default(),

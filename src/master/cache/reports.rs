@@ -20,19 +20,19 @@ use crate::{api::v1::GpuList, features::FeatureSet, rules::node::NodeView, text}
 /// many, a node's oldest stream is ended.
 const MAX_STREAMS: usize = 4;
 
-/// Later streams have higher numbers.
+/// Identifies a worker's stream. Later streams have higher numbers.
 pub type StreamId = u64;
 
-/// Which Node object, and which boot of a machine, a stream speaks for.
+/// The Node object, and the boot of the machine, that a stream may report for.
 #[derive(Clone, Debug, Default)]
 pub struct NodeIdentity {
-    /// That of the Node when the stream's token was reviewed, and the one in the token.
+    /// The UID that the Node had when the stream's token was reviewed, and the UID in the token.
     pub node_uids: Vec<String>,
     pub boot_id: Option<String>,
 }
 
 impl NodeIdentity {
-    /// The error says why the stream does not speak for `node`.
+    /// Checks that the stream may report for `node`. The error says why not.
     pub fn check(&self, node: &NodeView) -> Result<(), String> {
         match (&self.boot_id, &node.boot_id) {
             (Some(ours), Some(theirs)) if ours != theirs => Err(format!(
@@ -41,7 +41,7 @@ impl NodeIdentity {
                 text::showable(theirs, 64)
             )),
             _ if !self.node_uids.contains(&node.uid) => {
-                Err("the Node has been made anew, so the worker must log in again".into())
+                Err("the Node has been recreated, so the worker must log in again".into())
             }
             _ => Ok(()),
         }
@@ -54,21 +54,21 @@ pub struct WorkerState {
     pub connected: bool,
     pub report: Option<Arc<StoredReport>>,
     pub reported_at: Option<Timestamp>,
-    /// Why its newest report was not taken.
+    /// Why the worker's newest report was refused, if it was.
     pub refusal: Option<String>,
-    /// An admin has said that it is gone for good, and the Node does not show that yet.
+    /// An admin has run `forget` for this worker, and the Node does not show that yet.
     pub forgotten: bool,
     pub devices: Devices,
-    /// Its text is escaped.
+    /// The GPUs that the worker lists, with all text escaped.
     pub gpus: Option<Arc<GpuList>>,
     pub topology: ReportedTopology,
-    /// Of the stream that spoke last.
+    /// The identity of the stream that sent the last accepted message.
     identity: Option<Arc<NodeIdentity>>,
 }
 
 impl WorkerState {
-    /// Drops all that was said for an earlier Node of the name, or by another boot.
-    fn drop_unless_for(&mut self, node: &NodeView) {
+    /// Discards everything that was reported for an earlier Node of this name, or by another boot.
+    fn discard_if_outdated(&mut self, node: &NodeView) {
         if (self.identity.as_ref()).is_some_and(|identity| identity.check(node).is_err()) {
             *self = Self {
                 connected: self.connected,
@@ -78,28 +78,31 @@ impl WorkerState {
     }
 }
 
-struct Stream {
+struct WorkerStream {
     id: StreamId,
     identity: Arc<NodeIdentity>,
-    /// Tells the stream of changes to the Node, and ends it when dropped.
+    /// Notifies the stream of changes to the Node. Dropping it ends the stream.
     node_changed: watch::Sender<()>,
 }
 
+/// One node's worker and its open streams.
 #[derive(Default)]
-struct Record {
+struct WorkerRecord {
     worker: WorkerState,
     /// Oldest first.
-    streams: Vec<Stream>,
+    streams: Vec<WorkerStream>,
+    /// The stream that sent the last accepted report.
     reported_by: StreamId,
     /// Keeps an upload in the pool until the report that names it comes.
     uploaded: Vec<Arc<FeatureSet>>,
-    /// The Node was seen to go, so if there is none now, it is not just that the watch lags.
+    /// The watch showed the Node's deletion. So if the cache has no such Node, the reason is not
+    /// that the watch lags.
     node_was_deleted: bool,
 }
 
-impl Record {
-    /// Lets `stream` speak, unless a newer one has.
-    fn admit(&mut self, stream: StreamId) -> Result<(), Superseded> {
+impl WorkerRecord {
+    /// Makes `stream` the source of the worker's state, unless a newer open stream has reported.
+    fn switch_to_stream(&mut self, stream: StreamId) -> Result<(), Superseded> {
         let find = |id| self.streams.iter().find(|stream| stream.id == id);
         if self.reported_by > stream && find(self.reported_by).is_some() {
             return Err(Superseded);
@@ -115,22 +118,23 @@ pub struct Superseded;
 
 /// The node's worker has a stream open.
 #[derive(Debug)]
-pub struct Connected;
+pub struct WorkerConnected;
 
-/// A report is held until its stream and its Node are both gone, or the Node is another.
+/// The workers' reports, by node. A report is kept until both its stream and its Node are gone, or
+/// until the Node is replaced by another of the same name.
 #[derive(Default)]
 pub struct Reports {
-    records: DashMap<String, Record>,
+    records: DashMap<String, WorkerRecord>,
     streams_opened: AtomicU64,
 }
 
 impl Reports {
-    /// `node` is the Node of this name, if there is one.
+    /// The state of the worker of `name`. `node` is the cached Node of that name, if there is one.
     pub(super) fn worker(&self, name: &str, node: Option<&NodeView>) -> WorkerState {
         let mut worker = (self.records.get(name).map(|it| it.worker.clone())).unwrap_or_default();
         // The cache has a new Node a moment before `node_changed` is called.
         if let Some(node) = node {
-            worker.drop_unless_for(node);
+            worker.discard_if_outdated(node);
         }
         worker
     }
@@ -142,7 +146,8 @@ impl Reports {
             .collect()
     }
 
-    /// The receiver wakes when the Node may have changed, and ends when the stream must.
+    /// Registers a new stream. The receiver wakes when the Node may have changed, and is closed
+    /// when the stream must end.
     pub fn open(&self, node: &str, identity: Arc<NodeIdentity>) -> (StreamId, watch::Receiver<()>) {
         let mut record = self.records.entry(node.into()).or_default();
         let id = self.streams_opened.fetch_add(1, Ordering::Relaxed) + 1;
@@ -150,7 +155,7 @@ impl Reports {
         if record.streams.len() == MAX_STREAMS {
             record.streams.remove(0);
         }
-        record.streams.push(Stream {
+        record.streams.push(WorkerStream {
             id,
             identity,
             node_changed,
@@ -159,11 +164,13 @@ impl Reports {
         (id, ended)
     }
 
+    /// Unregisters a stream. The worker's last report is kept, unless the Node is gone too.
     pub fn close(&self, node: &str, stream: StreamId, node_exists: bool) {
         self.records.remove_if_mut(node, |_, record| {
-            // Older streams were overruled by this one. Ended, they come back and report again.
-            let spoke_last = stream == record.reported_by;
-            (record.streams).retain(|it| it.id > stream || (it.id < stream && !spoke_last));
+            // If this stream reported last, the reports of older streams were ignored. Ending those
+            // streams makes their workers reconnect and report again.
+            let reported_last = stream == record.reported_by;
+            (record.streams).retain(|it| it.id > stream || (it.id < stream && !reported_last));
             record.worker.connected = !record.streams.is_empty();
             if record.worker.connected {
                 return false;
@@ -173,7 +180,7 @@ impl Reports {
         });
     }
 
-    /// Returns false if the node has no stream.
+    /// Keeps uploaded `sets` alive until the next report. Returns false if the node has no stream.
     pub fn hold_upload(&self, node: &str, sets: Vec<Arc<FeatureSet>>) -> bool {
         let record = self
             .records
@@ -182,7 +189,7 @@ impl Reports {
         record.map(|mut record| record.uploaded = sets).is_some()
     }
 
-    /// Returns whether the node's labels may have changed.
+    /// Stores `report`. Returns whether the node's labels may have changed.
     pub fn accept(
         &self,
         node: &str,
@@ -190,7 +197,7 @@ impl Reports {
         report: StoredReport,
     ) -> Result<bool, Superseded> {
         let mut record = self.records.get_mut(node).ok_or(Superseded)?;
-        record.admit(stream)?;
+        record.switch_to_stream(stream)?;
         let held = record.worker.report.as_ref();
         let changed = held.is_none_or(|held| !held.has_same_effect(&report));
         record.worker = WorkerState {
@@ -206,7 +213,7 @@ impl Reports {
         Ok(changed)
     }
 
-    /// Takes what a stream says beside its reports.
+    /// Applies a message of `stream` that is not a report, such as its topology or its GPUs.
     pub fn edit<T>(
         &self,
         node: &str,
@@ -214,21 +221,21 @@ impl Reports {
         edit: impl FnOnce(&mut WorkerState) -> T,
     ) -> Result<T, Superseded> {
         let mut record = self.records.get_mut(node).ok_or(Superseded)?;
-        record.admit(stream)?;
+        record.switch_to_stream(stream)?;
         Ok(edit(&mut record.worker))
     }
 
-    /// Notes why a worker is not listened to. Returns whether that reason is new.
+    /// Records why a worker's report was refused. Returns whether that reason is new.
     pub fn refuse(&self, node: &str, reason: &str) -> bool {
         let mut record = self.records.entry(node.into()).or_default();
         record.worker.refusal.replace(reason.into()).as_deref() != Some(reason)
     }
 
-    /// Drops what the worker has said, and counts it as gone for good from the Node of this UID.
-    pub fn forget(&self, node: &str, uid: Option<&str>) -> Result<(), Connected> {
+    /// Discards the worker's state, and marks it as permanently gone from the Node with this UID.
+    pub fn forget(&self, node: &str, uid: Option<&str>) -> Result<(), WorkerConnected> {
         let mut record = self.records.entry(node.into()).or_default();
         if record.worker.connected {
-            return Err(Connected);
+            return Err(WorkerConnected);
         }
         record.worker = WorkerState::default();
         record.worker.forgotten = true;
@@ -240,18 +247,18 @@ impl Reports {
         Ok(())
     }
 
-    /// The Node now shows that its worker is forgotten.
+    /// Clears the `forgotten` mark, once the Node has been updated to show it.
     pub fn finish_forgetting(&self, node: &str) {
         if let Some(mut record) = self.records.get_mut(node) {
             record.worker.forgotten = false;
         }
     }
 
-    /// Has the node's streams look at `node`, and at their settings, again.
+    /// Makes the node's streams check their identity against `node`, and reread their settings.
     pub fn node_changed(&self, name: &str, node: Option<&NodeView>) {
         if let Some(mut record) = self.records.get_mut(name) {
             if let Some(node) = node {
-                record.worker.drop_unless_for(node);
+                record.worker.discard_if_outdated(node);
             }
             for stream in &record.streams {
                 stream.node_changed.send_replace(());
@@ -259,7 +266,8 @@ impl Reports {
         }
     }
 
-    pub fn node_gone(&self, node: &str) {
+    /// Drops the node's report. If its worker is still connected, that happens when it disconnects.
+    pub fn node_deleted(&self, node: &str) {
         self.records.remove_if_mut(node, |_, record| {
             record.node_was_deleted = true;
             !record.worker.connected

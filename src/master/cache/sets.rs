@@ -1,4 +1,4 @@
-//! Feature sets by digest, so that one which thousands of nodes have is held once.
+//! Feature sets by digest, so that a set which thousands of nodes have is in memory once.
 
 use std::sync::{Arc, Weak};
 
@@ -9,7 +9,7 @@ use crate::{
     features::{FeatureSet, Features, SetState},
 };
 
-/// A set, and what it counts for against the limits of a report.
+/// A set, with the sizes that count against the limits of a report.
 #[derive(Clone, Debug)]
 pub struct SizedSet<Set = Arc<FeatureSet>> {
     pub set: Set,
@@ -25,7 +25,7 @@ pub enum UploadError {
     TooManyElements,
 }
 
-/// A set stays here for as long as someone else holds it.
+/// Shares equal sets. It holds them weakly, so a set stays only while a report or a row uses it.
 #[derive(Default)]
 pub struct SetPool(DashMap<Digest, SizedSet<Weak<FeatureSet>>>);
 
@@ -39,8 +39,8 @@ impl SetPool {
         })
     }
 
-    /// Takes in encoded sets. The digests are computed here, so no worker can plant a set under the
-    /// digest of another.
+    /// Decodes and adds uploaded sets. The digests are computed here, so no worker can store its
+    /// own content under the digest of another set.
     pub fn insert(&self, encoded: &[Vec<u8>]) -> Result<Vec<Arc<FeatureSet>>, UploadError> {
         let mut total = 0;
         let insert = |encoded: &Vec<u8>| {
@@ -66,11 +66,11 @@ impl SetPool {
         encoded.iter().map(insert).collect()
     }
 
-    /// `features`, with each set swapped for an equal one that is held already.
+    /// Returns `features`, with each set replaced by the pool's copy of it.
     pub fn intern(&self, features: &Features) -> Features {
-        let intern = |reading: &SetState| {
-            let SetState::Found(set) = reading else {
-                return reading.clone();
+        let intern = |state: &SetState| {
+            let SetState::Found(set) = state else {
+                return state.clone();
             };
             let encoded = sets::encode(set);
             let elements = sets::count_elements(&encoded).unwrap_or(usize::MAX);
@@ -83,7 +83,7 @@ impl SetPool {
         };
         features
             .iter()
-            .map(|(name, reading)| (name.to_owned(), intern(reading)))
+            .map(|(name, state)| (name.to_owned(), intern(state)))
             .collect()
     }
 
@@ -107,7 +107,7 @@ impl SetPool {
         })
     }
 
-    /// Forgets the digests of sets that nobody holds.
+    /// Removes the entries of sets that are no longer in use.
     pub fn sweep(&self) {
         self.0.retain(|_, known| known.set.strong_count() > 0);
     }

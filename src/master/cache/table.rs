@@ -9,48 +9,49 @@ use parking_lot::RwLock;
 
 use crate::master::key::ObjectKey;
 
-/// What a watch brings.
+/// One update from a watch.
 pub enum WatchUpdate<V> {
     Put(ObjectKey, V),
     Delete(ObjectKey),
-    /// A whole list.
+    /// The result of a list, which replaces all objects.
     Replace(Vec<(ObjectKey, V)>),
-    /// The kind cannot be listed, for this reason. That says nothing of any object.
+    /// The kind cannot be listed, for this reason. That does not show that any object is gone.
     Unlisted(String),
 }
 
-/// A cached object. Two are equal if nothing that we use differs.
+/// A cached object. Two rows are equal if they differ in nothing that the master uses.
 pub trait Row: PartialEq {
-    /// The node that it is about, if it is about one.
+    /// The node that the object describes, if any. The table indexes its rows by this.
     fn node(&self) -> Option<&str> {
         None
     }
 }
 
 /// One row that was added, changed or removed.
-pub struct Edit<V> {
+pub struct RowChange<V> {
     pub key: ObjectKey,
     pub before: Option<Arc<V>>,
     pub after: Option<Arc<V>>,
 }
 
-pub struct Table<V>(RwLock<Rows<V>>);
+/// The rows of one kind of object, by key and by node.
+pub struct ObjectTable<V>(RwLock<TableRows<V>>);
 
-struct Rows<V> {
+struct TableRows<V> {
     by_key: BTreeMap<ObjectKey, Arc<V>>,
     by_node: BTreeSet<(String, ObjectKey)>,
 }
 
-impl<V> Default for Table<V> {
+impl<V> Default for ObjectTable<V> {
     fn default() -> Self {
-        Self(RwLock::new(Rows {
+        Self(RwLock::new(TableRows {
             by_key: BTreeMap::new(),
             by_node: BTreeSet::new(),
         }))
     }
 }
 
-impl<V: Row> Table<V> {
+impl<V: Row> ObjectTable<V> {
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<V>> {
         self.0.read().by_key.get(key).cloned()
     }
@@ -63,7 +64,8 @@ impl<V: Row> Table<V> {
         self.0.read().by_key.values().cloned().collect()
     }
 
-    pub fn about(&self, node: &str) -> Vec<(ObjectKey, Arc<V>)> {
+    /// The rows whose [`Row::node`] is `node`.
+    pub fn for_node(&self, node: &str) -> Vec<(ObjectKey, Arc<V>)> {
         let rows = self.0.read();
         let from = rows
             .by_node
@@ -73,8 +75,8 @@ impl<V: Row> Table<V> {
             .collect()
     }
 
-    /// Readers see all of a change or none.
-    pub fn apply(&self, change: WatchUpdate<V>) -> Vec<Edit<V>> {
+    /// Applies `change` atomically, and returns the rows that it changed.
+    pub fn apply(&self, change: WatchUpdate<V>) -> Vec<RowChange<V>> {
         let mut rows = self.0.write();
         let wanted: BTreeMap<_, _> = match change {
             WatchUpdate::Put(key, row) => [(key, Some(row))].into(),
@@ -93,16 +95,16 @@ impl<V: Row> Table<V> {
             .collect()
     }
 
-    /// Sets or removes these rows, as one change.
-    pub fn edit(&self, wanted: Vec<(ObjectKey, Option<V>)>) -> Vec<Edit<V>> {
+    /// Sets these rows atomically. `None` removes a row.
+    pub fn edit(&self, wanted: Vec<(ObjectKey, Option<V>)>) -> Vec<RowChange<V>> {
         let mut rows = self.0.write();
         let set = |(key, row)| rows.set(key, row);
         wanted.into_iter().filter_map(set).collect()
     }
 }
 
-impl<V: Row> Rows<V> {
-    fn set(&mut self, key: ObjectKey, row: Option<V>) -> Option<Edit<V>> {
+impl<V: Row> TableRows<V> {
+    fn set(&mut self, key: ObjectKey, row: Option<V>) -> Option<RowChange<V>> {
         if self.by_key.get(&key).map(Arc::as_ref) == row.as_ref() {
             return None;
         }
@@ -116,6 +118,6 @@ impl<V: Row> Rows<V> {
                 .extend(row.node().map(|node| (node.into(), key.clone())));
             self.by_key.insert(key.clone(), row.clone());
         }
-        Some(Edit { key, before, after })
+        Some(RowChange { key, before, after })
     }
 }

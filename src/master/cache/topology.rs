@@ -1,4 +1,4 @@
-//! What a worker has said of its node's topology, and the objects that are published.
+//! The topology that each worker has reported, and the NodeResourceTopology objects in the cluster.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::api::{
     v1::{self, topology_report::State},
 };
 
-/// On each object that nodemark has written. Its value tells installations apart.
+/// The annotation on each object that nodemark has written. Its value tells installations apart.
 pub const PUBLISHER: &str = "nodemark.io/publisher";
 
 /// The value of [`PUBLISHER`] for an `--instance`.
@@ -21,6 +21,7 @@ pub fn publisher(instance: Option<&str>) -> &str {
     instance.unwrap_or("nodemark")
 }
 
+/// What one worker has reported of its node's topology.
 #[derive(Clone, Debug, Default)]
 pub struct ReportedTopology {
     pub desired: DesiredTopology,
@@ -28,7 +29,8 @@ pub struct ReportedTopology {
 }
 
 impl ReportedTopology {
-    /// Returns why the topology was not taken, if it was not.
+    /// Applies `report`. An invalid topology is refused with the returned error, and the last valid
+    /// one stays.
     pub fn update(&mut self, report: v1::TopologyReport) -> Option<InvalidTopology> {
         let mut refusal = None;
         match report.state {
@@ -68,7 +70,7 @@ fn digest(content: &Content) -> Digest {
 #[derive(Debug, PartialEq)]
 pub struct CheckedTopology {
     encoded: Box<[u8]>,
-    /// Of the object's content.
+    /// The digest of the content that its NodeResourceTopology should have.
     pub digest: Digest,
 }
 
@@ -85,41 +87,41 @@ impl CheckedTopology {
     }
 }
 
-/// What should become of a node's object.
+/// What a node's NodeResourceTopology should be.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum DesiredTopology {
-    /// Nothing has been heard, so it stays as it is.
+    /// The worker has not reported a topology, so the object stays as it is.
     #[default]
     Unknown,
     Publish(Arc<CheckedTopology>),
-    /// Nobody keeps it true any more.
+    /// No worker keeps the object up to date any more, so it should be deleted.
     Withdraw,
 }
 
-/// An object in the cluster, less its content.
+/// A NodeResourceTopology in the cluster, with only a digest of its content.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Published {
+pub struct PublishedTopology {
     pub version: String,
     pub created: Option<Timestamp>,
     /// It is deleted, and waits for someone's finalizer.
     pub is_terminating: bool,
     pub publisher: Option<String>,
     /// The UID of its owner, if it has just one.
-    pub owner: Option<String>,
-    /// `None` if it cannot be decoded.
+    pub owner_uid: Option<String>,
+    /// The digest of its content; `None` if that cannot be decoded.
     pub digest: Option<Digest>,
 }
 
-impl Row for Published {}
+impl Row for PublishedTopology {}
 
-impl Published {
+impl PublishedTopology {
     pub fn new(object: &DeserializeGuard<NodeResourceTopology>) -> Self {
         Self {
             version: object.resource_version().unwrap_or_default(),
             created: object.creation_timestamp().map(|time| time.0),
             is_terminating: object.meta().deletion_timestamp.is_some(),
             publisher: object.annotations().get(PUBLISHER).cloned(),
-            owner: match object.owner_references() {
+            owner_uid: match object.owner_references() {
                 [only] => Some(only.uid.clone()),
                 _ => None,
             },
@@ -127,10 +129,11 @@ impl Published {
         }
     }
 
-    /// Any publisher will do, or two installations would overwrite each other for ever.
-    pub fn shows(&self, topology: &CheckedTopology, node_uid: &str) -> bool {
+    /// Whether the object already has `topology` and belongs to this Node. Any installation may be
+    /// its publisher, or two of them would keep overwriting each other.
+    pub fn is_up_to_date(&self, topology: &CheckedTopology, node_uid: &str) -> bool {
         self.digest == Some(topology.digest)
-            && self.owner.as_deref() == Some(node_uid)
+            && self.owner_uid.as_deref() == Some(node_uid)
             && self.publisher.is_some()
     }
 }

@@ -1,4 +1,4 @@
-//! Follows one kind of object in the cluster, for ever.
+//! Lists and watches each kind of object, and tracks whether those watches are loaded and working.
 
 use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
@@ -39,8 +39,8 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
 {
 }
 
-/// When the master goes on without a list of a kind. The kind then counts as loaded, and its cache
-/// gets a [`WatchUpdate::Unlisted`].
+/// Which failures to list a kind the master tolerates. After one, the kind counts as loaded, and
+/// its cache gets a [`WatchUpdate::Unlisted`].
 #[derive(Clone, Copy)]
 pub enum Optional {
     No,
@@ -63,80 +63,84 @@ impl Optional {
     }
 }
 
+/// The status of one kind's watch.
 #[derive(Clone, Default, PartialEq)]
-struct Progress {
+struct WatchStatus {
     loaded: bool,
     /// Its list began before the last call of [`Watches::relist`].
     outdated: bool,
-    trouble: Option<String>,
+    /// Why the watch last failed. The next successful list clears it.
+    error: Option<String>,
 }
 
-impl Progress {
+impl WatchStatus {
     fn is_current(&self) -> bool {
         self.loaded && !self.outdated
     }
 }
 
-/// How every watch is doing, by kind.
+/// The status of a group of watches, by kind.
 #[derive(Clone, Default)]
 pub struct Watches {
-    progress: watch::Sender<BTreeMap<String, Progress>>,
+    statuses: watch::Sender<BTreeMap<String, WatchStatus>>,
     /// Counts the calls of [`Self::relist`].
-    round: watch::Sender<u64>,
+    generation: watch::Sender<u64>,
 }
 
 impl Watches {
     /// The kinds that have not been listed whole yet.
     pub fn loading(&self) -> Vec<String> {
-        let all = self.progress.borrow();
+        let all = self.statuses.borrow();
         all.iter()
-            .filter(|(_, progress)| !progress.loaded)
+            .filter(|(_, status)| !status.loaded)
             .map(|(kind, _)| kind.clone())
             .collect()
     }
 
-    /// For a probe, or an admin who asks too early.
+    /// Says which kinds are still loading, if any, for the readiness probe and for admins.
     pub fn why_not_loaded(&self) -> Option<String> {
         let loading = self.loading();
         (!loading.is_empty()).then(|| format!("the master is still loading {}", loading.join(", ")))
     }
 
+    /// Returns when every kind has been listed once.
     pub async fn loaded(&self) {
-        self.until_all(|progress| progress.loaded).await;
+        self.until_all(|status| status.loaded).await;
     }
 
-    /// Has every watch start over with a list, but that of Nodes: a write from a stale Node is refused
-    /// anyway, and they are the dearest to list.
+    /// Makes every watch start over with a list, except that of Nodes. A write from a stale Node is
+    /// refused anyway, and Nodes are the most expensive kind to list.
     pub fn relist(&self) {
-        self.progress.send_modify(|all| {
-            for (kind, progress) in all {
-                progress.outdated = kind != NODES;
+        self.statuses.send_modify(|all| {
+            for (kind, status) in all {
+                status.outdated = kind != NODES;
             }
-            self.round.send_modify(|round| *round += 1);
+            self.generation.send_modify(|generation| *generation += 1);
         });
     }
 
     /// Returns when the caches are at least as new as the last call of [`Self::relist`].
     pub async fn listed_anew(&self) {
-        self.until_all(Progress::is_current).await;
+        self.until_all(WatchStatus::is_current).await;
     }
 
-    async fn until_all(&self, holds: impl Fn(&Progress) -> bool) {
-        let mut progress = self.progress.subscribe();
+    async fn until_all(&self, condition: impl Fn(&WatchStatus) -> bool) {
+        let mut statuses = self.statuses.subscribe();
         // The sender is ours, so the wait cannot fail.
-        let _ = progress.wait_for(|all| all.values().all(&holds)).await;
+        let _ = statuses.wait_for(|all| all.values().all(&condition)).await;
     }
 
-    pub fn troubles(&self) -> Vec<String> {
-        self.progress
+    /// The error of each watch that is failing.
+    pub fn errors(&self) -> Vec<String> {
+        self.statuses
             .borrow()
             .values()
-            .filter_map(|progress| progress.trouble.clone())
+            .filter_map(|status| status.error.clone())
             .collect()
     }
 
-    /// Passes every change to `apply`. A list arrives as one change, once it is whole. The kind
-    /// counts as loading from this call on.
+    /// Watches `K`, and passes every change to `apply`. A list arrives as one change, once it is
+    /// complete. The kind counts as loading from this call on, even before the future is polled.
     pub fn follow<K, V, Convert, Apply>(
         &self,
         client: Client,
@@ -149,41 +153,43 @@ impl Watches {
         Convert: Fn(K) -> V,
         Apply: Fn(WatchUpdate<V>),
     {
-        let mut follower = Follower {
+        let mut task = WatchTask {
             watches: self.clone(),
             kind: K::plural(&()).into(),
             optional,
-            round: 0,
+            generation: 0,
             retries: Retries::new(Backoff::RECONNECT),
             last_failure: Instant::now(),
         };
-        follower.note(|_| {});
+        task.update_status(|_| {});
         async move {
-            let mut rounds = follower.watches.round.subscribe();
-            let relists = follower.kind != NODES;
+            let mut generations = task.watches.generation.subscribe();
+            let relists = task.kind != NODES;
             loop {
-                follower.round = *rounds.borrow_and_update();
+                task.generation = *generations.borrow_and_update();
                 tokio::select! {
-                    _ = rounds.changed(), if relists => {}
-                    () = follower.run(Api::all(client.clone()), &convert, &apply) => {}
+                    _ = generations.changed(), if relists => {}
+                    () = task.run(Api::all(client.clone()), &convert, &apply) => {}
                 }
             }
         }
     }
 }
 
-struct Follower {
+/// Runs the watch of one kind.
+struct WatchTask {
     watches: Watches,
     kind: String,
     optional: Optional,
-    /// In which its list began.
-    round: u64,
+    /// The value of [`Watches::generation`] when the current list began.
+    generation: u64,
     retries: Retries,
     last_failure: Instant,
 }
 
-impl Follower {
-    /// Returns when it is best to start over with a list.
+impl WatchTask {
+    /// Lists and then watches. Returns after a failure and its backoff, for the caller to start
+    /// over.
     async fn run<K: Watched, V>(
         &mut self,
         api: Api<K>,
@@ -211,22 +217,23 @@ impl Follower {
                 Ok(Event::Init) => listing = Some(Vec::new()),
                 Ok(Event::InitApply(object)) => listing.get_or_insert_default().push(row(object)),
                 Ok(Event::InitDone) => {
-                    self.clear_trouble();
+                    self.clear_error();
                     apply(WatchUpdate::Replace(listing.take().unwrap_or_default()));
-                    self.note_listed();
+                    self.mark_listed();
                 }
                 Ok(Event::Apply(object)) => {
                     let (key, row) = row(object);
                     apply(WatchUpdate::Put(key, row));
                 }
                 Ok(Event::Delete(object)) => apply(WatchUpdate::Delete(object.meta().into())),
-                // Its version has expired, and the watcher lists again by itself.
+                // The watch's `resourceVersion` has expired, and the watcher lists again by itself.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                 // A connection broke, and the watcher goes on from where it was.
                 Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_))) => {
                     tokio::time::sleep(Backoff::RECONNECT.delay(0)).await;
                 }
-                // Only a new list shows that the trouble is over: a watch that works may say nothing.
+                // Start over with a list, since only that shows that the error is over: a working
+                // watch may send nothing.
                 Err(error) => return self.fail(call_error(error), listing.is_some(), apply).await,
             }
         }
@@ -239,7 +246,7 @@ impl Follower {
         apply: impl Fn(WatchUpdate<V>),
     ) {
         let kind = &self.kind;
-        let trouble = if error.is_not_found() && self.optional.allows(&error) {
+        let message = if error.is_not_found() && self.optional.allows(&error) {
             format!(
                 "the CRD for {kind} is not installed; apply deploy/crds to use them, or serve their version if it is"
             )
@@ -248,20 +255,20 @@ impl Follower {
         };
         if was_listing && self.optional.allows(&error) {
             apply(WatchUpdate::Unlisted(error.to_string()));
-            self.note_listed();
+            self.mark_listed();
         }
-        self.back_off(trouble).await;
+        self.back_off(message).await;
     }
 
-    async fn back_off(&mut self, trouble: String) {
-        self.note(|progress| {
-            if progress.trouble.as_ref() != Some(&trouble) {
-                warn!("{trouble}");
+    async fn back_off(&mut self, message: String) {
+        self.update_status(|status| {
+            if status.error.as_ref() != Some(&message) {
+                warn!("{message}");
             }
-            progress.trouble = Some(trouble);
+            status.error = Some(message);
         });
-        // A list that succeeds does not reset the backoff, or with a role that may list but not
-        // watch this would list without pause.
+        // Only time resets the backoff. If a successful list did, a role that may list but not
+        // watch would make the master list in a tight loop.
         if self.last_failure.elapsed() > PAGE_DEADLINE * 2 {
             self.retries.reset();
         }
@@ -269,25 +276,25 @@ impl Follower {
         self.retries.wait().await;
     }
 
-    fn clear_trouble(&self) {
-        self.note(|progress| {
-            if progress.trouble.is_some() {
+    fn clear_error(&self) {
+        self.update_status(|status| {
+            if status.error.is_some() {
                 info!("{} are loaded", self.kind);
             }
-            progress.trouble = None;
+            status.error = None;
         });
     }
 
-    fn note_listed(&self) {
-        self.note(|progress| {
-            progress.loaded = true;
-            progress.outdated &= self.round != *self.watches.round.borrow();
+    fn mark_listed(&self) {
+        self.update_status(|status| {
+            status.loaded = true;
+            status.outdated &= self.generation != *self.watches.generation.borrow();
         });
     }
 
-    fn note(&self, change: impl FnOnce(&mut Progress)) {
+    fn update_status(&self, change: impl FnOnce(&mut WatchStatus)) {
         self.watches
-            .progress
+            .statuses
             .send_modify(|all| change(all.entry(self.kind.clone()).or_default()));
     }
 }

@@ -1,4 +1,4 @@
-//! Puts what the watches bring into the cache, and tells the leader what has changed.
+//! Applies the watches' updates to the cache, and notifies its listener of what has changed.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use super::{
     node_object::NodeObject,
     nodes::NodeChange,
     objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
-    retained::Applied,
+    retained::RetainedChange,
     table::{Row, WatchUpdate},
-    topology::Published,
+    topology::PublishedTopology,
     watch::{Optional, Watched, Watches},
 };
 use crate::{
@@ -32,50 +32,50 @@ use crate::{
 impl Cache {
     /// Starts every watch. They count as loading from this call on.
     pub fn follow(self: &Arc<Self>, client: &Client, tasks: &mut JoinSet<()>) {
-        let mut watcher = Watcher {
+        let mut spawner = WatchSpawner {
             cache: self,
             watches: &self.watches,
             client,
             tasks,
         };
-        watcher.spawn(
+        spawner.spawn(
             Optional::No,
             |_, it: NodeObject| it.into_view(),
             Self::on_nodes,
         );
-        watcher.spawn(
+        spawner.spawn(
             Optional::IfRefused,
             |cache, it: DeserializeGuard<NodeFeature>| {
                 FeatureRow::new(it, &cache.namespace, &cache.sets)
             },
             Self::on_features,
         );
-        watcher.spawn(
+        spawner.spawn(
             Optional::IfRefused,
             |_, it: DeserializeGuard<NodeFeatureRule>| RuleRow::new(&it),
             Self::on_rules,
         );
-        watcher.spawn(
+        spawner.spawn(
             Optional::IfRefused,
             |_, it: DeserializeGuard<NodeFeatureGroup>| GroupRow::new(&it),
             Self::on_groups,
         );
-        watcher.spawn(
+        spawner.spawn(
             Optional::No,
             |_, it: PartialObjectMeta<Namespace>| {
                 NamespaceRow(it.metadata.labels.unwrap_or_default())
             },
             Self::on_namespaces,
         );
-        watcher.spawn(
+        spawner.spawn(
             Optional::Yes,
             |_, it: DaemonSet| DaemonSetRow::new(it),
             Self::on_daemon_sets,
         );
-        watcher.watches = &self.topology_watch;
-        watcher.spawn(
+        spawner.watches = &self.topology_watch;
+        spawner.spawn(
             Optional::IfNotInstalled,
-            |_, it: DeserializeGuard<NodeResourceTopology>| Published::new(&it),
+            |_, it: DeserializeGuard<NodeResourceTopology>| PublishedTopology::new(&it),
             Self::on_topologies,
         );
 
@@ -91,11 +91,13 @@ impl Cache {
     }
 
     fn on_nodes(&self, change: WatchUpdate<NodeView>) {
-        let priority = lane_of(&change);
+        let priority = priority_of(&change);
         for (name, change) in self.nodes.apply(change) {
             if change == NodeChange::Deleted {
-                let about = self.features.rows.about(&name).into_iter();
-                let dropped = self.features.give_up(&about.map(|(key, _)| key).collect());
+                let rows = self.features.rows.for_node(&name).into_iter();
+                let dropped = self
+                    .features
+                    .mark_deleted(&rows.map(|(key, _)| key).collect());
                 self.features_changed(dropped, priority);
             }
             self.notify(CacheEvent::Node(name, change, priority));
@@ -103,12 +105,13 @@ impl Cache {
     }
 
     fn on_features(&self, change: WatchUpdate<FeatureRow>) {
-        let priority = lane_of(&change);
+        let priority = priority_of(&change);
         let has_node = |row: &FeatureRow| row.node().is_some_and(|it| self.nodes.get(it).is_some());
         self.features_changed(self.features.apply(change, has_node), priority);
     }
 
-    pub fn features_changed(&self, applied: Applied<FeatureRow>, priority: Priority) {
+    /// Notifies the listener of a change to the NodeFeatures.
+    pub fn features_changed(&self, applied: RetainedChange<FeatureRow>, priority: Priority) {
         for edit in applied.edits {
             self.notify(CacheEvent::NodeFeature(edit, priority));
         }
@@ -121,7 +124,8 @@ impl Cache {
         self.rules_changed(self.rules.apply(change, |_| true));
     }
 
-    pub fn rules_changed(&self, applied: Applied<RuleRow>) {
+    /// Notifies the listener of a change to the NodeFeatureRules.
+    pub fn rules_changed(&self, applied: RetainedChange<RuleRow>) {
         if !applied.edits.is_empty() {
             let rows = applied.edits.into_iter().filter_map(|edit| edit.after);
             self.notify(CacheEvent::Rules(rows.collect()));
@@ -149,7 +153,7 @@ impl Cache {
         }
     }
 
-    fn on_topologies(&self, change: WatchUpdate<Published>) {
+    fn on_topologies(&self, change: WatchUpdate<PublishedTopology>) {
         let is_list = matches!(change, WatchUpdate::Replace(_));
         let edits = self.topologies.apply(change);
         if is_list {
@@ -161,14 +165,14 @@ impl Cache {
     }
 }
 
-struct Watcher<'a> {
+struct WatchSpawner<'a> {
     cache: &'a Arc<Cache>,
     watches: &'a Watches,
     client: &'a Client,
     tasks: &'a mut JoinSet<()>,
 }
 
-impl Watcher<'_> {
+impl WatchSpawner<'_> {
     fn spawn<K: Watched, V: Send + 'static>(
         &mut self,
         optional: Optional,
@@ -185,7 +189,7 @@ impl Watcher<'_> {
     }
 }
 
-fn lane_of<V>(change: &WatchUpdate<V>) -> Priority {
+fn priority_of<V>(change: &WatchUpdate<V>) -> Priority {
     if matches!(change, WatchUpdate::Replace(_)) {
         Priority::Low
     } else {

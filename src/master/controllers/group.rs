@@ -1,4 +1,4 @@
-//! Keeps a NodeFeatureGroup's list of nodes true.
+//! Keeps the list of nodes in each NodeFeatureGroup's status up to date.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -25,10 +25,11 @@ use crate::{
     rules::{self, GroupMatch, RuleSet},
 };
 
-/// Every group is computed from every node, so a burst of reports is given this long to gather.
+/// The least time between two rounds of group updates. Every group is computed from every node, so
+/// a burst of reports should cause only one round.
 const GROUP_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Queues every group whenever a node's inputs have changed, for ever.
+/// Queues every group whenever a node's inputs have changed. Never returns.
 pub async fn queue_outdated(cache: &Cache, jobs: &Jobs) {
     loop {
         jobs.groups_outdated.notified().await;
@@ -39,6 +40,7 @@ pub async fn queue_outdated(cache: &Cache, jobs: &Jobs) {
     }
 }
 
+/// Computes the members of a NodeFeatureGroup, and writes them to its status.
 pub struct GroupController {
     pub store: Arc<Store>,
     pub gate: Arc<Gate>,
@@ -88,7 +90,8 @@ impl GroupController {
         Ok(())
     }
 
-    /// A node of which too little is known stays in, or out, as it is.
+    /// Whether the node is a member of `group`. If too little is known of it, its membership stays
+    /// as it is.
     fn belongs(&self, name: &str, group: &GroupRow, rules: &RuleSet) -> bool {
         let inputs = self.store.inputs(name);
         let was_member = group.members.contains(name);

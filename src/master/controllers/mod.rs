@@ -32,7 +32,7 @@ use crate::{
 impl From<CallError> for UpdateResult {
     fn from(error: CallError) -> Self {
         if error.is_gone() {
-            // If it comes back, the watch says so.
+            // If the object is created again, the watch queues it.
             Self::Done
         } else if error.is_conflict() {
             Self::Stale
@@ -60,7 +60,7 @@ pub struct Dispatcher {
 
 impl Handler<Job> for Dispatcher {
     async fn update(&self, job: &Job, throttle: &WriteThrottle) -> UpdateResult {
-        // Before anything is decided, since the brake counts what is.
+        // Check the gate first, since merely deciding on a change counts it against the brake.
         if let Err(refusal @ (NoPermit::Loading | NoPermit::Paused)) = self.gate.check(job) {
             return refusal.into();
         }
@@ -72,7 +72,8 @@ impl Handler<Job> for Dispatcher {
                 Job::Topology(name) => self.topology.update(name, throttle).await,
             }
         };
-        // What is cut short is dropped, since each term begins by looking at everything.
+        // Work that the loss of the Lease cuts short is not retried, since each term begins by
+        // queueing everything.
         let ended_early = self.held_lease.run(work).await;
         ended_early
             .and_then(Result::err)

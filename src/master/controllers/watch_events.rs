@@ -1,4 +1,5 @@
-//! Queues the work that follows from each change in the cache, and tells of mistakes in new objects.
+//! Queues the work that follows from each change in the cache, and warns of mistakes in new
+//! objects.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -13,6 +14,7 @@ use crate::{
     queue::Priority,
 };
 
+/// The leader's listener on the cache.
 pub struct WatchEvents {
     pub store: Arc<Store>,
     pub jobs: Jobs,
@@ -48,7 +50,7 @@ impl CacheListener for WatchEvents {
             CacheEvent::Namespaces(names) => self.on_namespaces(&names),
             CacheEvent::DaemonSets => self.brake.requeue_held(),
             CacheEvent::Topology(name) => self.topology.review(&name, Priority::High),
-            CacheEvent::TopologiesListed => self.topology.listed(),
+            CacheEvent::TopologiesListed => self.topology.notify_listed(),
             CacheEvent::Settings => {
                 self.requeue_all();
                 self.topology.review_all();
@@ -58,15 +60,16 @@ impl CacheListener for WatchEvents {
 }
 
 impl WatchEvents {
-    /// Looks at everything once, as a term must: a standby queues nothing and records no Event.
+    /// Queues and checks everything once. Each term must begin with this, since a standby queues
+    /// nothing and records no Event.
     pub fn review_all(&self) {
         let cache = &self.store.cache;
-        self.brake.counts.lock().expect(cache.nodes.names());
+        self.brake.counts.lock().set_unchecked(cache.nodes.names());
         self.requeue_all();
         self.jobs.groups_outdated.notify_one();
-        // Their Nodes went while no master was leading.
+        // Nodes may have been deleted while no master was leading.
         self.garbage.queue_orphans(|_| true);
-        self.topology.listed();
+        self.topology.notify_listed();
         (cache.rules.rows.values().iter()).for_each(|row| self.check_rules(row));
         (cache.groups.values().iter()).for_each(|row| self.check_group(row));
         (cache.features.rows.values().iter()).for_each(|row| self.check_features(row));
@@ -78,22 +81,23 @@ impl WatchEvents {
 
     fn on_node(&self, name: String, change: NodeChange, priority: Priority) {
         let Store { cache, reports } = &*self.store;
-        // Also when it is only touched: the reply to a patch of ours may have brought the change.
+        // This is needed even if only the version is new, since the reply to one of our patches may
+        // have put the real change in the cache first.
         reports.node_changed(&name, cache.nodes.get(&name).as_deref());
         if change == NodeChange::Deleted {
-            reports.node_gone(&name);
-            for (key, _) in cache.features.rows.about(&name) {
+            reports.node_deleted(&name);
+            for (key, _) in cache.features.rows.for_node(&name) {
                 self.jobs.add(Job::Collect(key), Priority::Low);
             }
             self.topology.queue_orphan(&name, |_| true);
         } else if change == NodeChange::Added || priority == Priority::Low {
-            // In a list, a Node that has changed may be a new one of the same name.
+            // Low priority means a list, in which a changed Node may be a new one of the same name.
             self.topology.review(&name, priority);
         }
         match change {
             NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),
             NodeChange::Changed => self.jobs.add(Job::Node(name), priority),
-            NodeChange::Touched => self.jobs.queue.wake(&Job::Node(name)),
+            NodeChange::VersionOnly => self.jobs.queue.wake(&Job::Node(name)),
         }
     }
 

@@ -1,4 +1,5 @@
-//! Backs off when one key of one Node is written again and again. Pure: time is an argument.
+//! Backs off when one key of one Node is written again and again. It does no I/O, and takes the
+//! time as an argument.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,63 +11,65 @@ use crate::rules::{
 };
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
-/// Stands for a rival until its name has been looked up.
-const SOME_RIVAL: &str = "another writer";
+/// What messages call a competing writer until its name has been looked up.
+const UNKNOWN_RIVAL: &str = "another writer";
 
-/// How writes for one cause back off.
-struct Pace {
-    /// Writes in a row that do not wait, after the first.
-    free: u32,
+/// How repeated writes back off.
+struct BackoffPolicy {
+    /// How many writes in a row, after the first, do not wait.
+    free_writes: u32,
     max_delay: Duration,
-    /// A row of writes is over once this long has passed beyond its delay.
-    calm: Duration,
+    /// The count starts over once this long has passed, beyond the delay, with no write.
+    quiet_period: Duration,
 }
 
-/// Writing the value of the last write again, since someone has undone that.
-const REPAIRS: Pace = Pace {
-    free: 2,
+/// For writing the same value again, because someone has undone the last write.
+const REPAIRS: BackoffPolicy = BackoffPolicy {
+    free_writes: 2,
     max_delay: Duration::from_secs(30),
-    calm: Duration::from_mins(1),
+    quiet_period: Duration::from_mins(1),
 };
-/// Writing another value, since an input has changed.
-const CHANGES: Pace = Pace {
-    free: 10,
+/// For writing a different value, because an input has changed.
+const CHANGES: BackoffPolicy = BackoffPolicy {
+    free_writes: 10,
     max_delay: Duration::from_secs(8),
-    calm: Duration::from_secs(1),
+    quiet_period: Duration::from_secs(1),
 };
 
-impl Pace {
+impl BackoffPolicy {
     fn delay(&self, writes: u32) -> Duration {
-        let factor = (writes.checked_sub(self.free)).map_or(0, |it| 2_u32.saturating_pow(it));
+        let factor =
+            (writes.checked_sub(self.free_writes)).map_or(0, |it| 2_u32.saturating_pow(it));
         FIRST_DELAY.saturating_mul(factor).min(self.max_delay)
     }
 }
 
 /// The recent writes of one key.
 #[derive(Clone, Debug)]
-struct Streak {
+struct KeyWrites {
+    /// The value of the last write; `None` if that removed the key.
     written: Option<String>,
     at: Instant,
     repairs: u32,
     changes: u32,
-    /// Set once a write has had to wait.
+    /// Why the key is contested. It is set once a write has had to wait.
     reason: Option<HoldReason>,
 }
 
-impl Streak {
+impl KeyWrites {
     fn is_repair(&self, change: &ItemChange) -> bool {
         self.written == change.after
     }
 
     fn changes_end(&self) -> Instant {
-        self.at + CHANGES.delay(self.changes) + CHANGES.calm
+        self.at + CHANGES.delay(self.changes) + CHANGES.quiet_period
     }
 
     fn repairs_end(&self) -> Instant {
-        self.at + REPAIRS.delay(self.repairs) + REPAIRS.calm
+        self.at + REPAIRS.delay(self.repairs) + REPAIRS.quiet_period
     }
 
-    /// When it no longer shows as contested.
+    /// When the key stops showing as contested.
     fn end(&self) -> Instant {
         match self.reason {
             Some(HoldReason::Flapping) => self.changes_end(),
@@ -75,18 +78,19 @@ impl Streak {
     }
 }
 
+/// The recent writes to one Node, by key.
 #[derive(Clone, Debug, Default)]
-pub struct RecentWrites(BTreeMap<(ItemKind, String), Streak>);
+pub struct RecentWrites(BTreeMap<(ItemKind, String), KeyWrites>);
 
 /// A key whose writes back off.
 #[derive(Debug, PartialEq)]
-pub struct Contested {
+pub struct ContestedKey {
     pub kind: ItemKind,
     pub key: String,
     pub reason: HoldReason,
-    /// A change of it that is due must wait.
+    /// A change of the key is due, and must wait.
     pub must_wait: bool,
-    /// This is the first time that it does.
+    /// This is the first time that a change must wait for this reason.
     pub is_new: bool,
     /// When to look at the node again.
     pub until: Instant,
@@ -94,83 +98,85 @@ pub struct Contested {
 
 impl RecentWrites {
     pub fn record(&mut self, change: &ItemChange, now: Instant) {
-        let first = Streak {
+        let first = KeyWrites {
             written: change.after.clone(),
             at: now,
             repairs: 0,
             changes: 0,
             reason: None,
         };
-        let count = |streak: &mut Streak| {
-            if streak.is_repair(change) {
-                streak.repairs = streak.repairs.saturating_add(1);
+        let count = |writes: &mut KeyWrites| {
+            if writes.is_repair(change) {
+                writes.repairs = writes.repairs.saturating_add(1);
             } else {
-                streak.changes = streak.changes.saturating_add(1);
+                writes.changes = writes.changes.saturating_add(1);
             }
-            (streak.written, streak.at) = (change.after.clone(), now);
+            (writes.written, writes.at) = (change.after.clone(), now);
         };
         let entry = self.0.entry((change.kind, change.key.clone()));
         entry.and_modify(count).or_insert(first);
     }
 
-    /// Forgets the rows of writes that are over.
+    /// Resets the counts of the keys that have been quiet for long enough.
     pub fn expire(&mut self, now: Instant) {
-        self.0.retain(|_, streak| {
-            if streak.end() <= now {
-                streak.reason = None;
+        self.0.retain(|_, writes| {
+            if writes.end() <= now {
+                writes.reason = None;
             }
-            if streak.changes_end() <= now {
-                streak.changes = 0;
+            if writes.changes_end() <= now {
+                writes.changes = 0;
             }
-            now < streak.repairs_end()
+            now < writes.repairs_end()
         });
     }
 
     /// The keys whose writes back off, given that these changes are `due`.
-    pub fn contested(&mut self, due: &[ItemChange], now: Instant) -> Vec<Contested> {
+    pub fn contested(&mut self, due: &[ItemChange], now: Instant) -> Vec<ContestedKey> {
         let mut waits = BTreeMap::new();
         for change in due {
             let key = (change.kind, change.key.clone());
-            let Some(streak) = self.0.get_mut(&key) else {
+            let Some(writes) = self.0.get_mut(&key) else {
                 continue;
             };
-            let (delay, reason) = if streak.is_repair(change) {
+            let (delay, reason) = if writes.is_repair(change) {
                 (
-                    REPAIRS.delay(streak.repairs),
-                    HoldReason::Rival(SOME_RIVAL.into()),
+                    REPAIRS.delay(writes.repairs),
+                    HoldReason::Rival(UNKNOWN_RIVAL.into()),
                 )
             } else if change.before.is_some() {
-                (CHANGES.delay(streak.changes), HoldReason::Flapping)
+                (CHANGES.delay(writes.changes), HoldReason::Flapping)
             } else {
-                // A key that comes and goes is better there than not.
+                // Adding a key never waits: if it comes and goes, having it does less harm than
+                // lacking it.
                 continue;
             };
-            if now < streak.at + delay {
+            if now < writes.at + delay {
                 let is_rival = |reason: &HoldReason| matches!(reason, HoldReason::Rival(_));
-                let is_new = streak.reason.as_ref().map(is_rival) != Some(is_rival(&reason));
+                let is_new = writes.reason.as_ref().map(is_rival) != Some(is_rival(&reason));
                 if is_new {
-                    streak.reason = Some(reason);
+                    writes.reason = Some(reason);
                 }
-                waits.insert(key, (streak.at + delay, is_new));
+                waits.insert(key, (writes.at + delay, is_new));
             }
         }
-        let contested = |(key, streak): (&(ItemKind, String), &Streak)| {
-            let (reason, wait) = (streak.reason.clone()?, waits.get(key));
-            Some(Contested {
+        let contested = |(key, writes): (&(ItemKind, String), &KeyWrites)| {
+            let (reason, wait) = (writes.reason.clone()?, waits.get(key));
+            Some(ContestedKey {
                 kind: key.0,
                 key: key.1.clone(),
                 reason,
                 must_wait: wait.is_some(),
                 is_new: wait.is_some_and(|&(_, is_new)| is_new),
-                until: wait.map_or(streak.end(), |&(until, _)| until),
+                until: wait.map_or(writes.end(), |&(until, _)| until),
             })
         };
         self.0.iter().filter_map(contested).collect()
     }
 
+    /// Records who keeps undoing the writes of `key`.
     pub fn name_rival(&mut self, kind: ItemKind, key: &str, rival: String) {
-        if let Some(streak) = self.0.get_mut(&(kind, key.into())) {
-            streak.reason = Some(HoldReason::Rival(rival));
+        if let Some(writes) = self.0.get_mut(&(kind, key.into())) {
+            writes.reason = Some(HoldReason::Rival(rival));
         }
     }
 }
@@ -220,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn a_value_that_flaps_backs_off_and_one_that_changes_at_a_calm_pace_never_does() {
+    fn a_value_that_flaps_backs_off_and_one_that_changes_slowly_never_does() {
         let flip =
             |last: Option<&str>| change(last, Some(if last == Some("a") { "b" } else { "a" }));
         assert_eq!(writes(100, 80, flip).len(), 15);
@@ -240,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn a_key_shows_as_contested_from_its_first_wait_until_all_is_calm() {
+    fn a_key_shows_as_contested_from_its_first_wait_until_its_quiet_period_ends() {
         let (start, mut recent) = (Instant::now(), RecentWrites::default());
         let repair = [change(None, Some("ours"))];
         (0..3).for_each(|_| recent.record(&repair[0], start));

@@ -11,10 +11,11 @@ use tonic::Status;
 use crate::master::state::{STATE_OBJECT, StateConfigMap, StoredRecords};
 
 const STATE_KEY: &str = "cordons";
-const FORMAT: u32 = 1;
-/// About 2,500 cordons. The ConfigMap holds 1 MiB in all.
+const FORMAT_VERSION: u32 = 1;
+/// Room for about 2,500 cordons. The whole ConfigMap holds 1 MiB.
 const MAX_RECORD_BYTES: usize = 384 << 10;
 
+/// Who cordoned a GPU, when and why.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cordon {
     pub since: Timestamp,
@@ -24,22 +25,23 @@ pub struct Cordon {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Record {
+struct CordonsRecord {
     version: u32,
     /// By node, then by UUID.
     nodes: BTreeMap<String, BTreeMap<String, Cordon>>,
 }
 
+/// The cluster's cordons, which are stored in the state ConfigMap.
 pub struct Cordons {
     state: Arc<StateConfigMap>,
     /// The error is why the stored record cannot be read.
-    record: RwLock<Result<Record, String>>,
-    /// Held for the whole of each change.
-    editing: tokio::sync::Mutex<()>,
+    record: RwLock<Result<CordonsRecord, String>>,
+    /// Locked for the whole of each change, so that changes happen one at a time.
+    changing: tokio::sync::Mutex<()>,
 }
 
 impl Cordons {
-    /// Takes up what the last leader left.
+    /// Restores the cordons that the last leader stored.
     pub fn new(state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
         let record = stored.parse(STATE_KEY).map(Option::unwrap_or_default);
         if record.is_err() {
@@ -48,19 +50,20 @@ impl Cordons {
         Self {
             state,
             record: RwLock::new(record),
-            editing: tokio::sync::Mutex::default(),
+            changing: tokio::sync::Mutex::default(),
         }
     }
 
-    fn read<T: Default>(&self, read: impl FnOnce(&Record) -> T) -> T {
+    fn read<T: Default>(&self, read: impl FnOnce(&CordonsRecord) -> T) -> T {
         self.record.read().as_ref().map(read).unwrap_or_default()
     }
 
-    /// By UUID.
+    /// The cordons of `node`, by the GPU's UUID.
     pub fn on(&self, node: &str) -> BTreeMap<String, Cordon> {
         self.read(|record| record.nodes.get(node).cloned().unwrap_or_default())
     }
 
+    /// The nodes that have a cordoned GPU.
     pub fn nodes(&self) -> Vec<String> {
         self.read(|record| record.nodes.keys().cloned().collect())
     }
@@ -69,22 +72,23 @@ impl Cordons {
         self.read(|record| record.nodes.values().map(BTreeMap::len).sum())
     }
 
-    /// Set if it is not known which GPUs are cordoned.
+    /// A warning if the stored record cannot be read, so that it is unknown which GPUs are
+    /// cordoned.
     pub fn trouble(&self) -> Option<String> {
         let cause = self.record.read().as_ref().err().cloned()?;
         Some(format!(
-            "{cause}, so workers keep the cordons that they have; mend or remove that key, and restart the leader"
+            "{cause}, so workers keep the cordons that they have; fix or remove that key, and restart the leader"
         ))
     }
 
     /// Sets or lifts a cordon, and stores that. On an error nothing has changed.
     pub async fn set(&self, node: &str, uuid: &str, cordon: Option<Cordon>) -> Result<(), Status> {
-        let _alone = self.editing.lock().await;
-        if let Some(trouble) = self.trouble() {
-            return Err(Status::failed_precondition(trouble));
+        let _changing = self.changing.lock().await;
+        if let Some(warning) = self.trouble() {
+            return Err(Status::failed_precondition(warning));
         }
-        let (mut record, is_added) = (self.read(Record::clone), cordon.is_some());
-        record.version = FORMAT;
+        let (mut record, is_added) = (self.read(CordonsRecord::clone), cordon.is_some());
+        record.version = FORMAT_VERSION;
         let gpus = record.nodes.entry(node.into()).or_default();
         let earlier = gpus.remove(uuid);
         if let Some(mut cordon) = cordon {
@@ -122,7 +126,7 @@ mod tests {
     use crate::master::leader::HeldLease;
 
     #[tokio::test]
-    async fn the_first_format_opens_and_damage_is_not_taken_for_no_cordons() {
+    async fn version_1_is_read_and_a_damaged_record_does_not_mean_no_cordons() {
         let load = |record: &str| {
             let stored = StoredRecords::of(&[(STATE_KEY, record)]);
             Cordons::new(

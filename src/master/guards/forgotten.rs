@@ -1,4 +1,4 @@
-//! The workers that an admin has said are gone for good, until their Nodes show that.
+//! Stores each `admin forget` until its Node has been updated, so that it outlives a leader.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,34 +15,37 @@ use crate::{
 };
 
 const STATE_KEY: &str = "forgotten";
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Record {
+struct ForgottenRecord {
     version: u32,
     /// The UID of each Node, by its name.
     nodes: BTreeMap<String, String>,
 }
 
 pub enum ForgetError {
+    /// The node's worker is connected.
     Connected,
-    Unstored(CallError),
+    /// The state ConfigMap cannot be written.
+    NotStored(CallError),
 }
 
+/// The nodes whose workers have been forgotten, and whose Nodes do not show that yet.
 pub struct Forgotten {
     store: Arc<Store>,
     state: Arc<StateConfigMap>,
-    /// As it is stored.
-    record: parking_lot::Mutex<Record>,
-    /// Held for the whole of each change.
+    /// A copy of the stored record.
+    record: parking_lot::Mutex<ForgottenRecord>,
+    /// Locked for the whole of each change, so that changes happen one at a time.
     changing: tokio::sync::Mutex<()>,
 }
 
 impl Forgotten {
-    /// Takes up what the last leader had yet to write.
+    /// Restores each `forget` that the last leader had not yet written to its Node.
     pub fn new(store: Arc<Store>, state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
-        let record: Record = (stored.parse(STATE_KEY))
-            .inspect_err(|cause| warn!("{cause}, so any `forget` must be said again"))
+        let record: ForgottenRecord = (stored.parse(STATE_KEY))
+            .inspect_err(|cause| warn!("{cause}, so any `forget` must be run again"))
             .ok()
             .flatten()
             .unwrap_or_default();
@@ -57,6 +60,7 @@ impl Forgotten {
         }
     }
 
+    /// Marks the node's worker as permanently gone, first in the ConfigMap and then in the store.
     pub async fn forget(&self, name: &str) -> Result<(), ForgetError> {
         let _changing = self.changing.lock().await;
         let uid = self
@@ -68,16 +72,16 @@ impl Forgotten {
         if self.store.worker(name).connected {
             return Err(ForgetError::Connected);
         }
-        (self.store_uid(name, uid.clone()).await).map_err(ForgetError::Unstored)?;
+        (self.store_uid(name, uid.clone()).await).map_err(ForgetError::NotStored)?;
         if self.store.reports.forget(name, uid.as_deref()).is_err() {
-            (self.store_uid(name, None).await).map_err(ForgetError::Unstored)?;
+            (self.store_uid(name, None).await).map_err(ForgetError::NotStored)?;
             return Err(ForgetError::Connected);
         }
         Ok(())
     }
 
-    /// Takes the node off the stored list. That must be done before its worker is listened to again,
-    /// or the next leader would strip a node that has one.
+    /// Takes the node off the stored list. That must be done before its worker's reports are
+    /// accepted again, or the next leader would remove the labels of a node that has a worker.
     pub async fn clear(&self, name: &str) -> Result<(), CallError> {
         if !self.record.lock().nodes.contains_key(name) {
             return Ok(());
@@ -88,7 +92,7 @@ impl Forgotten {
 
     async fn store_uid(&self, name: &str, uid: Option<String>) -> Result<(), CallError> {
         let mut record = self.record.lock().clone();
-        record.version = FORMAT;
+        record.version = FORMAT_VERSION;
         record.nodes.remove(name);
         record.nodes.extend(uid.map(|uid| (name.to_owned(), uid)));
         let value = (!record.nodes.is_empty()).then(|| json!(record));

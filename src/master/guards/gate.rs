@@ -37,7 +37,7 @@ impl From<NoPermit> for UpdateResult {
 
 /// Which writes an admin's pause stops.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Paused {
+pub enum PauseMode {
     #[default]
     No,
     ExceptNewNodes,
@@ -45,24 +45,26 @@ pub enum Paused {
 }
 
 #[derive(Default)]
-struct Conditions {
+struct GateState {
     is_loaded: bool,
-    is_ending: bool,
-    paused: Paused,
-    /// Nodes that have had their first labels in this pause, and may lack others: a GPU's come only
-    /// with its driver.
-    unfinished: HashSet<String>,
+    is_shutting_down: bool,
+    paused: PauseMode,
+    /// The nodes that were unlabelled at some point in this pause, and may still lack labels: a
+    /// GPU's labels come only once its driver is loaded.
+    new_nodes: HashSet<String>,
 }
 
+/// Gives out a [`WritePermit`] only while this master leads, has loaded, is not paused, and is set
+/// to write.
 pub struct Gate {
     client: Client,
     held_lease: HeldLease,
     cache: Arc<Cache>,
     metrics: Arc<MasterMetrics>,
-    conditions: Mutex<Conditions>,
+    state: Mutex<GateState>,
 }
 
-/// The right to make one write, now.
+/// Permission to make one write. It is to be used at once.
 pub struct WritePermit<'a>(&'a Gate);
 
 impl Gate {
@@ -77,11 +79,12 @@ impl Gate {
             held_lease,
             cache,
             metrics,
-            conditions: Mutex::default(),
+            state: Mutex::default(),
         }
     }
 
-    /// Waits until the rate limit allows one write of `job`.
+    /// Waits until the rate limit allows one write of `job`. The gate is checked before and after
+    /// the wait.
     pub async fn permit(
         &self,
         job: &Job,
@@ -95,15 +98,14 @@ impl Gate {
 
     /// What [`Self::permit`] would say, without the wait.
     pub fn check(&self, job: &Job) -> Result<(), NoPermit> {
-        let mut conditions = self.conditions.lock();
-        self.decide(&mut conditions, |conditions| {
-            self.is_new_node(conditions, job)
-        })
+        let mut state = self.state.lock();
+        self.decide(&mut state, |state| self.is_new_node(state, job))
     }
 
-    /// Whether updaters have anything to do. Those of a shadow find its differences.
+    /// Whether the pool should run. It also runs in shadow mode and with `noPublish`, to find the
+    /// differences.
     pub fn needs_updaters(&self) -> bool {
-        let decision = self.decide(&mut self.conditions.lock(), |_| true);
+        let decision = self.decide(&mut self.state.lock(), |_| true);
         matches!(
             decision,
             Ok(()) | Err(NoPermit::Shadow | NoPermit::NoPublish)
@@ -112,21 +114,21 @@ impl Gate {
 
     fn decide(
         &self,
-        conditions: &mut Conditions,
-        is_new_node: impl FnOnce(&mut Conditions) -> bool,
+        state: &mut GateState,
+        is_new_node: impl FnOnce(&mut GateState) -> bool,
     ) -> Result<(), NoPermit> {
         let settings = self.cache.settings();
-        let is_paused = match conditions.paused {
-            Paused::No => false,
-            Paused::ExceptNewNodes => conditions.is_loaded && !is_new_node(conditions),
-            Paused::Fully => true,
+        let is_paused = match state.paused {
+            PauseMode::No => false,
+            PauseMode::ExceptNewNodes => state.is_loaded && !is_new_node(state),
+            PauseMode::Fully => true,
         };
         let refusals = [
             (
-                conditions.is_ending || !self.held_lease.is_current(),
+                state.is_shutting_down || !self.held_lease.is_current(),
                 NoPermit::NotLeading,
             ),
-            (!conditions.is_loaded, NoPermit::Loading),
+            (!state.is_loaded, NoPermit::Loading),
             (settings.shadow, NoPermit::Shadow),
             (is_paused, NoPermit::Paused),
             (!settings.publish, NoPermit::NoPublish),
@@ -135,48 +137,49 @@ impl Gate {
         first.map_or(Ok(()), |(_, refusal)| Err(refusal))
     }
 
-    fn is_new_node(&self, conditions: &mut Conditions, job: &Job) -> bool {
+    /// Whether `job` is for a node that a pause with `--allow-new-nodes` lets through.
+    fn is_new_node(&self, state: &mut GateState, job: &Job) -> bool {
         let Job::Node(name) = job else {
             return false;
         };
         let Some(node) = self.cache.nodes.get(name) else {
-            conditions.unfinished.remove(name);
+            state.new_nodes.remove(name);
             return true;
         };
         if self.cache.tracking.owned(&node, ItemKind::Label).is_empty() {
-            conditions.unfinished.insert(name.clone());
+            state.new_nodes.insert(name.clone());
         }
-        conditions.unfinished.contains(name)
+        state.new_nodes.contains(name)
     }
 
-    /// The node has all that it is going to get, and so no longer counts as new.
-    pub fn finish_new_node(&self, name: &str) {
-        self.conditions.lock().unfinished.remove(name);
+    /// Stops counting a node as new, once it has all the labels that it is going to get.
+    pub fn mark_node_labelled(&self, name: &str) {
+        self.state.lock().new_nodes.remove(name);
     }
 
     pub fn is_loaded(&self) -> bool {
-        self.conditions.lock().is_loaded
+        self.state.lock().is_loaded
     }
 
     pub(super) fn set_loaded(&self) {
-        self.conditions.lock().is_loaded = true;
+        self.state.lock().is_loaded = true;
     }
 
-    pub(super) fn set_ending(&self) {
-        self.conditions.lock().is_ending = true;
+    pub(super) fn set_shutting_down(&self) {
+        self.state.lock().is_shutting_down = true;
     }
 
-    pub(super) fn set_paused(&self, paused: Paused) {
-        let mut conditions = self.conditions.lock();
-        conditions.paused = paused;
-        if paused == Paused::No {
-            conditions.unfinished.clear();
+    pub(super) fn set_paused(&self, paused: PauseMode) {
+        let mut state = self.state.lock();
+        state.paused = paused;
+        if paused == PauseMode::No {
+            state.new_nodes.clear();
         }
     }
 }
 
 impl WritePermit<'_> {
-    /// Sends `request`, and counts it under `resource`.
+    /// Sends `request`, and counts it in the metric of writes under `resource`.
     #[expect(
         clippy::disallowed_methods,
         reason = "this is the master's one way to write"

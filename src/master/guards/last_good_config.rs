@@ -15,31 +15,32 @@ use crate::{
 };
 
 const STATE_KEY: &str = "config";
-const FORMAT: u32 = 1;
-/// The ConfigMap holds 1 MiB in all. A master's config with every key and its comments has 3 kB.
+const FORMAT_VERSION: u32 = 1;
+/// The whole ConfigMap holds 1 MiB. A master's config with every key and its comments has 3 kB.
 const MAX_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct ConfigRecord {
     version: u32,
     #[serde(flatten)]
     file: LastGood,
 }
 
+/// The config that the last leader stored, if there is one and it can be read.
 pub fn stored(stored: &StoredRecords) -> Option<LastGood> {
-    let record = stored.parse::<Record>(STATE_KEY);
+    let record = stored.parse::<ConfigRecord>(STATE_KEY);
     let record = record.inspect_err(|cause| warn!("{cause}")).ok().flatten();
     record.map(|record| record.file)
 }
 
-/// Runs for ever.
+/// Stores each new good config. Runs for as long as the config is followed.
 pub async fn keep(state: &StateConfigMap, mut config: watch::Receiver<LiveConfig<MasterConfig>>) {
     let mut retries = Retries::new(Backoff::RECONNECT);
     loop {
         let file = config.borrow_and_update().last_good.clone();
         let mut record = file.map(|file| {
-            json!(Record {
-                version: FORMAT,
+            json!(ConfigRecord {
+                version: FORMAT_VERSION,
                 file
             })
         });

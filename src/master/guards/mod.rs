@@ -1,4 +1,5 @@
-//! What decides whether a write may be made, and what admins have said that must outlive a leader.
+//! The guards that decide whether a write may be made, and the admins' orders that outlive a
+//! leader.
 //!
 //! The [`gate`] says whether this master may write at all. The [`brake`] and [`contention`] add holds
 //! to a node's list, beside those that its inputs bring.

@@ -11,7 +11,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::gate::{Gate, Paused};
+use super::gate::{Gate, PauseMode};
 use crate::{
     api::cluster::CallError,
     master::{
@@ -23,15 +23,18 @@ use crate::{
     text,
 };
 
-/// The pool is paused while the ConfigMap has this key, whatever it holds. So a record that is
+/// The pool is paused while the ConfigMap has this key, whatever its value. So a record that is
 /// damaged, or from a later release, errs on the side of not writing.
 const PAUSE_KEY: &str = "pause";
-/// Says which pause was ended last, since the copy on the Lease goes a moment later.
+/// Records which pause was ended last. The copy on the Lease is removed a moment later, and must
+/// not bring that pause back.
 const RESUMED_KEY: &str = "resumed";
-const FORMAT: u32 = 1;
-/// A pause ends by the wall clock, which may be set meanwhile.
-const CLOCK_CHECK: Duration = Duration::from_mins(1);
+const FORMAT_VERSION: u32 = 1;
+/// How often the end of a timed pause is checked. That is a wall-clock time, and the clock may be
+/// set.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_mins(1);
 
+/// A pause, as it is stored in the ConfigMap and on the Lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Pause {
@@ -44,7 +47,7 @@ pub struct Pause {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Resumed {
+struct ResumedRecord {
     version: u32,
     /// When the pause began.
     since: Option<Timestamp>,
@@ -58,7 +61,7 @@ impl Pause {
         allow_new_nodes: bool,
     ) -> Self {
         Self {
-            version: FORMAT,
+            version: FORMAT_VERSION,
             since: Some(Timestamp::now()),
             reason,
             by,
@@ -67,10 +70,10 @@ impl Pause {
         }
     }
 
-    /// `None` if it has no end.
-    fn left(&self) -> Option<Duration> {
-        let left = self.ends_at?.duration_since(Timestamp::now());
-        Some(left.try_into().unwrap_or_default())
+    /// How long the pause still lasts; `None` if it has no end.
+    fn remaining(&self) -> Option<Duration> {
+        let remaining = self.ends_at?.duration_since(Timestamp::now());
+        Some(remaining.try_into().unwrap_or_default())
     }
 
     fn parse(record: &str) -> Self {
@@ -83,24 +86,24 @@ impl Pause {
         })
     }
 
-    /// The pause that the last leader left. Its copy on the Lease counts if the ConfigMap has been
-    /// deleted or overwritten while no master was there to put it back.
-    fn left_behind(stored: &StoredRecords, on_lease: Option<&str>) -> Option<Self> {
-        let resumed = stored.parse::<Resumed>(RESUMED_KEY).ok().flatten();
+    /// The pause that the last leader left. Its copy on the Lease counts if the ConfigMap was
+    /// deleted or overwritten while no master was there to restore it.
+    fn inherited(stored: &StoredRecords, on_lease: Option<&str>) -> Option<Self> {
+        let resumed = stored.parse::<ResumedRecord>(RESUMED_KEY).ok().flatten();
         let is_in_force = |pause: &Self| resumed.is_none_or(|it| it.since != pause.since);
         let copy = on_lease.map(Self::parse).filter(is_in_force);
         stored.get(PAUSE_KEY).map(Self::parse).or(copy)
     }
 }
 
-/// Keeps the gate and the pool in step.
+/// Starts and ends pauses, and keeps the gate and the pool in step with them.
 pub struct PauseControl {
     pool: Arc<Pool>,
     gate: Arc<Gate>,
     jobs: Jobs,
     state: Arc<StateConfigMap>,
     held_lease: HeldLease,
-    /// Held for the whole of each change, so that they happen one at a time.
+    /// Locked for the whole of each change, so that changes happen one at a time.
     changing: Mutex<()>,
     pause: watch::Sender<Option<Pause>>,
 }
@@ -124,12 +127,12 @@ impl PauseControl {
         }
     }
 
-    /// Takes up the pause that the last leader left.
+    /// Restores the pause that the last leader left.
     pub async fn load(&self, stored: &StoredRecords) -> Result<(), CallError> {
-        let pause = Pause::left_behind(stored, self.held_lease.pause_on_lease().as_deref());
+        let pause = Pause::inherited(stored, self.held_lease.pause_on_lease().as_deref());
         if pause.is_some() && stored.get(PAUSE_KEY).is_none() {
             warn!("ConfigMap {STATE_OBJECT} has lost the pause, which goes on");
-            return self.switch(pause).await;
+            return self.store_and_apply(pause).await;
         }
         self.apply(pause).await;
         Ok(())
@@ -139,22 +142,23 @@ impl PauseControl {
         self.pause.borrow().clone()
     }
 
-    pub fn has_begun(&self) -> bool {
+    pub fn is_loaded(&self) -> bool {
         self.gate.is_loaded()
     }
 
-    /// Every watch has loaded.
+    /// Opens the gate and starts the pool, unless it is paused. To be called once every watch has
+    /// loaded.
     pub async fn begin(&self) {
         let _changing = self.changing.lock().await;
         self.gate.set_loaded();
-        self.steer().await;
+        self.restart_pool().await;
     }
 
-    /// Returns once the writes in flight are over.
+    /// Closes the gate for shutdown, and returns once the writes in flight are over.
     pub async fn end(&self) {
-        self.gate.set_ending();
+        self.gate.set_shutting_down();
         let _changing = self.changing.lock().await;
-        self.steer().await;
+        self.restart_pool().await;
     }
 
     /// Returns once the pause is in the ConfigMap and on the Lease, and the writes in flight are
@@ -167,27 +171,30 @@ impl PauseControl {
                 pause.reason = earlier.reason;
             }
         }
-        self.switch(Some(pause)).await?;
+        self.store_and_apply(Some(pause)).await?;
         if !self.held_lease.until_pause_is_on_lease().await {
             return Err(CallError::other("this master no longer leads"));
         }
         Ok(())
     }
 
-    /// Returns how many updates that had failed are tried again.
+    /// Ends the pause. Returns how many failed updates were queued again.
     pub async fn resume(&self) -> Result<usize, CallError> {
         let _changing = self.changing.lock().await;
-        self.switch(None).await?;
+        self.store_and_apply(None).await?;
         Ok(self.jobs.queue.requeue_failed())
     }
 
-    /// Runs for ever.
+    /// Ends each timed pause when its time is up. Never returns.
     pub async fn end_timed_pauses(&self) {
         let mut pauses = self.pause.subscribe();
         let mut retries = Retries::new(Backoff::RECONNECT);
         loop {
-            let left = pauses.borrow_and_update().as_ref().and_then(Pause::left);
-            match left {
+            let remaining = pauses
+                .borrow_and_update()
+                .as_ref()
+                .and_then(Pause::remaining);
+            match remaining {
                 None => drop(pauses.changed().await),
                 Some(Duration::ZERO) => {
                     if let Err(error) = self.expire().await {
@@ -197,7 +204,9 @@ impl PauseControl {
                         retries.reset();
                     }
                 }
-                Some(left) => drop(timeout(left.min(CLOCK_CHECK), pauses.changed()).await),
+                Some(remaining) => {
+                    drop(timeout(remaining.min(CLOCK_CHECK_INTERVAL), pauses.changed()).await);
+                }
             }
         }
     }
@@ -205,22 +214,22 @@ impl PauseControl {
     async fn expire(&self) -> Result<(), CallError> {
         let _changing = self.changing.lock().await;
         // An admin may have paused again meanwhile.
-        if self.paused().and_then(|pause| pause.left()) == Some(Duration::ZERO) {
-            self.switch(None).await?;
+        if self.paused().and_then(|pause| pause.remaining()) == Some(Duration::ZERO) {
+            self.store_and_apply(None).await?;
             info!(
                 requeued = self.jobs.queue.requeue_failed(),
-                "the pause has run its time"
+                "the timed pause has ended"
             );
         }
         Ok(())
     }
 
-    async fn switch(&self, pause: Option<Pause>) -> Result<(), CallError> {
+    async fn store_and_apply(&self, pause: Option<Pause>) -> Result<(), CallError> {
         let record = (PAUSE_KEY, pause.as_ref().map(|pause| json!(pause)));
         match (self.paused(), &pause) {
             (Some(Pause { since, .. }), None) => {
-                let resumed = json!(Resumed {
-                    version: FORMAT,
+                let resumed = json!(ResumedRecord {
+                    version: FORMAT_VERSION,
                     since
                 });
                 (self.state.write_all([record, (RESUMED_KEY, Some(resumed))])).await?;
@@ -233,17 +242,18 @@ impl PauseControl {
 
     async fn apply(&self, pause: Option<Pause>) {
         self.gate.set_paused(match &pause {
-            None => Paused::No,
-            Some(pause) if pause.allow_new_nodes => Paused::ExceptNewNodes,
-            Some(_) => Paused::Fully,
+            None => PauseMode::No,
+            Some(pause) if pause.allow_new_nodes => PauseMode::ExceptNewNodes,
+            Some(_) => PauseMode::Fully,
         });
         (self.held_lease).set_pause_on_lease(pause.as_ref().map(|pause| json!(pause).to_string()));
         self.pause.send_replace(pause);
-        self.steer().await;
+        self.restart_pool().await;
     }
 
-    /// When this returns, every update that runs has seen the gate as it is now.
-    async fn steer(&self) {
+    /// Stops the pool, and starts it again if the gate allows. When this returns, every running
+    /// update has seen the gate as it is now.
+    async fn restart_pool(&self) {
         self.pool.stop().await;
         if self.paused().is_none() {
             self.jobs.queue.retry_deferred();
@@ -261,7 +271,7 @@ mod tests {
     const FIRST: &str = r#"{"version":1,"since":"2026-01-02T03:04:05Z","reason":"upgrade"}"#;
 
     #[test]
-    fn a_pause_of_any_release_opens() {
+    fn a_pause_of_any_release_is_read() {
         let first = Pause::parse(FIRST);
         assert_eq!(
             (first.since, first.reason.as_str()),
@@ -281,7 +291,7 @@ mod tests {
     async fn the_copy_on_the_lease_counts_unless_that_very_pause_was_ended() {
         let resumed = |since| format!(r#"{{"version":1,"since":"{since}"}}"#);
         let is_paused = |records: &[(&str, &str)], on_lease| {
-            Pause::left_behind(&StoredRecords::of(records), on_lease).is_some()
+            Pause::inherited(&StoredRecords::of(records), on_lease).is_some()
         };
         assert!(!is_paused(&[], None));
         assert!(is_paused(&[], Some(FIRST)));

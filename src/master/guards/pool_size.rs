@@ -17,21 +17,22 @@ use crate::{
 };
 
 const STATE_KEY: &str = "parallelism";
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct PoolSizeRecord {
     version: u32,
     resized: Parallelism,
-    /// What the config said at the time.
+    /// The config's value at the time of the `resize`.
     configured: Parallelism,
 }
 
+/// Resizes the pool, and stores an admin's size for the next leader.
 pub struct PoolSize {
     pool: Arc<Pool>,
     cache: Arc<Cache>,
     state: Arc<StateConfigMap>,
-    /// Held for the whole of each change, so that the pool and the record agree.
+    /// Locked for the whole of each change, so that the pool and the record agree.
     changing: tokio::sync::Mutex<()>,
 }
 
@@ -45,9 +46,10 @@ impl PoolSize {
         }
     }
 
-    /// Takes up the size that the last leader was given, unless the config has changed since.
+    /// Restores the size that the last leader was given, unless the config's value has changed
+    /// since.
     pub async fn load(&self, stored: &StoredRecords) -> Result<(), CallError> {
-        match stored.parse::<Record>(STATE_KEY) {
+        match stored.parse::<PoolSizeRecord>(STATE_KEY) {
             Ok(Some(record)) if record.configured == self.cache.settings().parallelism => {
                 self.pool.resize(record.resized.0);
                 Ok(())
@@ -60,13 +62,14 @@ impl PoolSize {
         Parallelism(self.pool.size())
     }
 
-    /// The pool is resized even if that cannot be stored: it may be what the API server needs.
+    /// Resizes the pool, even if the size cannot be stored: fewer updaters may be just what an
+    /// overloaded API server needs.
     pub async fn resize(&self, resized: Parallelism) -> Result<(), CallError> {
         let _changing = self.changing.lock().await;
         self.pool.resize(resized.0);
         let configured = self.cache.settings().parallelism;
-        let record = Record {
-            version: FORMAT,
+        let record = PoolSizeRecord {
+            version: FORMAT_VERSION,
             resized,
             configured,
         };
@@ -74,7 +77,8 @@ impl PoolSize {
         self.state.update(STATE_KEY, record).await
     }
 
-    /// Runs for ever. An edit of other keys leaves an admin's size in force.
+    /// Resizes the pool whenever the config's parallelism changes. An edit of other keys leaves an
+    /// admin's size in force. Never returns.
     pub async fn follow_config(&self) {
         let mut settings = self.cache.watch_settings();
         let mut configured = settings.borrow_and_update().parallelism;

@@ -1,11 +1,11 @@
-//! Decides when a new node is fit for pods, and so may lose the startup taint. Pure.
+//! Decides when a new node is ready for pods, so that its startup taint can be removed.
 
 use std::fmt;
 
 use super::brake::has_nvidia_gpu_on_bus;
 use crate::{
     features::{GPU_SET, SetState},
-    master::cache::{GPU_RESOURCES, Inputs},
+    master::cache::{GPU_RESOURCES, NodeInputs},
     rules::{
         filter::ItemKind,
         holds::{Hold, HoldReason, HoldScope},
@@ -22,8 +22,10 @@ pub enum Awaited {
 }
 
 impl Awaited {
+    /// Every value of [`Self::name`].
     pub const NAMES: [&str; 3] = ["worker", "gpus", "labels"];
 
+    /// The name in `admin status` and in the metrics.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Worker => "worker",
@@ -44,14 +46,17 @@ impl fmt::Display for Awaited {
 }
 
 /// The key of the startup taint, if the Node has it.
-pub fn key(inputs: &Inputs) -> Option<&str> {
+pub fn key(inputs: &NodeInputs) -> Option<&str> {
     let key = inputs.settings.startup_taint.as_deref()?;
     let mut taints = inputs.node.as_ref()?.taints.iter();
     taints.any(|taint| taint.key == key).then_some(key)
 }
 
-/// What the node lacks, apart from any write that is due.
-pub fn awaited<'a>(inputs: &Inputs, mut holds: impl Iterator<Item = &'a Hold>) -> Option<Awaited> {
+/// What the node still lacks, not counting any write that is due; `None` if it is ready.
+pub fn awaited<'a>(
+    inputs: &NodeInputs,
+    mut holds: impl Iterator<Item = &'a Hold>,
+) -> Option<Awaited> {
     let (Some(node), Some(ReportSource::Worker | ReportSource::NfdWorker)) =
         (&inputs.node, inputs.report_source())
     else {
@@ -63,11 +68,12 @@ pub fn awaited<'a>(inputs: &Inputs, mut holds: impl Iterator<Item = &'a Hold>) -
         }
         (_, reason) => reason.awaits_input().then(|| reason.to_string()),
     });
-    (gpu_obstacle(inputs, node).map(Awaited::Gpus)).or(labels.map(Awaited::Labels))
+    (why_gpus_not_ready(inputs, node).map(Awaited::Gpus)).or(labels.map(Awaited::Labels))
 }
 
-/// One GPU that is unhealthy does not keep a node out of service.
-fn gpu_obstacle(inputs: &Inputs, node: &NodeView) -> Option<String> {
+/// Why the node's GPUs are not ready, if it has any. One allocatable GPU is enough, so that a
+/// single unhealthy GPU does not keep a node out of service.
+fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     let (features, list) = (inputs.features()?, inputs.worker.gpus.as_ref());
     let has_gpus = match (features.reading(GPU_SET), list) {
         (SetState::Unknown(reason), _) => return Some(reason.clone()),
@@ -78,16 +84,17 @@ fn gpu_obstacle(inputs: &Inputs, node: &NodeView) -> Option<String> {
     if !has_gpus {
         return None;
     }
-    let is_some = |amount: Option<&String>| amount.is_some_and(|amount| amount != "0");
+    let is_nonzero = |amount: Option<&String>| amount.is_some_and(|amount| amount != "0");
     let mut offered = list.iter().flat_map(|list| &list.resources);
-    let untaken = offered.find(|&(name, &count)| count > 0 && !is_some(node.capacity.get(name)));
+    let uncounted =
+        offered.find(|&(name, &count)| count > 0 && !is_nonzero(node.capacity.get(name)));
     let is_allocatable =
-        |name: &String| name.starts_with(GPU_RESOURCES) && is_some(node.allocatable.get(name));
-    if untaken.is_none() && node.allocatable.keys().any(is_allocatable) {
+        |name: &String| name.starts_with(GPU_RESOURCES) && is_nonzero(node.allocatable.get(name));
+    if uncounted.is_none() && node.allocatable.keys().any(is_allocatable) {
         return None;
     }
-    Some(match (inputs.worker.devices.ailing().next(), untaken) {
-        (Some((_, ailment)), _) => format!("none is allocatable: {ailment}"),
+    Some(match (inputs.worker.devices.ailing().next(), uncounted) {
+        (Some((_, reason)), _) => format!("none is allocatable: {reason}"),
         (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
         (None, None) => format!("no resource in {GPU_RESOURCES} is allocatable"),
     })

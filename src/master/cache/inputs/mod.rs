@@ -13,7 +13,7 @@ use super::{
     cluster::Cache,
     objects::{FeatureAuthor, FeatureRow, RuleRow},
     reports::{Reports, WorkerState},
-    table::Table,
+    table::ObjectTable,
 };
 use crate::{
     api::nfd::GFD_PREFIX,
@@ -35,26 +35,26 @@ pub struct Store {
 
 /// The rules at one moment, and the holds that are the same on every node.
 #[derive(Default)]
-pub struct Rules {
-    /// In the order in which they run.
+pub struct RuleSnapshot {
+    /// The NodeFeatureRules, in the order in which they run.
     pub rows: Vec<Arc<RuleRow>>,
     pub holds: Vec<Hold>,
 }
 
 /// One node's inputs at one moment.
-pub struct Inputs {
+pub struct NodeInputs {
     pub node: Option<Arc<NodeView>>,
     pub worker: WorkerState,
     pub history: WorkerHistory,
     pub settings: Arc<Settings>,
     /// The NodeFeature of an NFD worker.
     nfd: Option<Arc<FeatureRow>>,
-    /// One that claims to be that, and is not believed.
-    pub distrusted: Option<ObjectKey>,
-    /// The other NodeFeatures, in the order in which they apply.
-    others: Vec<Arc<FeatureRow>>,
-    /// How many of them come before the worker's report.
-    report_place: usize,
+    /// A NodeFeature that claims to be an NFD worker's, but is in a namespace that is not trusted.
+    pub untrusted_nfd: Option<ObjectKey>,
+    /// The NodeFeatures of third parties, in the order in which they apply.
+    third_party: Vec<Arc<FeatureRow>>,
+    /// How many of `third_party` apply before the worker's report.
+    report_position: usize,
 }
 
 impl Store {
@@ -65,15 +65,16 @@ impl Store {
         }
     }
 
-    pub fn rules(&self) -> Rules {
-        self.rules_settling(&BTreeSet::new())
+    pub fn rules(&self) -> RuleSnapshot {
+        self.rules_assuming_known(&BTreeSet::new())
     }
 
-    /// As [`Self::rules`], with no hold for the NodeFeatureRules in `settled`.
-    pub fn rules_settling(&self, settled: &BTreeSet<ObjectKey>) -> Rules {
-        let (mut holds, rows) = (self.cache.rules).holds_with(settled, Table::values);
+    /// As [`Self::rules`], but the NodeFeatureRules in `assumed_known` hold nothing for being
+    /// missing.
+    pub fn rules_assuming_known(&self, assumed_known: &BTreeSet<ObjectKey>) -> RuleSnapshot {
+        let (mut holds, rows) = (self.cache.rules).holds_with(assumed_known, ObjectTable::values);
         holds.extend(self.cache.features.holds());
-        Rules { rows, holds }
+        RuleSnapshot { rows, holds }
     }
 
     /// Every Node, and every node that has only a worker.
@@ -86,18 +87,18 @@ impl Store {
         (self.reports).worker(name, self.cache.nodes.get(name).as_deref())
     }
 
-    pub fn inputs(&self, name: &str) -> Inputs {
+    pub fn inputs(&self, name: &str) -> NodeInputs {
         self.inputs_without(name, &BTreeSet::new())
     }
 
     /// As [`Self::inputs`], as if the NodeFeatures in `left_out` were gone.
-    pub fn inputs_without(&self, name: &str, left_out: &BTreeSet<ObjectKey>) -> Inputs {
+    pub fn inputs_without(&self, name: &str, left_out: &BTreeSet<ObjectKey>) -> NodeInputs {
         let (cache, settings) = (&self.cache, self.cache.settings());
         let node = cache.nodes.get(name);
         let worker = self.reports.worker(name, node.as_deref());
-        let mut rows = cache.features.rows.about(name);
+        let mut rows = cache.features.rows.for_node(name);
         rows.retain(|(key, row)| {
-            row.publisher != FeatureAuthor::HandBack
+            row.author != FeatureAuthor::HandBack
                 && !left_out.contains(key)
                 && self.selects(&settings, key)
         });
@@ -106,24 +107,26 @@ impl Store {
         }
         let is_local = |key: &ObjectKey| key.namespace == cache.namespace;
         rows.sort_by_key(|(key, _)| !is_local(key));
-        let (nfd, others): (Vec<_>, Vec<_>) =
-            (rows.into_iter()).partition(|(_, row)| row.publisher == FeatureAuthor::NfdWorker);
-        // Where labels from other namespaces are not trusted, a claim to be NFD's worker is not
-        // either. Of several that are, the newest belongs to the installation that still runs.
-        let (trusted, mut distrusted): (Vec<_>, Vec<_>) = nfd
+        let (nfd, third_party): (Vec<_>, Vec<_>) =
+            (rows.into_iter()).partition(|(_, row)| row.author == FeatureAuthor::NfdWorker);
+        // If labels from other namespaces are denied, an object there is not trusted as NFD's
+        // worker's either. Among the trusted ones, the newest belongs to the installation that
+        // still runs.
+        let (trusted, mut untrusted): (Vec<_>, Vec<_>) = nfd
             .into_iter()
             .partition(|(key, _)| is_local(key) || !settings.deny_feature_labels);
         let nfd = trusted.into_iter().max_by_key(|(_, row)| row.created);
-        Inputs {
+        NodeInputs {
             history: (node.as_ref().map(|node| cache.tracking.history(node))).unwrap_or_default(),
             node,
             worker,
             nfd: nfd.map(|(_, row)| row),
-            distrusted: distrusted.pop().map(|(key, _)| key),
-            // The place of an NFD worker's object: in the master's namespace, named as the node.
-            report_place: others
+            untrusted_nfd: untrusted.pop().map(|(key, _)| key),
+            // The report sorts where an NFD worker's object would: in the master's namespace, under
+            // the node's name.
+            report_position: third_party
                 .partition_point(|(key, _)| is_local(key) && key.name.as_str() < name),
-            others: others.into_iter().map(|(_, row)| row).collect(),
+            third_party: third_party.into_iter().map(|(_, row)| row).collect(),
             settings,
         }
     }
@@ -137,8 +140,9 @@ impl Store {
     }
 }
 
-impl Inputs {
-    /// `None` if the node is silent: it has had a worker, and there is no word from it.
+impl NodeInputs {
+    /// Whose report counts for the node. `None` if the node is silent: it has had a worker, and the
+    /// master has no report from it.
     pub fn report_source(&self) -> Option<ReportSource> {
         let history = if self.worker.forgotten {
             WorkerHistory::default()
@@ -155,14 +159,15 @@ impl Inputs {
     }
 
     /// What the Node should be, and whose report that rests on; `None` if the node is silent.
-    pub fn compute(&self, rules: &Rules) -> Option<(Desired, ReportSource)> {
+    pub fn compute(&self, rules: &RuleSnapshot) -> Option<(Desired, ReportSource)> {
         let report_source = self.report_source()?;
-        let desired = self.desire_with(self.worker.report.as_deref(), rules);
-        // A master that has just started sees NFD's object before it hears from our worker.
+        let desired = self.desired_with(self.worker.report.as_deref(), rules);
+        // Record that our worker has replaced NFD's. Otherwise a restarted master, which sees NFD's
+        // object before our worker reports, would write that object's outdated labels.
         let overrules_nfd = report_source == ReportSource::Worker
             && self.nfd.is_some()
             && (self.history.taken_over
-                || !desired.has_same_output(&self.desire_with(None, rules)));
+                || !desired.has_same_output(&self.desired_with(None, rules)));
         Some((
             desired,
             if overrules_nfd {
@@ -174,7 +179,7 @@ impl Inputs {
     }
 
     /// What the Node should be if its worker had sent `report`.
-    pub fn desire_with(&self, report: Option<&StoredReport>, rules: &Rules) -> Desired {
+    pub fn desired_with(&self, report: Option<&StoredReport>, rules: &RuleSnapshot) -> Desired {
         let sets = rules.rows.iter().map(|row| &row.rules);
         let present = |kind, key: &str| self.node.as_ref()?.value(kind, key);
         let contributions = self.contributions(report);
@@ -182,12 +187,12 @@ impl Inputs {
         desired.holds.splice(..0, rules.holds.iter().cloned());
         let nfd = self.nfd.iter().filter(|_| report.is_none());
         for row in self
-            .others
+            .third_party
             .iter()
             .chain(nfd)
             .filter(|row| row.error.is_some())
         {
-            // It may have had any set, and so have decided any rule.
+            // The object may have had any set, and so may have decided any rule.
             let why = format!("NodeFeature {} cannot be read", row.subject.key);
             let scopes = [
                 HoldScope::Removals,
@@ -201,14 +206,14 @@ impl Inputs {
         desired
     }
 
-    /// The sets that rules see; `None` if nobody says anything about the node.
+    /// The sets that rules see; `None` if the node has neither a report nor a NodeFeature.
     pub fn features(&self) -> Option<Features> {
         let contributions = self.contributions(self.worker.report.as_deref());
         (!contributions.is_empty()).then(|| desired::merged_features(&contributions))
     }
 
-    /// Shows `visit` the sets of the report and of each NodeFeature, without merging them.
-    pub fn each_features(&self, mut visit: impl FnMut(&Features)) {
+    /// Calls `visit` with the sets of the report and of each NodeFeature, without merging them.
+    pub fn for_each_features(&self, mut visit: impl FnMut(&Features)) {
         let contributions = self.contributions(self.worker.report.as_deref());
         for contribution in contributions {
             visit(contribution.features);
@@ -217,16 +222,17 @@ impl Inputs {
 
     /// Whether one of its NodeFeatures cannot be decoded.
     pub fn has_unreadable_object(&self) -> bool {
-        (self.others.iter().chain(&self.nfd)).any(|row| row.error.is_some())
+        (self.third_party.iter().chain(&self.nfd)).any(|row| row.error.is_some())
     }
 
-    /// The third party's NodeFeature that is this input.
+    /// The third party's NodeFeature that `input` refers to, if any.
     pub fn node_feature(&self, input: &Input) -> Option<&FeatureRow> {
-        let mut rows = self.others.iter().map(Arc::as_ref);
+        let mut rows = self.third_party.iter().map(Arc::as_ref);
         rows.find(|row| row.input() == *input)
     }
 
-    /// Without a `report`, the NodeFeature of an NFD worker stands in for it.
+    /// The node's inputs, in the order in which they apply. Without a `report`, the NodeFeature of
+    /// an NFD worker takes its place.
     fn contributions<'a>(&'a self, report: Option<&'a StoredReport>) -> Vec<Contribution<'a>> {
         let of_object = |row: &'a Arc<FeatureRow>, has_labels: bool| Contribution {
             input: row.input(),
@@ -239,13 +245,13 @@ impl Inputs {
         };
         let has_labels = !self.settings.deny_feature_labels;
         let mut all: Vec<_> = self
-            .others
+            .third_party
             .iter()
             .map(|it| of_object(it, has_labels))
             .collect();
         let nfd = self.nfd.as_ref().filter(|_| self.report_source().is_some());
         if let Some(own) = report.map(of_report).or(nfd.map(|it| of_object(it, true))) {
-            all.insert(self.report_place, own);
+            all.insert(self.report_position, own);
         }
         all
     }

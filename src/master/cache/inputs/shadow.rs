@@ -1,25 +1,26 @@
-//! What differs about a plan that is made beside NFD and NVIDIA's device plugin.
+//! Finds the differences that shadow mode shows, while NFD and NVIDIA's device plugin still run.
 
 use std::collections::BTreeSet;
 
-use super::Inputs;
+use super::NodeInputs;
 use crate::rules::{
     filter::ItemKind,
     holds::ItemChange,
     node::{self, Comparison, Tracking},
 };
 
-/// The start of the name of each resource that GPUs are offered as.
+/// The prefix of every resource name that GPUs are offered under.
 pub const GPU_RESOURCES: &str = "nvidia.com/";
-/// GFD gives it a new value at each start, so no two programs agree on it, and nothing selects on it.
+/// GFD gives this label a new value at each start, so no two programs agree on it, and nothing
+/// selects by it.
 const GFD_TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
 
-/// Whether an admin who compares nodemark with what runs now should hear of `change`.
+/// Whether shadow mode counts `change` as a difference from the programs that run now.
 pub fn is_difference(change: &ItemChange) -> bool {
     change.key != GFD_TIMESTAMP || change.before.is_none() || change.after.is_none()
 }
 
-impl Inputs {
+impl NodeInputs {
     /// What `plan` and `explain` show as changes: those that are due, and those that only wait for an
     /// approval or a backoff.
     pub fn changes_to_show(&self, comparison: &Comparison, tracking: &Tracking) -> Vec<ItemChange> {
@@ -38,7 +39,8 @@ impl Inputs {
         let (Some(node), Some(list)) = (&self.node, &self.worker.gpus) else {
             return Vec::new();
         };
-        // A worker that offers nothing leaves the GPUs to the other plugin, or has warned of why not.
+        // A worker that offers nothing either leaves the GPUs to the other plugin, or has already
+        // sent a warning that says why.
         if list.resources.is_empty() {
             return Vec::new();
         }

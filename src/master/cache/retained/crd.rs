@@ -7,7 +7,7 @@ use kube::{Api, Client, api::ListParams, core::PartialObjectMeta};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
-use super::{Applied, Retained, RetainedRow, history::Crd};
+use super::{RetainedChange, RetainedRow, RetainedTable, history::CrdState};
 use crate::{
     api::cluster::{self, CallError},
     master::cache::watch::Watches,
@@ -15,61 +15,68 @@ use crate::{
 
 /// The least time between two reads, however many objects come and go.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
-/// How soon a read that settled nothing is made again.
+/// How soon the CRD is read again after a read that failed or decided nothing.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-impl<V: RetainedRow> Retained<V> {
-    /// Runs for ever, and tells `changed` what each read comes to.
+impl<V: RetainedRow> RetainedTable<V> {
+    /// Reads the CRD whenever that is needed, and passes each resulting change to `changed`. Never
+    /// returns.
     pub(in crate::master::cache) async fn follow_crd(
         &self,
         client: &Client,
         watches: &Watches,
-        changed: impl Fn(Applied<V>),
+        changed: impl Fn(RetainedChange<V>),
     ) {
         loop {
-            // An object is not missing just because it has yet to be listed.
+            // Wait for the list, or an object that has yet to be listed would look missing.
             watches.listed_anew().await;
             if self.needs_crd() {
-                let asked = Instant::now();
+                let read_at = Instant::now();
                 let crd = read(client, V::CRD).await;
-                changed(self.judge(crd.map_err(|error| error.to_string()), asked));
+                changed(self.apply_crd_state(crd.map_err(|error| error.to_string()), read_at));
                 sleep(MIN_INTERVAL).await;
             }
             match self.next_read() {
-                Some(time) => drop(timeout_at(time, self.crd_wanted.notified()).await),
-                None => self.crd_wanted.notified().await,
+                Some(time) => drop(timeout_at(time, self.crd_read_requested.notified()).await),
+                None => self.crd_read_requested.notified().await,
             }
         }
     }
 
     fn needs_crd(&self) -> bool {
-        let known = self.known.lock();
-        known.history.needs_crd() || known.unlisted.is_some() || matches!(known.crd, Some(Err(_)))
+        let state = self.state.lock();
+        state.history.needs_crd() || state.list_error.is_some() || matches!(state.crd, Some(Err(_)))
     }
 
+    /// When to read the CRD again, unless a change asks for it earlier.
     fn next_read(&self) -> Option<Instant> {
-        let (known, now) = (self.known.lock(), Instant::now());
-        let deadline = known.history.next_deadline();
-        let is_stuck = known.unlisted.is_some() || matches!(known.crd, Some(Err(_)));
-        let retry = (known.history.needs_crd() || matches!(known.crd, Some(Err(_))))
+        let (state, now) = (self.state.lock(), Instant::now());
+        let deadline = state.history.next_deadline();
+        let is_stuck = state.list_error.is_some() || matches!(state.crd, Some(Err(_)));
+        let retry = (state.history.needs_crd() || matches!(state.crd, Some(Err(_))))
             .then(|| now + RETRY_INTERVAL);
         deadline.filter(|_| !is_stuck).or(retry)
     }
 
-    fn judge(&self, crd: Result<Crd, String>, asked: Instant) -> Applied<V> {
+    /// Applies a read of the CRD that began at `read_at`.
+    fn apply_crd_state(
+        &self,
+        crd: Result<CrdState, String>,
+        read_at: Instant,
+    ) -> RetainedChange<V> {
         let kind = V::KIND;
-        self.edit(|known| {
-            let (lost, is_listed) = (known.history.lost(), known.unlisted.is_none());
+        self.edit(|state| {
+            let (lost, is_listed) = (state.history.lost(), state.list_error.is_none());
             let deleted = match &crd {
-                Ok(crd) => known.history.judge(crd, asked, is_listed),
-                Err(_) if known.crd.as_ref() == Some(&crd) => Vec::new(),
+                Ok(crd) => state.history.apply_crd_state(crd, read_at, is_listed),
+                Err(_) if state.crd.as_ref() == Some(&crd) => Vec::new(),
                 Err(error) => {
                     warn!(error, "cannot read CRD {}", V::CRD);
                     Vec::new()
                 }
             };
-            known.crd = Some(crd);
-            for key in &known.history.lost() - &lost {
+            state.crd = Some(crd);
+            for key in &state.history.lost() - &lost {
                 warn!(name = %key, "a {kind} went with its CRD, so nothing is removed from any Node");
             }
             for key in &deleted {
@@ -80,12 +87,12 @@ impl<V: RetainedRow> Retained<V> {
     }
 }
 
-/// The master's role may list this one CRD, but not get it.
-async fn read(client: &Client, name: &str) -> Result<Crd, CallError> {
+/// Reads the CRD `name`. This is a list, since the master's role may not get it.
+async fn read(client: &Client, name: &str) -> Result<CrdState, CallError> {
     let api = Api::<PartialObjectMeta<CustomResourceDefinition>>::all(client.clone());
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
     let found = cluster::call(api.list(&named)).await?.items.pop();
-    let sound = found.filter(|crd| crd.metadata.deletion_timestamp.is_none());
-    let uid = sound.and_then(|crd| crd.metadata.uid);
-    Ok(uid.map_or(Crd::Gone, |uid| Crd::Sound { uid }))
+    let live_crd = found.filter(|crd| crd.metadata.deletion_timestamp.is_none());
+    let uid = live_crd.and_then(|crd| crd.metadata.uid);
+    Ok(uid.map_or(CrdState::Gone, |uid| CrdState::Present { uid }))
 }

@@ -1,4 +1,5 @@
-//! Which objects of one kind there have been, and what has become of each. Pure: time is an argument.
+//! Tracks which objects of one kind exist, and whether each that is gone was deleted or went with
+//! its CRD. It does no I/O, and takes the time as an argument.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,62 +11,64 @@ use tokio::time::Instant;
 
 use crate::master::key::ObjectKey;
 
-/// How long a deleted object goes on counting, so that deleting it and making it again changes nothing.
-const GRACE: Duration = Duration::from_secs(10);
+/// How long a deleted object stays in force, so that deleting and recreating it changes no Node.
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
-/// What a later leader must know of an object.
+/// What is stored about an object for the next leader.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ObjectRecord {
     pub uid: String,
     /// The UID of the CRD that it was made under, once that is known.
     pub crd: Option<String>,
-    /// It went with its CRD.
+    /// The object was deleted along with its CRD.
     pub lost: bool,
 }
 
+/// An object that the cluster no longer has, and that is still in force.
 #[derive(Debug)]
-struct Absent {
-    entry: Entry,
+struct AbsentObject {
+    record: ObjectRecord,
     since: Instant,
-    /// Only an earlier leader has read it.
-    is_unread: bool,
+    /// Only an earlier leader has read the object, so this one has a placeholder for its content.
+    is_placeholder: bool,
 }
 
 /// The objects' CRD, as the API server has it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Crd {
-    Sound {
+pub enum CrdState {
+    Present {
         uid: String,
     },
-    /// Or being deleted.
+    /// The CRD does not exist, or is being deleted.
     Gone,
 }
 
+/// The objects of one kind that are in force, whether the cluster still has them or not.
 #[derive(Debug, Default)]
 pub struct ObjectHistory {
-    present: BTreeMap<ObjectKey, Entry>,
-    absent: BTreeMap<ObjectKey, Absent>,
+    present: BTreeMap<ObjectKey, ObjectRecord>,
+    absent: BTreeMap<ObjectKey, AbsentObject>,
 }
 
 impl ObjectHistory {
     pub fn mark_present(&mut self, key: &ObjectKey, uid: &str) {
-        let absent = self.absent.remove(key).map(|absent| absent.entry);
-        let same = (self.present.remove(key).or(absent)).filter(|entry| entry.uid == uid);
-        let entry = Entry {
+        let absent = self.absent.remove(key).map(|absent| absent.record);
+        let same = (self.present.remove(key).or(absent)).filter(|record| record.uid == uid);
+        let record = ObjectRecord {
             uid: uid.into(),
-            crd: same.and_then(|entry| entry.crd),
+            crd: same.and_then(|record| record.crd),
             lost: false,
         };
-        self.present.insert(key.clone(), entry);
+        self.present.insert(key.clone(), record);
     }
 
-    /// Returns whether the object is remembered.
+    /// Notes that the cluster no longer has the object. Returns whether the history tracks it.
     pub fn mark_absent(&mut self, key: &ObjectKey, now: Instant) -> bool {
-        if let Some(entry) = self.present.remove(key) {
-            let absent = Absent {
-                entry,
+        if let Some(record) = self.present.remove(key) {
+            let absent = AbsentObject {
+                record,
                 since: now,
-                is_unread: false,
+                is_placeholder: false,
             };
             self.absent.insert(key.clone(), absent);
         }
@@ -77,32 +80,38 @@ impl ObjectHistory {
         self.absent.remove(key);
     }
 
-    /// Whether a look at the CRD would tell anything.
+    /// Whether reading the CRD could decide anything.
     pub fn needs_crd(&self) -> bool {
-        self.next_deadline().is_some() || self.present.values().any(|entry| entry.crd.is_none())
+        self.next_deadline().is_some() || self.present.values().any(|record| record.crd.is_none())
     }
 
-    /// When the first grace ends.
+    /// When the earliest grace period ends.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let undecided = self.absent.values().filter(|absent| !absent.entry.lost);
-        undecided.map(|absent| absent.since + GRACE).min()
+        let undecided = self.absent.values().filter(|absent| !absent.record.lost);
+        undecided.map(|absent| absent.since + GRACE_PERIOD).min()
     }
 
-    /// `crd` was asked for at `asked`, so it says nothing of an object that went later. Returns the
-    /// objects that were simply deleted, of which there are none unless the kind `is_listed`.
-    pub fn judge(&mut self, crd: &Crd, asked: Instant, is_listed: bool) -> Vec<ObjectKey> {
-        let sound = match crd {
-            Crd::Sound { uid } => Some(uid),
-            Crd::Gone => None,
+    /// Applies a read of the CRD: an absent object is lost if its own CRD is gone or was replaced.
+    /// The read began at `read_at`, so it says nothing of an object that went later. Returns the
+    /// objects that were simply deleted, which can be told only while the kind `is_listed`.
+    pub fn apply_crd_state(
+        &mut self,
+        crd: &CrdState,
+        read_at: Instant,
+        is_listed: bool,
+    ) -> Vec<ObjectKey> {
+        let live_crd = match crd {
+            CrdState::Present { uid } => Some(uid),
+            CrdState::Gone => None,
         };
-        for entry in self.present.values_mut().filter(|it| it.crd.is_none()) {
-            entry.crd = sound.cloned();
+        for record in self.present.values_mut().filter(|it| it.crd.is_none()) {
+            record.crd = live_crd.cloned();
         }
         let mut deleted = Vec::new();
-        for (key, Absent { entry, since, .. }) in &mut self.absent {
-            let is_own = |uid| entry.crd.as_ref().is_none_or(|own| own == uid);
-            entry.lost |= *since <= asked && !sound.is_some_and(is_own);
-            if !entry.lost && is_listed && *since + GRACE <= asked {
+        for (key, AbsentObject { record, since, .. }) in &mut self.absent {
+            let is_own = |uid| record.crd.as_ref().is_none_or(|own| own == uid);
+            record.lost |= *since <= read_at && !live_crd.is_some_and(is_own);
+            if !record.lost && is_listed && *since + GRACE_PERIOD <= read_at {
                 deleted.push(key.clone());
             }
         }
@@ -117,50 +126,56 @@ impl ObjectHistory {
     }
 
     pub fn lost(&self) -> BTreeSet<ObjectKey> {
-        self.select(|absent| absent.entry.lost)
+        self.select(|absent| absent.record.lost)
     }
 
-    /// Those that have gone and still count, though nothing says that they went with their CRD.
+    /// The absent objects that are not known to have gone with their CRD.
     pub fn being_deleted(&self) -> BTreeSet<ObjectKey> {
-        self.select(|absent| !absent.entry.lost)
+        self.select(|absent| !absent.record.lost)
     }
 
-    /// Those whose output may be on the Nodes, and is not known to be either wanted or unwanted.
+    /// The objects whose output may be on the Nodes, and is not known to be wanted or unwanted.
     pub fn unknown(&self) -> BTreeSet<ObjectKey> {
-        self.select(|absent| absent.entry.lost || absent.is_unread)
+        self.select(|absent| absent.record.lost || absent.is_placeholder)
     }
 
-    pub fn is_unread(&self, key: &ObjectKey) -> bool {
-        self.absent.get(key).is_some_and(|absent| absent.is_unread)
+    pub fn is_placeholder(&self, key: &ObjectKey) -> bool {
+        self.absent
+            .get(key)
+            .is_some_and(|absent| absent.is_placeholder)
     }
 
-    pub fn has_unread(&self) -> bool {
-        self.absent.values().any(|absent| absent.is_unread)
+    pub fn has_placeholder(&self) -> bool {
+        self.absent.values().any(|absent| absent.is_placeholder)
     }
 
-    fn select(&self, test: impl Fn(&Absent) -> bool) -> BTreeSet<ObjectKey> {
+    fn select(&self, test: impl Fn(&AbsentObject) -> bool) -> BTreeSet<ObjectKey> {
         let found = self.absent.iter().filter(|(_, absent)| test(absent));
         found.map(|(key, _)| key.clone()).collect()
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (&ObjectKey, &Entry)> {
-        let absent = self.absent.iter().map(|(key, absent)| (key, &absent.entry));
+    pub fn records(&self) -> impl Iterator<Item = (&ObjectKey, &ObjectRecord)> {
+        let absent = self
+            .absent
+            .iter()
+            .map(|(key, absent)| (key, &absent.record));
         self.present.iter().chain(absent)
     }
 
-    /// Takes up what the last leader knew of one object. Returns whether this master has not read it.
-    pub fn resume(&mut self, key: &ObjectKey, stored: Entry, now: Instant) -> bool {
-        let absent = self.absent.get_mut(key).map(|absent| &mut absent.entry);
-        if let Some(entry) = self.present.get_mut(key).or(absent) {
-            if entry.uid == stored.uid && stored.crd.is_some() {
-                entry.crd = stored.crd;
+    /// Restores the last leader's record of one object. Returns true if this master has never read
+    /// the object, and so needs a placeholder for it.
+    pub fn restore(&mut self, key: &ObjectKey, stored: ObjectRecord, now: Instant) -> bool {
+        let absent = self.absent.get_mut(key).map(|absent| &mut absent.record);
+        if let Some(record) = self.present.get_mut(key).or(absent) {
+            if record.uid == stored.uid && stored.crd.is_some() {
+                record.crd = stored.crd;
             }
             return false;
         }
-        let absent = Absent {
-            entry: stored,
+        let absent = AbsentObject {
+            record: stored,
             since: now,
-            is_unread: true,
+            is_placeholder: true,
         };
         self.absent.insert(key.clone(), absent);
         true
@@ -175,18 +190,19 @@ mod tests {
         "gpu".into()
     }
 
-    fn sound(uid: &str) -> Crd {
-        Crd::Sound { uid: uid.into() }
+    fn live_crd(uid: &str) -> CrdState {
+        CrdState::Present { uid: uid.into() }
     }
 
-    /// One object went at `gone`: under a running master, and before a new one started.
+    /// Two histories of an object that went at `gone`: that of a running master, and that of one
+    /// which started afterwards.
     fn histories(gone: Instant) -> [ObjectHistory; 2] {
         let (mut running, mut restarted) = (ObjectHistory::default(), ObjectHistory::default());
         running.mark_present(&key(), "1");
-        running.judge(&sound("first"), gone, true);
+        running.apply_crd_state(&live_crd("first"), gone, true);
         assert!(!running.needs_crd());
-        for (key, entry) in running.entries() {
-            assert!(restarted.resume(key, entry.clone(), gone));
+        for (key, record) in running.records() {
+            assert!(restarted.restore(key, record.clone(), gone));
         }
         running.mark_absent(&key(), gone);
         assert_eq!((running.unknown().len(), restarted.unknown().len()), (0, 1));
@@ -197,13 +213,13 @@ mod tests {
     fn an_object_is_deleted_only_if_its_own_crd_has_outlived_it_and_can_be_listed() {
         let gone = Instant::now();
         for (crd, is_listed, is_deleted, is_lost) in [
-            (sound("first"), true, true, false),
-            (sound("first"), false, false, false),
-            (sound("second"), true, false, true),
-            (Crd::Gone, false, false, true),
+            (live_crd("first"), true, true, false),
+            (live_crd("first"), false, false, false),
+            (live_crd("second"), true, false, true),
+            (CrdState::Gone, false, false, true),
         ] {
             for mut history in histories(gone) {
-                let deleted = history.judge(&crd, gone + GRACE, is_listed);
+                let deleted = history.apply_crd_state(&crd, gone + GRACE_PERIOD, is_listed);
                 assert_eq!(
                     (deleted.len() == 1, history.lost().len() == 1),
                     (is_deleted, is_lost)
@@ -214,19 +230,19 @@ mod tests {
     }
 
     #[test]
-    fn a_deleted_object_counts_until_its_grace_ends_and_for_good_if_it_comes_back() {
+    fn a_deleted_object_stays_in_force_if_it_comes_back_within_its_grace_period() {
         let gone = Instant::now();
         for mut history in histories(gone) {
             assert!(
                 history
-                    .judge(&sound("first"), gone + GRACE / 2, true)
+                    .apply_crd_state(&live_crd("first"), gone + GRACE_PERIOD / 2, true)
                     .is_empty()
             );
-            assert_eq!(history.next_deadline(), Some(gone + GRACE));
+            assert_eq!(history.next_deadline(), Some(gone + GRACE_PERIOD));
             history.mark_present(&key(), "2");
             assert!(
                 history
-                    .judge(&sound("first"), gone + GRACE, true)
+                    .apply_crd_state(&live_crd("first"), gone + GRACE_PERIOD, true)
                     .is_empty()
             );
             assert!(history.absent().is_empty());
@@ -234,10 +250,10 @@ mod tests {
     }
 
     #[test]
-    fn a_look_at_the_crd_says_nothing_of_an_object_that_went_after_it() {
-        let asked = Instant::now();
-        for mut history in histories(asked + Duration::from_secs(1)) {
-            history.judge(&Crd::Gone, asked, true);
+    fn a_read_of_the_crd_says_nothing_of_an_object_that_went_after_it() {
+        let read_at = Instant::now();
+        for mut history in histories(read_at + Duration::from_secs(1)) {
+            history.apply_crd_state(&CrdState::Gone, read_at, true);
             assert!(history.lost().is_empty() && history.needs_crd());
         }
     }
@@ -246,10 +262,10 @@ mod tests {
     fn a_lost_object_stays_lost_under_a_new_crd_until_it_is_back() {
         let gone = Instant::now();
         for mut history in histories(gone) {
-            history.judge(&Crd::Gone, gone, false);
+            history.apply_crd_state(&CrdState::Gone, gone, false);
             assert!(
                 history
-                    .judge(&sound("first"), gone + GRACE, true)
+                    .apply_crd_state(&live_crd("first"), gone + GRACE_PERIOD, true)
                     .is_empty()
             );
             assert_eq!(history.unknown().len(), 1);

@@ -1,9 +1,9 @@
-//! The cache of a kind whose objects go on counting after they have gone: NodeFeatureRules and
-//! NodeFeatures.
+//! The cache of a kind whose objects stay in force for a while after they are gone:
+//! NodeFeatureRules and NodeFeatures.
 //!
-//! Deleting a CRD deletes its objects one by one, and a watch of the CRD may lag behind theirs. So an
-//! object that goes stays in force until a fresh read, some seconds later, shows its CRD alive and
-//! well. If the CRD went too, the object is *lost*, and nothing is removed from any Node.
+//! Deleting a CRD deletes its objects one by one, and a watch of the CRD may lag behind theirs. So
+//! a deleted object stays in force until a fresh read, some seconds later, shows that its CRD still
+//! exists. If the CRD went too, the object is *lost*, and nothing is removed from any Node.
 
 mod crd;
 mod history;
@@ -16,9 +16,9 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::history::Entry;
-use self::history::{Crd, ObjectHistory};
-use super::table::{Edit, Row, Table, WatchUpdate};
+pub use self::history::ObjectRecord;
+use self::history::{CrdState, ObjectHistory};
+use super::table::{ObjectTable, Row, RowChange, WatchUpdate};
 use crate::{
     master::key::ObjectKey,
     rules::{
@@ -28,80 +28,84 @@ use crate::{
     text::some_of,
 };
 
+/// A row of a [`RetainedTable`].
 pub trait RetainedRow: Row + Sized {
     const KIND: &str;
     const CRD: &str;
 
-    /// `None` for an object that need not be retained.
+    /// The object's UID; `None` if the object need not be retained.
     fn retained_uid(&self) -> Option<&str>;
 
-    /// Stands for an object that only an earlier leader has read.
-    fn unread(key: &ObjectKey, why: String) -> Self;
+    /// A row in place of an object that only an earlier leader has read. `why` is the reason for
+    /// its holds.
+    fn placeholder(key: &ObjectKey, why: String) -> Self;
 
     /// The keys that this and earlier versions of the object could give, if that can be told.
     fn output_history(&self) -> OutputHistory {
         OutputHistory::new()
     }
 
-    /// This row as the successor of one with that history, if that makes a difference.
-    fn after(&self, _: &OutputHistory) -> Option<Self> {
+    /// This row with the output history of its earlier versions; `None` if the kind keeps no
+    /// history.
+    fn with_history(&self, _: &OutputHistory) -> Option<Self> {
         None
     }
 
-    /// What an object that has not been read holds, beside every removal and what its row holds.
-    fn unread_scope() -> Option<HoldScope> {
+    /// What a placeholder holds, in addition to every removal and to the holds of its own row.
+    fn placeholder_scope() -> Option<HoldScope> {
         None
     }
 }
 
-/// What a change came to.
-pub struct Applied<V> {
-    pub edits: Vec<Edit<V>>,
+/// The effect of one change on a [`RetainedTable`].
+pub struct RetainedChange<V> {
+    pub edits: Vec<RowChange<V>>,
     pub holds_changed: bool,
 }
 
-pub struct Retained<V> {
-    /// All that count, be they in the cluster or not. Only this module changes them.
-    pub rows: Table<V>,
-    /// Held while `rows` change, so that the two agree.
-    known: Mutex<Known>,
-    crd_wanted: Notify,
-    /// Tells of changes to what [`Self::entries`] gives.
+/// A table whose rows outlive their objects, until it is known why those went.
+pub struct RetainedTable<V> {
+    /// All objects that are in force, in the cluster or not. Only this module changes them.
+    pub rows: ObjectTable<V>,
+    /// Locked while `rows` change, so that the two agree.
+    state: Mutex<RetainedState>,
+    crd_read_requested: Notify,
+    /// Signals each change to what [`Self::records`] returns.
     pub changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct Known {
+struct RetainedState {
     history: ObjectHistory,
     /// Why the kind cannot be listed, if it cannot.
-    unlisted: Option<String>,
-    /// As last read, or why it could not be.
-    crd: Option<Result<Crd, String>>,
+    list_error: Option<String>,
+    /// The CRD as it was last read, or why that failed.
+    crd: Option<Result<CrdState, String>>,
 }
 
-impl<V> Default for Retained<V> {
+impl<V> Default for RetainedTable<V> {
     fn default() -> Self {
         Self {
-            rows: Table::default(),
-            known: Mutex::default(),
-            crd_wanted: Notify::new(),
+            rows: ObjectTable::default(),
+            state: Mutex::default(),
+            crd_read_requested: Notify::new(),
             changes: watch::Sender::default(),
         }
     }
 }
 
-impl Known {
+impl RetainedState {
     /// Why objects may exist that the master cannot see. Without a CRD there are none.
-    fn unlisted(&self) -> Option<&str> {
-        (self.unlisted.as_deref()).filter(|_| self.crd != Some(Ok(Crd::Gone)))
+    fn why_unknown(&self) -> Option<&str> {
+        (self.list_error.as_deref()).filter(|_| self.crd != Some(Ok(CrdState::Gone)))
     }
 
-    fn holds<V: RetainedRow>(&self, settled: &BTreeSet<ObjectKey>) -> Vec<Hold> {
+    fn holds<V: RetainedRow>(&self, assumed_known: &BTreeSet<ObjectKey>) -> Vec<Hold> {
         let (kind, crd) = (V::KIND, V::CRD);
         let unlisted = self
-            .unlisted()
+            .why_unknown()
             .map(|cause| format!("{kind}s cannot be listed: {cause}"));
-        let missing = &self.history.unknown() - settled;
+        let missing = &self.history.unknown() - assumed_known;
         let names = some_of(missing.iter());
         let missing = (!missing.is_empty()).then(|| {
             if self.history.lost().is_empty() {
@@ -113,10 +117,11 @@ impl Known {
             }
         });
         let mut holds = Vec::new();
-        for (why, is_unread) in [(unlisted, false), (missing, self.history.has_unread())] {
+        for (why, is_placeholder) in [(unlisted, false), (missing, self.history.has_placeholder())]
+        {
             let scopes = [
                 Some(HoldScope::Removals),
-                V::unread_scope().filter(|_| is_unread),
+                V::placeholder_scope().filter(|_| is_placeholder),
             ];
             holds.extend(scopes.into_iter().filter_map(|scope| {
                 Some(Hold {
@@ -129,133 +134,148 @@ impl Known {
     }
 }
 
-impl<V: RetainedRow> Retained<V> {
-    /// Takes in what the watch brings. An object that has gone is retained only if it `matters`.
-    pub(super) fn apply(&self, change: WatchUpdate<V>, matters: impl Fn(&V) -> bool) -> Applied<V> {
-        let applied = self.edit(|known| {
+impl<V: RetainedRow> RetainedTable<V> {
+    /// Applies an update from the watch. A deleted object is retained only if `should_retain` says
+    /// so.
+    pub fn apply(
+        &self,
+        change: WatchUpdate<V>,
+        should_retain: impl Fn(&V) -> bool,
+    ) -> RetainedChange<V> {
+        let applied = self.edit(|state| {
             let (rows, gone) = match change {
                 WatchUpdate::Put(key, row) => (vec![(key, row)], Vec::new()),
                 WatchUpdate::Delete(key) => (Vec::new(), vec![key]),
                 WatchUpdate::Replace(rows) => {
-                    known.unlisted = None;
+                    state.list_error = None;
                     let listed: BTreeSet<_> = rows.iter().map(|(key, _)| key).collect();
                     let mut gone = self.rows.keys();
                     gone.retain(|key| !listed.contains(key));
                     (rows, gone)
                 }
                 WatchUpdate::Unlisted(cause) => {
-                    known.unlisted = Some(cause);
-                    // If the CRD has gone, so have they, though the watch may have missed it.
+                    state.list_error = Some(cause);
+                    // Treat all as absent: if the CRD is gone, so are they, though the watch may
+                    // have missed that.
                     (Vec::new(), self.rows.keys())
                 }
             };
             let mut edits = Vec::new();
             for (key, row) in rows {
                 match row.retained_uid() {
-                    Some(uid) => known.history.mark_present(&key, uid),
-                    None => known.history.forget(&key),
+                    Some(uid) => state.history.mark_present(&key, uid),
+                    None => state.history.forget(&key),
                 }
                 let history = self.rows.get(&key).map(|before| before.output_history());
-                let row = history.and_then(|it| row.after(&it)).unwrap_or(row);
+                let row = history.and_then(|it| row.with_history(&it)).unwrap_or(row);
                 edits.push((key, Some(row)));
             }
             for key in gone {
-                let is_remembered = known.history.mark_absent(&key, Instant::now());
-                let is_unread = known.history.is_unread(&key);
-                let stays = self.rows.get(&key).is_some_and(|row| matters(&row));
-                // What cannot be listed is not known to have gone.
-                if known.unlisted.is_none() && !is_unread && !(is_remembered && stays) {
-                    known.history.forget(&key);
+                let is_tracked = state.history.mark_absent(&key, Instant::now());
+                let is_placeholder = state.history.is_placeholder(&key);
+                let stays = self.rows.get(&key).is_some_and(|row| should_retain(&row));
+                // While the kind cannot be listed, no object is known to be deleted.
+                if state.list_error.is_none() && !is_placeholder && !(is_tracked && stays) {
+                    state.history.forget(&key);
                     edits.push((key, None));
                 }
             }
             edits
         });
-        self.crd_wanted.notify_one();
+        self.crd_read_requested.notify_one();
         applied
     }
 
-    /// Takes up what the last leader knew.
-    pub fn resume(&self, stored: BTreeMap<ObjectKey, (Entry, OutputHistory)>) -> Applied<V> {
-        let mut given_up = self.awaiting_approval();
-        given_up.retain(|key| !stored.contains_key(key));
-        let applied = self.edit(|known| {
-            given_up = &given_up & &known.history.absent();
-            for key in &given_up {
-                known.history.forget(key);
+    /// Restores the last leader's records. A lost object that they leave out was approved under
+    /// that leader, and is dropped.
+    pub fn restore(
+        &self,
+        stored: BTreeMap<ObjectKey, (ObjectRecord, OutputHistory)>,
+    ) -> RetainedChange<V> {
+        let mut approved = self.awaiting_approval();
+        approved.retain(|key| !stored.contains_key(key));
+        let applied = self.edit(|state| {
+            approved = &approved & &state.history.absent();
+            for key in &approved {
+                state.history.forget(key);
             }
-            let mut edits: Vec<_> = given_up.into_iter().map(|key| (key, None)).collect();
+            let mut edits: Vec<_> = approved.into_iter().map(|key| (key, None)).collect();
             for (key, (entry, history)) in stored {
-                let row = if known.history.resume(&key, entry, Instant::now()) {
-                    let row = V::unread(&key, format!("{} {key} is missing", V::KIND));
-                    Some(row.after(&history).unwrap_or(row))
+                let row = if state.history.restore(&key, entry, Instant::now()) {
+                    let row = V::placeholder(&key, format!("{} {key} is missing", V::KIND));
+                    Some(row.with_history(&history).unwrap_or(row))
                 } else {
                     let row = self.rows.get(&key).filter(|_| !history.is_empty());
-                    row.and_then(|row| row.after(&history))
+                    row.and_then(|row| row.with_history(&history))
                 };
                 edits.extend(row.map(|row| (key, Some(row))));
             }
             edits
         });
-        self.crd_wanted.notify_one();
+        self.crd_read_requested.notify_one();
         applied
     }
 
-    /// Counts as deleted, at once, each of `keys` that the cluster no longer has.
-    pub fn give_up(&self, keys: &BTreeSet<ObjectKey>) -> Applied<V> {
-        self.edit(|known| {
-            let gone = &known.history.absent() & keys;
+    /// Marks as deleted, with no grace period, each of `keys` that the cluster no longer has.
+    pub fn mark_deleted(&self, keys: &BTreeSet<ObjectKey>) -> RetainedChange<V> {
+        self.edit(|state| {
+            let gone = &state.history.absent() & keys;
             for key in &gone {
-                known.history.forget(key);
+                state.history.forget(key);
             }
             gone.into_iter().map(|key| (key, None)).collect()
         })
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut Known) -> Vec<(ObjectKey, Option<V>)>) -> Applied<V> {
-        let mut known = self.known.lock();
-        let before = known.holds::<V>(&BTreeSet::new());
-        let edits = self.rows.edit(edit(&mut known));
+    fn edit(
+        &self,
+        edit: impl FnOnce(&mut RetainedState) -> Vec<(ObjectKey, Option<V>)>,
+    ) -> RetainedChange<V> {
+        let mut state = self.state.lock();
+        let before = state.holds::<V>(&BTreeSet::new());
+        let edits = self.rows.edit(edit(&mut state));
         self.changes.send_replace(());
-        Applied {
+        RetainedChange {
             edits,
-            holds_changed: before != known.holds::<V>(&BTreeSet::new()),
+            holds_changed: before != state.holds::<V>(&BTreeSet::new()),
         }
     }
 
-    /// The holds on every node, and what `read` makes of the rows at the same moment. The objects
-    /// in `settled` count as known.
+    /// Returns the holds that apply to every node, and what `read` makes of the rows at the same
+    /// moment. The objects in `assumed_known` hold nothing for being missing.
     pub fn holds_with<T>(
         &self,
-        settled: &BTreeSet<ObjectKey>,
-        read: impl FnOnce(&Table<V>) -> T,
+        assumed_known: &BTreeSet<ObjectKey>,
+        read: impl FnOnce(&ObjectTable<V>) -> T,
     ) -> (Vec<Hold>, T) {
-        let known = self.known.lock();
-        (known.holds::<V>(settled), read(&self.rows))
+        let state = self.state.lock();
+        (state.holds::<V>(assumed_known), read(&self.rows))
     }
 
+    /// The holds that apply to every node, because objects are missing or cannot be listed.
     pub fn holds(&self) -> Vec<Hold> {
         self.holds_with(&BTreeSet::new(), |_| ()).0
     }
 
-    /// The objects that have been deleted, and whose grace will end by itself.
+    /// The objects that have been deleted, and whose grace period will end by itself.
     pub fn being_deleted(&self) -> BTreeSet<ObjectKey> {
-        let known = self.known.lock();
-        if known.unlisted.is_some() || matches!(known.crd, Some(Err(_))) {
+        let state = self.state.lock();
+        if state.list_error.is_some() || matches!(state.crd, Some(Err(_))) {
             return BTreeSet::new();
         }
-        known.history.being_deleted()
+        state.history.being_deleted()
     }
 
-    /// The objects that go on counting until they are back, or an admin gives them up.
+    /// The absent objects that stay in force until they are back, or until an admin runs `approve`.
     pub fn awaiting_approval(&self) -> BTreeSet<ObjectKey> {
         let being_deleted = self.being_deleted();
-        &self.known.lock().history.absent() - &being_deleted
+        &self.state.lock().history.absent() - &being_deleted
     }
 
-    /// Why deleted objects cannot be told from lost ones, if they cannot.
-    pub fn trouble(&self) -> Option<String> {
-        let cause = self.known.lock().crd.clone()?.err()?;
+    /// A warning if the CRD cannot be read, since deleted objects then cannot be told from lost
+    /// ones.
+    pub fn warning(&self) -> Option<String> {
+        let cause = self.state.lock().crd.clone()?.err()?;
         Some(format!(
             "{}s that are deleted stay in force, since their CRD cannot be read; apply deploy/rbac, or run `nodemark admin approve {}`: {cause}",
             V::KIND,
@@ -263,13 +283,13 @@ impl<V: RetainedRow> Retained<V> {
         ))
     }
 
-    /// What the next leader must know.
-    pub fn entries(&self) -> BTreeMap<ObjectKey, (Entry, OutputHistory)> {
-        let known = self.known.lock();
-        let with_history = |(key, entry): (&ObjectKey, &Entry)| {
+    /// The records to store for the next leader.
+    pub fn records(&self) -> BTreeMap<ObjectKey, (ObjectRecord, OutputHistory)> {
+        let state = self.state.lock();
+        let with_history = |(key, entry): (&ObjectKey, &ObjectRecord)| {
             let history = self.rows.get(key).map(|row| row.output_history());
             (key.clone(), (entry.clone(), history.unwrap_or_default()))
         };
-        known.history.entries().map(with_history).collect()
+        state.history.records().map(with_history).collect()
     }
 }

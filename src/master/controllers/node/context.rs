@@ -5,16 +5,16 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::master::{
-    cache::{Cache, Rules},
-    guards::brake::Counts,
+    cache::{Cache, RuleSnapshot},
+    guards::brake::BrakeCounts,
 };
 
-/// What is the same for every node.
-pub struct Context<'a> {
+/// What a decision needs beside the node's own inputs and memory.
+pub struct DecisionContext<'a> {
     pub cache: &'a Cache,
-    pub rules: &'a Rules,
-    /// The brake's own for an updater, and a copy for anyone who only asks.
-    pub counts: &'a Mutex<Counts>,
+    pub rules: &'a RuleSnapshot,
+    /// The brake's counts. An updater passes the real ones, and `explain` and `plan` pass a copy.
+    pub counts: &'a Mutex<BrakeCounts>,
     pub now: Timestamp,
     pub instant: Instant,
 }

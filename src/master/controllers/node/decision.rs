@@ -1,22 +1,22 @@
 //! Decides a node's next write, and which changes must wait. The updaters, `explain` and `plan` all
-//! ask here. It does no I/O and reads no clock, and changes nothing but the counts that it is given.
+//! call [`decide`]. It does no I/O, reads no clock, and changes only the counts that it is given.
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::{
-    context::Context,
+    context::DecisionContext,
     exemptions::{Exemptions, current_reboot},
     memory::NodeMemory,
 };
 use crate::{
     master::{
-        cache::{Inputs, is_difference},
+        cache::{NodeInputs, is_difference},
         config::BrakeSettings,
         guards::{
-            brake::{self, Admission, Revision, Workloads},
-            contention::Contested,
+            brake::{self, BrakeDecision, Revision, Workloads},
+            contention::ContestedKey,
             startup_taint::{self, Awaited},
         },
     },
@@ -27,43 +27,46 @@ use crate::{
     },
 };
 
+/// What should happen to one Node next.
 pub struct Decision {
     pub comparison: Comparison,
+    /// The next write, if one is due.
     pub patch: Option<Patch>,
-    /// The brake must be stored up to this before the patch is sent.
-    pub counted: Revision,
-    /// What the node waits for, if it has the startup taint and that must stay.
+    /// The brake's counts must be stored up to this revision before the patch is sent.
+    pub brake_revision: Revision,
+    /// What the node waits for, if it has the startup taint and must keep it for now.
     pub awaited: Option<Awaited>,
-    /// The changes for which this node is the first that the brake holds.
+    /// The changes for which this node has tripped the brake.
     pub tripped: Vec<(ItemChange, Eviction)>,
-    pub contested: Vec<Contested>,
-    /// To be given to the next decision.
+    pub contested: Vec<ContestedKey>,
+    /// The memory to pass to the node's next decision.
     pub memory: NodeMemory,
 }
 
+/// Compares `node` with its inputs, and then applies the backoff, the brake and the startup taint.
 pub fn decide(
     name: &str,
     node: &NodeView,
-    inputs: &Inputs,
+    inputs: &NodeInputs,
     memory: NodeMemory,
-    context: &Context<'_>,
+    context: &DecisionContext<'_>,
 ) -> Decision {
     let (settings, tracking) = (&inputs.settings, &context.cache.tracking);
-    let limits = WriteConstraints {
+    let constraints = WriteConstraints {
         policy: &settings.policy,
         overwrite: settings.overwrite,
         seen: &memory.seen,
     };
     let comparison = match inputs.compute(context.rules) {
         Some((desired, report_source)) => {
-            Comparison::new(node, desired, report_source, tracking, limits)
+            Comparison::new(node, desired, report_source, tracking, constraints)
         }
         None => Comparison::silent(),
     };
     let mut decision = Decision {
         comparison,
         patch: None,
-        counted: 0,
+        brake_revision: 0,
         awaited: None,
         tripped: Vec::new(),
         contested: Vec::new(),
@@ -93,7 +96,8 @@ impl Decision {
         self.hold_contested(contested);
     }
 
-    /// A rival may also keep rewriting the lists of what is owned.
+    /// Backs off a patch of only the tracking annotations, which another writer may also keep
+    /// undoing.
     fn back_off_bookkeeping(&mut self, now: Instant) {
         if let Some(patch) = self.patch.as_ref().filter(|patch| patch.is_bookkeeping) {
             let mut contested = self.memory.writes.contested(&patch.changes, now);
@@ -103,7 +107,7 @@ impl Decision {
         }
     }
 
-    fn hold_contested(&mut self, contested: Vec<Contested>) {
+    fn hold_contested(&mut self, contested: Vec<ContestedKey>) {
         for it in contested {
             let is_due = |change: &ItemChange| change.kind == it.kind && change.key == it.key;
             if it.must_wait || !self.comparison.due.iter().any(is_due) {
@@ -113,13 +117,14 @@ impl Decision {
         }
     }
 
-    /// The taint goes in a write of its own, after all else has been seen to arrive.
+    /// Removes the startup taint if the node is ready. That is a write of its own, made only once
+    /// the Node shows all other changes.
     fn lift_startup_taint(
         &mut self,
         key: &str,
         node: &NodeView,
-        inputs: &Inputs,
-        context: &Context<'_>,
+        inputs: &NodeInputs,
+        context: &DecisionContext<'_>,
     ) {
         self.awaited = startup_taint::awaited(inputs, self.comparison.holds().iter());
         if self.awaited.is_some() {
@@ -140,13 +145,13 @@ impl Decision {
         &mut self,
         name: &str,
         node: &NodeView,
-        inputs: &Inputs,
+        inputs: &NodeInputs,
         brake: BrakeSettings,
-        context: &Context<'_>,
+        context: &DecisionContext<'_>,
     ) {
         let undecided = &self.comparison.target.held;
         if self.comparison.due.is_empty() {
-            return context.counts.lock().review(name, undecided);
+            return context.counts.lock().reset_node(name, undecided);
         }
         let cache = context.cache;
         let workloads = Workloads {
@@ -154,13 +159,13 @@ impl Decision {
             node,
             has_nvidia_gpu: brake::has_nvidia_gpu(&inputs.features().unwrap_or_default(), node),
             daemon_sets: &cache.daemon_sets.all(),
-            are_daemon_sets_listed: cache.daemon_sets.why_unlisted().is_none(),
+            are_daemon_sets_listed: cache.daemon_sets.list_error().is_none(),
         };
         let report_source = self.comparison.target.report_source;
         let exemptions = Exemptions::new(node, report_source, inputs, &self.memory, context);
 
         let mut counts = context.counts.lock();
-        counts.review(name, undecided);
+        counts.reset_node(name, undecided);
         // Holding one change can make another evict, as when a DaemonSet takes either of two labels.
         loop {
             let mut counted = workloads.evictions(&self.comparison.due);
@@ -180,10 +185,20 @@ impl Decision {
             }
             let mut held = Vec::new();
             for (change, eviction) in counted {
-                let having = || cache.nodes.count_with(change.kind, &change.key);
-                match counts.admit(name, (change, &eviction), brake.max, having, context.now) {
-                    Admission::Passed(revision) => self.counted = self.counted.max(revision),
-                    Admission::Held { is_first } => held.push((change.clone(), eviction, is_first)),
+                let nodes_with_key = || cache.nodes.count_with(change.kind, &change.key);
+                match counts.admit(
+                    name,
+                    (change, &eviction),
+                    brake.max,
+                    nodes_with_key,
+                    context.now,
+                ) {
+                    BrakeDecision::Admitted(revision) => {
+                        self.brake_revision = self.brake_revision.max(revision);
+                    }
+                    BrakeDecision::Held { is_first } => {
+                        held.push((change.clone(), eviction, is_first));
+                    }
                 }
             }
             if held.is_empty() {
@@ -200,11 +215,11 @@ impl Decision {
         }
     }
 
-    fn remember(&mut self, inputs: &Inputs) {
+    fn remember(&mut self, inputs: &NodeInputs) {
         let (comparison, memory) = (&self.comparison, &mut self.memory);
         let holds = comparison.holds_with_counts();
         memory.holds = (holds.map(|(hold, count)| (Arc::new(hold.clone()), count))).collect();
-        memory.differs = comparison.due.iter().any(is_difference);
+        memory.has_differences = comparison.due.iter().any(is_difference);
         if !comparison.is_silent() {
             memory.seen = Arc::new(comparison.remember(&memory.seen));
             if self.patch.is_none() {
@@ -214,7 +229,7 @@ impl Decision {
     }
 }
 
-/// What counts when `maxRemovals` is set, whether it would evict a pod or not.
+/// Whether `change` counts when `maxRemovals` is set, even if it would evict no pod.
 fn is_always_counted(change: &ItemChange) -> bool {
     let is_removal =
         change.after.is_none() && matches!(change.kind, ItemKind::Label | ItemKind::Resource);

@@ -1,5 +1,5 @@
-//! Which of a node's changes the brake does not count, because the node has no pods to lose: it has
-//! just joined, or just booted. Pure.
+//! Finds the changes that the brake does not count, because the node has no pods to lose: it has
+//! just joined the cluster, or just booted.
 
 use std::{cell::OnceCell, sync::Arc};
 
@@ -7,11 +7,11 @@ use jiff::SignedDuration;
 use tokio::time::Instant;
 
 use super::{
-    context::Context,
+    context::DecisionContext,
     memory::{NodeMemory, Reboot},
 };
 use crate::{
-    master::cache::{Inputs, StoredReport},
+    master::cache::{NodeInputs, StoredReport},
     rules::{
         desired::Desired,
         filter::ItemKind,
@@ -21,15 +21,16 @@ use crate::{
     },
 };
 
-/// A Node that is older may run pods, even if nodemark has never labelled it.
+/// A Node older than this may run pods, even if nodemark has never labelled it.
 const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(30);
-/// Only a reboot changes it.
+/// Only a reboot changes the value of this label.
 const KERNEL_LABEL: &str = "feature.node.kubernetes.io/kernel-version.full";
 
-/// The reboot that the node is in, given what was remembered of it and what is due now.
+/// The reboot whose changes are still reaching the node, if any, given its memory and the changes
+/// that are `due`.
 pub fn current_reboot(
     memory: &NodeMemory,
-    inputs: &Inputs,
+    inputs: &NodeInputs,
     due: &[ItemChange],
     now: Instant,
 ) -> Option<Reboot> {
@@ -47,11 +48,12 @@ pub fn current_reboot(
         });
     }
     (memory.reboot.clone())
-        .filter(|it| !it.has_settled || !memory.awaited.is_empty() || it.is_recent(now))
+        .filter(|it| !it.has_settled || !memory.awaited_outputs.is_empty() || it.is_recent(now))
 }
 
-/// How a new leader, which knows no earlier boot ID, can tell a reboot.
-fn has_new_kernel(inputs: &Inputs, due: &[ItemChange]) -> bool {
+/// Whether the node runs another kernel than its label says. This is how a new leader, which knows
+/// no earlier boot ID, detects a reboot.
+fn has_new_kernel(inputs: &NodeInputs, due: &[ItemChange]) -> bool {
     let is_kernel = |it: &&ItemChange| it.key == KERNEL_LABEL && it.before.is_some();
     let Some(change) = due.iter().find(is_kernel) else {
         return false;
@@ -61,13 +63,14 @@ fn has_new_kernel(inputs: &Inputs, due: &[ItemChange]) -> bool {
     running.is_some() && running == change.after.as_deref()
 }
 
+/// Tells which of one node's changes are exempt from the brake.
 pub struct Exemptions<'a> {
-    inputs: &'a Inputs,
+    inputs: &'a NodeInputs,
     memory: &'a NodeMemory,
-    context: &'a Context<'a>,
+    context: &'a DecisionContext<'a>,
     is_young: bool,
     is_unlabelled: bool,
-    /// What today's rules would make of the last report before the reboot.
+    /// What the current rules would make of the last report before the reboot.
     without_reboot: OnceCell<Desired>,
 }
 
@@ -75,9 +78,9 @@ impl<'a> Exemptions<'a> {
     pub fn new(
         node: &NodeView,
         report_source: ReportSource,
-        inputs: &'a Inputs,
+        inputs: &'a NodeInputs,
         memory: &'a NodeMemory,
-        context: &'a Context<'a>,
+        context: &'a DecisionContext<'a>,
     ) -> Self {
         let is_young = |created| context.now.duration_since(created) < NEW_NODE_AGE;
         Self {
@@ -95,46 +98,52 @@ impl<'a> Exemptions<'a> {
         }
     }
 
+    /// Whether `change` is exempt.
     pub fn covers(&self, change: &ItemChange, comparison: &Comparison) -> bool {
         self.is_first_labelling(change) || self.is_from_reboot(change, comparison)
     }
 
-    /// That goes on until no source is unknown: a GPU's keys come only with its driver.
+    /// Whether `change` is part of a new node's first labelling. That lasts until no source is
+    /// unknown, since a GPU's keys come only once its driver is loaded.
     fn is_first_labelling(&self, change: &ItemChange) -> bool {
         let is_late = change.before.is_none() && self.was_awaited(change);
         self.is_young && (self.is_unlabelled || is_late)
     }
 
     fn was_awaited(&self, change: &ItemChange) -> bool {
-        (self.memory.awaited.iter()).any(|scope| scope.might_give(change.kind, &change.key))
+        (self.memory.awaited_outputs.iter()).any(|scope| scope.might_give(change.kind, &change.key))
     }
 
+    /// Whether `change` is caused by the machine's reboot, and not by a rule or a setting that
+    /// changed at the same time.
     fn is_from_reboot(&self, change: &ItemChange, comparison: &Comparison) -> bool {
         let Some(reboot) = &self.memory.reboot else {
             return false;
         };
-        let giver = (comparison.target.desired.provenance).winner(change.kind, &change.key);
-        let giver = giver.filter(|_| change.kind == ItemKind::Label && change.after.is_some());
+        let source = (comparison.target.desired.provenance).winner(change.kind, &change.key);
+        let source = source.filter(|_| change.kind == ItemKind::Label && change.after.is_some());
         let is_in_boot = !reboot.has_settled || self.was_awaited(change);
-        let is_late_file = matches!(giver, Some((_, Input::FeatureFile(_))))
+        let is_late_file = matches!(source, Some((_, Input::FeatureFile(_))))
             && reboot.is_recent(self.context.instant);
         match &reboot.before {
             _ if !is_in_boot && !is_late_file => false,
             Some(before) => {
-                let compute = || self.inputs.desire_with(Some(before), self.context.rules);
+                let compute = || self.inputs.desired_with(Some(before), self.context.rules);
                 let desired = self.without_reboot.get_or_init(compute);
                 is_late_file || desired.value(change.kind, &change.key) == change.before
             }
-            // With nothing to compare, a removal or a taint may as well be somebody's mistake.
-            None => giver.is_some_and(|(_, it)| it.is_in_worker() || self.reads_the_os(it)),
+            // With no earlier report to compare, a removal or a taint could just as well be
+            // someone's mistake. So only a label's new value is exempt, if it comes from the worker
+            // or from a rule that reads the kernel's or the OS's version.
+            None => source.is_some_and(|(_, it)| it.is_in_worker() || self.reads_the_os(it)),
         }
     }
 
-    fn reads_the_os(&self, giver: &Input) -> bool {
+    fn reads_the_os(&self, source: &Input) -> bool {
         let mut sets = (self.context.rules.rows.iter()).flat_map(|row| row.rules.sets());
         sets.any(|(set, reader)| {
             matches!(set, "kernel.version" | "system.osrelease")
-                && matches!(giver, Input::Rule { object, rule }
+                && matches!(source, Input::Rule { object, rule }
                     if (object, rule) == (&reader.object, &reader.rule))
         })
     }

@@ -20,37 +20,39 @@ use crate::{
     },
 };
 
-/// After a boot, vendors' tools may take this long to put new values in `features.d`.
-const BOOT_TIME: Duration = Duration::from_mins(10);
+/// How long after a boot vendors' tools may take to put new values in `features.d`.
+const BOOT_GRACE_PERIOD: Duration = Duration::from_mins(10);
 
+/// What the leader remembers of one Node. A Node has *settled* when no write is due on it.
 #[derive(Clone, Default)]
 pub struct NodeMemory {
-    /// Of the Node that all this is about.
+    /// The Node's UID. A new Node of the same name starts with an empty memory.
     pub uid: String,
-    /// Who has been seen to give its keys.
+    /// Which input has been seen to give each of the Node's keys.
     pub seen: Arc<Provenance>,
-    /// As of its last update, each with the number of changes that it kept back.
+    /// The holds at the last update, each with the number of changes that it kept back.
     pub holds: Vec<(Arc<Hold>, usize)>,
-    /// This leader has found nothing due on it at least once.
+    /// The Node has settled at least once under this leader.
     pub has_settled: bool,
-    /// The report in force when that was last so.
+    /// The report that was in force when the Node last settled.
     pub settled_report: Option<Arc<StoredReport>>,
-    /// What the inputs that were unknown then could give.
-    pub awaited: Vec<HoldScope>,
+    /// The keys that could still come from the inputs which were unknown when the Node last
+    /// settled.
+    pub awaited_outputs: Vec<HoldScope>,
     pub reboot: Option<Reboot>,
     pub writes: RecentWrites,
-    /// When a timer will queue it again.
-    pub wakes_at: Option<Instant>,
-    /// A shadow would change it.
-    pub differs: bool,
+    /// When a timer will queue the node again, because a backoff ends.
+    pub requeue_at: Option<Instant>,
+    /// The Node differs from what nodemark would write. Shadow mode reports this.
+    pub has_differences: bool,
 }
 
 impl NodeMemory {
-    /// The Node is as `comparison` wants it, under `report`.
+    /// Records that the Node has settled on `comparison`, with `report` in force.
     pub(super) fn settle(&mut self, comparison: &Comparison, report: Option<Arc<StoredReport>>) {
         (self.has_settled, self.settled_report) = (true, report);
         let unknown = (comparison.holds().iter()).filter(|it| it.reason.is_unknown());
-        self.awaited = unknown.map(|hold| hold.scope.clone()).collect();
+        self.awaited_outputs = unknown.map(|hold| hold.scope.clone()).collect();
         if let Some(reboot) = &mut self.reboot {
             reboot.has_settled = true;
         }
@@ -60,20 +62,20 @@ impl NodeMemory {
 /// A reboot whose changes may not all have reached the Node.
 #[derive(Clone)]
 pub struct Reboot {
-    /// The last report before it, if this leader had one.
+    /// The last report before the reboot, if this leader had one.
     pub before: Option<Arc<StoredReport>>,
     pub noticed: Instant,
-    /// The Node has been right since.
+    /// The Node has settled since the reboot.
     pub has_settled: bool,
 }
 
 impl Reboot {
     pub fn is_recent(&self, now: Instant) -> bool {
-        now.duration_since(self.noticed) < BOOT_TIME
+        now.duration_since(self.noticed) < BOOT_GRACE_PERIOD
     }
 }
 
-/// Only the updater that has a node changes its memory.
+/// Every node's memory. Only the updater that is working on a node changes that node's memory.
 #[derive(Default)]
 pub struct NodeMemories {
     nodes: DashMap<String, NodeMemory>,
@@ -82,6 +84,7 @@ pub struct NodeMemories {
 }
 
 impl NodeMemories {
+    /// A copy of the memory of `node`, which is empty if there is none for its UID.
     pub fn get(&self, name: &str, node: &NodeView) -> NodeMemory {
         let known = self.nodes.get(name).filter(|memory| memory.uid == node.uid);
         known.map_or_else(
@@ -111,7 +114,7 @@ impl NodeMemories {
         self.nodes.remove(name);
     }
 
-    /// Frees what is no longer needed.
+    /// Frees expired backoffs, and the entries of shared values that no node uses any more.
     pub fn sweep(&self) {
         for mut memory in self.nodes.iter_mut() {
             memory.writes.expire(Instant::now());

@@ -15,10 +15,10 @@ use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use self::{
-    context::Context,
+    context::DecisionContext,
     decision::{Decision, decide},
     memory::NodeMemories,
-    warnings::Warnings,
+    warnings::NodeWarnings,
 };
 use crate::{
     api::cluster::CallError,
@@ -39,10 +39,11 @@ use crate::{
 };
 
 /// A patch that has waited longer than this for the rate limit is computed again.
-const FRESH: Duration = Duration::from_millis(1);
-/// One for each endpoint, and one for the startup taint.
+const MAX_PATCH_AGE: Duration = Duration::from_millis(1);
+/// The most writes in one update: one for each endpoint, and one to remove the startup taint.
 const MAX_WRITES: usize = 3;
 
+/// Patches a Node until it has what its inputs ask for.
 pub struct NodeController {
     pub client: Client,
     pub store: Arc<Store>,
@@ -55,8 +56,8 @@ pub struct NodeController {
     pub metrics: Arc<MasterMetrics>,
 }
 
-/// A decision, and what must be known of its inputs once it has been written.
-struct Step {
+/// A decision, with the facts about its inputs that are needed after its patch has been written.
+struct PlannedUpdate {
     decision: Decision,
     report: Option<Arc<StoredReport>>,
     has_startup_taint: bool,
@@ -64,39 +65,46 @@ struct Step {
 }
 
 impl NodeController {
+    /// Writes all that is due on the Node `name`, which may be nothing.
     pub async fn update(&self, name: &str, throttle: &WriteThrottle) -> Result<(), UpdateResult> {
         let job = Job::Node(name.into());
-        // Inputs that change meanwhile have queued the node again.
+        // The loop need not catch inputs that change while it runs, since those queue the node
+        // again.
         for _ in 0..MAX_WRITES {
-            let Some(mut step) = self.next_step(name).await else {
+            let Some(mut planned) = self.plan_update(name).await else {
                 return self.finish_forgetting(name).await;
             };
-            if step.decision.patch.is_none() {
-                return self.finish(name, &step).await;
+            if planned.decision.patch.is_none() {
+                return self.finish(name, &planned).await;
             }
-            let asked = Instant::now();
+            let wait_began = Instant::now();
             let permit = self.gate.permit(&job, throttle).await?;
-            let mut is_stale = asked.elapsed() > FRESH;
-            while is_stale || self.store_brake(&step).await? {
-                let Some(newer) = self.next_step(name).await else {
+            let mut is_stale = wait_began.elapsed() > MAX_PATCH_AGE;
+            while is_stale || self.store_brake(&planned).await? {
+                let Some(newer) = self.plan_update(name).await else {
                     return Ok(());
                 };
-                let is_counted = !is_stale && newer.decision.counted <= step.decision.counted;
-                (step, is_stale) = (newer, false);
+                let is_counted =
+                    !is_stale && newer.decision.brake_revision <= planned.decision.brake_revision;
+                (planned, is_stale) = (newer, false);
                 if is_counted {
                     break;
                 }
             }
-            let Some(patch) = &step.decision.patch else {
-                return self.finish(name, &step).await;
+            let Some(patch) = &planned.decision.patch else {
+                return self.finish(name, &planned).await;
             };
 
             let (resource, request) = NodeObject::patch_request(name, patch);
             let written: NodeObject = permit.write(resource, request).await?;
             let cache = &self.store.cache;
-            let written = cache.nodes.advance(name, written.into_view());
+            let written = cache.nodes.apply_patch_reply(name, written.into_view());
             info!(node = name, changes = summarize(patch), "updated");
-            let rest = node::diff(&written, &step.decision.comparison.target, &cache.tracking);
+            let rest = node::diff(
+                &written,
+                &planned.decision.comparison.target,
+                &cache.tracking,
+            );
             if let Some(rest) = rest.as_ref().filter(|rest| rest.endpoint == patch.endpoint) {
                 return Err(UpdateResult::error(format!(
                     "an admission webhook or policy undid part of the patch: {}",
@@ -104,27 +112,29 @@ impl NodeController {
                 )));
             }
             self.memories.edit(name, |memory| {
-                // Nobody has had anything to undo yet, and a new cluster would fill the memory.
-                for change in patch.changes.iter().filter(|_| !step.is_first_labelling) {
+                // A node's first labels are not recorded for the backoff. Nobody can have undone
+                // them yet, and in a new cluster they would take a lot of memory.
+                for change in patch.changes.iter().filter(|_| !planned.is_first_labelling) {
                     memory.writes.record(change, Instant::now());
                 }
                 if rest.is_none() {
-                    memory.settle(&step.decision.comparison, step.report.clone());
+                    memory.settle(&planned.decision.comparison, planned.report.clone());
                 }
             });
-            if rest.is_none() && !step.has_startup_taint {
-                return self.finish(name, &step).await;
+            if rest.is_none() && !planned.has_startup_taint {
+                return self.finish(name, &planned).await;
             }
         }
         Ok(())
     }
 
-    /// Decides, and acts on all of the decision but its patch. `None` if there is no Node.
-    async fn next_step(&self, name: &str) -> Option<Step> {
-        let step = self.decide(name)?;
+    /// Decides, and also warns of each key that has become contested, with the name of the other
+    /// writer. `None` if there is no Node.
+    async fn plan_update(&self, name: &str) -> Option<PlannedUpdate> {
+        let planned = self.decide(name)?;
         let subject = self.store.cache.node_subject(name);
         let mut has_new_rival = false;
-        for contested in step.decision.contested.iter().filter(|it| it.is_new) {
+        for contested in planned.decision.contested.iter().filter(|it| it.is_new) {
             let (kind, key, mut reason) =
                 (contested.kind, &contested.key, contested.reason.clone());
             if let HoldReason::Rival(rival) = &mut reason {
@@ -138,11 +148,13 @@ impl NodeController {
         if has_new_rival {
             self.decide(name)
         } else {
-            Some(step)
+            Some(planned)
         }
     }
 
-    fn decide(&self, name: &str) -> Option<Step> {
+    /// Decides, and acts on all of the decision except its patch: it warns, updates the node's
+    /// memory, and sets a timer for any backoff. `None` if there is no Node.
+    fn decide(&self, name: &str) -> Option<PlannedUpdate> {
         let (cache, inputs, rules) = (
             &self.store.cache,
             self.store.inputs(name),
@@ -150,10 +162,10 @@ impl NodeController {
         );
         let Some(node) = &inputs.node else {
             self.memories.remove(name);
-            self.brake.counts.lock().review(name, &[].into());
+            self.brake.counts.lock().reset_node(name, &[].into());
             return None;
         };
-        let context = Context {
+        let context = DecisionContext {
             cache,
             rules: &rules,
             counts: &self.brake.counts,
@@ -161,30 +173,30 @@ impl NodeController {
             instant: Instant::now(),
         };
         let mut decision = decide(name, node, &inputs, self.memories.get(name, node), &context);
-        let warnings = Warnings {
+        let warnings = NodeWarnings {
             events: &self.events,
             metrics: &self.metrics,
             node: &cache.node_subject(name),
         };
-        warnings.of_output(&decision, &inputs, &rules);
-        warnings.of_brake(&decision);
+        warnings.warn_of_output(&decision, &inputs, &rules);
+        warnings.warn_of_brake(&decision);
 
         let mut memory = std::mem::take(&mut decision.memory);
         let is_first_labelling = memory.settled_report.is_none()
             && inputs.worker.report.is_some()
             && !inputs.history.had_worker;
-        let is_set = |until| {
+        let has_timer = |until| {
             memory
-                .wakes_at
+                .requeue_at
                 .is_some_and(|at| context.instant < at && at <= until)
         };
         let until = decision.contested.iter().map(|it| it.until).min();
-        if let Some(until) = until.filter(|&until| !is_set(until)) {
-            memory.wakes_at = Some(until);
+        if let Some(until) = until.filter(|&until| !has_timer(until)) {
+            memory.requeue_at = Some(until);
             self.requeue_at(name, until);
         }
         self.memories.put(name, memory);
-        Some(Step {
+        Some(PlannedUpdate {
             decision,
             has_startup_taint: startup_taint::key(&inputs).is_some(),
             is_first_labelling,
@@ -202,21 +214,21 @@ impl NodeController {
         });
     }
 
-    /// Returns whether it had to wait.
-    async fn store_brake(&self, step: &Step) -> Result<bool, UpdateResult> {
-        let stored = self.brake.store(step.decision.counted).await;
-        stored.map_err(|error| unstored("the brake cannot count the change", &error))
+    /// Stores the brake's counts as far as `planned` needs. Returns whether that meant waiting.
+    async fn store_brake(&self, planned: &PlannedUpdate) -> Result<bool, UpdateResult> {
+        let stored = self.brake.store(planned.decision.brake_revision).await;
+        stored.map_err(|error| store_error("the brake cannot count the change", &error))
     }
 
-    /// The Node is as `step` wants it.
-    async fn finish(&self, name: &str, step: &Step) -> Result<(), UpdateResult> {
-        let comparison = &step.decision.comparison;
+    /// Ends an update that has nothing left to write.
+    async fn finish(&self, name: &str, planned: &PlannedUpdate) -> Result<(), UpdateResult> {
+        let comparison = &planned.decision.comparison;
         let is_incomplete = (comparison.holds().iter()).any(|hold| hold.reason.awaits_input());
         let report_source = comparison.target.report_source;
-        if !step.has_startup_taint && !is_incomplete && report_source != ReportSource::Nobody {
-            self.gate.finish_new_node(name);
+        if !planned.has_startup_taint && !is_incomplete && report_source != ReportSource::Nobody {
+            self.gate.mark_node_labelled(name);
         }
-        if !comparison.is_silent() && step.report.is_none() {
+        if !comparison.is_silent() && planned.report.is_none() {
             self.finish_forgetting(name).await?;
         }
         Ok(())
@@ -224,17 +236,18 @@ impl NodeController {
 
     async fn finish_forgetting(&self, name: &str) -> Result<(), UpdateResult> {
         let cleared = self.forgotten.clear(name).await;
-        cleared.map_err(|error| unstored("the end of a `forget` cannot be noted", &error))?;
+        cleared.map_err(|error| store_error("the end of a `forget` cannot be recorded", &error))?;
         self.store.reports.finish_forgetting(name);
         Ok(())
     }
 }
 
-fn unstored(what: &str, error: &CallError) -> UpdateResult {
+fn store_error(what: &str, error: &CallError) -> UpdateResult {
     UpdateResult::error(format!("{what} in ConfigMap {STATE_OBJECT}: {error}"))
 }
 
-/// Removals first, since the line may be cut and they are what someone will be looking for.
+/// Lists a patch's keys for the log. Removals come first, since the line may be cut and they are
+/// what a reader will look for.
 fn summarize(patch: &Patch) -> String {
     if patch.is_bookkeeping {
         return "only what is recorded as owned".into();

@@ -9,7 +9,8 @@ use crate::{
     text,
 };
 
-/// Names the rival for a message. The name is the rival's own word, so it decides nothing.
+/// Names the other writer of `key`, for a message. A writer chooses its own field manager's name,
+/// so no decision rests on it.
 pub async fn describe(client: &Client, node: &str, kind: ItemKind, key: &str) -> String {
     let named = ListParams::default().fields(&format!("metadata.name={node}"));
     let listed = cluster::call(Api::<Node>::all(client.clone()).list_metadata(&named)).await;
@@ -19,11 +20,12 @@ pub async fn describe(client: &Client, node: &str, kind: ItemKind, key: &str) ->
         .flat_map(ResourceExt::managed_fields);
     match manager(entries, kind, key) {
         Some(manager) => format!("field manager \"{}\"", text::showable(manager, 128)),
-        // A write that only removes a field leaves no entry.
+        // A write that only removes a field leaves no entry in `managedFields`.
         None => "a writer that only the API server's audit log can name".into(),
     }
 }
 
+/// The field manager, other than ours, that owns `key`.
 fn manager<'a>(
     entries: impl Iterator<Item = &'a ManagedFieldsEntry>,
     kind: ItemKind,

@@ -1,4 +1,4 @@
-//! Counts and tells what a decision has found wrong.
+//! Turns the problems that a decision has found into metrics, Events and log lines.
 
 use jiff::Timestamp;
 use tracing::warn;
@@ -6,7 +6,7 @@ use tracing::warn;
 use super::decision::Decision;
 use crate::{
     master::{
-        cache::{Inputs, Rules},
+        cache::{NodeInputs, RuleSnapshot},
         events::{EventSubject, Events},
         guards::brake,
         metrics::MasterMetrics,
@@ -14,14 +14,16 @@ use crate::{
     rules::RuleError,
 };
 
-pub struct Warnings<'a> {
+/// Where the warnings about one node go.
+pub struct NodeWarnings<'a> {
     pub events: &'a Events,
     pub metrics: &'a MasterMetrics,
     pub node: &'a EventSubject,
 }
 
-impl Warnings<'_> {
-    pub fn of_output(&self, decision: &Decision, inputs: &Inputs, rules: &Rules) {
+impl NodeWarnings<'_> {
+    /// Warns of rules that failed, and of output that the filters dropped.
+    pub fn warn_of_output(&self, decision: &Decision, inputs: &NodeInputs, rules: &RuleSnapshot) {
         let desired = &decision.comparison.target.desired;
         let warn_of_rule = |error: &RuleError| {
             if let Some(row) = (rules.rows.iter()).find(|row| row.rules.name() == error.object) {
@@ -32,7 +34,8 @@ impl Warnings<'_> {
             let labels = [("kind", dropped.kind.name())];
             self.metrics.dropped.get_or_create(&labels).inc();
             let object = (dropped.culprit.as_ref()).and_then(|input| inputs.node_feature(input));
-            // One cause can do this on thousands of nodes. `admin node` shows it for each.
+            // One cause can drop a key on thousands of nodes, so the warning is given once, on the
+            // object at fault if there is one. `admin node` shows it for each node.
             if let Some(error) = dropped.rule_error() {
                 warn_of_rule(&error);
             } else if let Some(row) = object {
@@ -47,7 +50,8 @@ impl Warnings<'_> {
         }
     }
 
-    pub fn of_brake(&self, decision: &Decision) {
+    /// Records an Event for each change with which this node has tripped the brake.
+    pub fn warn_of_brake(&self, decision: &Decision) {
         for (change, eviction) in &decision.tripped {
             let key = (change.kind, change.key.clone());
             let message = format!(

@@ -1,48 +1,51 @@
-//! Decides which write, if any, a node's object needs. Pure.
+//! Decides which write, if any, a node's NodeResourceTopology needs.
 
 use std::sync::Arc;
 
-use crate::master::cache::topology::{CheckedTopology, DesiredTopology, Published};
+use crate::master::cache::topology::{CheckedTopology, DesiredTopology, PublishedTopology};
 
+/// A write that a NodeResourceTopology needs.
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub enum TopologyAction {
+    /// Create the object, or patch the `existing` one.
     Write {
         topology: Arc<CheckedTopology>,
         node_uid: String,
-        over: Option<Arc<Published>>,
+        existing: Option<Arc<PublishedTopology>>,
     },
-    /// It is ours, and would go stale.
-    Withdraw(Arc<Published>),
-    /// Its Node is gone, whoever wrote it.
-    Collect(Arc<Published>),
+    /// Delete the object: it is ours, and no worker keeps it up to date.
+    Withdraw(Arc<PublishedTopology>),
+    /// Delete the object, whoever wrote it: its Node is gone.
+    Collect(Arc<PublishedTopology>),
 }
 
+/// `node_uid` is `None` if there is no such Node. `publisher` names this installation.
 pub fn next_action(
     node_uid: Option<&str>,
     desired: DesiredTopology,
-    object: Option<Arc<Published>>,
+    object: Option<Arc<PublishedTopology>>,
     publisher: &str,
-) -> Option<Action> {
+) -> Option<TopologyAction> {
     let to_delete = object.clone().filter(|it| !it.is_terminating);
     let Some(node_uid) = node_uid else {
-        return to_delete.map(Action::Collect);
+        return to_delete.map(TopologyAction::Collect);
     };
     match desired {
         DesiredTopology::Unknown => None,
         DesiredTopology::Withdraw => to_delete
             .filter(|it| it.publisher.as_deref() == Some(publisher))
-            .map(Action::Withdraw),
+            .map(TopologyAction::Withdraw),
         DesiredTopology::Publish(topology)
             if object
                 .as_ref()
-                .is_some_and(|it| it.shows(&topology, node_uid)) =>
+                .is_some_and(|it| it.is_up_to_date(&topology, node_uid)) =>
         {
             None
         }
-        DesiredTopology::Publish(topology) => Some(Action::Write {
+        DesiredTopology::Publish(topology) => Some(TopologyAction::Write {
             topology,
             node_uid: node_uid.into(),
-            over: object,
+            existing: object,
         }),
     }
 }
@@ -55,17 +58,17 @@ mod tests {
     #[test]
     fn two_installations_do_not_fight_over_an_object() {
         let topology = Arc::new(CheckedTopology::new(&v1::Topology::default()));
-        let object = Arc::new(Published {
+        let object = Arc::new(PublishedTopology {
             publisher: Some("first".into()),
-            owner: Some("uid".into()),
+            owner_uid: Some("uid".into()),
             digest: Some(topology.digest),
-            ..Published::default()
+            ..PublishedTopology::default()
         });
         let of =
             |publisher, desired| next_action(Some("uid"), desired, Some(object.clone()), publisher);
         assert_eq!(of("second", DesiredTopology::Publish(topology)), None);
         assert_eq!(of("second", DesiredTopology::Withdraw), None);
-        let withdrawal = Action::Withdraw(object.clone());
+        let withdrawal = TopologyAction::Withdraw(object.clone());
         assert_eq!(of("first", DesiredTopology::Withdraw), Some(withdrawal));
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps each node's NodeResourceTopology as its worker says.
+//! Keeps each node's NodeResourceTopology in line with what its worker reports.
 //!
 //! None of this reads a rule or writes a Node, and no label waits for it: its watch is not among
 //! those that the master must have loaded.
@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use kube::Client;
 use tokio::sync::Notify;
 
-use self::action::{Action, next_action};
+use self::action::{TopologyAction, next_action};
 pub use self::write::delete_request;
 use crate::{
     master::{
@@ -23,6 +23,7 @@ use crate::{
     queue::Priority,
 };
 
+/// Creates, patches and deletes NodeResourceTopology objects.
 pub struct TopologyController {
     client: Client,
     store: Arc<Store>,
@@ -51,12 +52,12 @@ impl TopologyController {
         }
     }
 
-    /// The objects have been listed anew.
-    pub fn listed(&self) {
+    /// Signals that the objects have been listed again.
+    pub fn notify_listed(&self) {
         self.listed.notify_one();
     }
 
-    /// Looks at all objects after each list, once the Nodes are known too. Runs for ever.
+    /// Checks all objects after each list, once the Nodes are loaded too. Never returns.
     pub async fn review_after_lists(&self) {
         let cache = &self.store.cache;
         loop {
@@ -72,8 +73,8 @@ impl TopologyController {
     pub fn review(&self, node: &str, priority: Priority) {
         let job = Job::Topology(node.into());
         match self.action(node) {
-            // Its Node may be on its way.
-            None | Some(Action::Collect(_)) => self.jobs.queue.wake(&job),
+            // An object without a Node is not queued here, since its Node may be about to appear.
+            None | Some(TopologyAction::Collect(_)) => self.jobs.queue.wake(&job),
             Some(_) => self.jobs.add(job, priority),
         }
     }
@@ -84,24 +85,25 @@ impl TopologyController {
         }
     }
 
-    /// Queues the objects that have no Node. `is_due` is given an object's time of creation.
-    pub fn queue_orphans(&self, is_due: impl Fn(Option<Timestamp>) -> bool) {
+    /// Queues the objects that have no Node. `is_old_enough` is given an object's creation time.
+    pub fn queue_orphans(&self, is_old_enough: impl Fn(Option<Timestamp>) -> bool) {
         for key in self.store.cache.topologies.keys() {
-            self.queue_orphan(&key.name, &is_due);
+            self.queue_orphan(&key.name, &is_old_enough);
         }
     }
 
-    pub fn queue_orphan(&self, node: &str, is_due: impl Fn(Option<Timestamp>) -> bool) {
-        if matches!(self.action(node), Some(Action::Collect(object)) if is_due(object.created)) {
+    pub fn queue_orphan(&self, node: &str, is_old_enough: impl Fn(Option<Timestamp>) -> bool) {
+        if matches!(self.action(node), Some(TopologyAction::Collect(object)) if is_old_enough(object.created))
+        {
             self.jobs.add(Job::Topology(node.into()), Priority::Low);
         }
     }
 
-    /// `None` while the watch is not current. A new list ends that, and has all looked at again.
-    fn action(&self, node: &str) -> Option<Action> {
+    /// The write that the node's object needs. It is `None` while the watch is loading or failing;
+    /// that ends with a new list, after which every object is checked again.
+    fn action(&self, node: &str) -> Option<TopologyAction> {
         let cache = &self.store.cache;
-        if !cache.topology_watch.loading().is_empty() || !cache.topology_watch.troubles().is_empty()
-        {
+        if !cache.topology_watch.loading().is_empty() || !cache.topology_watch.errors().is_empty() {
             return None;
         }
         next_action(

@@ -1,4 +1,4 @@
-//! Brings one node's object up to date.
+//! Brings one node's NodeResourceTopology up to date.
 //!
 //! A write carries the version that it was computed from, so one from a stale cache is refused, and
 //! runs again when the watch has caught up.
@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tracing::{debug, info};
 
-use super::{Action, TopologyController};
+use super::{TopologyAction, TopologyController};
 use crate::{
     api::{
         cluster::{FIELD_MANAGER, WriteRequest},
@@ -21,7 +21,7 @@ use crate::{
     master::{
         cache::{
             find_node,
-            topology::{CheckedTopology, PUBLISHER, Published},
+            topology::{CheckedTopology, PUBLISHER, PublishedTopology},
         },
         guards::gate::WritePermit,
         jobs::Job,
@@ -36,6 +36,7 @@ fn objects() -> Request {
 }
 
 impl TopologyController {
+    /// Makes the write that the object `name` needs, if any.
     pub async fn update(&self, name: &str, throttle: &WriteThrottle) -> Result<(), UpdateResult> {
         if self.action(name).is_none() {
             return Ok(());
@@ -44,23 +45,25 @@ impl TopologyController {
             .gate
             .permit(&Job::Topology(name.into()), throttle)
             .await?;
-        // Figures that came during the wait are the ones to write.
+        // Decide again, so that a report which came during the wait is the one that is written.
         let (object, why) = match self.action(name) {
-            Some(Action::Write {
+            Some(TopologyAction::Write {
                 topology,
                 node_uid,
-                over,
+                existing,
             }) => {
                 return self
-                    .publish(permit, name, &topology, &node_uid, over.as_deref())
+                    .publish(permit, name, &topology, &node_uid, existing.as_deref())
                     .await;
             }
-            Some(Action::Withdraw(object)) => (object, "no worker keeps it true"),
-            // The cache may not have heard yet of a Node that is new.
-            Some(Action::Collect(object)) if find_node(&self.client, name).await?.is_none() => {
+            Some(TopologyAction::Withdraw(object)) => (object, "no worker keeps it up to date"),
+            // Ask the API server, since the cache may not have seen a new Node yet.
+            Some(TopologyAction::Collect(object))
+                if find_node(&self.client, name).await?.is_none() =>
+            {
                 (object, "its Node is gone")
             }
-            Some(Action::Collect(_)) | None => return Ok(()),
+            Some(TopologyAction::Collect(_)) | None => return Ok(()),
         };
         permit
             .write::<IgnoredAny>(RESOURCE, delete_request(name, &object.version))
@@ -75,7 +78,7 @@ impl TopologyController {
         name: &str,
         checked: &CheckedTopology,
         node_uid: &str,
-        over: Option<&Published>,
+        existing: Option<&PublishedTopology>,
     ) -> Result<(), UpdateResult> {
         let content = Content::from(&checked.topology());
         let unless_empty = |list: Value| Some(list).filter(|it| *it != json!([]));
@@ -86,7 +89,7 @@ impl TopologyController {
             "kind": NodeResourceTopology::kind(&()),
             "metadata": {
                 "name": name,
-                "resourceVersion": over.map(|it| &it.version),
+                "resourceVersion": existing.map(|it| &it.version),
                 "annotations": {PUBLISHER: self.publisher},
                 "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}],
             },
@@ -94,7 +97,7 @@ impl TopologyController {
             "attributes": unless_empty(json!(content.attributes)),
             "topologyPolicies": unless_empty(json!(content.topology_policies)),
         });
-        let request = if over.is_some() {
+        let request = if existing.is_some() {
             let params = PatchParams::apply(FIELD_MANAGER);
             objects().patch(name, &params, &Patch::Merge(body))
         } else {
@@ -105,16 +108,17 @@ impl TopologyController {
             objects().create(&params, body.to_string().into_bytes())
         };
         let written: DeserializeGuard<_> = match permit.write(RESOURCE, request).await {
-            Err(error) if error.is_not_found() && over.is_none() => {
+            Err(error) if error.is_not_found() && existing.is_none() => {
                 return Err(UpdateResult::error(
                     "the CRD is not installed; apply deploy/crds",
                 ));
             }
             written => written?,
         };
-        // One for every pod in the cluster would bury the log.
+        // Any pod that starts or ends can cause this write, so at a higher level it would flood the
+        // log.
         debug!(node = name, "updated the NodeResourceTopology");
-        if Published::new(&written).shows(checked, node_uid) {
+        if PublishedTopology::new(&written).is_up_to_date(checked, node_uid) {
             Ok(())
         } else {
             Err(UpdateResult::error(
@@ -124,11 +128,11 @@ impl TopologyController {
     }
 }
 
-/// It is refused if the object has changed since `version`.
+/// A request to delete the object `name`, which is refused if that has changed since `version`.
 pub fn delete_request(name: &str, version: &str) -> WriteRequest {
-    let this_one = DeleteParams::default().preconditions(Preconditions {
+    let if_unchanged = DeleteParams::default().preconditions(Preconditions {
         uid: None,
         resource_version: Some(version.into()),
     });
-    objects().delete(name, &this_one)
+    objects().delete(name, &if_unchanged)
 }

@@ -1,4 +1,5 @@
-//! Counts the nodes that get each change, and decides which must wait. Pure: time is an argument.
+//! Counts the nodes that get each change, and decides which must wait. It does no I/O, and takes
+//! the time as an argument.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,49 +15,57 @@ use crate::{
     },
 };
 
+/// How long a node counts against the limit, and how long an unused approval lasts.
 const WINDOW: SignedDuration = SignedDuration::from_mins(10);
-/// An approval that is in use is stored anew this often.
-const RENEWAL: SignedDuration = SignedDuration::from_mins(1);
-const FORMAT: u32 = 1;
-/// A ConfigMap holds 1 MiB. Those that are tripped come first, then those that are nearest to it.
+/// While an approval is in use, its time is stored again this often.
+const APPROVAL_RENEWAL: SignedDuration = SignedDuration::from_mins(1);
+const FORMAT_VERSION: u32 = 1;
+/// Limits the record, since a ConfigMap holds 1 MiB. Tripped keys are stored first, then those with
+/// the highest counts.
 const MAX_STORED_KEYS: usize = 1000;
 
-pub type Key = (ItemKind, String);
-/// Grows with each change that the next leader must know of.
+/// The kind and key of a label, annotation, resource or taint. Each has its own count.
+pub type BrakeKey = (ItemKind, String);
+/// A version of the counts. It grows with each change that the next leader must know of.
 pub type Revision = u64;
 
-/// What is counted of one key.
+/// The brake's state for one key.
 #[derive(Clone, Debug, Default)]
-struct Count {
+struct KeyCount {
     /// The nodes that were let through in this window. A retry does not count again.
-    passed: BTreeMap<String, (Timestamp, Revision)>,
-    /// How many earlier leaders let through, and when the last of them went.
+    admitted: BTreeMap<String, (Timestamp, Revision)>,
+    /// How many nodes earlier leaders let through, and when they let the last one through.
     inherited: Option<(usize, Timestamp)>,
-    /// How many nodes had the key before those were let through.
+    /// How many nodes had the key before any was let through. A percentage is taken of this.
     base: Option<usize>,
-    /// Once set, time alone releases nothing.
+    /// When the limit was hit. From then on, no held node is released just because time passes.
     tripped: Option<Timestamp>,
+    /// The nodes on which the change waits.
     held: BTreeSet<String>,
     evictions: BTreeSet<Eviction>,
+    /// The held change sets a value, and does not remove the key.
     changes_value: bool,
-    /// When an approval was last used. It lasts as long as the rollout that it was given for.
+    /// When an approval was last used. Each use extends it, so it lasts as long as the rollout that
+    /// it was given for.
     approved: Option<Timestamp>,
 }
 
-impl Count {
+impl KeyCount {
     fn total(&self) -> usize {
-        self.passed.len() + self.inherited.map_or(0, |(count, _)| count)
+        self.admitted.len() + self.inherited.map_or(0, |(count, _)| count)
     }
 
-    /// Whether one more node may get `change`. `having` counts the nodes that have its key now.
+    /// Whether one more node may get `change`. `nodes_with_key` counts the nodes that have its key
+    /// now.
     fn has_room(
         &mut self,
         change: &ItemChange,
         max: MaxRemovals,
-        having: impl Fn() -> usize,
+        nodes_with_key: impl Fn() -> usize,
     ) -> bool {
         let total = self.total();
-        // How many nodes would get a taint shows only as they come, so its limit grows with them.
+        // It is not known in advance how many nodes would get a taint, so the limit grows with each
+        // node that asks for it.
         if change.kind == ItemKind::Taint {
             return total < max.of(total + self.held.len() + 1);
         }
@@ -64,50 +73,53 @@ impl Count {
             return false;
         }
         let gone = if change.after.is_none() { total } else { 0 };
-        let base = *self.base.get_or_insert_with(|| having() + gone);
-        total < max.of(base) || total < max.of(*self.base.insert(base.max(having())))
+        let base = *self.base.get_or_insert_with(|| nodes_with_key() + gone);
+        total < max.of(base) || total < max.of(*self.base.insert(base.max(nodes_with_key())))
     }
 }
 
+/// The brake's state for all keys.
 #[derive(Clone, Debug, Default)]
-pub struct Counts {
-    by_key: BTreeMap<Key, Count>,
+pub struct BrakeCounts {
+    by_key: BTreeMap<BrakeKey, KeyCount>,
     /// The keys that are held on each node.
     held: BTreeMap<String, Owned>,
-    /// Tripped under an earlier leader, which alone knew the nodes that they held.
+    /// The keys that tripped under an earlier leader. Only that leader knew which nodes were held.
     inherited: Owned,
-    /// Which may be any of these, until this leader has looked at them. `None` until they are listed.
-    unseen: Option<BTreeSet<String>>,
-    /// When it was found that the last leader's counts cannot be read. Any may have been at the limit.
+    /// The nodes that this leader has yet to check, any of which may be held for an `inherited`
+    /// key. `None` until the Nodes are listed.
+    unchecked: Option<BTreeSet<String>>,
+    /// When the last leader's counts were found unreadable. Any key may have been at its limit, so
+    /// for one window no change is let through.
     unreadable_since: Option<Timestamp>,
     pub revision: Revision,
 }
 
-/// What becomes of one change.
+/// Whether one change may be written.
 #[derive(Debug, PartialEq)]
-pub enum Admission {
-    /// It may be written once this is stored.
-    Passed(Revision),
-    /// `is_first` if no node was held for this key before.
+pub enum BrakeDecision {
+    /// The change may be written once the counts are stored up to this revision.
+    Admitted(Revision),
+    /// The change must wait. `is_first` is set if this node tripped the brake for its key.
     Held { is_first: bool },
 }
 
 /// A key for which the brake is on.
 #[derive(Debug, PartialEq)]
-pub struct Tripped {
-    pub key: Key,
+pub struct TrippedKey {
+    pub key: BrakeKey,
     pub since: Timestamp,
     pub nodes: usize,
     pub evictions: BTreeSet<Eviction>,
     pub changes_value: bool,
 }
 
-impl Counts {
-    /// Starts afresh on `node`. It stays held for a key that is `undecided`: there too little is known
-    /// to say that the change is no longer wanted.
-    pub fn review(&mut self, node: &str, undecided: &Owned) {
-        if let Some(unseen) = &mut self.unseen {
-            unseen.remove(node);
+impl BrakeCounts {
+    /// Clears the holds of `node`, before its changes are admitted again. The node stays held for a
+    /// key in `undecided`, since too little is known to say that its change is no longer wanted.
+    pub fn reset_node(&mut self, node: &str, undecided: &Owned) {
+        if let Some(unchecked) = &mut self.unchecked {
+            unchecked.remove(node);
         }
         let before = self.held.remove(node).unwrap_or_default();
         for key in &before {
@@ -122,31 +134,32 @@ impl Counts {
         }
     }
 
+    /// Counts `change` on `node` if the limit allows it, and otherwise holds it.
     pub fn admit(
         &mut self,
         node: &str,
         (change, eviction): (&ItemChange, &Eviction),
         max: MaxRemovals,
-        having: impl Fn() -> usize,
+        nodes_with_key: impl Fn() -> usize,
         now: Timestamp,
-    ) -> Admission {
+    ) -> BrakeDecision {
         let key = (change.kind, change.key.clone());
         let is_open = self.unreadable_since.is_none() && !self.inherited.contains(&key);
         let count = self.by_key.entry(key.clone()).or_default();
         if let Some(used) = &mut count.approved {
-            if now.duration_since(*used) > RENEWAL {
+            if now.duration_since(*used) > APPROVAL_RENEWAL {
                 *used = now;
                 self.revision += 1;
             }
-            return Admission::Passed(0);
+            return BrakeDecision::Admitted(0);
         }
-        if let Some(&(_, revision)) = count.passed.get(node) {
-            return Admission::Passed(revision);
+        if let Some(&(_, revision)) = count.admitted.get(node) {
+            return BrakeDecision::Admitted(revision);
         }
-        if is_open && count.has_room(change, max, having) {
+        if is_open && count.has_room(change, max, nodes_with_key) {
             self.revision += 1;
-            count.passed.insert(node.into(), (now, self.revision));
-            return Admission::Passed(self.revision);
+            count.admitted.insert(node.into(), (now, self.revision));
+            return BrakeDecision::Admitted(self.revision);
         }
         let is_first = count.tripped.is_none();
         count.tripped.get_or_insert(now);
@@ -154,20 +167,20 @@ impl Counts {
         count.changes_value = change.after.is_some();
         self.revision += u64::from(is_first);
         self.hold(node, key);
-        Admission::Held { is_first }
+        BrakeDecision::Held { is_first }
     }
 
-    fn hold(&mut self, node: &str, key: Key) {
+    fn hold(&mut self, node: &str, key: BrakeKey) {
         let count = self.by_key.entry(key.clone()).or_default();
         count.held.insert(node.into());
         self.held.entry(node.into()).or_default().insert(key);
     }
 
-    /// Returns the nodes that were held.
-    pub fn approve(&mut self, key: &Key, now: Timestamp) -> BTreeSet<String> {
-        let approved = Count {
+    /// Lets all changes of `key` through. Returns the nodes that were held for it.
+    pub fn approve(&mut self, key: &BrakeKey, now: Timestamp) -> BTreeSet<String> {
+        let approved = KeyCount {
             approved: Some(now),
-            ..Count::default()
+            ..KeyCount::default()
         };
         let before = self.by_key.insert(key.clone(), approved);
         self.held.retain(|_, keys| {
@@ -179,9 +192,10 @@ impl Counts {
         before.unwrap_or_default().held
     }
 
-    /// Forgets what is past the window, and ends the holds whose cause is undone.
+    /// Drops the counts and approvals that are older than the window, and releases the brake for
+    /// each key on which no node is held any more.
     pub fn expire(&mut self, now: Timestamp) {
-        if self.unseen.as_ref().is_some_and(BTreeSet::is_empty) {
+        if self.unchecked.as_ref().is_some_and(BTreeSet::is_empty) {
             self.inherited.clear();
         }
         let is_recent = |time: &Timestamp| now.duration_since(*time) < WINDOW;
@@ -194,7 +208,7 @@ impl Counts {
             }
             let total = count.total();
             if count.tripped.is_none() {
-                count.passed.retain(|_, (time, _)| is_recent(time));
+                count.admitted.retain(|_, (time, _)| is_recent(time));
                 count.inherited.take_if(|(_, time)| !is_recent(time));
             }
             if count.total() < total {
@@ -208,7 +222,7 @@ impl Counts {
         self.revision += u64::from(changed);
     }
 
-    /// The brake has been switched off.
+    /// Drops all counts, for when the brake is switched off.
     pub fn clear(&mut self) {
         let revision = self.revision + u64::from(!self.by_key.is_empty());
         *self = Self {
@@ -225,9 +239,9 @@ impl Counts {
         self.held.keys().cloned().collect()
     }
 
-    pub fn tripped(&self) -> Vec<Tripped> {
-        let tripped = |(key, count): (&Key, &Count)| {
-            Some(Tripped {
+    pub fn tripped(&self) -> Vec<TrippedKey> {
+        let tripped = |(key, count): (&BrakeKey, &KeyCount)| {
+            Some(TrippedKey {
                 since: count.tripped?,
                 key: key.clone(),
                 nodes: count.held.len(),
@@ -238,9 +252,10 @@ impl Counts {
         self.by_key.iter().filter_map(tripped).collect()
     }
 
-    /// The nodes that keep a hold of an earlier leader's from ending.
-    pub fn unseen(&self) -> Vec<String> {
-        self.unseen.iter().flatten().cloned().collect()
+    /// The nodes that must be checked before a key that tripped under an earlier leader can be
+    /// released.
+    pub fn unchecked(&self) -> Vec<String> {
+        self.unchecked.iter().flatten().cloned().collect()
     }
 
     pub fn approved(&self) -> Vec<String> {
@@ -248,14 +263,15 @@ impl Counts {
         approved.map(|((_, key), _)| key.clone()).collect()
     }
 
-    /// These are all the nodes, of which none has been through [`Self::review`] yet.
-    pub fn expect(&mut self, nodes: Vec<String>) {
-        self.unseen = (!self.inherited.is_empty()).then(|| nodes.into_iter().collect());
+    /// Sets the nodes to check: all that there are, before any has been through
+    /// [`Self::reset_node`].
+    pub fn set_unchecked(&mut self, nodes: Vec<String>) {
+        self.unchecked = (!self.inherited.is_empty()).then(|| nodes.into_iter().collect());
     }
 
-    pub fn record(&self) -> Record {
-        let stored = |((kind, key), count): (&Key, &Count)| {
-            let times = count.passed.values().map(|&(time, _)| time);
+    pub fn record(&self) -> BrakeRecord {
+        let stored = |((kind, key), count): (&BrakeKey, &KeyCount)| {
+            let times = count.admitted.values().map(|&(time, _)| time);
             StoredCount {
                 kind: kind.name().into(),
                 key: key.clone(),
@@ -268,14 +284,14 @@ impl Counts {
         let mut keys: Vec<_> = self.by_key.iter().map(stored).collect();
         keys.sort_by_key(|it| (it.tripped.is_none(), std::cmp::Reverse(it.count)));
         keys.truncate(MAX_STORED_KEYS);
-        Record {
-            version: FORMAT,
+        BrakeRecord {
+            version: FORMAT_VERSION,
             keys,
         }
     }
 
-    /// Goes on from where the last leader stopped.
-    pub fn resume(record: Record) -> Self {
+    /// Restores the counts that the last leader stored.
+    pub fn restore(record: BrakeRecord) -> Self {
         let mut counts = Self::default();
         for stored in record.keys {
             let Some(kind) = ItemKind::named(&stored.kind) else {
@@ -283,18 +299,18 @@ impl Counts {
             };
             let key = (kind, stored.key);
             (counts.inherited).extend(stored.tripped.map(|_| key.clone()));
-            let count = Count {
+            let count = KeyCount {
                 inherited: stored.last.map(|last| (stored.count, last)),
                 tripped: stored.tripped,
                 approved: stored.approved,
-                ..Count::default()
+                ..KeyCount::default()
             };
             counts.by_key.insert(key, count);
         }
         counts
     }
 
-    /// In place of [`Self::resume`], if the record cannot be read.
+    /// The counts to start with if the last leader's record cannot be read.
     pub fn unreadable(now: Timestamp) -> Self {
         Self {
             unreadable_since: Some(now),
@@ -305,7 +321,7 @@ impl Counts {
 
 /// The counts as they are stored. The names of the nodes would not fit.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Record {
+pub struct BrakeRecord {
     version: u32,
     pub keys: Vec<StoredCount>,
 }

@@ -1,4 +1,4 @@
-//! Which of a node's changes the brake counts. Pure.
+//! Finds the changes to a node that would evict pods, which are those that the brake counts.
 
 use std::sync::Arc;
 
@@ -12,13 +12,14 @@ use crate::{
     },
 };
 
-/// By any of these, in the default namespace, NVIDIA's GPU Operator knows a GPU node.
+/// NVIDIA's GPU Operator recognizes a GPU node by any of these labels, in the feature namespace.
 const GPU_NODE_LABELS: [&str; 3] = [
     "pci-10de.present",
     "pci-0302_10de.present",
     "pci-0300_10de.present",
 ];
-/// By these it chooses and places its pods on one.
+/// The Operator chooses and places its pods on a GPU node by these labels, in the feature
+/// namespace.
 const DRIVER_LABELS: [&str; 6] = [
     "kernel-version.full",
     "system-os_release.ID",
@@ -27,6 +28,7 @@ const DRIVER_LABELS: [&str; 6] = [
     "system-os_release.OSTREE_VERSION",
     "pci-15b3.present",
 ];
+/// The labels in NVIDIA's namespace that the Operator reads.
 const GPU_LABELS: [&str; 3] = [
     "nvidia.com/mig.capable",
     "nvidia.com/gpu.product",
@@ -45,12 +47,12 @@ pub struct Workloads<'a> {
 impl Workloads<'_> {
     /// Those of the `due` changes that would evict pods if all were made, each with the reason.
     pub fn evictions<'c>(&self, due: &'c [ItemChange]) -> Vec<(&'c ItemChange, Eviction)> {
-        let leaving: Vec<_> = (self.daemon_sets.iter())
-            .filter(|row| row.would_leave(self.name, &self.node.labels, due))
+        let deselecting: Vec<_> = (self.daemon_sets.iter())
+            .filter(|row| row.would_deselect(self.name, &self.node.labels, due))
             .collect();
         let eviction = |change: &ItemChange| {
             let removes_label = change.kind == ItemKind::Label && change.after.is_none();
-            let selecting = leaving.iter().find(|row| row.requires(change));
+            let selecting = deselecting.iter().find(|row| row.requires(change));
             match selecting.filter(|_| change.before.is_some()) {
                 Some(row) => Some(Eviction::DaemonSet(row.key.to_string())),
                 None if change.sets_no_execute() => Some(Eviction::NoExecuteTaint),
@@ -75,7 +77,8 @@ fn is_read_by_operator(key: &str) -> bool {
     GPU_LABELS.contains(&key) || in_default_namespace(key).is_some_and(is_listed)
 }
 
-/// The Node's labels decide where the bus is not reported, since that may be the very mistake.
+/// Whether the node has an NVIDIA GPU. If its PCI devices are not reported, the Node's labels
+/// decide, since the missing set may be the very mistake that the brake should catch.
 pub fn has_nvidia_gpu(features: &Features, node: &NodeView) -> bool {
     let is_labelled = || {
         let mut names = node
@@ -87,7 +90,7 @@ pub fn has_nvidia_gpu(features: &Features, node: &NodeView) -> bool {
     features.get(GPU_SET).is_some() || has_nvidia_gpu_on_bus(features).unwrap_or_else(is_labelled)
 }
 
-/// `None` if the bus is not reported.
+/// Whether an NVIDIA GPU is among the node's PCI devices; `None` if those are not reported.
 pub fn has_nvidia_gpu_on_bus(features: &Features) -> Option<bool> {
     // A VGA or a 3D controller.
     let is_gpu =

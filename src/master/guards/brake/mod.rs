@@ -16,7 +16,7 @@ use serde_json::json;
 use tracing::warn;
 
 pub use self::{
-    counts::{Admission, Counts, Key, Revision},
+    counts::{BrakeCounts, BrakeDecision, BrakeKey, Revision},
     evictions::{Workloads, has_nvidia_gpu, has_nvidia_gpu_on_bus},
 };
 use crate::{
@@ -34,16 +34,18 @@ use crate::{
 const STATE_KEY: &str = "brake";
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The brake's counts, and their copy in the state ConfigMap.
 pub struct Brake {
-    pub counts: Mutex<Counts>,
+    pub counts: Mutex<BrakeCounts>,
     state: Arc<StateConfigMap>,
     jobs: Jobs,
-    /// What is stored. Held during a write, so that the updaters who wait share the next one.
+    /// The revision that is stored. It is locked during a write, so that all updaters which wait
+    /// for that write share the next one.
     stored: tokio::sync::Mutex<Revision>,
 }
 
-/// `the removal of label KEY`
-pub fn describe((kind, key): &Key, changes_value: bool) -> String {
+/// Describes a held change for a message, as in `the removal of label KEY`.
+pub fn describe((kind, key): &BrakeKey, changes_value: bool) -> String {
     match kind {
         ItemKind::Taint => format!("taint {key}"),
         _ if changes_value => format!("the change of {} {key}", kind.name()),
@@ -51,31 +53,31 @@ pub fn describe((kind, key): &Key, changes_value: bool) -> String {
     }
 }
 
-/// The keys among `held` that an admin may mean by `said`. The feature namespace and a taint's effect
-/// may be left out, but a label's key never stands for a taint as well.
-pub fn meant<'a>(said: &str, held: &'a [Key]) -> Vec<&'a Key> {
-    let spelt = |spelling: String| {
+/// The keys among `held` that match what an admin has `typed`. The feature namespace and a taint's
+/// effect may be left out, but one name never matches both a label and a taint.
+pub fn matching_keys<'a>(typed: &str, held: &'a [BrakeKey]) -> Vec<&'a BrakeKey> {
+    let spelled_as = |spelling: String| {
         held.iter()
             .filter(|key| key.1 == spelling)
             .collect::<Vec<_>>()
     };
     let spellings = [
-        said.into(),
-        names::qualify(said),
-        format!("{said}:NoExecute"),
+        typed.into(),
+        names::qualify(typed),
+        format!("{typed}:NoExecute"),
     ];
-    let mut found = spellings.into_iter().map(spelt);
+    let mut found = spellings.into_iter().map(spelled_as);
     found.find(|keys| !keys.is_empty()).unwrap_or_default()
 }
 
 impl Brake {
-    /// Takes up what the last leader left.
+    /// Restores the counts that the last leader stored.
     pub fn new(state: Arc<StateConfigMap>, jobs: Jobs, stored: &StoredRecords) -> Self {
         let counts = match stored.parse(STATE_KEY) {
-            Ok(record) => Counts::resume(record.unwrap_or_default()),
+            Ok(record) => BrakeCounts::restore(record.unwrap_or_default()),
             Err(cause) => {
                 warn!("{cause}, so the brake holds all that it counts in the next 10 minutes");
-                Counts::unreadable(Timestamp::now())
+                BrakeCounts::unreadable(Timestamp::now())
             }
         };
         Self {
@@ -104,9 +106,9 @@ impl Brake {
         Ok(true)
     }
 
-    /// Lets the changes to `keys` go, and returns the number of nodes that had waited for that. If
-    /// the approval cannot be stored, it still holds under this leader.
-    pub async fn approve(&self, keys: &[Key]) -> Result<usize, CallError> {
+    /// Releases the changes to `keys`, and returns how many nodes were held for them. If the
+    /// approval cannot be stored, it is still in force under this leader.
+    pub async fn approve(&self, keys: &[BrakeKey]) -> Result<usize, CallError> {
         let mut nodes = BTreeSet::new();
         let revision = {
             let mut counts = self.counts.lock();
@@ -122,7 +124,7 @@ impl Brake {
         self.store(revision).await.map(|_| released)
     }
 
-    /// Has the nodes that are held looked at again, since what they were held for may have gone.
+    /// Queues the held nodes again, since their changes may no longer evict anything.
     pub fn requeue_held(&self) {
         let nodes = self.counts.lock().held_nodes();
         for name in nodes {
@@ -130,7 +132,7 @@ impl Brake {
         }
     }
 
-    /// Lets counts expire, and keeps them stored, for ever.
+    /// Expires old counts, and stores the counts whenever they have changed. Never returns.
     pub async fn keep(&self, cache: &Cache) {
         let mut retries = Retries::new(Backoff::RECONNECT);
         loop {

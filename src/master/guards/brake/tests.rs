@@ -1,6 +1,6 @@
 use jiff::Timestamp;
 
-use super::{Admission, Counts, Key};
+use super::{BrakeCounts, BrakeDecision, BrakeKey};
 use crate::{
     master::config::MaxRemovals,
     rules::{
@@ -12,11 +12,11 @@ use crate::{
 
 const LIMIT: MaxRemovals = MaxRemovals::Count(2);
 
-fn key() -> Key {
+fn key() -> BrakeKey {
     (ItemKind::Label, "example.com/gpu".into())
 }
 
-fn removal((kind, key): Key) -> ItemChange {
+fn removal((kind, key): BrakeKey) -> ItemChange {
     ItemChange {
         kind,
         key,
@@ -26,23 +26,23 @@ fn removal((kind, key): Key) -> ItemChange {
     }
 }
 
-/// Whether `node` may have `change`, when so many nodes have its key.
+/// Whether `node` may have `change`, given the limit and how many nodes have the key.
 fn admit(
-    counts: &mut Counts,
+    counts: &mut BrakeCounts,
     node: &str,
     change: &ItemChange,
-    (max, having): (MaxRemovals, usize),
+    (max, nodes_with_key): (MaxRemovals, usize),
     at: i64,
 ) -> bool {
-    counts.review(node, &Owned::new());
+    counts.reset_node(node, &Owned::new());
     let admission = counts.admit(
         node,
         (change, &Eviction::MaxRemovals),
         max,
-        || having,
+        || nodes_with_key,
         minute(at),
     );
-    matches!(admission, Admission::Passed(_))
+    matches!(admission, BrakeDecision::Admitted(_))
 }
 
 fn minute(minute: i64) -> Timestamp {
@@ -50,21 +50,21 @@ fn minute(minute: i64) -> Timestamp {
 }
 
 /// The nodes, each a letter, that may lose the key at that minute.
-fn pass(counts: &mut Counts, nodes: &str, at: i64) -> String {
+fn pass(counts: &mut BrakeCounts, nodes: &str, at: i64) -> String {
     counts.expire(minute(at));
     let passes = |node: &char| admit(counts, &node.to_string(), &removal(key()), (LIMIT, 9), at);
     nodes.chars().filter(passes).collect()
 }
 
-fn undo(counts: &mut Counts, node: &str, is_certain: bool, at: i64) {
-    counts.review(node, &Owned::from_iter((!is_certain).then(key)));
+fn undo(counts: &mut BrakeCounts, node: &str, is_certain: bool, at: i64) {
+    counts.reset_node(node, &Owned::from_iter((!is_certain).then(key)));
     counts.expire(minute(at));
 }
 
-fn restart(counts: &Counts, nodes: &str) -> Counts {
+fn restart(counts: &BrakeCounts, nodes: &str) -> BrakeCounts {
     let stored = serde_json::to_string(&counts.record()).unwrap();
-    let mut counts = Counts::resume(serde_json::from_str(&stored).unwrap());
-    counts.expect(nodes.chars().map(String::from).collect());
+    let mut counts = BrakeCounts::restore(serde_json::from_str(&stored).unwrap());
+    counts.set_unchecked(nodes.chars().map(String::from).collect());
     counts
 }
 
@@ -86,7 +86,7 @@ fn a_limit_is_a_count_or_a_share_of_the_nodes() {
 
 #[test]
 fn a_retry_counts_once_and_removals_that_are_far_apart_never_trip_it() {
-    let counts = &mut Counts::default();
+    let counts = &mut BrakeCounts::default();
     assert_eq!(pass(counts, "aaab", 0), "aaab");
     assert_eq!(pass(counts, "cd", 10), "cd");
     assert_eq!(pass(counts, "e", 19), "");
@@ -94,7 +94,7 @@ fn a_retry_counts_once_and_removals_that_are_far_apart_never_trip_it() {
 
 #[test]
 fn time_releases_nothing_and_each_key_has_its_own_count() {
-    let counts = &mut Counts::default();
+    let counts = &mut BrakeCounts::default();
     assert_eq!(pass(counts, "abcd", 0), "ab");
     assert_eq!(pass(counts, "cde", 600), "");
     let other = removal((ItemKind::Resource, key().1));
@@ -103,13 +103,13 @@ fn time_releases_nothing_and_each_key_has_its_own_count() {
 
 #[test]
 fn a_percentage_is_of_the_nodes_that_had_the_key_also_across_a_restart() {
-    let (mut counts, mut having) = (Counts::default(), 50);
+    let (mut counts, mut nodes_with_key) = (BrakeCounts::default(), 50);
     for node in 0..50 {
         if node == 3 {
             counts = restart(&counts, "");
         }
-        let limit = (MaxRemovals::Percent(10), having);
-        having -= usize::from(admit(
+        let limit = (MaxRemovals::Percent(10), nodes_with_key);
+        nodes_with_key -= usize::from(admit(
             &mut counts,
             &node.to_string(),
             &removal(key()),
@@ -117,7 +117,7 @@ fn a_percentage_is_of_the_nodes_that_had_the_key_also_across_a_restart() {
             0,
         ));
     }
-    assert_eq!(having, 45);
+    assert_eq!(nodes_with_key, 45);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_percentage_of_a_taint_is_of_the_nodes_that_would_get_it_and_time_adds_nothi
         after: Some(String::new()),
         ..removal((ItemKind::Taint, "example.com/t:NoExecute".into()))
     };
-    let (mut counts, mut waiting) = (Counts::default(), (0..39).collect::<Vec<_>>());
+    let (mut counts, mut waiting) = (BrakeCounts::default(), (0..39).collect::<Vec<_>>());
     for at in [0, 600] {
         counts.expire(minute(at));
         let limit = (MaxRemovals::Percent(10), 0);
@@ -138,7 +138,7 @@ fn a_percentage_of_a_taint_is_of_the_nodes_that_would_get_it_and_time_adds_nothi
 
 #[test]
 fn a_hold_ends_once_no_node_is_known_or_suspected_to_want_the_change() {
-    let counts = &mut Counts::default();
+    let counts = &mut BrakeCounts::default();
     pass(counts, "abcd", 0);
     undo(counts, "c", true, 20);
     undo(counts, "d", false, 20);
@@ -150,7 +150,7 @@ fn a_hold_ends_once_no_node_is_known_or_suspected_to_want_the_change() {
 
 #[test]
 fn an_approval_lasts_as_long_as_its_rollout() {
-    let counts = &mut Counts::default();
+    let counts = &mut BrakeCounts::default();
     pass(counts, "abc", 0);
     assert_eq!(counts.approve(&key(), minute(1)), ["c".into()].into());
     assert!(counts.held_on("c").is_empty());
@@ -162,7 +162,7 @@ fn an_approval_lasts_as_long_as_its_rollout() {
 
 #[test]
 fn a_new_leader_goes_on_counting_and_holds_until_it_has_seen_every_node() {
-    let counts = &mut Counts::default();
+    let counts = &mut BrakeCounts::default();
     pass(counts, "a", 0);
     let counts = &mut restart(counts, "abcd");
     assert_eq!(pass(counts, "bc", 1), "b");
@@ -175,24 +175,24 @@ fn a_new_leader_goes_on_counting_and_holds_until_it_has_seen_every_node() {
 }
 
 #[test]
-fn the_first_format_opens() {
+fn version_1_is_read() {
     let stored = r#"{"version":1,"keys":[{"kind":"label","key":"example.com/gpu","count":2,
         "last":"2027-01-15T08:00:00Z","tripped":"2027-01-15T08:00:00Z"}]}"#;
-    let counts = &mut Counts::resume(serde_json::from_str(stored).unwrap());
+    let counts = &mut BrakeCounts::restore(serde_json::from_str(stored).unwrap());
     assert_eq!(pass(counts, "a", 600), "");
     assert_eq!(counts.tripped()[0].since, minute(0));
 }
 
 #[test]
-fn counts_that_cannot_be_read_are_taken_for_full() {
-    assert_eq!(pass(&mut Counts::unreadable(minute(0)), "a", 9), "");
-    assert_eq!(pass(&mut Counts::unreadable(minute(0)), "a", 10), "a");
+fn counts_that_cannot_be_read_are_assumed_to_be_at_the_limit() {
+    assert_eq!(pass(&mut BrakeCounts::unreadable(minute(0)), "a", 9), "");
+    assert_eq!(pass(&mut BrakeCounts::unreadable(minute(0)), "a", 10), "a");
 }
 
 #[test]
 fn approving_a_label_does_not_approve_the_taint_of_the_same_key() {
     let held = [key(), (ItemKind::Taint, format!("{}:NoExecute", key().1))];
-    assert_eq!(super::meant(&key().1, &held), [&held[0]]);
-    assert_eq!(super::meant(&held[1].1, &held), [&held[1]]);
-    assert_eq!(super::meant(&key().1, &held[1..]), [&held[1]]);
+    assert_eq!(super::matching_keys(&key().1, &held), [&held[0]]);
+    assert_eq!(super::matching_keys(&held[1].1, &held), [&held[1]]);
+    assert_eq!(super::matching_keys(&key().1, &held[1..]), [&held[1]]);
 }

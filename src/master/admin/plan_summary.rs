@@ -1,11 +1,12 @@
-//! Sums up what would happen to each node, in memory that does not grow with their number.
+//! Sums up what a plan would do to each node, in memory that does not grow with the number of
+//! nodes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use super::holds::HoldTally;
+use super::holds::HoldTotals;
 use crate::{
     api::v1::{self, NodeSample},
     master::{cache::daemon_sets::DaemonSetRow, guards::brake},
@@ -18,61 +19,93 @@ use crate::{
     },
 };
 
-/// Pairs of values for one action on one key.
+/// How many pairs of values are listed for one action on one key.
 const MAX_VALUES: usize = 10;
-/// A template can make up new ones for every node. All other keys are written in a rule or a Node.
+/// How many added labels are listed. Only they need a limit: a template can generate new keys for
+/// every node, and all other keys are written in a rule or a Node.
 const MAX_ADDED_LABELS: usize = 2000;
-/// Of errors, and again of warnings.
-const MAX_TROUBLES: usize = 100;
+/// How many errors are listed, and also how many warnings.
+const MAX_PROBLEMS: usize = 100;
 
-/// What is most likely to do harm comes first.
+/// What a change does to its key. The most harmful sorts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Action {
+enum ChangeAction {
     Remove,
     Change,
     Add,
 }
 
-/// Before and after. Neither stands for all that are past [`MAX_VALUES`].
-type Values = (Option<String>, Option<String>);
+impl ChangeAction {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Remove => "remove",
+            Self::Change => "change",
+            Self::Add => "add",
+        }
+    }
+}
 
+/// A list in the plan whose length is limited.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum LimitedList {
+    AddedLabels,
+    Errors,
+    Warnings,
+}
+
+impl LimitedList {
+    fn name(self) -> &'static str {
+        match self {
+            Self::AddedLabels => "added labels",
+            Self::Errors => "errors",
+            Self::Warnings => "warnings",
+        }
+    }
+}
+
+/// A key's value before and after. `(None, None)` stands for all pairs past [`MAX_VALUES`].
+type ValuePair = (Option<String>, Option<String>);
+
+/// Builds the answer to a plan, one node at a time.
 #[derive(Default)]
-pub struct Tally {
+pub struct PlanSummary {
     plan: v1::PlanResponse,
-    daemon_sets: Vec<(Arc<DaemonSetRow>, Affected)>,
-    holds: HoldTally,
-    /// By key, and whether its value changes.
-    braked: BTreeMap<(brake::Key, bool), (Eviction, usize)>,
+    daemon_sets: Vec<(Arc<DaemonSetRow>, DaemonSetImpact)>,
+    holds: HoldTotals,
+    /// What the brake would hold, by key and by whether the value changes: why, and on how many
+    /// nodes.
+    brake_holds: BTreeMap<(brake::BrakeKey, bool), (Eviction, usize)>,
     changed: NodeSample,
     silent: NodeSample,
-    in_doubt: NodeSample,
-    changes: BTreeMap<(Action, ItemKind, String), BTreeMap<Values, NodeSample>>,
+    with_unknown_inputs: NodeSample,
+    changes: BTreeMap<(ChangeAction, ItemKind, String), BTreeMap<ValuePair, NodeSample>>,
     added_labels: usize,
     errors: BTreeMap<RuleError, NodeSample>,
     warnings: BTreeMap<String, NodeSample>,
     evictions: BTreeMap<String, NodeSample>,
-    /// What has gone past a limit.
-    cut: BTreeSet<&'static str>,
+    /// The lists that have reached their limit.
+    truncated: BTreeSet<LimitedList>,
 }
 
-/// What would become of one DaemonSet.
+/// How the plan would affect one DaemonSet.
 #[derive(Default)]
-struct Affected {
+struct DaemonSetImpact {
     labels: BTreeSet<String>,
     lost: NodeSample,
 }
 
-impl Tally {
+impl PlanSummary {
     pub fn new(daemon_sets: Vec<Arc<DaemonSetRow>>) -> Self {
         Self {
             daemon_sets: (daemon_sets
                 .into_iter()
-                .map(|row| (row, Affected::default())))
+                .map(|row| (row, DaemonSetImpact::default())))
             .collect(),
             ..Self::default()
         }
     }
 
+    /// Adds one node. Nodes must be added in name order.
     pub fn add(
         &mut self,
         name: &str,
@@ -85,18 +118,21 @@ impl Tally {
         if comparison.is_silent() {
             return self.silent.add(name);
         }
-        self.add_troubles(name, &comparison.target.desired);
+        self.add_problems(name, &comparison.target.desired);
         if comparison
             .holds()
             .iter()
             .any(|hold| hold.reason.is_unknown())
         {
-            self.in_doubt.add(name);
+            self.with_unknown_inputs.add(name);
         }
         for (change, hold) in comparison.held() {
             if let HoldReason::Brake { eviction, .. } = &hold.reason {
                 let what = ((change.kind, change.key.clone()), change.after.is_some());
-                self.braked.entry(what).or_insert((eviction.clone(), 0)).1 += 1;
+                self.brake_holds
+                    .entry(what)
+                    .or_insert((eviction.clone(), 0))
+                    .1 += 1;
             }
         }
         if !changes.is_empty() {
@@ -109,18 +145,18 @@ impl Tally {
     }
 
     fn add_daemon_sets(&mut self, name: &str, node: &NodeView, changes: &[ItemChange]) {
-        for (row, affected) in &mut self.daemon_sets {
-            let is_lost = row.would_leave(name, &node.labels, changes);
+        for (row, impact) in &mut self.daemon_sets {
+            let is_lost = row.would_deselect(name, &node.labels, changes);
             if is_lost {
-                affected.lost.add(name);
+                impact.lost.add(name);
             }
-            let concerned =
-                (changes.iter()).filter(|it| row.names(it) && (is_lost || it.after.is_none()));
-            (affected.labels).extend(concerned.map(|change| change.key.clone()));
+            let concerned = (changes.iter())
+                .filter(|it| row.requires_or_prefers(it) && (is_lost || it.after.is_none()));
+            (impact.labels).extend(concerned.map(|change| change.key.clone()));
         }
     }
 
-    fn add_troubles(&mut self, name: &str, desired: &Desired) {
+    fn add_problems(&mut self, name: &str, desired: &Desired) {
         let mut errors: BTreeSet<_> = desired.errors.iter().cloned().collect();
         let mut warnings = BTreeSet::new();
         for dropped in &desired.dropped {
@@ -129,11 +165,11 @@ impl Tally {
                 None => warnings.insert(dropped.to_string()),
             };
         }
-        if !count(&mut self.errors, errors, name) {
-            self.cut.insert("errors");
+        if !add_node(&mut self.errors, errors, name) {
+            self.truncated.insert(LimitedList::Errors);
         }
-        if !count(&mut self.warnings, warnings, name) {
-            self.cut.insert("warnings");
+        if !add_node(&mut self.warnings, warnings, name) {
+            self.truncated.insert(LimitedList::Warnings);
         }
     }
 
@@ -152,14 +188,16 @@ impl Tally {
             ..
         } = change;
         let action = match (&before, &after) {
-            (_, None) => Action::Remove,
-            (None, _) => Action::Add,
-            _ => Action::Change,
+            (_, None) => ChangeAction::Remove,
+            (None, _) => ChangeAction::Add,
+            _ => ChangeAction::Change,
         };
         let what = (action, kind, key);
-        if (action, kind) == (Action::Add, ItemKind::Label) && !self.changes.contains_key(&what) {
+        if (action, kind) == (ChangeAction::Add, ItemKind::Label)
+            && !self.changes.contains_key(&what)
+        {
             if self.added_labels == MAX_ADDED_LABELS {
-                self.cut.insert("added labels");
+                self.truncated.insert(LimitedList::AddedLabels);
                 return;
             }
             self.added_labels += 1;
@@ -171,22 +209,17 @@ impl Tally {
         groups.entry(values).or_default().add(name);
     }
 
-    /// `problems` are the mistakes that rules have whatever the node.
+    /// Builds the answer. `problems` are the mistakes in the rules that do not depend on any node.
     pub fn finish(mut self, problems: impl Iterator<Item = RuleError>) -> v1::PlanResponse {
-        let braked = self.brake_warnings();
+        let brake_holds = self.brake_warnings();
         let mut plan = self.plan;
         for ((action, kind, key), groups) in self.changes {
             let mut groups = Vec::from_iter(groups);
             groups.sort_by_key(|(values, nodes)| {
                 (*values == (None, None), std::cmp::Reverse(nodes.count))
             });
-            let action = match action {
-                Action::Remove => "remove",
-                Action::Change => "change",
-                Action::Add => "add",
-            };
             let change = |((before, after), nodes)| v1::PlannedChange {
-                action: action.into(),
+                action: action.name().into(),
                 kind: kind.name().into(),
                 key: key.clone(),
                 before,
@@ -195,7 +228,7 @@ impl Tally {
             };
             plan.changes.extend(groups.into_iter().map(change));
         }
-        for problem in problems.take(MAX_TROUBLES) {
+        for problem in problems.take(MAX_PROBLEMS) {
             self.errors.entry(problem).or_default();
         }
         let error = |(
@@ -219,50 +252,52 @@ impl Tally {
             .warnings
             .iter()
             .map(|(warning, nodes)| format!("on {nodes}: {warning}"));
-        let cut = self
-            .cut
+        let truncated = self
+            .truncated
             .iter()
-            .map(|what| format!("there are more {what} than are listed"));
+            .map(|list| format!("there are more {} than are listed", list.name()));
         let is_listed = |reason: &HoldReason, changes| match reason {
             HoldReason::Silent | HoldReason::Foreign | HoldReason::Brake { .. } => false,
-            // It is among the plan's errors already.
+            // The rule is already among the plan's errors, so it is listed only if it holds a
+            // change.
             HoldReason::BrokenRule(_) => changes > 0,
             _ => true,
         };
         let held = self.holds.lines(is_listed);
         plan.warnings.extend(
             evictions
-                .chain(braked)
+                .chain(brake_holds)
                 .chain(held)
                 .chain(warnings)
-                .chain(cut),
+                .chain(truncated),
         );
         plan.held = self.holds.summaries();
         self.daemon_sets
-            .retain(|(_, affected)| !affected.labels.is_empty());
-        let describe = |(row, affected): (Arc<DaemonSetRow>, Affected)| v1::AffectedDaemonSet {
-            namespace: row.key.namespace.clone(),
-            name: row.key.name.clone(),
-            labels: affected.labels.into_iter().collect(),
-            lost: Some(affected.lost),
-        };
+            .retain(|(_, impact)| !impact.labels.is_empty());
+        let describe =
+            |(row, impact): (Arc<DaemonSetRow>, DaemonSetImpact)| v1::AffectedDaemonSet {
+                namespace: row.key.namespace.clone(),
+                name: row.key.name.clone(),
+                labels: impact.labels.into_iter().collect(),
+                lost: Some(impact.lost),
+            };
         plan.daemon_sets = self.daemon_sets.into_iter().map(describe).collect();
         plan.daemon_sets
             .sort_by(|a, b| a.namespace.cmp(&b.namespace));
         (plan.changed, plan.silent) = (Some(self.changed), Some(self.silent));
-        plan.in_doubt = Some(self.in_doubt);
+        plan.in_doubt = Some(self.with_unknown_inputs);
         plan
     }
 
     fn brake_warnings(&self) -> Vec<String> {
         let warning = |((key, changes_value), (eviction, held)): (
-            &(brake::Key, bool),
+            &(brake::BrakeKey, bool),
             &(Eviction, usize),
         )| {
             let actions: &[_] = if *changes_value {
-                &[Action::Change, Action::Add]
+                &[ChangeAction::Change, ChangeAction::Add]
             } else {
-                &[Action::Remove]
+                &[ChangeAction::Remove]
             };
             let groups =
                 (actions.iter()).filter_map(|&it| self.changes.get(&(it, key.0, key.1.clone())));
@@ -273,19 +308,15 @@ impl Tally {
                 key.1
             )
         };
-        self.braked.iter().map(warning).collect()
+        self.brake_holds.iter().map(warning).collect()
     }
 }
 
 /// Counts the node under each of `keys`. Returns false if there was no room for one.
-fn count<Key: Ord>(
-    counts: &mut BTreeMap<Key, NodeSample>,
-    keys: BTreeSet<Key>,
-    name: &str,
-) -> bool {
+fn add_node<K: Ord>(counts: &mut BTreeMap<K, NodeSample>, keys: BTreeSet<K>, name: &str) -> bool {
     let mut complete = true;
     for key in keys {
-        if counts.len() < MAX_TROUBLES || counts.contains_key(&key) {
+        if counts.len() < MAX_PROBLEMS || counts.contains_key(&key) {
             counts.entry(key).or_default().add(name);
         } else {
             complete = false;
@@ -300,7 +331,7 @@ mod tests {
 
     #[test]
     fn values_and_keys_that_differ_on_every_node_are_bounded_and_still_counted() {
-        let mut tally = Tally::default();
+        let mut summary = PlanSummary::default();
         let add = |key: &str, value: &str| ItemChange {
             kind: ItemKind::Label,
             key: key.into(),
@@ -311,9 +342,9 @@ mod tests {
         for node in 0..3000 {
             let name = format!("n{node:04}");
             let changes = vec![add("a-serial", &name), add(&name, "true")];
-            tally.add(&name, &NodeView::default(), &Comparison::default(), changes);
+            summary.add(&name, &NodeView::default(), &Comparison::default(), changes);
         }
-        let plan = tally.finish(std::iter::empty());
+        let plan = summary.finish(std::iter::empty());
         assert_eq!(plan.changes.len(), MAX_VALUES + MAX_ADDED_LABELS);
         let rest = &plan.changes[MAX_VALUES];
         assert_eq!(

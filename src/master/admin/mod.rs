@@ -12,6 +12,8 @@ mod plan_summary;
 mod proposal;
 pub mod selector;
 pub mod status;
+#[cfg(test)]
+mod tests;
 mod unknown_sets;
 
 use std::sync::Arc;

@@ -1,5 +1,7 @@
 //! What an updater does with each kind of job. Every write of the pool starts here.
 
+#[cfg(test)]
+pub mod fixture;
 pub mod garbage;
 pub mod group;
 pub mod node;

@@ -5,6 +5,8 @@ pub mod decision;
 mod exemptions;
 pub mod memory;
 mod rival;
+#[cfg(test)]
+mod tests;
 mod warnings;
 
 use std::{sync::Arc, time::Duration};

@@ -1,4 +1,4 @@
-//! Makes other people's text safe to show in a log or a terminal.
+//! Makes untrusted text safe to show in a log or a terminal.
 
 use std::{error::Error, fmt::Write as _};
 
@@ -15,7 +15,7 @@ pub fn escape(text: &str) -> String {
     escaped
 }
 
-/// The start of `text`: at most `limit` bytes, ending in `...` if some were cut.
+/// Truncates `text` to at most `limit` bytes, ending in `...` if anything was cut.
 pub fn shorten(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
@@ -31,7 +31,7 @@ pub fn showable(text: &str, limit: usize) -> String {
     shorten(&escape(text), limit)
 }
 
-/// `a, b, c and 7 more`
+/// Lists the first few `names`, as in `a, b, c and 7 more`.
 pub fn some_of(names: impl ExactSizeIterator<Item = impl ToString>) -> String {
     const SHOWN: usize = 3;
     let more = names.len().saturating_sub(SHOWN);

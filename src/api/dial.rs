@@ -20,32 +20,33 @@ use tonic::{
 
 use crate::text;
 
-/// The audience of every token that the master takes.
+/// The audience that the master requires in every token.
 pub const AUDIENCE: &str = "nodemark";
-/// The master's Service. Its own certificates always have this name.
+/// The name of the master's Service. The certificates that the master issues itself always have it.
 pub const SERVICE_NAME: &str = "nodemark-master";
 /// The ConfigMap that publishes the CA's certificate, and the Secret that holds its key.
 pub const CA_OBJECT: &str = "nodemark-ca";
 /// The certificate's key in that ConfigMap.
 pub const CA_KEY: &str = "ca.crt";
-/// The metadata in which an admin's call names the person behind it. It is a claim, not a proof.
+/// The metadata key in which an admin's call names its user. The master cannot verify the name.
 pub const USER_HEADER: &str = "nodemark-user-bin";
-/// The metadata in which a standby gives the leader's address, when it refuses a call as UNAVAILABLE.
+/// The metadata key in which a standby gives the leader's address, when it refuses a call as
+/// UNAVAILABLE.
 pub const LEADER_HEADER: &str = "nodemark-leader";
-/// The metadata in which a worker gives its machine's boot ID, when it opens its stream.
+/// The metadata key in which a worker gives its machine's boot ID, when it opens its stream.
 pub const BOOT_ID_HEADER: &str = "nodemark-boot-id";
-/// The kernel probes a connection that is quiet for this long, which finds a machine that is gone and
-/// wakes no process.
+/// TCP keepalive starts after a connection has been idle for this long. It detects a dead machine
+/// without waking either process.
 pub const PROBE_AFTER: Duration = Duration::from_secs(20);
 pub const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 pub const PROBES: u32 = 3;
-/// Only a ping finds a master that is frozen, or gone behind a proxy. Answering them is most of an idle
-/// master's work.
+/// The interval of HTTP/2 pings. Unlike TCP keepalive, they detect a master that is frozen, or dead
+/// behind a proxy. They are rare because answering them is most of an idle master's work.
 const PING_INTERVAL: Duration = Duration::from_mins(1);
 pub const PING_DEADLINE: Duration = Duration::from_secs(20);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
-/// `HOST:PORT`.
+/// A master's address, as `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address(Authority);
 
@@ -54,7 +55,8 @@ impl Address {
         self.0.port_u16().unwrap_or_default()
     }
 
-    /// The host, or for an IP address [`SERVICE_NAME`]: pods' addresses change.
+    /// The name that the master's certificate must have: the host or, since pods' addresses change,
+    /// [`SERVICE_NAME`] if the host is an IP address.
     pub fn server_name(&self) -> &str {
         let host = self.0.host();
         let is_ip = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
@@ -80,6 +82,7 @@ impl fmt::Display for Address {
     }
 }
 
+/// Why a client could not connect to the master.
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
     #[error("cannot read {}: {cause}", path.display())]
@@ -95,7 +98,8 @@ pub enum DialError {
     Connect { address: String, cause: String },
 }
 
-/// The ciphers, with X25519 first. A client that began with another would need a second try at a master.
+/// The TLS provider, with X25519 as the first key exchange. If a client offered another first, its
+/// handshake with a master would need an extra round trip.
 #[expect(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but is the one TLS stack that kube and tonic share here"
@@ -106,9 +110,9 @@ pub fn provider() -> CryptoProvider {
     provider
 }
 
-/// Has every TLS client that this process makes from now on use [`provider`].
+/// Makes [`provider`] the default for every TLS client that this process creates from now on.
 pub fn prefer_x25519() {
-    // If there is one already, that works too.
+    // This fails only if a provider is installed already, and that one works too.
     let _ = provider().install_default();
 }
 
@@ -134,7 +138,8 @@ pub async fn dial(
     connected.map_err(|error| unreachable(address, &error))
 }
 
-/// As [`dial`], through a connection that is open already. The channel ends with it.
+/// Like [`dial`], over a connection that is already open. The channel cannot reconnect when it
+/// closes.
 pub async fn dial_through(
     tunnel: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     address: &Address,
@@ -178,7 +183,7 @@ fn unreachable(address: &Address, error: &tonic::transport::Error) -> DialError 
     }
 }
 
-/// Where the leader is, if `refusal` is a standby's that knows.
+/// The leader's address, if `refusal` comes from a standby that knows it.
 pub fn leader_named_by(refusal: &Status) -> Option<Address> {
     let named = refusal.metadata().get(LEADER_HEADER)?.to_str().ok()?;
     (refusal.code() == Code::Unavailable).then(|| named.parse().ok())?
@@ -210,7 +215,7 @@ impl Token {
         &self.text
     }
 
-    /// `message`, sent with this token.
+    /// Wraps `message` in a request that carries this token.
     pub fn request<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
         request

@@ -1,4 +1,4 @@
-//! How the leader among the masters makes itself known.
+//! How workers and admins find the leader among the masters: through its Lease.
 
 use k8s_openapi::api::coordination::v1::Lease;
 
@@ -18,7 +18,7 @@ pub fn lease_name(instance: Option<&str>) -> String {
 /// Who holds a Lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaseHolder {
-    /// The pod's name, an underscore, and a word that is new for each process.
+    /// The pod's name, an underscore, and a suffix that is unique to the process.
     pub identity: String,
     pub address: Option<Address>,
 }
@@ -33,7 +33,7 @@ impl LeaseHolder {
         })
     }
 
-    /// Outside a pod, this is the host's name.
+    /// The name of the holder's pod or, outside a pod, of its host.
     pub fn pod(&self) -> &str {
         let parts = self.identity.rsplit_once('_');
         parts.map_or(&self.identity, |(pod, _)| pod)

@@ -5,18 +5,19 @@ use prost::Message;
 use super::v1;
 use crate::features::{FeatureSet, Packed};
 
-/// The encoded sets and labels of one report, together.
+/// The limit on the encoded size of all sets and labels of one report.
 pub const MAX_REPORT_BYTES: usize = 4 << 20;
-/// The flags, attributes and instances of one report, together. This bounds the memory that a
-/// report takes once decoded, which its size alone does not.
+/// The limit on the number of flags, attributes and instances in one report. This bounds the memory
+/// that a decoded report takes, which the limit on its size alone does not.
 pub const MAX_REPORT_ELEMENTS: usize = 100_000;
 pub const MAX_REPORT_LABELS: usize = 1000;
 pub const MAX_REPORT_SETS: usize = 256;
-/// Warnings past this many, and the end of a warning or reason past [`MAX_WARNING_BYTES`], are cut.
+/// A report keeps only this many warnings, and only [`MAX_WARNING_BYTES`] of each warning or
+/// reason.
 pub const MAX_WARNINGS: usize = 50;
 pub const MAX_WARNING_BYTES: usize = 512;
 
-/// SHA-256.
+/// The SHA-256 of a set's encoding, by which worker and master refer to the set.
 pub type Digest = [u8; 32];
 
 pub fn digest(bytes: &[u8]) -> Digest {
@@ -86,7 +87,7 @@ pub fn decode(encoded: &[u8]) -> Result<FeatureSet, prost::DecodeError> {
     v1::FeatureSet::decode(encoded).map(FeatureSet::from)
 }
 
-/// How many elements [`decode`] would make, found without making them.
+/// Counts the elements that [`decode`] would allocate, without allocating them.
 pub fn count_elements(encoded: &[u8]) -> Result<usize, prost::DecodeError> {
     let Outline {
         flags,
@@ -97,7 +98,8 @@ pub fn count_elements(encoded: &[u8]) -> Result<usize, prost::DecodeError> {
         flags.unwrap_or_default().elements.len() + attributes.unwrap_or_default().elements.len();
     if let Some(instances) = instances {
         count += instances.elements.len();
-        // Too many instances is an answer already, and counting within them takes memory for each.
+        // Counting inside the instances allocates for each one, so skip that if the count is
+        // already over the limit.
         if count <= MAX_REPORT_ELEMENTS {
             let inner = InstancesOutline::decode(encoded)?
                 .instances
@@ -123,6 +125,7 @@ struct Outline {
     instances: Option<Tally>,
 }
 
+/// A `FeatureSet` of which only the instances are decoded, each to the number of its attributes.
 #[derive(Message)]
 struct InstancesOutline {
     #[prost(message, tag = 3)]
@@ -135,6 +138,7 @@ struct Tallies {
     elements: Vec<Tally>,
 }
 
+/// A `Flags`, `Attributes` or `Instances` message whose elements are only counted.
 #[derive(Message)]
 struct Tally {
     #[prost(message, repeated, tag = 1)]

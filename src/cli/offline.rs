@@ -69,7 +69,8 @@ pub struct LabelsOptions {
     explain: Option<String>,
 }
 
-/// As `admin explain` prints it, less what takes a cluster.
+/// The JSON or YAML of `--explain`: that of `admin explain`, without the fields that need a
+/// cluster.
 #[derive(Serialize)]
 struct Explained {
     items: Vec<ExplainedItem>,
@@ -128,7 +129,8 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         })
         .collect();
     let desired = desired::compute(&contributions, &rules, &settings.policy, NOTHING_PRESENT);
-    // A mistake that this machine does not reach may be reached on another.
+    // Report the rules' static errors too, since one that this machine does not reach may affect
+    // others.
     warnings.extend(
         rules
             .iter()
@@ -183,6 +185,7 @@ impl FeaturesOptions {
         Ok(report)
     }
 
+    /// Prints the warnings and the result. `table` is printed instead if no format was asked for.
     fn finish(
         &self,
         result: &impl Serialize,

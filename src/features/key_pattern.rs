@@ -1,4 +1,4 @@
-//! One key, or all keys of one shape.
+//! Patterns that match one key or a family of keys.
 
 use std::fmt;
 
@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::names::FEATURE_NAMESPACE;
 
-/// In a pattern, this stands for any text. No valid key has it.
+/// The wildcard in a pattern, which matches any text. No valid key contains it.
 pub const ANY_TEXT: char = '*';
 
-/// A key such as `example.com/gpu`, or a shape such as `gpu-*.present`. A taint's key is `key:Effect`.
+/// A key such as `example.com/gpu`, or a pattern such as `gpu-*.present`. A taint's key is
+/// `key:Effect`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct KeyPattern(String);
 
@@ -48,7 +49,8 @@ impl KeyPattern {
             .is_some()
     }
 
-    /// The patterns of these keys once those without a namespace have been given the default one.
+    /// The patterns that match these keys after the default namespace is added to those without
+    /// one.
     pub fn qualified(&self) -> Vec<Self> {
         if self.0.contains('/') || *self == Self::any() {
             return vec![self.clone()];

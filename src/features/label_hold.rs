@@ -2,23 +2,25 @@
 
 use crate::text::showable;
 
-/// The most holds in a report, and the most keys in one.
+/// The most holds in a report, and the most keys in one hold.
 const MAX_COUNT: usize = 50;
 const MAX_TEXT_BYTES: usize = 400;
-/// For all keys of a report's holds together.
+/// The most bytes in the keys of all of a report's holds together.
 const MAX_KEY_BYTES: usize = 16 << 10;
 
+/// A worker's request that the master keep some labels as they are on the Node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LabelHold {
-    /// The part of the worker that would give them, named as in [`super::Origin::source`].
+    /// The part of the worker that would give the labels, named as in [`super::Origin::source`].
     pub source: String,
-    /// As written, with `*` for any text.
+    /// Patterns for the labels' keys, with no namespace added. `*` matches any text.
     pub keys: Vec<String>,
     pub reason: String,
 }
 
 impl LabelHold {
-    /// `holds` within the limits, and safe to show. What does not fit is widened, never left out.
+    /// Escapes `holds` and brings them within the limits. A hold that does not fit is replaced by a
+    /// wider one, never dropped, so that the labels stay protected.
     pub fn bounded(mut holds: Vec<Self>) -> Vec<Self> {
         if holds.len() > MAX_COUNT {
             let reason = format!(

@@ -17,8 +17,8 @@ pub use origins::Origin;
 pub use packed::Packed;
 pub use spec::FeaturesSpec;
 
-/// The GPUs as NVML sees them. A worker that has found this set gives all of GFD's labels, so
-/// whatever GFD has left behind no longer counts.
+/// The set of the GPUs that NVML reports. A worker that has this set gives all of GFD's labels
+/// itself, so anything that GFD has left behind is ignored.
 pub const GPU_SET: &str = "nvidia.gpu";
 
 /// The sets that nodemark itself can give a node. Most machines lack some.
@@ -62,8 +62,8 @@ pub const BUILT_IN_SETS: [&str; 34] = [
 /// Names and their values, in name order.
 pub type Attributes = BTreeMap<String, String>;
 
-/// One set, such as `pci.device`. A set may be of several kinds at once: `cpu.cpuid` has flags
-/// and attributes. Rules tell a kind that is missing (`None`) from one that is empty.
+/// One set, such as `pci.device`. A set may be of several kinds at once: `cpu.cpuid` has flags and
+/// attributes. Rules distinguish a kind that is missing (`None`) from one that is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FeatureSet {
     pub flags: Option<BTreeSet<String>>,
@@ -112,14 +112,14 @@ impl FeatureSet {
     }
 }
 
-/// What reading a set gave.
+/// The result of reading one set on a machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SetState {
     /// Shared, because thousands of nodes have the same kernel config and CPU flags.
     Found(Arc<FeatureSet>),
-    /// The machine does not have it. This is evidence: labels that need the set go.
+    /// The machine does not have the set, so labels that depend on it are removed.
     Absent,
-    /// It could not be read, for this reason. This is no evidence of anything.
+    /// The set could not be read, for this reason. Labels that depend on it are held.
     Unknown(String),
 }
 
@@ -129,7 +129,7 @@ impl From<FeatureSet> for SetState {
     }
 }
 
-/// All sets of one machine, by name. A set that is not listed is absent. Copies share names and sets.
+/// All sets of one machine, by name. A set that is not listed is absent. Clones share the sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Features(BTreeMap<Arc<str>, SetState>);
 
@@ -154,8 +154,9 @@ impl Features {
         self.0.iter().map(|(name, reading)| (&**name, reading))
     }
 
-    /// Adds what another party says: flags unite, its attributes win, and its instances come last.
-    /// A set that either side could not read is unknown, as half of it proves nothing.
+    /// Merges in the features of a later contributor: flags are united, its attributes override
+    /// ours, and its instances are appended. If either side could not read a set, the merged set is
+    /// unknown, because part of it is missing.
     pub fn merge(&mut self, later: &Self) {
         if self.0.is_empty() {
             self.0.clone_from(&later.0);
@@ -191,7 +192,7 @@ impl FromIterator<(String, SetState)> for Features {
     }
 }
 
-/// All that a worker says about its node.
+/// Everything that a worker reports about its node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     pub features: Features,

@@ -78,7 +78,8 @@ pub fn qualify(key: &str) -> String {
     }
 }
 
-/// `map` with every key qualified. A key that spells out the namespace beats its bare twin.
+/// `map` with every key qualified. A key with an explicit namespace overrides the same key without
+/// one.
 pub fn qualify_all(map: &Packed) -> Attributes {
     let qualified = map.iter().filter_map(|(key, value)| {
         let full = qualify(key);
@@ -87,12 +88,13 @@ pub fn qualify_all(map: &Packed) -> Attributes {
     qualified.collect()
 }
 
-/// `; did you mean OTHER?` for the one of `known` that is most like `name`, if any is near.
+/// Returns `; did you mean OTHER?` for the closest match to `name` in `known`, or an empty string
+/// if none is close.
 pub fn hint<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let name = text::shorten(name, 320).to_lowercase();
     let distance = |other: &str| {
         let other = text::shorten(other, 320).to_lowercase();
-        // The namespace is what is most often left out or wrong.
+        // Users most often omit or mistake the namespace, so it only breaks ties.
         let names = strsim::osa_distance(split(&name).1, split(&other).1);
         (names, split(&name).0 != split(&other).0)
     };

@@ -1,28 +1,31 @@
-//! Where a worker's labels are from, in the form of a set, so that it travels and is shared as one.
+//! Where a worker's labels are from. This is encoded as a feature set, so that it is uploaded and
+//! deduplicated like any other set.
 //!
-//! Each instance is a run of labels: `source`, `labels` (a line each), and for those that are not
-//! asked for after all, `outcome` and `reason`. A line is a key, then a tab and the value, unless
-//! that is the one in the report or was never asked for. So nodes that differ only in their labels'
-//! values have the same set.
+//! Each instance describes consecutive labels from one source. It has the attributes `source` and
+//! `labels` (one label in each line), and for rejected labels also `outcome` and `reason`. A line
+//! is the label's key, followed by a tab and its value only if the label was accepted and then
+//! overridden. So nodes that differ only in their labels' values share the same set.
 
 use super::{Attributes, FeatureSet, Packed};
 use crate::text::{shorten, showable};
 
-/// With more than this, a report says nothing of origins. They must never cost it its place.
+/// Origins larger than this are omitted, so that they never make the master refuse a report for its
+/// size.
 const MAX_BYTES: usize = 256 << 10;
 const MAX_TEXT_BYTES: usize = 400;
 
-/// One source's wish for one label.
+/// One label that one source asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
+    /// The source's name: `source NAME`, `worker rule "RULE" (LIST)` or `features.d/FILE`.
     pub source: String,
     pub key: String,
     pub value: Option<String>,
-    /// If the worker does not pass the wish on: an outcome as in a `Claim`, and the reason.
+    /// Set if the worker left the label out of its report.
     pub rejection: Option<(String, String)>,
 }
 
-/// `labels` are those in the report.
+/// Encodes `origins` as a set, or returns `None` if they are too large. `labels` are the report's.
 pub fn pack(origins: &[Origin], labels: &Attributes) -> Option<FeatureSet> {
     let tidy = |text: &str| showable(text, MAX_TEXT_BYTES);
     let line = |origin: &Origin| match &origin.value {
@@ -49,7 +52,8 @@ pub fn pack(origins: &[Origin], labels: &Attributes) -> Option<FeatureSet> {
     is_small(set.instances.as_ref()?).then_some(set)
 }
 
-/// In the order in which they apply. `set` is a worker's word, and may be anything.
+/// Decodes the origins, in the order in which they apply. `set` comes from a worker, and is not
+/// trusted to be well formed or small.
 pub fn unpack(set: &FeatureSet, labels: &Packed) -> Vec<Origin> {
     let mut origins = Vec::new();
     let instances = set.instances.as_deref().filter(|all| is_small(all));
@@ -92,7 +96,8 @@ pub fn keys_by_source(
 }
 
 fn is_small(instances: &[Packed]) -> bool {
-    // Unpacked, each line has a copy of its source and its reason.
+    // Each line counts as at least this much, because unpacking copies the source and the reason
+    // into every line's `Origin`.
     const MIN_LINE_BYTES: usize = 64;
     let lines = instances
         .iter()

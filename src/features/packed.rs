@@ -1,5 +1,5 @@
-//! Names and values in one piece of text. A master holds several sets for each node, and as a tree of
-//! strings each would take four times the room.
+//! A string map that is stored in one buffer. A master holds several sets for each node, and as
+//! `BTreeMap`s they would take four times the memory.
 
 use std::{cmp::Ordering, fmt};
 
@@ -7,16 +7,17 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Attributes;
 
-/// Reads as [`Attributes`] do, and never changes.
+/// An immutable, compact equivalent of [`Attributes`].
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Packed {
     /// Each name and then its value, in name order.
     text: Box<str>,
-    /// Where each name and its value end.
+    /// For each entry, the offsets in `text` at which its name and its value end.
     ends: Box<[(usize, usize)]>,
 }
 
 impl Packed {
+    /// A shared empty map.
     pub fn none() -> &'static Self {
         static NONE: std::sync::LazyLock<Packed> = std::sync::LazyLock::new(Packed::default);
         &NONE
@@ -62,11 +63,11 @@ impl Packed {
         self.iter().map(owned).collect()
     }
 
-    /// These and `later`, whose values win.
+    /// Merges the two maps. Where both have a name, the value from `later` is kept.
     #[must_use]
     pub fn and(&self, later: &Self) -> Self {
         let mut all: Vec<_> = later.iter().chain(self.iter()).collect();
-        // Stable, so of equal names the first is from `later`.
+        // The sort is stable, so `dedup_by_key` keeps the entry from `later`.
         all.sort_by_key(|&(name, _)| name);
         all.dedup_by_key(|&mut (name, _)| name);
         Self::of_sorted(all.iter().copied())

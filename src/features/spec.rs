@@ -41,7 +41,7 @@ pub struct Instance {
 }
 
 impl From<&Features> for FeaturesSpec {
-    /// The shape has no place for sets that are absent or unknown, so they are left out.
+    /// A spec cannot express that a set is absent or unknown, so such sets are left out.
     fn from(features: &Features) -> Self {
         let mut spec = Self::default();
         for (name, reading) in features.iter() {

@@ -10,7 +10,7 @@ use crate::text::{escape, shorten};
 
 const SECOND: i64 = 1_000_000_000;
 
-/// `60s`, `1h30m`, `1.5s` or `-1s`; in a file, also a bare number of nanoseconds.
+/// A duration such as `60s`, `1h30m`, `1.5s` or `-1s`. In a file, a bare number means nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GoDuration {
     nanos: i64,
@@ -79,7 +79,7 @@ fn term(number: &str, unit: &str) -> Option<i128> {
     if fraction.contains('.') {
         return None;
     }
-    // Further places are less than a nanosecond, even of an hour.
+    // Digits after the 18th are worth less than a nanosecond, even if the unit is hours.
     let fraction = &fraction[..fraction.len().min(18)];
     let digits: i128 = format!("{whole}{fraction}").parse().ok()?;
     Some(digits.checked_mul(unit)? / 10_i128.pow(u32::try_from(fraction.len()).ok()?))

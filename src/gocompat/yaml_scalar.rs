@@ -18,7 +18,7 @@ pub fn boolean(text: &str) -> Option<bool> {
 
 /// A whole number, as in `-12`, `1_000`, `0x1f`, `0300` (octal) or `1e3`.
 pub fn integer(text: &str) -> Option<i128> {
-    // A float's digits are exact up to here, and it prints without a point only if it is whole.
+    // Below this limit an `f64` represents integers exactly, and prints them without a point.
     let whole = || float(text).filter(|float| float.abs() < 9e15);
     digits(text).or_else(|| whole()?.to_string().parse().ok())
 }
@@ -29,11 +29,13 @@ pub fn number(text: &str) -> Option<f64> {
     digits(text).map(|n| n as f64).or_else(|| float(text))
 }
 
-/// How Go spells unquoted `text` where it wants a string, if not as `text`.
+/// The string that Go makes of the unquoted scalar `text` for a string field, if it differs from
+/// `text`. For example, `yes` becomes `true`.
 #[expect(clippy::cast_possible_truncation, reason = "Go rounds to 32 bits here")]
 pub fn respelled(text: &str) -> Option<String> {
     let fraction = || {
-        // A larger one gets a `+`, which no label can have. It is more likely a hash than a number.
+        // Go would write a larger float with `e+`, which is not valid in a label. Such text is more
+        // likely a hash than a number, so it is left as it is.
         let float = float(text).filter(|float| float.abs() < 1e6)? as f32;
         let scientific = format!("{float:e}");
         Some(match scientific.split_once("e-") {
@@ -47,7 +49,7 @@ pub fn respelled(text: &str) -> Option<String> {
         .filter(|spelled| spelled != text)
 }
 
-/// As [`respelled`], where Go takes any type, and so has a 64-bit float for every number.
+/// Like [`respelled`], for a field of type `any`, in which Go decodes every number as a `float64`.
 pub fn respelled_untyped(text: &str) -> Option<String> {
     (boolean(text).map(|it| it.to_string()))
         .or_else(|| number(text).map(|it| it.to_string()))

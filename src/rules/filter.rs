@@ -1,4 +1,4 @@
-//! What may be put on a Node. Workers' labels and rules' output pass the same checks.
+//! Decides what may be put on a Node. Workers' labels and rules' output pass the same checks.
 
 use jiff::Timestamp;
 
@@ -9,7 +9,7 @@ use crate::{
     gocompat::pattern::Pattern,
 };
 
-/// The namespace of our own bookkeeping on a Node, in which nobody else gets to write through us.
+/// The namespace of nodemark's own annotations. Rules and workers may not use it.
 pub const OWN_NAMESPACE: &str = "nodemark.io";
 const PROFILE_NAMESPACE: &str = "profile.node.kubernetes.io";
 const MAX_ANNOTATION_BYTES: usize = 1024;
@@ -40,7 +40,7 @@ impl ItemKind {
         Self::ALL.into_iter().find(|kind| kind.name() == name)
     }
 
-    /// The setting by which it is in [`Policy::disabled`].
+    /// Names the setting that puts this kind in [`Policy::disabled`].
     pub fn why_disabled(self) -> &'static str {
         match self {
             Self::Label => "restrictions.disableLabels is set",
@@ -51,18 +51,18 @@ impl ItemKind {
     }
 }
 
-/// The admin's say in what is published.
+/// The admin's settings that restrict what is published.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
-    /// Keys without a namespace stay so, instead of getting [`FEATURE_NAMESPACE`].
+    /// Leave keys without a namespace as they are, instead of adding [`FEATURE_NAMESPACE`].
     pub bare_keys: bool,
-    /// Exact names, or `*suffix`.
+    /// `denyLabelNs`: exact names, or `*suffix`.
     pub denied_label_namespaces: Vec<String>,
-    /// Exact names. They override every denial.
+    /// `extraLabelNs`: exact names, which override every denial.
     pub extra_label_namespaces: Vec<String>,
-    /// Must match a label's name, less its namespace.
+    /// `labelWhiteList`: must match a label's name, without its namespace.
     pub label_pattern: Option<Pattern>,
-    /// Of these kinds nothing is published, and what was is removed.
+    /// Items of these kinds are not published, and existing ones are removed.
     pub disabled: Vec<ItemKind>,
 }
 
@@ -91,7 +91,7 @@ pub enum DropCause {
     Effect,
     #[error("timeAdded is not a time such as 2030-01-31T12:00:00Z")]
     Time,
-    /// An `@` value stands for nothing. The text is escaped.
+    /// An `@` value could not be resolved. The message is already escaped.
     #[error("{0}")]
     Unresolved(String),
     #[error("together with {others} more from the same source, it is too much for one Node")]
@@ -99,13 +99,14 @@ pub enum DropCause {
 }
 
 impl DropCause {
-    /// Whether whoever asked for the item is at fault, rather than overruled by the admin.
+    /// Whether the item itself is invalid, as opposed to being excluded by the admin's config.
     pub fn is_mistake(&self) -> bool {
         !matches!(self, Self::Denied | Self::Unlisted | Self::Disabled(_))
     }
 }
 
 impl Policy {
+    /// Checks a label's syntax, its namespace and its name.
     pub fn check_label(&self, key: &str, value: &str) -> Result<(), DropCause> {
         names::check_key(key)?;
         names::check_value(value)?;
@@ -132,7 +133,7 @@ impl Policy {
         }
     }
 
-    /// Whether an item of this key could be published, whatever its value.
+    /// Whether an item with this key could be published, whatever its value.
     pub fn permits(&self, kind: ItemKind, key: &str) -> Result<(), DropCause> {
         match kind {
             ItemKind::Label => self.check_label(key, ""),
@@ -157,8 +158,8 @@ pub fn check_annotation(key: &str, value: &str) -> Result<(), DropCause> {
         .ok_or(DropCause::TooLong)
 }
 
-/// One value that the API server refuses would fail the write of all the others, so its checks are
-/// made here too.
+/// Checks an extended resource as the API server would, because one value that the server refuses
+/// fails the write of all the others.
 pub fn check_resource(key: &str, value: &str) -> Result<Quantity, DropCause> {
     let kubelets = ["cpu", "memory", "pods", "ephemeral-storage"].contains(&key)
         || key.starts_with("hugepages-");
@@ -174,7 +175,8 @@ pub fn check_resource(key: &str, value: &str) -> Result<Quantity, DropCause> {
         .ok_or(DropCause::Fraction)
 }
 
-/// Returns it with its time in the one form that a Node takes. A CRD lets others through.
+/// Checks a taint, and returns it with `timeAdded` in the only format that a Node accepts. The
+/// CRD's schema allows other formats.
 pub fn check_taint(mut taint: Taint) -> Result<Taint, DropCause> {
     check_key(&taint.key)?.ok_or(DropCause::Bare)?;
     names::check_value(&taint.value)?;
@@ -188,7 +190,7 @@ pub fn check_taint(mut taint: Taint) -> Result<Taint, DropCause> {
         .ok_or(DropCause::Effect)
 }
 
-/// Returns the key's namespace.
+/// Checks the key of an annotation, resource or taint, and returns its namespace.
 fn check_key(key: &str) -> Result<Option<&str>, DropCause> {
     names::check_key(key)?;
     let (namespace, _) = names::split(key);

@@ -1,5 +1,9 @@
-//! From features to what a Node should carry. Nothing here does I/O, so the master, the worker and
-//! the offline commands all reach the same result.
+//! Turns a node's features into the labels, annotations, resources and taints that its Node should
+//! have. Nothing here does I/O, so the master, the worker and the offline commands get the same
+//! result.
+//!
+//! Each module imports only from those before it: `quantity`, `error`, `filter`, `provenance`,
+//! `holds`, `engine`, `custom`, `desired`, `explain`, `node`.
 
 pub mod custom;
 pub mod desired;

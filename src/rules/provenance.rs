@@ -6,10 +6,11 @@ use super::filter::ItemKind;
 use crate::api::nfd::GFD_PREFIX;
 use crate::features::names;
 
-/// Something that gives a node keys. In a hold, an empty name stands for every one of its kind.
+/// A producer of a node's keys. In a hold, an empty name is a wildcard for every input of that
+/// kind.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Input {
-    /// Some part of a worker that does not say where its labels are from, as NFD's does not.
+    /// A worker that does not report the origins of its labels, such as NFD's.
     Worker,
     /// A built-in source, such as `pci` or `nvidia`.
     Source(String),
@@ -17,14 +18,14 @@ pub enum Input {
     WorkerRule(String),
     /// A file in `features.d`.
     FeatureFile(String),
-    /// By `namespace/name`.
+    /// A NodeFeature, by `namespace/name`.
     NodeFeature(String),
     /// A rule of a NodeFeatureRule. Its name is escaped.
     Rule { object: String, rule: String },
 }
 
 impl Input {
-    /// The part of a worker that a report calls `origin`.
+    /// Parses the name of a label's source in a worker's report.
     pub fn of_worker(origin: &str) -> Self {
         let named = |prefix, variant: fn(String) -> Self| {
             origin.strip_prefix(prefix).map(|name| variant(name.into()))
@@ -39,7 +40,7 @@ impl Input {
         !matches!(self, Self::NodeFeature(_) | Self::Rule { .. })
     }
 
-    /// The whole NodeFeatureRule, for one of its rules. Any other input is whole already.
+    /// For a rule, the whole NodeFeatureRule that it is in. Any other input is returned unchanged.
     #[must_use]
     pub fn whole(&self) -> Self {
         match self {
@@ -51,7 +52,7 @@ impl Input {
         }
     }
 
-    /// Whether `other` is this input, or one of those that it stands for.
+    /// Whether `other` is this input, or is matched by its wildcards.
     pub fn includes(&self, other: &Self) -> bool {
         let covers = |ours: &str, theirs: &str| ours.is_empty() || ours == theirs;
         match (self, other) {
@@ -71,8 +72,8 @@ impl Input {
         }
     }
 
-    /// Whether this input may have taken over what `other` gave, as ours do from NFD and GFD, and
-    /// as a rule does that is moved to another object.
+    /// Whether this input may have taken over the keys of `other`. Our sources take over from NFD
+    /// and GFD, and a rule that is moved to another object takes over from its old self.
     pub fn may_replace(&self, other: &Self) -> bool {
         let is_gfd = match other {
             Self::FeatureFile(name) => name == "gfd",
@@ -87,12 +88,12 @@ impl Input {
     }
 }
 
-/// Stands for a key, in eight bytes: the master remembers every key of every node.
+/// An eight-byte hash of a key. The master keeps one for every key of every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KeyId(u64);
 
 impl KeyId {
-    /// A key in the default namespace is the same with that namespace and without.
+    /// A key in the default namespace gets the same ID whether or not the namespace is written.
     pub fn new(kind: ItemKind, key: &str) -> Self {
         let bare = (key.strip_prefix(names::FEATURE_NAMESPACE)).and_then(|it| it.strip_prefix('/'));
         Self(xxh64(bare.unwrap_or(key).as_bytes(), kind as u64))
@@ -102,11 +103,12 @@ impl KeyId {
 /// An input's place in the order in which inputs apply. The higher rank wins.
 pub type Rank = usize;
 
+/// Which inputs give each key of one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Provenance {
-    /// By rank.
+    /// Indexed by rank.
     inputs: Vec<Input>,
-    /// Sorted.
+    /// Each key with the rank of an input that gives it, sorted for binary search.
     keys: Vec<(KeyId, Rank)>,
 }
 
@@ -130,11 +132,12 @@ impl Provenance {
         ranks.map(|&(_, rank)| (rank, &self.inputs[rank]))
     }
 
+    /// The input whose value for `key` applies.
     pub fn winner(&self, kind: ItemKind, key: &str) -> Option<(Rank, &Input)> {
         self.of(KeyId::new(kind, key)).next_back()
     }
 
-    /// Those of its pairs of key and input that pass `keep`, by input.
+    /// The pairs of key and input that pass `keep`, grouped by input.
     pub fn select(
         &self,
         keep: impl Fn(KeyId, &Input) -> bool,

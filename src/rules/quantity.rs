@@ -2,8 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
-/// A quantity as written, and what it comes to. The API server rewrites `1024Mi` as `1Gi`, so
-/// quantities are equal when their amounts are.
+/// A quantity's text and its amount. The API server rewrites `1024Mi` as `1Gi`, so two quantities
+/// are equal if their amounts are.
 #[derive(Clone, Debug)]
 pub struct Quantity {
     text: String,
@@ -11,6 +11,7 @@ pub struct Quantity {
     thousandths: u128,
 }
 
+/// Why a value cannot be the amount of an extended resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QuantityError {
     #[error("the value is not a quantity such as 4, 500m or 16Gi")]
@@ -87,7 +88,8 @@ fn scale(suffix: &str) -> Option<(u32, i32)> {
         .chain(decimal.map(|(name, tens)| (name, 0, tens)));
     match named.into_iter().find(|&(name, ..)| name == suffix) {
         Some((_, twos, tens)) => Some((twos, tens)),
-        // The API server would work with as many digits as the exponent says.
+        // The exponent is limited to an `i8`, because the API server would compute with that many
+        // digits.
         None => Some((
             0,
             suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into(),

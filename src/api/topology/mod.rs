@@ -15,11 +15,12 @@ pub const POLICY: &str = "topologyManagerPolicy";
 pub const SCOPE: &str = "topologyManagerScope";
 pub const FINGERPRINT: &str = "nodeTopologyPodsFingerprint";
 
-/// A quarter of what a message on the stream may take.
+/// The limit on the encoded size, which is a quarter of the limit on a message in the worker's
+/// stream.
 const MAX_BYTES: usize = 64 << 10;
-/// Costs grow with the square of this. With the most of everything, the object takes under 1 MB.
+/// The number of costs is the square of this. At all the limits together, the object is under 1 MB.
 const MAX_ZONES: usize = 128;
-/// In all zones together.
+/// The limit on resources in all zones together.
 const MAX_RESOURCES: usize = 2048;
 const MAX_ATTRIBUTES: usize = 32;
 
@@ -42,7 +43,8 @@ pub enum InvalidTopology {
     Amounts(String),
 }
 
-/// The worker asks before it sends, and the master before it believes.
+/// Validates a topology. The worker does so before it sends one, and the master when it receives
+/// one.
 pub fn check(topology: &v1::Topology) -> Result<(), InvalidTopology> {
     let zones = &topology.zones;
     let resources = || zones.iter().flat_map(|zone| &zone.resources);
@@ -112,7 +114,7 @@ impl From<&v1::Topology> for Content {
     }
 }
 
-/// As Kubernetes writes a decimal quantity: 1000 is `1k`.
+/// Formats `amount` as Kubernetes does a decimal quantity: 1000 is `1k`.
 fn decimal(mut amount: u64) -> Quantity {
     let mut suffix = "";
     for larger in ["k", "M", "G", "T", "P", "E"] {
@@ -123,7 +125,7 @@ fn decimal(mut amount: u64) -> Quantity {
     Quantity(format!("{amount}{suffix}"))
 }
 
-/// Policy and scope in one word, which older schedulers read.
+/// Combines policy and scope into the `topologyPolicies` value that older schedulers read.
 fn joined(policy: &str, scope: &str) -> String {
     let policy = match policy {
         "single-numa-node" => "SingleNUMANode",

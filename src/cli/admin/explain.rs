@@ -1,4 +1,4 @@
-//! `nodemark admin explain`. `nodemark labels --explain` prints the same.
+//! `nodemark admin explain`, and the tables that it shares with `nodemark labels --explain`.
 
 use clap::builder::NonEmptyStringValueParser;
 
@@ -41,7 +41,8 @@ pub(super) async fn run(
     super::show(format, &reply, &paragraphs(parts))
 }
 
-/// A line for each item, or `in_full`, for each claim.
+/// Renders a row for each item or, with `in_full`, a section for each item with a row for each
+/// claim.
 pub fn render(items: &[ExplainedItem], in_full: bool) -> String {
     if in_full {
         return paragraphs(items.iter().map(detail));
@@ -72,7 +73,7 @@ pub fn render(items: &[ExplainedItem], in_full: bool) -> String {
     }
 }
 
-/// Who gives the item, over whom, and anything else that is in the way.
+/// The FROM column: the item's source, the sources that it overrides, and any reason for its state.
 fn origin(item: &ExplainedItem) -> String {
     let overridden = item
         .claims
@@ -91,7 +92,7 @@ fn origin(item: &ExplainedItem) -> String {
         .join("; ")
 }
 
-/// Why the claim that came nearest did not get through.
+/// Why no claim applies: the reason of the last dropped claim, or else of the first rejected one.
 fn rejection(item: &ExplainedItem) -> String {
     let others = item
         .claims
@@ -152,7 +153,7 @@ fn detail(item: &ExplainedItem) -> String {
     ])
 }
 
-/// Nothing if there are no rows.
+/// A table with a header row, or an empty string if there are no rows.
 pub(super) fn titled<const N: usize>(
     titles: [&str; N],
     rows: impl Iterator<Item = [String; N]>,

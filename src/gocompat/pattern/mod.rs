@@ -15,7 +15,7 @@ use crate::text;
 
 /// The longest pattern, in bytes.
 pub const MAX_PATTERN_BYTES: usize = 64 << 10;
-/// The most memory that a compiled pattern takes, and again the most that its search cache takes.
+/// The limit on the memory of a compiled pattern. Its search cache has the same limit again.
 pub const MAX_COMPILED_BYTES: usize = 4 << 20;
 
 /// A pattern that cannot be used. It reads as one line.
@@ -35,7 +35,7 @@ pub fn compile(pattern: &str) -> Result<Regex, PatternError> {
     })
 }
 
-/// About how many bytes [`compile`] would keep for `pattern`, or go through to refuse it.
+/// Estimates the bytes that [`compile`] would keep for `pattern`, or allocate before refusing it.
 pub fn weigh(pattern: &str) -> usize {
     let translated = (pattern.len() <= MAX_PATTERN_BYTES).then(|| translate::from_go(pattern));
     let Some(Ok(translated)) = translated else {
@@ -58,7 +58,8 @@ fn build(pattern: &str) -> Result<Regex, String> {
         .dfa_size_limit(MAX_COMPILED_BYTES)
         .build()
         .map_err(|error| match error {
-            // The lines above the last draw the translation, which the user never wrote.
+            // Keep only the last line. The others quote the translated pattern, which the user
+            // never wrote.
             regex::Error::Syntax(drawing) => {
                 let last = drawing.lines().last().unwrap_or_default();
                 last.trim_start_matches("error: ").to_owned()

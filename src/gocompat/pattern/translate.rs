@@ -1,7 +1,8 @@
 //! Rewrites Go's regular expression syntax as the `regex` crate's.
 //!
-//! Every literal is written out again, escaped, so nothing that is special only to the crate gets
-//! through. What Go refuses is refused too: a rule that gave no label must not start to give one.
+//! Every literal is written out escaped, so that no character which is special only to the crate
+//! takes effect. Patterns that Go refuses are refused here too, because a rule that gave no label
+//! under NFD must not start to give one.
 
 use std::{collections::HashSet, fmt::Write as _};
 
@@ -126,7 +127,7 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// What follows `(?`.
+    /// Translates a group, after its opening `(?`.
     fn group(&mut self) -> Result<(), String> {
         if ["=", "!", "<=", "<!"].iter().any(|look| self.eat(look)) {
             return Err("look-ahead and look-behind are not supported".into());
@@ -158,13 +159,13 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// What follows `[`.
+    /// Translates a character class, after its opening `[`.
     fn class(&mut self) -> Result<(), String> {
         self.out.push('[');
         if self.eat("^") {
             self.out.push('^');
         }
-        // A `]` that comes first is a member.
+        // The first member is read before looking for the end, because a leading `]` is a literal.
         loop {
             if self.rest.is_empty() {
                 return Err("missing closing ]".into());

@@ -5,7 +5,8 @@ use crate::text;
 /// Messages quote the template and its data, which can be long.
 const MAX_MESSAGE: usize = 300;
 
-/// The result of a step that does not know its line. The error is the cause, in words.
+/// The result of one step of parsing or rendering. The error is only a message: the caller adds the
+/// line number to make a [`TemplateError`].
 pub(super) type Outcome<T> = Result<T, String>;
 
 /// One line, safe to log, that names the cause and, where known, the template's line.

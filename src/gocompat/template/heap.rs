@@ -1,4 +1,4 @@
-//! Makes the values of one render, charges for them, and frees them at its end.
+//! Allocates the values of one render, charges them to its budget, and frees them when it ends.
 
 use std::{cell::RefCell, rc::Rc, sync::Arc};
 
@@ -17,9 +17,9 @@ pub const MAP_BYTES: usize = 768;
 const SLOT_BYTES: usize = 2 * size_of::<Value>();
 const ENTRY_BYTES: usize = 2 * size_of::<(Arc<str>, Value)>();
 
-/// Holds on to every list and dict that the template makes, and empties them one by one when it
-/// is dropped. So a dict that holds itself does not leak, and freeing a list nested a million
-/// deep does not recurse.
+/// Keeps a reference to every list and dict that the template makes, and empties them one by one
+/// when it is dropped. That way a dict that contains itself does not leak, and freeing a deeply
+/// nested list does not overflow the stack.
 #[derive(Default)]
 pub struct Heap {
     pub budget: Budget,
@@ -70,8 +70,9 @@ impl Heap {
         self.try_list(ListType::Strings, items)
     }
 
-    /// A new list, one longer. It shares the buffer where that is free to grow, which no other
-    /// view can notice, so that appending in a loop is linear.
+    /// Returns `list` with `item` appended. If `list` ends where its buffer does, the buffer is
+    /// extended and shared. Other views keep their own ranges, and appending in a loop takes linear
+    /// time.
     pub fn append(&self, list: &List, item: Value) -> Outcome<Value> {
         let can_grow = list.of == ListType::Any
             && !list.is_nil
@@ -128,8 +129,8 @@ impl Drop for Heap {
     }
 }
 
-/// The data as a value. No function changes a value of these types, so it needs no heap, and it
-/// is not the template's to pay for.
+/// Converts the template's input to a value. No function mutates values of these types, so they
+/// need no [`Heap`], and they are not charged to the budget.
 pub fn data_value(data: &Data) -> Value {
     fn map<'a, T: 'a>(
         of: MapType,

@@ -1,4 +1,4 @@
-//! What a template may cost. Templates are written by users and run inside the master.
+//! The resource limits of templates, which are written by users and run inside the master.
 
 use std::cell::Cell;
 
@@ -13,18 +13,18 @@ pub const MAX_ELSE_CHAIN: usize = 500;
 pub const MAX_TEXT: usize = 1 << 20;
 /// The longest list that a function may make.
 pub const MAX_LIST: usize = 100_000;
-/// The work in one render. An action, a turn of a loop, an argument, an element that a function
-/// visits and [`BYTES_PER_STEP`] of text that it reads are one step each.
+/// The limit on the work in one render. Each of these is one step: an action, a loop iteration, an
+/// argument, an element that a function visits, and [`BYTES_PER_STEP`] of text that it reads.
 pub const MAX_STEPS: usize = 5_000_000;
 const BYTES_PER_STEP: usize = 16;
-/// The bytes of all values that one render makes, kept or not.
+/// The limit on the bytes that one render allocates for values, including temporary ones.
 pub const MAX_MEMORY: usize = 64 << 20;
 /// How deep blocks and `template` calls may go while rendering.
 pub const MAX_CALL_DEPTH: usize = 200;
 /// How deep lists and dicts may nest when they are printed, compared, copied or merged.
 pub const MAX_VALUE_DEPTH: usize = 64;
 
-/// What one render has spent.
+/// The steps and memory that one render has used. Its methods fail once a limit is exceeded.
 #[derive(Default)]
 pub struct Budget {
     steps: Cell<usize>,
@@ -40,7 +40,7 @@ impl Budget {
         Ok(())
     }
 
-    /// One step, and more for going through `bytes` of text.
+    /// Charges one step, plus the cost of reading `bytes` of text.
     pub fn read(&self, bytes: usize) -> Outcome<()> {
         self.work(1 + bytes / BYTES_PER_STEP)
     }
@@ -56,7 +56,7 @@ impl Budget {
     }
 }
 
-/// The depth of a value's elements.
+/// Returns `depth + 1`, or an error if a value nests too deeply.
 pub fn deeper(depth: usize) -> Outcome<usize> {
     if depth >= MAX_VALUE_DEPTH {
         return Err(format!(

@@ -1,9 +1,10 @@
 //! Go templates with Sprig's functions, as rules use them in `labelsTemplate` and `varsTemplate`.
 //!
-//! `gotmpl` parses. The tree is run here, because results depend on what its values cannot
-//! express: dicts that change in place, and Go's types, which decide what a function accepts and
-//! what `index` gives for a missing key. Running it here also lets every step be paid for out of
-//! a budget. Where a result cannot be Go's, it is an error and never something else.
+//! The `gotmpl` crate parses a template, but this module executes it, because results depend on
+//! things that the crate's values cannot express: dicts that are mutated in place, and Go's types,
+//! which decide what a function accepts and what `index` returns for a missing key. Executing it
+//! here also lets every step be charged to a budget. Where we cannot produce the same result as Go,
+//! rendering fails rather than produce a different one.
 
 mod error;
 mod functions;
@@ -41,7 +42,8 @@ pub type Data = BTreeMap<String, BTreeMap<String, Vec<Attributes>>>;
 #[derive(Debug)]
 pub struct Template {
     tree: syntax::Tree,
-    /// By a keyed hash of the data. A template that runs away spends its whole budget to fail.
+    /// Earlier errors, by a keyed hash of the data. They are memoised because a runaway template
+    /// uses its whole budget before it fails.
     failures: Memo<u64, TemplateError>,
     hasher: RandomState,
 }
@@ -56,13 +58,15 @@ impl Template {
         })
     }
 
-    /// The keys of the `key=value` lines that it can print: any key, if that cannot be told.
+    /// Patterns for the keys of the `key=value` lines that the template can print. If static
+    /// analysis cannot determine them, this is the pattern that matches any key.
     pub fn keys(&self) -> BTreeSet<KeyPattern> {
         let keys = self.tree.get("").and_then(printed_keys::printable_keys);
         keys.unwrap_or_else(|| [KeyPattern::any()].into())
     }
 
-    /// The result, be it text or an error, depends on the template and `data` alone.
+    /// Renders the template. The result, whether text or an error, depends only on the template and
+    /// `data`.
     pub fn render(&self, data: &Data) -> Result<String, TemplateError> {
         let key = || self.hasher.hash_one(data);
         if !self.failures.is_empty()

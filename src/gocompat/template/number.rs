@@ -4,8 +4,8 @@ use std::num::IntErrorKind;
 
 use super::value::Value;
 
-/// Sprig's `int64`: whatever is no number is 0. Strings are Go literals, so `0x10` is 16, `010`
-/// is 8 and `08` is no number.
+/// Sprig's `int64`, which converts anything that is not a number to 0. Strings are parsed as Go
+/// literals, so `0x10` is 16, `010` is 8 and `08` is not a number.
 #[expect(
     clippy::cast_possible_truncation,
     reason = "Go's conversions truncate too"
@@ -28,7 +28,7 @@ pub fn to_int(value: &Value) -> i64 {
     }
 }
 
-/// Sprig's `float64`: whatever is no number is 0.
+/// Sprig's `float64`, which converts anything that is not a number to 0.
 #[expect(clippy::cast_precision_loss, reason = "Go's conversion rounds too")]
 pub fn to_float(value: &Value) -> f64 {
     match value {
@@ -110,8 +110,8 @@ fn parse_hex_float(text: &str) -> Option<f64> {
     Some(u128::from_str_radix(&digits, 16).ok()? as f64 * exponent.exp2())
 }
 
-/// The digits of a finite `number`'s size, and the power of ten of the first. Without a
-/// `precision` (digits after the first), the fewest that read back as the same number.
+/// The significant digits of a finite `number`, and the decimal exponent of the first. `precision`
+/// is the number of digits after the first. Without it, returns the fewest digits that round-trip.
 pub fn digits(number: f64, precision: Option<usize>) -> (String, i32) {
     let text = match precision {
         Some(precision) => format!("{:.precision$e}", number.abs()),
@@ -121,7 +121,8 @@ pub fn digits(number: f64, precision: Option<usize>) -> (String, i32) {
     (digits.replace('.', ""), exponent.parse().unwrap_or(0))
 }
 
-/// Between two shortest forms that are equally near, Rust takes the greater and Go the even one.
+/// The shortest form that round-trips. Of two that are equally close, Rust picks the greater and Go
+/// the even one, so this corrects for that.
 fn shortest(size: f64) -> String {
     let text = format!("{size:e}");
     let precision = text.find('e').unwrap_or(0).saturating_sub(2);
@@ -146,7 +147,7 @@ pub fn general(number: f64, precision: Option<usize>) -> String {
     with_point(digits, exponent)
 }
 
-/// `digits` written out, the first of them standing for ten to the `exponent`.
+/// Formats `digits` in positional notation, where the first digit has the decimal `exponent`.
 pub fn with_point(digits: &str, exponent: i32) -> String {
     let Ok(exponent) = usize::try_from(exponent) else {
         let zeros = "0".repeat(exponent.unsigned_abs() as usize - 1);

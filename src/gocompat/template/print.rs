@@ -1,4 +1,4 @@
-//! One value under one of Go's `fmt` verbs.
+//! Formats one value with one of Go's `fmt` verbs.
 
 use std::fmt::Write as _;
 

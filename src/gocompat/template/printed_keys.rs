@@ -1,4 +1,4 @@
-//! Which keys a template can print, told from its text without running it.
+//! Determines which keys a template can print, by static analysis of its syntax tree.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use gotmpl::parse::{BranchNode, Expr, ListNode, Node, PipeNode};
 
 use crate::features::key_pattern::{ANY_TEXT, KeyPattern};
 
-/// Past any of these limits, the keys count as impossible to tell.
+/// If the analysis exceeds any of these limits, it gives up and the keys count as unknown.
 const MAX_DEPTH: usize = 64;
 const MAX_STEPS: usize = 20_000;
 const MAX_OPEN_LINES: usize = 64;
@@ -23,7 +23,7 @@ const MULTI_LINE: [&str; 7] = [
     "b64dec",
 ];
 
-/// How far a printed line has got.
+/// The state of the output line that is being printed.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Line {
     /// Before its `=`, with the pattern of the key so far.
@@ -34,7 +34,7 @@ enum Line {
 /// Every state that the current line can be in, over all branches.
 type Lines = BTreeSet<Line>;
 
-/// `None` if the keys cannot be told.
+/// Patterns for the keys that `body` can print, or `None` if they cannot be determined.
 pub fn printable_keys(body: &ListNode) -> Option<BTreeSet<KeyPattern>> {
     let mut walk = Walk::default();
     let last = walk.list(body, [Line::Key(String::new())].into(), 0)?;
@@ -42,6 +42,7 @@ pub fn printable_keys(body: &ListNode) -> Option<BTreeSet<KeyPattern>> {
     Some(walk.keys).filter(|keys| !keys.is_empty())
 }
 
+/// Walks every branch of a template, and collects the keys of the lines that it prints.
 #[derive(Default)]
 struct Walk {
     keys: BTreeSet<KeyPattern>,
@@ -152,7 +153,7 @@ impl Walk {
     }
 }
 
-/// Whether the pipeline's result may hold a line break. A node's features are taken to hold none.
+/// Whether the pipeline's result may contain a line break. Features are assumed to contain none.
 fn may_break_line(pipe: &PipeNode, depth: usize) -> bool {
     fn may(expression: &Expr, depth: usize) -> bool {
         match expression {

@@ -79,7 +79,8 @@ impl Printer<'_> {
         }
     }
 
-    /// Reads width and precision. Tells whether they leave an index behind for the verb.
+    /// Parses width and precision. Returns whether they end in an argument index, which then
+    /// applies to the verb.
     fn sizes(&mut self, format: &mut Format) -> Outcome<bool> {
         let mut is_after_index = self.index()?;
         if self.take('*') {

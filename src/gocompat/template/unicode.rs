@@ -1,5 +1,5 @@
-//! Characters classed and cased as Go does: by general category, and one for one. The standard
-//! library goes by wider properties, and makes `SS` of `ß`.
+//! Character classes and case mappings as in Go: by general category, and from one character to
+//! one. Rust's standard library uses wider properties, and upper-cases `ß` to `SS`.
 
 use std::sync::LazyLock;
 

@@ -14,6 +14,7 @@ use super::{
     version::Version,
 };
 
+/// A Go value in a running template.
 #[derive(Clone)]
 pub enum Value {
     Nil,
@@ -34,7 +35,7 @@ pub enum IntType {
     Uint64,
 }
 
-/// What a list holds.
+/// The Go type of a list's elements.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ListType {
     Any,
@@ -44,13 +45,14 @@ pub enum ListType {
     Items,
 }
 
+/// The Go type of a map.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MapType {
     /// The only type that Sprig's dict functions take.
     Dict,
-    /// What `split` gives.
+    /// The result of `split`.
     Strings,
-    /// The three levels of the data.
+    /// This and the next two are the levels of the template's input: `.`, `.domain` and one item.
     Domains,
     Features,
     Item,
@@ -64,7 +66,7 @@ pub type Entries = BTreeMap<Arc<str>, Value>;
 #[derive(Clone)]
 pub struct List {
     pub of: ListType,
-    /// Go tells a nil list from an empty one in JSON and in comparisons.
+    /// Go distinguishes a nil list from an empty one in JSON and in comparisons.
     pub is_nil: bool,
     pub buffer: Rc<Buffer>,
     pub range: Range<usize>,
@@ -146,7 +148,7 @@ impl Value {
         }
     }
 
-    /// How much text a function that takes this value has to read, elements aside.
+    /// The bytes of text that a function reads when it takes this value, not counting its elements.
     pub fn bytes(&self) -> usize {
         match self {
             Self::String(text) => text.len(),

@@ -4,6 +4,7 @@ use std::{cmp::Ordering, fmt};
 
 use super::error::Outcome;
 
+/// A version as Sprig's `semver` function returns it.
 #[derive(Clone, PartialEq)]
 pub struct Version {
     /// Major, minor and patch.
@@ -55,14 +56,15 @@ impl Version {
         })
     }
 
-    /// By precedence, in which metadata has no part and a release follows its prereleases.
+    /// Compares by semver precedence: metadata is ignored, and a release is greater than its
+    /// prereleases.
     pub fn compare(&self, other: &Self) -> Ordering {
         let rank = |version: &Self| (version.numbers, version.prerelease.is_empty());
         let by_prerelease = || self.identifiers().cmp(other.identifiers());
         rank(self).cmp(&rank(other)).then_with(by_prerelease)
     }
 
-    /// Numbers come before words, as `Ok` does before `Err`.
+    /// The prerelease identifiers. Numeric ones sort first, because `Ok` is less than `Err`.
     fn identifiers(&self) -> impl Iterator<Item = Result<u64, &str>> {
         let parts = self.prerelease.split('.');
         parts.map(|part| part.parse().map_err(|_| part))

@@ -1,4 +1,4 @@
-//! Lays the account of what a node should have over what its Node has.
+//! Answers `admin explain`, by comparing the explanation of a node's desired state with its Node.
 
 use tonic::Status;
 
@@ -74,7 +74,8 @@ pub fn explain(
     })
 }
 
-/// Gives each item its value on `node`, and calls it `set` if that is ours.
+/// Sets each item's value from `node`, and its state from whether nodemark owns it. With
+/// `with_others`, also adds the Node's items that no input asks for.
 fn compare(
     explanation: &mut Explanation<'_>,
     node: &NodeView,
@@ -103,7 +104,7 @@ fn compare(
     }
 }
 
-/// Says what becomes of each item that is not simply ours and right.
+/// Sets the state and reason of each item that is pending, held, kept or foreign.
 fn judge(explanation: &mut Explanation<'_>, comparison: &Comparison, changes: Vec<ItemChange>) {
     for change in changes {
         let item = explanation.item(change.kind, &change.key);

@@ -19,11 +19,11 @@ use crate::{
     features::{Attributes, Features, Origin},
 };
 
-/// What errors call a list until [`CustomRules::named`] says where it is from.
+/// The name of a rule list in error messages, until [`CustomRules::named`] sets another.
 const DEFAULT_NAME: &str = "sources.custom";
 
-/// A list of rules, compiled. A wrong operator or operand makes the list fail to deserialize; a
-/// wrong template costs only its rule.
+/// A compiled list of worker rules. An invalid operator or operand makes the whole list fail to
+/// deserialize, but an invalid template affects only its own rule.
 #[derive(Clone, Debug)]
 pub struct CustomRules {
     written: Vec<nfd::Rule>,
@@ -67,7 +67,7 @@ impl CustomRules {
         Self::new("built-in", rules)
     }
 
-    /// The rules in the long form.
+    /// The uncompiled rules, with short forms expanded.
     pub fn written(&self) -> &[nfd::Rule] {
         &self.written
     }
@@ -77,7 +77,7 @@ impl CustomRules {
         self.compiled.problems()
     }
 
-    /// The same rules, called `name` in errors: the file that they are from, say.
+    /// Sets the name that errors give for this list, such as the path of its file.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
         Self {
@@ -115,7 +115,7 @@ impl<'de> Deserialize<'de> for CustomRules {
 }
 
 impl Serialize for CustomRules {
-    /// In the long form.
+    /// Writes the rules with short forms expanded.
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.written.serialize(serializer)
     }
@@ -135,15 +135,16 @@ impl JsonSchema for CustomRules {
     }
 }
 
-/// What a worker's rules give.
+/// The output of a worker's rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CustomOutput {
     /// Keys are as written. `@` values are resolved; a label whose attribute is missing is left out.
     pub labels: Attributes,
     pub errors: Vec<RuleError>,
-    /// For the rules that are skipped or broken.
+    /// One hold for each rule that is skipped or broken.
     pub holds: Vec<Hold>,
-    /// Each label that a rule asks for, or would. Those of rules that match are in order.
+    /// Each label that a rule asks for, or would if it matched. Those of matching rules are in rule
+    /// order.
     pub origins: Vec<Origin>,
 }
 

@@ -1,4 +1,4 @@
-//! Worker-side rules as users write them, short forms included.
+//! The syntax of worker rules, including its short forms, and their conversion to ordinary rules.
 
 use std::{collections::BTreeMap, fmt, marker::PhantomData};
 
@@ -49,7 +49,7 @@ type Expression = Forms<LongExpression>;
 #[derive(Default)]
 struct LongExpression(nfd::Expression);
 
-/// A scalar or a list of them, or else a map that holds the long form.
+/// A value in short form (a scalar, or a list of scalars) or in long form (a map).
 enum Forms<T> {
     Short(Vec<String>),
     Long(T),
@@ -97,6 +97,7 @@ impl From<Term> for nfd::Term {
     }
 }
 
+/// Expands a short form: no value means `Exists`, and a scalar or a list means `In`.
 fn lengthen(expression: Option<Expression>) -> nfd::Expression {
     let (op, value) = match expression {
         None => ("Exists", Vec::new()),
@@ -134,7 +135,8 @@ impl<'de> Visitor<'de> for LongExpression {
                         return Err(de::Error::custom("value must be a scalar or a list"));
                     }
                 },
-                // NFD's worker takes any type to mean integers, so no other is a mistake.
+                // NFD's worker compares integers for every type but `version`, so other types are
+                // ignored rather than refused.
                 "type" => {
                     let written = map.next_value::<String>()?;
                     if written == "version" {
@@ -167,7 +169,8 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for FormsVisitor<T> {
         Ok(Forms::Short(vec![text.into()]))
     }
 
-    /// NFD refuses a list with an unquoted number or boolean, so no label rests on its spelling.
+    /// Items are taken as written. NFD refuses a list with an unquoted number or boolean, so no
+    /// existing label depends on how Go would respell one.
     fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
         let items = Vec::<Spellings>::deserialize(SeqAccessDeserializer::new(list))?;
         let written = items

@@ -1,4 +1,4 @@
-//! What a worker or a NodeFeature says about a node.
+//! What a worker or a NodeFeature contributes to a node.
 
 use std::{collections::BTreeSet, ops::Range};
 
@@ -11,18 +11,19 @@ use crate::{
     },
 };
 
+/// The features, labels and holds from one worker or NodeFeature.
 #[derive(Clone, Debug)]
 pub struct Contribution<'a> {
     pub input: Input,
     pub features: &'a Features,
     pub labels: Option<&'a Packed>,
-    /// What a worker says of where its labels are from.
+    /// The worker's record of where its labels are from. See [`origins`].
     pub origins: Option<&'a FeatureSet>,
     pub holds: &'a [LabelHold],
 }
 
 impl<'a> Contribution<'a> {
-    /// From a worker that says no more than this.
+    /// A contribution from a worker that reports no origins and no holds.
     pub fn new(features: &'a Features, labels: Option<&'a Packed>) -> Self {
         Self {
             input: Input::Worker,
@@ -33,7 +34,8 @@ impl<'a> Contribution<'a> {
         }
     }
 
-    /// Its labels, by the part of it that gives them, in the order in which those apply.
+    /// Its label keys, grouped by the source, rule or file that gives them, in order of precedence.
+    /// The first group has the labels whose origin is not reported.
     pub(super) fn given(&self) -> Vec<(Input, Vec<KeyId>)> {
         let labels = self.labels.unwrap_or(Packed::none());
         let id = |key: &str| KeyId::new(ItemKind::Label, key);
@@ -53,7 +55,8 @@ impl<'a> Contribution<'a> {
         given
     }
 
-    /// For what it cannot tell. `ranks` are those of [`Self::given`].
+    /// The holds for its unknown sets and undecided labels. `ranks` are the ranks of the groups
+    /// that [`Self::given`] returns.
     pub(super) fn holds(&self, ranks: &Range<Rank>, auto_prefix: bool) -> Vec<Hold> {
         let of_set = |(set, cause): (&str, &str)| Hold {
             scope: HoldScope::labels_of_set(set, ranks.clone()),
@@ -85,7 +88,7 @@ impl<'a> Contribution<'a> {
     }
 }
 
-/// The sets that rules see.
+/// Merges the features of all contributions into what rules are evaluated on.
 pub fn merged_features(contributions: &[Contribution<'_>]) -> Features {
     let mut features = Features::default();
     for contribution in contributions {

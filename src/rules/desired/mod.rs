@@ -1,4 +1,4 @@
-//! From all that is known about a node to what it should carry.
+//! Computes a node's desired state from its report, its NodeFeatures and the rules.
 
 mod contribution;
 mod size;
@@ -20,13 +20,13 @@ use super::{
 use crate::features::{key_pattern::KeyPattern, names};
 use crate::{api::nfd::Taint, features::Attributes, text};
 
-/// The value that the Node has under a key.
+/// Looks up the value that the Node currently has for a key.
 pub type CurrentValue<'a> = &'a dyn Fn(ItemKind, &str) -> Option<&'a str>;
 
-/// For where there is no Node.
+/// The [`CurrentValue`] to use when there is no Node.
 pub const NOTHING_PRESENT: CurrentValue<'static> = &|_, _| None;
 
-/// What a Node should carry, and why some of what was asked for is not there.
+/// What a Node should have, and why some of the requested items are left out.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Desired {
     pub labels: Attributes,
@@ -34,9 +34,9 @@ pub struct Desired {
     pub resources: BTreeMap<String, Quantity>,
     /// In rule order. No two have the same key and effect.
     pub taints: Vec<Taint>,
-    /// For the inputs that are unknown or broken.
+    /// The holds of inputs that are unknown or broken.
     pub holds: Vec<Hold>,
-    /// Who asks for each key, be it published or dropped.
+    /// Which inputs ask for each key, whether it is published or dropped.
     pub provenance: Provenance,
     pub dropped: Vec<Dropped>,
     pub errors: Vec<RuleError>,
@@ -48,12 +48,12 @@ pub struct Dropped {
     pub kind: ItemKind,
     pub key: String,
     pub cause: DropCause,
-    /// Who asked for it, unless it is the admin's config that drops it.
+    /// The input that asked for the invalid item. `None` if the admin's config dropped a valid one.
     pub culprit: Option<Input>,
 }
 
 impl Dropped {
-    /// The same as an error of the rule that is at fault, if one is.
+    /// Converts this to an error of the rule that asked for the item, if a rule is at fault.
     pub fn rule_error(&self) -> Option<RuleError> {
         let Some(Input::Rule { object, rule }) = self.culprit.clone() else {
             return None;
@@ -88,7 +88,8 @@ impl fmt::Display for Dropped {
     }
 }
 
-/// Later contributions win, and rules win over all.
+/// Computes the desired state. Later contributions override earlier ones, and rules override all
+/// contributions.
 pub fn compute<'a>(
     contributions: &[Contribution<'_>],
     rules: impl IntoIterator<Item = &'a RuleSet>,
@@ -98,6 +99,7 @@ pub fn compute<'a>(
     compute_traced(contributions, rules, policy, present, None)
 }
 
+/// Like [`compute`], and records the result of each rule in `traces`.
 pub(super) fn compute_traced<'a>(
     contributions: &[Contribution<'_>],
     rules: impl IntoIterator<Item = &'a RuleSet>,
@@ -158,7 +160,8 @@ fn given_by(matched: &Matched<'_>) -> (Input, Vec<KeyId>) {
     (matched.input(), keys)
 }
 
-/// Moves the items that may be published into `desired`. Each of the others is dropped alone.
+/// Moves the items that may be published into `desired`, and records the others as dropped. An
+/// invalid item does not affect any other.
 struct Sieve<'a> {
     policy: &'a Policy,
     desired: &'a mut Desired,
@@ -204,7 +207,8 @@ impl Sieve<'_> {
             Err(cause) => {
                 let rank = self.desired.provenance.winner(kind, &key);
                 let culprit = rank.map(|(rank, input)| (rank, input.clone()));
-                // What a well-formed `@` value stands for is the node's data, and nobody's mistake.
+                // The value behind a well-formed `@` reference is the node's data. If that is
+                // invalid, the rule is not at fault, and so nothing is held.
                 let is_data = kind != ItemKind::Annotation
                     && engine::is_reference(&value)
                     && self.policy.permits(kind, &key).is_ok();
@@ -217,7 +221,7 @@ impl Sieve<'_> {
         items.filter_map(pass).collect()
     }
 
-    /// Rules' taints are checked before one replaces another.
+    /// Each taint is checked first, so that an invalid one does not override an earlier valid one.
     fn pass_taints(&mut self) {
         for (rank, matched) in (self.first_rule..).zip(self.matches) {
             for written in &matched.rule.taints {
@@ -247,8 +251,8 @@ impl Sieve<'_> {
         }
     }
 
-    /// If the item is a mistake, `held` stays as the Node has it, and so does what its rule gave
-    /// under other keys before an edit.
+    /// Records a dropped item. If its input is at fault, this also puts a hold on `held`, and on
+    /// the keys that earlier versions of the same rule gave.
     fn drop_item(
         &mut self,
         kind: ItemKind,
@@ -269,7 +273,8 @@ impl Sieve<'_> {
             let former = matched.map(Matched::former_outputs).unwrap_or_default();
             let mut keys = former.on_node(!self.policy.bare_keys);
             if matches!(dropped.cause, DropCause::Reserved | DropCause::Bare) {
-                // Only its namespace is wrong, so it can stand only for a key of the same name.
+                // Only the namespace is wrong, so the item can only be meant to replace a key of
+                // the same name.
                 let name = names::split(held.as_str()).1;
                 keys.retain(|(of, key)| *of == kind && names::split(key.as_str()).1 == name);
             } else {
@@ -285,6 +290,7 @@ impl Sieve<'_> {
 }
 
 impl Desired {
+    /// Whether the two have the same items, and holds for the same reasons.
     pub fn has_same_output(&self, other: &Self) -> bool {
         self.labels == other.labels
             && self.annotations == other.annotations
@@ -297,7 +303,7 @@ impl Desired {
                 .eq(other.holds.iter().map(|it| &it.reason))
     }
 
-    /// A taint's `key` is `key:Effect`.
+    /// The desired value of one item. A taint's `key` is `key:Effect`.
     pub fn value(&self, kind: ItemKind, key: &str) -> Option<String> {
         match kind {
             ItemKind::Label => self.labels.get(key).cloned(),
@@ -309,7 +315,7 @@ impl Desired {
         }
     }
 
-    /// All that kept this from being simply what was asked for, a line each.
+    /// One line for each unknown input, dropped item and rule error.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let unknown = self.holds.iter().filter(|hold| hold.reason.is_unknown());
         let dropped = self.dropped.iter().map(|dropped| {

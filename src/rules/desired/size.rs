@@ -1,4 +1,4 @@
-//! Keeps a node's desired state within what one Node can take.
+//! Keeps a node's desired state small enough to fit in a Node.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -12,13 +12,15 @@ use crate::{
     },
 };
 
-/// What all items may add to a Node's annotations, the lists of what is owned included. Past 256 KiB
-/// the API server refuses the whole write, and others need a little room too.
+/// How much all items together may add to a Node's annotations, including the tracking annotations.
+/// The API server refuses the whole write above 256 KiB, and other writers need some room too.
 pub const MAX_BYTES: usize = 240 << 10;
-/// What an item counts as at the least. This keeps the rest of the Node within what etcd stores.
+/// The minimum size that an item counts as. This limits the number of items, which keeps the whole
+/// Node within etcd's limit on the size of an object.
 const MIN_ITEM_BYTES: usize = 24;
 
-/// What an item counts towards [`MAX_BYTES`]. Only an annotation's value does.
+/// How much an item counts towards [`MAX_BYTES`]: its entry in the tracking annotation and, for an
+/// annotation, its own key and value.
 pub fn item_bytes(kind: ItemKind, key: &str, value: &str) -> usize {
     let listed = match names::split(key) {
         (Some(names::FEATURE_NAMESPACE), name) if kind != ItemKind::Taint => name.len(),
@@ -40,7 +42,8 @@ struct Share {
 }
 
 impl Desired {
-    /// While all is too much, the object or file that would add the most loses what it would add.
+    /// While the total is over the limit, drops the new items of the object or file that adds the
+    /// most.
     pub(super) fn fit(&mut self, present: CurrentValue<'_>) {
         let sizes = self
             .items()
@@ -56,7 +59,8 @@ impl Desired {
             && let Some((whole, parts)) = wholes.iter_mut().max_by_key(|(_, parts)| weight(parts))
             && let Some((largest, share)) = parts.iter().max_by_key(|(_, share)| share.bytes)
         {
-            // The other rules of an object do not suffer for one that is most of it.
+            // If one rule accounts for most of its object's size, only that rule's items are
+            // dropped.
             let (culprit, is_alone) = (largest.clone(), share.bytes * 2 > weight(parts));
             let (held, shares) = if is_alone {
                 (culprit.clone(), Vec::from_iter(parts.remove(&culprit)))
@@ -78,7 +82,8 @@ impl Desired {
         (self.taints).retain(|taint| stays(ItemKind::Taint, &taint.identity()));
     }
 
-    /// By object or file, and in an object by rule.
+    /// What each input would add to the Node, grouped by object or file, and within an object by
+    /// rule.
     fn shares(&self, present: CurrentValue<'_>) -> BTreeMap<Input, BTreeMap<Input, Share>> {
         let mut wholes = BTreeMap::<_, BTreeMap<_, Share>>::new();
         for (kind, key, value) in self.items() {
@@ -113,7 +118,7 @@ impl Desired {
         self.dropped.push(dropped);
     }
 
-    /// Each item's kind and key, and its value if that is text.
+    /// Each item's kind, key and value. A resource's value is left empty.
     fn items(&self) -> impl Iterator<Item = (ItemKind, Cow<'_, str>, &str)> {
         let labels =
             (self.labels.iter()).map(|(key, it)| (ItemKind::Label, key.into(), it.as_str()));

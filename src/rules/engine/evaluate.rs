@@ -1,4 +1,4 @@
-//! Runs rules in order for one node, and gathers what they give.
+//! Evaluates rules in order for one node, and collects their output.
 
 use super::{
     outputs::Outputs,
@@ -17,10 +17,11 @@ use crate::{
     },
 };
 
-/// Where to note what became of each rule, if anyone wants to know. Rules that match are in order.
+/// Where to record the result of each rule, or `None` to record nothing. The traces of rules that
+/// match are in rule order.
 pub type Traces<'t, 'a> = Option<&'t mut Vec<Trace<'a>>>;
 
-/// What rules give one node. Nothing is filtered yet, and `@` values are as written.
+/// The output of all rules for one node. It is not filtered yet, and `@` values are not resolved.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Evaluation {
     pub labels: Attributes,
@@ -31,15 +32,16 @@ pub struct Evaluation {
     /// The node's features and `rule.matched`, for [`super::resolve`].
     pub features: Features,
     pub errors: Vec<RuleError>,
-    /// For each rule whose output nobody can tell. Ranks count the rules that matched.
+    /// One hold for each rule that was skipped or is broken. Its rank is the number of rules that
+    /// matched before it.
     pub holds: Vec<Hold>,
 }
 
-/// A rule whose output counts.
+/// A rule that matched, and whose output applies.
 pub struct Matched<'a> {
     pub set: &'a RuleSet,
     pub rule: &'a Rule,
-    /// As written or printed.
+    /// Its static labels, and those that its template printed.
     pub labels: Attributes,
 }
 
@@ -48,13 +50,14 @@ impl Matched<'_> {
         self.set.input(self.rule)
     }
 
-    /// The keys that earlier versions of the rule could give, and this one cannot.
+    /// The keys that earlier versions of the rule could produce, and this version cannot.
     pub fn former_outputs(&self) -> Outputs {
         self.set.former_outputs(self.rule)
     }
 }
 
-/// Runs `sets` in the order given. Later output wins. Also returns the rules that it came from.
+/// Evaluates `sets` in the order given, with later output overriding earlier output. Returns the
+/// combined output, and the rules that matched.
 ///
 /// With `auto_prefix`, keys of labels, annotations and resources that have no namespace get one.
 pub fn evaluate<'a>(
@@ -74,8 +77,8 @@ pub fn evaluate<'a>(
     (evaluation, matches)
 }
 
-/// As [`evaluate`], for labels alone: keys stay as written, and `@` values are resolved. One that
-/// stands for nothing costs only that label, and is listed as an error of its rule.
+/// Like [`evaluate`], but only for labels. Keys get no namespace, and `@` values are resolved. A
+/// value that cannot be resolved drops only its own label, and is listed as an error of its rule.
 pub fn evaluate_labels<'a>(
     sets: impl IntoIterator<Item = &'a RuleSet>,
     features: &Features,
@@ -97,7 +100,7 @@ pub fn evaluate_labels<'a>(
     evaluation
 }
 
-/// An evaluation that has no output yet, and the rules whose output counts.
+/// Returns the rules that matched, and an evaluation that has their errors and holds but no output.
 fn find_matches<'a>(
     sets: impl IntoIterator<Item = &'a RuleSet>,
     features: &Features,
@@ -113,7 +116,8 @@ fn find_matches<'a>(
             Step::Undecided(undecided) => *undecided,
             Step::Matched(hit) => {
                 let Matched { set, rule, labels } = &hit;
-                // `@` values are looked up after the last rule, so this cannot be told sooner.
+                // `@` values are resolved against the final `rule.matched`, so whether one is
+                // unknown can only be decided after the last rule has run.
                 let mut values = labels.values().chain(rule.resources.values());
                 let Some(cause) = values.find_map(|value| scope.blocks(value)) else {
                     note(&mut traces, set, rule, || End::Matched(labels.clone()));
@@ -156,11 +160,11 @@ fn qualify(map: &Attributes, auto_prefix: bool) -> Attributes {
 pub enum GroupMatch {
     Yes,
     No,
-    /// No rule matched, but one is skipped or broken: the node should stay in, or out, as it is.
+    /// No rule matched, but one was skipped or is broken, so the node's membership must not change.
     Unknown,
 }
 
-/// What a group's rules say of one node.
+/// The result of evaluating a group's rules on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
     pub verdict: GroupMatch,
@@ -181,13 +185,13 @@ pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     Membership { verdict, errors }
 }
 
-/// A rule that gives something, or might.
+/// A rule that matched, or that might have matched if it could be evaluated.
 enum Step<'a> {
     Matched(Matched<'a>),
     Undecided(Box<Undecided>),
 }
 
-/// Rules whose output nobody can tell, and what they could have given.
+/// A rule or object that could not be evaluated, and the keys that it could have produced.
 struct Undecided {
     input: Input,
     outputs: Outputs,
@@ -219,6 +223,7 @@ impl Undecided {
         }
     }
 
+    /// For an object whose rules could not be read.
     fn unread(set: &RuleSet, why: &str) -> Self {
         let any = || [KeyPattern::any()].into();
         Self {
@@ -250,6 +255,7 @@ impl Undecided {
     }
 }
 
+/// Evaluates each rule in order, adding its output to `scope` for later rules to read.
 fn run<'a>(
     sets: impl IntoIterator<Item = &'a RuleSet>,
     scope: &mut Scope<'_>,
@@ -269,7 +275,8 @@ fn run<'a>(
             let mut misses = Vec::new();
             match rule.run(scope, traces.is_some().then_some(&mut misses)) {
                 Ok(None) => {
-                    // Even a miss brings the set into being, which `DoesNotExist` can tell.
+                    // Even a rule that does not match creates `rule.matched`. That matters to
+                    // `DoesNotExist`, which is false on an absent set.
                     scope.give([]);
                     note(&mut traces, set, rule, || End::Missed(misses));
                 }
@@ -286,7 +293,8 @@ fn run<'a>(
                     note(&mut traces, set, rule, || {
                         End::Failed(set.error(rule, cause).cause)
                     });
-                    // A rule with several mistakes is still reported once, the same on every node.
+                    // Prefer the rule's static error, so that a rule with several errors reports
+                    // the same one on every node.
                     let error = set.error(rule, rule.problem().as_ref().unwrap_or(cause));
                     if matches!(stop, Stop::Broken(_)) {
                         let broken = Undecided::broken(set, rule, error.clone());

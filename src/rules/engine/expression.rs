@@ -35,7 +35,7 @@ pub enum ExpressionError {
     EmptyRange,
     #[error(transparent)]
     Pattern(#[from] PatternError),
-    // These two leave the node's value out, so that they are one error for the whole cluster.
+    // These two messages omit the node's value, so that every node reports the same error.
     #[error("what the node has is not an integer")]
     InputNotInteger,
     #[error("what the node has is not a version")]
@@ -56,8 +56,8 @@ impl<'a> From<Option<&'a str>> for Element<'a> {
     }
 }
 
-/// A compiled expression. A mistake in it is kept, and counts only when an element reaches it, as
-/// in NFD: a rule with a bad operand in a branch that is never taken still gives its labels.
+/// A compiled expression. An error in it is stored, and reported only when an element is tested
+/// against it. That matches NFD, where a bad operand in a branch that is never taken does no harm.
 #[derive(Debug)]
 pub enum Expression {
     Always,
@@ -68,6 +68,7 @@ pub enum Expression {
     Broken(ExpressionError),
 }
 
+/// A test of an attribute's value.
 #[derive(Debug)]
 pub enum ValueTest {
     In(BTreeSet<String>),
@@ -99,7 +100,7 @@ impl Expression {
         })
     }
 
-    /// What is wrong with it, whatever the node.
+    /// Its error, if the operator or an operand is invalid.
     pub fn problem(&self) -> Option<&ExpressionError> {
         match self {
             Self::Broken(error) | Self::OnValue(Err(error)) => Some(error),
@@ -107,13 +108,13 @@ impl Expression {
         }
     }
 
-    /// Whether some element would make it fail.
+    /// Whether testing an element can give an error.
     pub fn can_fail(&self) -> bool {
         use ValueTest::{Integer, Version};
         self.problem().is_some() || matches!(self, Self::OnValue(Ok(Integer(_) | Version(_))))
     }
 
-    /// The values for which it holds, if it is a plain list of them.
+    /// The accepted values, if the expression is a plain list of them, as `In` is.
     pub fn listed(&self) -> Option<&BTreeSet<String>> {
         match self {
             Self::OnValue(Ok(ValueTest::In(values))) => Some(values),
@@ -121,6 +122,7 @@ impl Expression {
         }
     }
 
+    /// Whether `element` passes the test.
     pub fn holds(&self, element: Element<'_>) -> Result<bool, &ExpressionError> {
         match (self, element) {
             (Self::Broken(error), _) => Err(error),

@@ -1,5 +1,6 @@
-//! Matches rules against features. Each layer uses only the one before it: `expression` tests an
-//! element, `term` a set, `rule` a node, and `evaluate` runs rules in order.
+//! Matches rules against features. Each layer builds on the one before it: `expression` tests one
+//! element, `term` tests one feature set, `rule` tests one node, and `evaluate` runs rules in
+//! order.
 
 mod evaluate;
 mod expression;

@@ -1,4 +1,4 @@
-//! The keys that a rule can give, and those that its earlier versions could.
+//! The keys that a rule can produce, and those that its earlier versions could.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,15 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{features::key_pattern::KeyPattern, rules::filter::ItemKind};
 
-/// How many keys of one kind are remembered that a rule no longer names.
+/// The most keys of one kind that the history keeps after a rule has stopped naming them.
 const MAX_FORMER_KEYS: usize = 256;
 
 type Patterns = BTreeSet<KeyPattern>;
 
-/// What each rule of one object, by name, can give or could in an earlier version.
+/// For each rule of one object, by name, the keys that its current or an earlier version can
+/// produce. The master stores this in its state ConfigMap.
 pub type OutputHistory = BTreeMap<String, Outputs>;
 
-/// Keys as they are written, with no namespace added.
+/// The keys that a rule can produce, as written in the rule: no namespace has been added.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Outputs {
@@ -28,7 +29,8 @@ pub struct Outputs {
     pub taints: Patterns,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub vars: Patterns,
-    /// The rule has had another name. That matters only to the master that saw it give keys then.
+    /// The rule used to have another name. This is not stored, because it matters only to a master
+    /// whose in-memory provenance still has the old name.
     #[serde(skip)]
     pub was_renamed: bool,
 }
@@ -50,7 +52,7 @@ impl Outputs {
         self.combine(other, |ours, theirs| ours | theirs)
     }
 
-    /// Those of these that `current` no longer has.
+    /// The keys in `self` that `current` does not have, up to [`MAX_FORMER_KEYS`] of each kind.
     #[must_use]
     pub fn dropped_by(&self, current: &Self) -> Self {
         self.combine(current, |ours, theirs| {

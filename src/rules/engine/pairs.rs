@@ -1,4 +1,4 @@
-//! A rule's labels, or its vars.
+//! A rule's labels, or its vars: a static map, and a template that prints more entries.
 
 use std::collections::BTreeSet;
 
@@ -9,14 +9,15 @@ use crate::{
     text,
 };
 
-/// Labels or vars: those written out, and a template that prints more.
+/// A rule's `labels` with its `labelsTemplate`, or its `vars` with its `varsTemplate`.
 #[derive(Debug)]
 pub struct Pairs {
     pub fixed: Attributes,
-    /// The template's field, for errors.
+    /// The name of the template's field in the rule, for error messages.
     field: &'static str,
     /// The keys that the template can print.
     printable: BTreeSet<KeyPattern>,
+    /// `None` if the rule has no such template.
     template: Option<Result<Template, TemplateError>>,
 }
 
@@ -39,22 +40,24 @@ impl Pairs {
         self.template.is_some()
     }
 
-    /// Whether `key` has the shape of one that the template prints.
+    /// Whether `key` matches the pattern of a key that the template can print.
     pub fn might_print(&self, key: &str) -> bool {
         self.printable.iter().any(|pattern| pattern.matches(key))
     }
 
-    /// All that it can give.
+    /// Every key that it can produce, static or printed.
     pub fn keys(&self) -> BTreeSet<KeyPattern> {
         let fixed = self.fixed.keys().map(KeyPattern::new);
         fixed.chain(self.printable.iter().cloned()).collect()
     }
 
+    /// The template's compile error, if it has one.
     pub fn problem(&self) -> Option<String> {
         let error = self.template.as_ref()?.as_ref().err()?;
         Some(format!("{}: {error}", self.field))
     }
 
+    /// Renders the template, and adds each `key=value` line of its output to `pairs`.
     pub fn print(&self, data: &Data, pairs: &mut Attributes) -> Result<(), Stop> {
         let field = self.field;
         let printed = match &self.template {

@@ -1,4 +1,4 @@
-//! One compiled rule, and what it gives for one node.
+//! One compiled rule, and its evaluation on one node.
 
 use tokio_util::sync::CancellationToken;
 
@@ -20,13 +20,15 @@ use crate::{
     rules::filter::TAINT_EFFECTS,
 };
 
-/// Roughly what a label or a var takes beyond its text.
+/// Roughly the memory that a label or a var takes in addition to its text.
 const PAIR_BYTES: usize = 128;
 
-/// Where to list the terms that were false, if anyone wants to know.
+/// Where to record the terms that were false, or `None` to record nothing.
 pub type Misses<'a> = Option<&'a mut Vec<FailedTerm>>;
+/// A rule's output if it matched, and `None` if it did not.
 type Ran = Result<Option<Output>, Stop>;
 
+/// A rule whose expressions and templates are compiled.
 #[derive(Debug)]
 pub struct Rule {
     pub name: String,
@@ -35,17 +37,18 @@ pub struct Rule {
     pub annotations: Attributes,
     pub resources: Attributes,
     pub taints: Vec<Taint>,
-    /// All the keys that it can give.
+    /// Every key that the rule can produce.
     pub outputs: Outputs,
     match_any: Vec<Vec<Term>>,
     match_features: Vec<Term>,
-    /// By the sets that its terms read. Only a rule that is slow to run has one.
+    /// Earlier results, keyed by the sets that the rule's terms read. Only rules that are slow to
+    /// evaluate have a memo.
     memo: Option<Memo<Vec<Option<SetId>>, Ran>>,
-    /// Once this is cancelled the rule fails, at its next term.
+    /// Once this is cancelled, the rule fails at its next term.
     leash: Option<CancellationToken>,
 }
 
-/// The labels and vars of a rule that matched, as written or printed.
+/// The labels and vars of a rule that matched, both static and printed by its templates.
 #[derive(Clone, Debug, Default)]
 pub struct Output {
     pub labels: Attributes,
@@ -100,12 +103,12 @@ impl Rule {
         self.labels.has_template() || self.vars.has_template()
     }
 
-    /// The first operator or operand that is wrong, whatever the node.
+    /// The first invalid operator or operand.
     pub fn bad_expression(&self) -> Option<TermError<'_>> {
         self.terms().find_map(Term::problem)
     }
 
-    /// The first thing that is wrong, whatever the node.
+    /// The first error that does not depend on a node: in an expression, or else in a template.
     pub fn problem(&self) -> Option<String> {
         let expression = self.bad_expression().map(|error| error.to_string());
         expression
@@ -113,7 +116,8 @@ impl Rule {
             .or_else(|| self.vars.problem())
     }
 
-    /// Its output, if it matches.
+    /// Evaluates the rule, or returns the memoised result. The memo has no false terms, so it is
+    /// bypassed when the caller asks for `misses`.
     pub fn run(&self, scope: &Scope<'_>, misses: Misses<'_>) -> Ran {
         let remembered = (self.memo.as_ref().filter(|_| misses.is_none())).and_then(|memo| {
             let sets = self.terms().map(|term| scope.identify(&term.set));
@@ -141,7 +145,7 @@ impl Rule {
             }
             let Some(data) = data else { return Ok(true) };
             if failure.is_none() {
-                // A template's failure counts only if the rest of the rule holds too.
+                // A template's error is reported only if the rest of the rule matches too.
                 let labels = self.labels.print(&data, &mut output.labels);
                 failure = (labels.and_then(|()| self.vars.print(&data, &mut output.vars))).err();
             }
@@ -158,7 +162,7 @@ impl Rule {
         if !matched {
             return Ok(None);
         }
-        // One alternative was enough, so the others are not why the rule may miss.
+        // One alternative matched, so the false terms of the others are irrelevant.
         if let Some(misses) = &mut misses {
             misses.clear();
         }
@@ -173,7 +177,7 @@ impl Rule {
         Ok(Some(output))
     }
 
-    /// Tries `terms` in order up to the first that is false, and adds what matched to `data`.
+    /// Whether all `terms` are true. Stops at the first false one, and adds what matched to `data`.
     fn all_hold(
         &self,
         terms: &[Term],
@@ -205,7 +209,8 @@ impl Rule {
         Ok(true)
     }
 
-    /// In a rule whose expressions are all sound, only the node's data can make one fail.
+    /// Classifies a term's error. If all of the rule's expressions are valid, the node's data must
+    /// have caused it.
     fn failure(&self, error: &TermError<'_>) -> Stop {
         match self.bad_expression() {
             Some(_) => Stop::Broken(error.to_string()),
@@ -221,7 +226,8 @@ impl Rule {
     }
 }
 
-/// A taint whose effect is misspelt may be meant to have any.
+/// The pattern for the key that `taint` has on a Node. If its effect is misspelt, the intended
+/// effect is unknown, so the pattern matches every effect.
 pub fn taint_pattern(taint: &Taint) -> KeyPattern {
     if TAINT_EFFECTS.contains(&taint.effect.as_str()) {
         KeyPattern::new(taint.identity())
@@ -230,7 +236,7 @@ pub fn taint_pattern(taint: &Taint) -> KeyPattern {
     }
 }
 
-/// All tests in a rule as it is written.
+/// Every expression in an uncompiled rule.
 pub fn expressions(rule: &nfd::Rule) -> impl Iterator<Item = &nfd::Expression> {
     let alternatives = rule.match_any.iter().flat_map(|one| &one.match_features);
     alternatives.chain(&rule.match_features).flat_map(|term| {
@@ -239,6 +245,7 @@ pub fn expressions(rule: &nfd::Rule) -> impl Iterator<Item = &nfd::Expression> {
     })
 }
 
+/// Estimates the heap memory that a memoised result takes.
 fn weigh(ran: &Ran) -> usize {
     match ran {
         Ok(None) => 0,

@@ -1,4 +1,4 @@
-//! The rules of one object, compiled once for all nodes.
+//! The rules of one object, compiled once and then evaluated for every node.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -31,16 +31,17 @@ pub struct RuleError {
 pub struct RuleSet {
     name: String,
     rules: Arc<[Rule]>,
-    /// Why the rules' text cannot be had, if it cannot.
+    /// Why the object's rules could not be read. If this is set, `rules` is empty.
     why_unknown: Option<String>,
-    /// The object has gone, so `earlier` covers its last version too.
+    /// The object has disappeared, so `earlier` includes the outputs of its last version.
     is_missing: bool,
-    /// What earlier versions of each rule could give.
+    /// The keys that earlier versions of each rule could produce.
     earlier: Arc<OutputHistory>,
 }
 
 impl RuleSet {
-    /// Never fails: a mistake stays in its rule, and [`Self::problems`] lists it.
+    /// Compiles `rules`. This never fails: an error affects only the rule that has it, and
+    /// [`Self::problems`] lists it.
     pub fn compile(name: &str, rules: &[nfd::Rule]) -> Self {
         Self::new(name, rules.iter().map(|rule| Rule::compile(rule, None)))
     }
@@ -55,7 +56,8 @@ impl RuleSet {
         }
     }
 
-    /// Stands for rules whose text cannot be had, and holds whatever they could have given.
+    /// A placeholder for rules that could not be read. Evaluating it puts a hold on every key,
+    /// since the rules could have produced any.
     pub fn unknown(name: &str, why: String) -> Self {
         Self {
             why_unknown: Some(why),
@@ -63,7 +65,8 @@ impl RuleSet {
         }
     }
 
-    /// As [`Self::unknown`], for an object that has gone. Given a history, it holds only those keys.
+    /// Like [`Self::unknown`], for an object that has disappeared. If it is given a history with
+    /// [`Self::after`], it holds only the keys in that history.
     pub fn missing(name: &str, why: String) -> Self {
         Self {
             is_missing: true,
@@ -71,18 +74,19 @@ impl RuleSet {
         }
     }
 
-    /// All that a missing object could give, if that is known.
+    /// Every key that a missing object could produce, if its history is known.
     pub(super) fn outputs_of_missing(&self) -> Option<Outputs> {
         let known = self.earlier.values().filter(|_| self.is_missing).cloned();
         known.reduce(|all, outputs| all.and(&outputs))
     }
 
+    /// Why the rules could not be read, if this is a placeholder.
     pub fn why_unknown(&self) -> Option<&str> {
         self.why_unknown.as_deref()
     }
 
-    /// The same rules, as an edit of an object with this `history`. A rule that the edit broke then
-    /// holds what it gave before, even if its keys or its name have changed too.
+    /// Attaches the `history` of the object's earlier versions. If an edit breaks a rule, the rule
+    /// then holds the keys that it produced before, even if the edit changed its keys or its name.
     #[must_use]
     pub fn after(self, history: &OutputHistory) -> Self {
         if self.why_unknown.is_some() {
@@ -92,7 +96,7 @@ impl RuleSet {
         let names: BTreeSet<_> = self.rules.iter().map(|rule| &rule.name).collect();
         let mut gone = (history.iter()).filter(|(name, _)| !names.contains(name));
         let predecessor = |&name: &&String| {
-            // A new name is taken for that of a rule which has gone in the same edit.
+            // A rule with a new name is assumed to be a rename of one that the same edit removed.
             let outputs = history.get(name).cloned().or_else(|| {
                 Some(Outputs {
                     was_renamed: true,
@@ -107,7 +111,7 @@ impl RuleSet {
         }
     }
 
-    /// What to pass to [`Self::after`] for the object's next version.
+    /// The history to pass to [`Self::after`] for the object's next version.
     pub fn history(&self) -> OutputHistory {
         let mut history = OutputHistory::new();
         for rule in self.rules.iter().filter(|rule| rule.problem().is_none()) {
@@ -121,32 +125,32 @@ impl RuleSet {
         history
     }
 
-    /// The keys that earlier versions of `rule` could give, and it cannot.
+    /// The keys that earlier versions of `rule` could produce, and this version cannot.
     pub(super) fn former_outputs(&self, rule: &Rule) -> Outputs {
         let earlier = self.earlier.get(&rule.name);
         earlier.map_or_else(Outputs::default, |it| it.dropped_by(&rule.outputs))
     }
 
-    /// All that `rule`, which has an error, may have given in this version or an earlier one.
+    /// Every key that the broken `rule` may have produced, in this version or an earlier one.
     pub(super) fn outputs_of_broken(&self, rule: &Rule) -> Outputs {
         let mut own = rule.outputs.clone();
         let earlier = self.earlier.get(&rule.name);
-        // A template that does not compile has no shape, and so stands for any label. But it has
-        // never printed one, so the rule's earlier versions are the better evidence.
+        // A template that does not compile could print any label, as far as its text shows. But it
+        // has never printed one, so the rule's earlier versions are the better evidence.
         if rule.labels.problem().is_some() && earlier.is_some_and(|it| !it.was_renamed) {
             own.labels.remove(&KeyPattern::any());
         }
         own.and(&earlier.map_or_else(Outputs::default, |it| it.dropped_by(&own)))
     }
 
-    /// For rules that someone only wants to try. Once `leash` is cancelled they stop within one
-    /// term or one render, and what they give means nothing.
+    /// Like [`Self::compile`], for a dry run. Once `cancel` is cancelled, evaluation stops within
+    /// one term or one template render, and its results must be discarded.
     pub fn compile_on_leash(name: &str, rules: &[nfd::Rule], leash: &CancellationToken) -> Self {
         let rules = rules.iter().take_while(|_| !leash.is_cancelled());
         Self::new(name, rules.map(|rule| Rule::compile(rule, Some(leash))))
     }
 
-    /// As [`Self::compile`], for [`super::membership`].
+    /// Like [`Self::compile`], for the rules of a NodeFeatureGroup. See [`super::membership`].
     pub fn compile_group(name: &str, rules: &[nfd::GroupRule]) -> Self {
         let widen = |rule: nfd::GroupRule| nfd::Rule {
             name: rule.name,
@@ -172,8 +176,8 @@ impl RuleSet {
         }
     }
 
-    /// What is wrong whatever the node, at most once for each rule. Such a rule still works on
-    /// nodes that do not reach the mistake.
+    /// The errors that do not depend on a node, at most one for each rule. A rule with such an
+    /// error still works on nodes where evaluation does not reach the faulty part.
     pub fn problems(&self) -> impl Iterator<Item = RuleError> {
         let rules = self.rules.iter();
         rules.filter_map(|rule| Some(self.error(rule, &rule.problem()?)))
@@ -185,7 +189,8 @@ impl RuleSet {
         rules.find_map(|rule| Some(self.error(rule, &rule.bad_expression()?.to_string())))
     }
 
-    /// Each set that a rule reads, with an error that names that rule and has no cause yet.
+    /// The name of each feature set that a rule reads, with a [`RuleError`] that identifies the
+    /// rule. The error's `cause` is empty, for the caller to fill in.
     pub fn sets(&self) -> impl Iterator<Item = (&str, RuleError)> {
         let rules = self.rules.iter();
         rules.flat_map(|rule| rule.sets().map(|set| (set, self.error(rule, ""))))
@@ -196,7 +201,8 @@ impl RuleSet {
         Input::Rule { object, rule }
     }
 
-    /// Who may have been seen to give the keys of `rule`: any rule of this set, if it had another name.
+    /// The input that earlier provenance may name for the keys of `rule`. If the rule was renamed,
+    /// that can be any rule of this object.
     pub(super) fn giver(&self, rule: &Rule) -> Input {
         match self.earlier.get(&rule.name) {
             Some(earlier) if earlier.was_renamed => self.input(rule).whole(),

@@ -1,4 +1,4 @@
-//! What rules can read: a node's features, and what earlier rules gave.
+//! What rules can read: a node's features, and the output of earlier rules.
 
 use std::{
     cell::OnceCell,
@@ -17,8 +17,8 @@ pub const MATCHED: &str = "rule.matched";
 /// A set that only one node has is held by its report, and by the features that rules are run on.
 const HOLDERS_OF_A_LONE_SET: usize = 2;
 
-/// A set by its address, which is not used again while this lives. No set changes in place once
-/// there is a `Weak` to it.
+/// Identifies a set by its address. The `Weak` keeps the address from being reused, and makes
+/// `Arc::make_mut` move a set rather than change it in place, so equal IDs mean equal contents.
 pub struct SetId(Weak<FeatureSet>);
 
 impl PartialEq for SetId {
@@ -38,14 +38,15 @@ impl Hash for SetId {
 /// What a rule makes of this set is of no use to another node.
 pub struct NotShared;
 
-/// A node's features with [`MATCHED`] laid over them, so that no other set is copied.
+/// A node's features with [`MATCHED`] overlaid, so that adding to that set copies no other.
 pub struct Scope<'a> {
     features: &'a Features,
-    /// What rules have given; `None` until one has run without error.
+    /// The labels and vars of the rules so far. `None` until a rule has run without error.
     given: Option<Attributes>,
-    /// That as a set, which few rules read.
+    /// `given` as a feature set. It is built on demand, because few rules read it.
     matched: OnceCell<FeatureSet>,
-    /// What rules that are skipped or broken might have given; `None` if there is no such rule.
+    /// The names that skipped or broken rules might have added to [`MATCHED`]. `None` if there has
+    /// been no such rule.
     doubted: Option<Vec<KeyPattern>>,
 }
 
@@ -59,14 +60,17 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// The set, `None` if the node lacks it, or else why nobody can tell. `reads` says whether the
-    /// caller looks at elements with names of a given shape.
+    /// Returns the set `name`, `None` if the node lacks it, or an error that says why it is
+    /// unknown.
+    ///
+    /// `reads` tells whether the caller reads elements whose names match a pattern. [`MATCHED`] is
+    /// unknown only to callers that read a name which a skipped or broken rule might have added.
     pub fn read(
         &self,
         name: &str,
         reads: impl Fn(&KeyPattern) -> bool,
     ) -> Result<Option<&FeatureSet>, String> {
-        // Until a rule has run, even whether the set exists is in doubt.
+        // Until a rule has run without error, it is not even known whether the set exists.
         let is_in_doubt = |names: &Vec<_>| self.given.is_none() || names.iter().any(&reads);
         match (self.features.reading(name), &self.given) {
             (SetState::Unknown(reason), _) => Err(format!("{name} could not be read: {reason}")),
@@ -93,13 +97,13 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// Why nobody can tell what `value` stands for, if it is an `@` value of that kind.
+    /// If `value` is an `@` value that refers to something unknown, returns why that is unknown.
     pub fn blocks(&self, value: &str) -> Option<String> {
         let (set, element) = split_reference(value)?;
         self.read(set, |names| names.matches(element)).err()
     }
 
-    /// Adds a rule's output to [`MATCHED`], which from then on exists.
+    /// Adds a rule's output to [`MATCHED`], and creates that set if it does not exist yet.
     pub fn give(&mut self, output: impl IntoIterator<Item = (String, String)>) {
         let given = self.given.get_or_insert_default();
         for (name, value) in output {
@@ -108,18 +112,21 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// [`MATCHED`] starts as a NodeFeature gave it, if any did.
+    /// Builds [`MATCHED`]. If a NodeFeature supplies a set of that name, the rules' output extends
+    /// it.
     fn as_set(&self, given: &Attributes) -> FeatureSet {
         let mut set = self.features.get(MATCHED).cloned().unwrap_or_default();
         set.attributes = Some(set.attributes.unwrap_or_default().and(&given.into()));
         set
     }
 
-    /// Notes that [`MATCHED`] may lack, or have the wrong value for, names of these shapes.
+    /// Records that [`MATCHED`] may lack, or have the wrong value for, names that match these
+    /// patterns.
     pub fn doubt<'p>(&mut self, names: impl Iterator<Item = &'p KeyPattern>) {
         self.doubted.get_or_insert_default().extend(names.cloned());
     }
 
+    /// The node's features, including the final [`MATCHED`].
     pub fn into_features(self) -> Features {
         let mut features = self.features.clone();
         if let Some(given) = &self.given
@@ -131,19 +138,20 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// Why an `@` value stands for nothing. Each reads as one line that is safe to log.
+/// Why an `@` value cannot be resolved. Each message is one line that is safe to log.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ResolveError {
     #[error("\"{0}\" is not of the form @domain.feature.element")]
     Malformed(String),
     #[error("\"{0}\" names an attribute that the node does not have")]
     Missing(String),
-    /// No evidence that the attribute is gone.
+    /// The set is unknown, so this is no evidence that the attribute is gone.
     #[error("\"{0}\" names a set that could not be read")]
     Unknown(String),
 }
 
-/// The attribute that `@domain.feature.element` stands for. Any other value stands for itself.
+/// Resolves `@domain.feature.element` to that attribute's value. Any other value is returned as it
+/// is.
 pub fn resolve<'a>(value: &'a str, features: &'a Features) -> Result<&'a str, ResolveError> {
     if !value.starts_with('@') {
         return Ok(value);
@@ -163,7 +171,8 @@ pub fn is_reference(value: &str) -> bool {
     split_reference(value).is_some()
 }
 
-/// The set and the element of an `@` value. It splits at the second dot: the element may have more.
+/// Splits an `@` value into set and element, at the second dot: the element's name may have more
+/// dots.
 pub fn split_reference(value: &str) -> Option<(&str, &str)> {
     let reference = value.strip_prefix('@')?;
     let (dot, _) = reference.match_indices('.').nth(1)?;

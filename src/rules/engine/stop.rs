@@ -1,11 +1,13 @@
-//! Why a rule neither matched nor missed.
+//! The ways in which a rule can end without either matching or not matching.
 
+/// Why a rule could not be evaluated on a node.
 #[derive(Clone, Debug)]
 pub enum Stop {
-    /// It is sound, and the node has data that it cannot use. It gives nothing there, as in NFD.
+    /// The rule is valid, but the node has data that it cannot use, such as text where it compares
+    /// numbers. The rule produces nothing on that node, as in NFD.
     UnusableData(String),
-    /// It has a mistake, so nobody can tell what it is meant to give.
+    /// The rule has an error, so its intended output is unknown.
     Broken(String),
-    /// It reads something that is unknown.
+    /// The rule reads a feature set that is unknown, and is skipped.
     Unknown(String),
 }

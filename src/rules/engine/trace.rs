@@ -1,27 +1,31 @@
-//! What became of each rule on one node. It is recorded only when someone asks.
+//! The result of each rule on one node. Traces are recorded only for callers that explain labels.
 
 use std::fmt;
 
 use super::{RuleSet, rule::Rule};
 use crate::{api::v1::FailedTerm, features::Attributes, text};
 
+/// One rule, and how its evaluation ended.
 pub struct Trace<'a> {
     pub set: &'a RuleSet,
     pub rule: &'a Rule,
     pub end: End,
 }
 
+/// How the evaluation of one rule ended on one node.
 pub enum End {
-    /// With its labels, as written or printed.
+    /// The rule matched, and gave these labels (its static ones and its template's).
     Matched(Attributes),
-    /// With the term that ended each way to match.
+    /// The rule did not match. Holds the first false term of each alternative that was tried.
     Missed(Vec<FailedTerm>),
+    /// The rule failed with this error.
     Failed(String),
+    /// The rule was skipped for this reason: it reads something that is unknown.
     Skipped(String),
 }
 
 impl End {
-    /// The outcome of the rule's claims and the reason, unless it matched.
+    /// Why the rule's labels do not apply. `None` if it matched.
     pub fn rejection(&self) -> Option<(&'static str, String)> {
         match self {
             Self::Matched(_) => None,

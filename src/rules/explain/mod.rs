@@ -1,5 +1,5 @@
-//! Why a node gets what it gets, and not the rest. Every verdict here is that of
-//! [`desired::compute`], run once with a trace.
+//! Explains why a node has each item, or does not. The decisions come from one traced run of
+//! [`desired::compute`], so they cannot differ from what the master writes.
 
 mod claims;
 #[cfg(test)]
@@ -21,7 +21,7 @@ use crate::{
     text,
 };
 
-/// Why a third party's labels do not count.
+/// The reason shown when the config excludes the labels of a third party's NodeFeature.
 pub const LABELS_DENIED: &str = "restrictions.denyNodeFeatureLabels is set";
 
 /// One who asks for labels: a worker or a NodeFeature.
@@ -41,18 +41,20 @@ pub struct KeyNotFound {
     hint: String,
 }
 
-/// An account of every item that anyone asks for on one node, or might.
+/// An explanation of every item that some input asks for on one node, or might ask for.
 #[derive(Default)]
 pub struct Explanation<'a> {
     desired: Desired,
-    /// As on a Node that is up to date, and has nothing else.
+    /// The items, with states as if the Node were up to date and had nothing else. The master
+    /// corrects the states from the real Node.
     pub items: BTreeMap<(ItemKind, String), ExplainedItem>,
     traces: Vec<Trace<'a>>,
     bare_keys: bool,
 }
 
 impl<'a> Explanation<'a> {
-    /// `parties` are those behind `contributions`, in the same order, and any that are ignored.
+    /// `label_sources` has an entry for each of `contributions`, in the same order, and also
+    /// entries for any sources that are ignored.
     pub fn new(
         contributions: &[Contribution<'_>],
         label_sources: &[LabelSource<'_>],
@@ -74,7 +76,7 @@ impl<'a> Explanation<'a> {
         };
         let label_sources = label_sources.iter().map(claims::of_party);
         for mut wishes in label_sources.chain(traces.iter().map(claims::of_rule)) {
-            // A key that spells out the namespace beats its bare twin.
+            // A key with an explicit namespace overrides the same key without one.
             wishes.sort_by_key(|(_, key, _)| key.contains('/'));
             for (kind, key, claim) in wishes {
                 let key = explanation.full_key(kind, &key);
@@ -86,7 +88,7 @@ impl<'a> Explanation<'a> {
         explanation
     }
 
-    /// The entry for an item, which starts as `absent`.
+    /// The entry for an item. A new entry starts as [`ItemState::Absent`].
     pub fn item(&mut self, kind: ItemKind, key: &str) -> &mut ExplainedItem {
         let blank = || ExplainedItem {
             kind: kind.name().into(),
@@ -97,7 +99,7 @@ impl<'a> Explanation<'a> {
         self.items.entry((kind, key.into())).or_insert_with(blank)
     }
 
-    /// Whether a user who says `asked` means this key.
+    /// Whether `asked` refers to `key`. Users may omit the feature namespace, or a taint's effect.
     fn is_meant(kind: ItemKind, key: &str, asked: &str) -> bool {
         key == asked
             || match kind {
@@ -106,7 +108,7 @@ impl<'a> Explanation<'a> {
             }
     }
 
-    /// All items, or those that `asked` means.
+    /// Returns all items, or only those that `asked` refers to.
     pub fn finish(mut self, asked: Option<&str>) -> Result<Vec<ExplainedItem>, KeyNotFound> {
         if let Some(asked) = asked {
             let all = std::mem::take(&mut self.items).into_iter();
@@ -122,7 +124,7 @@ impl<'a> Explanation<'a> {
         Ok(self.items.into_values().collect())
     }
 
-    /// For a key that is written nowhere.
+    /// Explains a key that no input names, by listing the templates that could print it.
     fn guess(mut self, asked: &str, hint: String) -> Result<Vec<ExplainedItem>, KeyNotFound> {
         let key = self.full_key(ItemKind::Label, asked);
         self.item(ItemKind::Label, &key).reason = format!("only a template could give it{hint}");
@@ -134,7 +136,7 @@ impl<'a> Explanation<'a> {
         Ok(self.items.into_values().collect())
     }
 
-    /// Adds, to each label that nobody gives, the templates that might have.
+    /// For each label that no input gives, adds a claim for each template that could print its key.
     fn ask_templates(&mut self) {
         for ((kind, key), item) in &mut self.items {
             if *kind != ItemKind::Label || item.wanted.is_some() {
@@ -158,7 +160,7 @@ impl<'a> Explanation<'a> {
         }
     }
 
-    /// Gives the last claim to each item the verdict that `desired` has on it.
+    /// Marks the last competing claim to each item as applied or dropped, according to `desired`.
     fn settle(&mut self, policy: &Policy) {
         let desired = &self.desired;
         let refusals: BTreeMap<_, _> = (desired.dropped.iter())
@@ -181,7 +183,8 @@ impl<'a> Explanation<'a> {
             last.reason = match refusals.get(&(*kind, key.as_str())) {
                 _ if policy.disabled.contains(kind) => kind.why_disabled().into(),
                 Some(cause) if !matches!(cause, DropCause::TooMuch { .. }) => cause.to_string(),
-                // Of a share that is dropped whole, only one item is listed.
+                // When an input is dropped for its size, `desired.dropped` lists only one of its
+                // items.
                 _ => "with the rest from the same source, it is too much for one Node".into(),
             };
         }

@@ -1,7 +1,8 @@
 //! A hold keeps some keys of one Node as they are, for a reason.
 //!
-//! An input that is unknown or broken holds the keys that it could have given, and no others. Which
-//! those are is told from their shape. Where it is known who gave a key, that is the better evidence.
+//! An input that is unknown or broken holds the keys that it could have given, and no others. Those
+//! keys are identified by patterns. If the master has seen which input gave a key, that evidence
+//! takes precedence over the patterns.
 
 mod reason;
 #[cfg(test)]
@@ -18,26 +19,29 @@ use super::{
 use crate::features::{key_pattern::KeyPattern, names::FEATURE_NAMESPACE};
 use crate::text;
 
+/// Keeps the keys in `scope` as they are on the Node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Hold {
     pub scope: HoldScope,
     pub reason: HoldReason,
 }
 
+/// Which changes a hold prevents.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum HoldScope {
     /// Nothing on the Node changes.
     Node,
     /// Nothing is removed from the Node.
     Removals,
-    /// What `input` could have given is not removed, and keeps its value unless that comes from an
-    /// input of `rank` or above, which would have won anyway. What the Node lacks is still added.
+    /// The keys that `input` could have given are not removed. They also keep their values, unless
+    /// the new value comes from an input of `rank` or above, which would have overridden `input`
+    /// anyway. Keys that the Node lacks are still added.
     Output {
         input: Input,
         keys: Vec<(ItemKind, KeyPattern)>,
         rank: Rank,
     },
-    /// This key stays as it is, even if that is absent.
+    /// This key is not added, changed or removed.
     Key(ItemKind, String),
 }
 
@@ -65,13 +69,14 @@ impl ItemChange {
 }
 
 impl HoldScope {
-    /// For an input of whose keys nothing can be told.
+    /// The scope for an input that could have given any key.
     pub fn any_output(input: Input, rank: Rank) -> Self {
         let keys = ItemKind::ALL.map(|kind| (kind, KeyPattern::any())).into();
         Self::Output { input, keys, rank }
     }
 
-    /// For the labels that a worker makes of `set`. The worker's inputs have the ranks in `worker`.
+    /// The scope for the labels that a worker derives from `set`. `worker` is the range of ranks
+    /// that the worker's inputs have.
     pub fn labels_of_set(set: &str, worker: std::ops::Range<Rank>) -> Self {
         let source = set.split('.').next().unwrap_or_default();
         let built_in = |patterns| (Input::Source(source.into()), patterns, worker.start);
@@ -93,7 +98,7 @@ impl HoldScope {
             "nvidia" => built_in(vec!["nvidia.com/*".into()]),
             "cpu" | "fake" | "kernel" | "memory" | "network" | "pci" | "storage" | "system"
             | "usb" => built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")]),
-            // A newer worker's.
+            // This is a source of a newer worker, so its labels could be anything.
             _ => built_in(vec!["*".into()]),
         };
         let label = |pattern: String| (ItemKind::Label, KeyPattern::new(pattern));
@@ -101,7 +106,8 @@ impl HoldScope {
         Self::Output { input, keys, rank }
     }
 
-    /// Whether `change` must wait. `asked` is who gives each key now, and `seen` who gave it before.
+    /// Whether this scope holds `change`. `asked` has the inputs that give each key now, and `seen`
+    /// has those that gave it in earlier updates.
     pub fn covers(&self, change: &ItemChange, asked: &Provenance, seen: &Provenance) -> bool {
         let (input, keys, rank) = match self {
             Self::Node => return true,
@@ -127,17 +133,18 @@ impl HoldScope {
         }
         let winner = asked.of(change.id()).next_back();
         let could_win = winner.is_none_or(|(of, winner)| of < rank && !input.includes(winner));
-        // A file could override any label, but one that another input accounts for is not its own.
+        // A worker's file or rule could override any label. That alone is no reason to hold a value
+        // which another input accounts for.
         could_win && (is_named || was_given || (is_unaccounted && !input.is_in_worker()))
     }
 
-    /// Whether `key` has the shape of one that an input under this hold could give.
+    /// Whether `key` matches the pattern of a key that the held input could give.
     pub fn might_give(&self, kind: ItemKind, key: &str) -> bool {
         matches!(self, Self::Output { keys, .. }
             if keys.iter().any(|(of, pattern)| *of == kind && pattern.matches(key)))
     }
 
-    /// The keys, a line each, as an admin reads them.
+    /// Describes the held keys for an admin, one in each line.
     pub fn describe(&self) -> Vec<String> {
         let item =
             |kind: ItemKind, key: &str| format!("{} {}", kind.name(), text::showable(key, 320));
@@ -152,10 +159,11 @@ impl HoldScope {
     }
 }
 
-/// Who is known to have given the keys of a Node, after it has been compared with `desired`.
+/// Updates `seen`, the record of which inputs gave the Node's keys, after a comparison with
+/// `desired`.
 ///
-/// `due` and `held` are all the differences. A key that is yet to be changed or removed keeps its
-/// record, and so does all that an input under a hold has given.
+/// `due` and `held` together are all the differences. The old record is kept for a key that has yet
+/// to be changed or removed, and for every key of an input that is under a hold.
 pub fn remember(
     seen: &Provenance,
     desired: &Desired,

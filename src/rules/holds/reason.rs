@@ -1,37 +1,34 @@
-//! Why a hold is there.
+//! The reasons for holds, and their wording.
 
 use std::fmt;
 
 use crate::{rules::RuleError, text};
 
-/// All text in it is escaped.
+/// Why a hold exists. All text in it is already escaped.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum HoldReason {
-    /// The node has had a worker, and the master holds no report.
+    /// The node has had a worker, but the master has no report from it.
     Silent,
     /// The worker could not read a set, and has no earlier value of it.
-    UnknownSet {
-        set: String,
-        cause: String,
-    },
+    UnknownSet { set: String, cause: String },
     /// The rule reads something that is unknown, or that a broken rule might have given.
     SkippedRule(RuleError),
+    /// The rule has an error, or gives an invalid item.
     BrokenRule(RuleError),
+    /// A NodeFeature gives an invalid item.
     InvalidNodeFeature(String),
-    /// One of the worker's own rules or files is skipped, or has a mistake.
+    /// One of the worker's own rules or files is skipped, or has an error.
     Worker(String),
-    /// Objects that cannot be decoded or listed, or that went with their CRD.
+    /// Rules or NodeFeatures cannot be decoded or listed, or were deleted along with their CRD.
     UnknownObjects(String),
     /// Someone else has set the key, and `restrictions.allowOverwrite` is false.
     Foreign,
-    /// The Node lists the key as nodemark's, but this is why the master could not have written it.
+    /// The Node lists the key as nodemark's, but the master could not have written it, for this
+    /// reason.
     NotPermitted(String),
     /// Too many nodes have had this change. `key` is what `admin approve` takes.
-    Brake {
-        key: String,
-        eviction: Eviction,
-    },
-    /// The key has been written too often, because this rival keeps changing it.
+    Brake { key: String, eviction: Eviction },
+    /// The key has been written too often, because the named writer keeps changing it.
     Rival(String),
     /// The key has been written too often, because its input keeps changing.
     Flapping,
@@ -45,7 +42,7 @@ pub enum Eviction {
     /// The GPU Operator places the driver's pod by this label.
     GpuOperator,
     NoExecuteTaint,
-    /// Any label may be selected on.
+    /// DaemonSets cannot be listed, so one of them may select on any label.
     DaemonSetsUnknown,
     /// With `maxRemovals` set, every removal counts.
     MaxRemovals,
@@ -67,7 +64,7 @@ impl HoldReason {
         "contested",
     ];
 
-    /// For metrics and JSON.
+    /// The reason's name in metrics and JSON.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Silent => "silent",
@@ -84,8 +81,8 @@ impl HoldReason {
         }
     }
 
-    /// Whether the node may lack keys that will come once an input can be read. A mistake is not
-    /// waited for, since one would then keep every new node out of service.
+    /// Whether the node may lack keys that it will get once an input becomes readable. Errors in
+    /// rules do not count, or one broken rule would keep every new node out of service.
     pub fn awaits_input(&self) -> bool {
         matches!(
             self,
@@ -103,7 +100,7 @@ impl HoldReason {
         matches!(self, Self::Brake { .. } | Self::Rival(_) | Self::Flapping)
     }
 
-    /// The same without what differs from node to node, for summing up.
+    /// The reason without the details that differ from node to node, so that holds can be grouped.
     #[must_use]
     pub fn general(&self) -> Self {
         match self {

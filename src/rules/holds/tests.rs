@@ -124,7 +124,8 @@ impl Cluster {
         assert_eq!(found.join(" "), items, "{rules}");
     }
 
-    /// A new master remembers no giver. It does read the rules' history from the stored state.
+    /// Simulates a restart. A new master has no provenance, but reads the rules' history from its
+    /// stored state.
     fn restarted(mut self) -> Self {
         self.seen = Provenance::default();
         self

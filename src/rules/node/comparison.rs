@@ -1,5 +1,5 @@
-//! Compares a Node with what it should be, and sorts the differences into those that are due and
-//! those that a hold keeps back.
+//! Compares a Node with its desired state, and divides the differences into changes that are due
+//! and changes that are held.
 
 use super::{NodeView, ReportSource, Target, Tracking, diff::reconcile};
 use crate::rules::{
@@ -9,22 +9,24 @@ use crate::rules::{
     provenance::Provenance,
 };
 
-/// What decides, beside the desired state's own holds, whether a change may be made.
+/// What else decides whether a change may be made, besides the holds of the desired state.
 #[derive(Clone, Copy)]
 pub struct WriteConstraints<'a> {
     pub policy: &'a Policy,
     /// Whether a value that someone else has set may be replaced.
     pub overwrite: bool,
-    /// Who has been seen to give the Node's keys.
+    /// Which inputs this master has seen give the Node's keys in earlier updates.
     pub seen: &'a Provenance,
 }
 
+/// The differences between a Node and its desired state.
 #[derive(Clone, Debug, Default)]
 pub struct Comparison {
-    /// For [`super::diff`]. The one list of holds is `target.desired.holds`.
+    /// The input for [`super::diff`]. All holds are in `target.desired.holds`.
     pub target: Target,
+    /// The changes that may be written now.
     pub due: Vec<ItemChange>,
-    /// Each with the place of its hold in the list.
+    /// The changes that are held, each with the index of its hold in [`Self::holds`].
     held: Vec<(ItemChange, usize)>,
 }
 
@@ -55,7 +57,7 @@ impl Comparison {
         comparison
     }
 
-    /// For a node of which too little is known to change anything.
+    /// The comparison for a silent node, on which nothing may change.
     pub fn silent() -> Self {
         let mut comparison = Self::default();
         comparison.target.desired.holds.push(Hold {
@@ -103,10 +105,11 @@ impl Comparison {
         }
     }
 
-    /// Makes the removal of the startup taint `key` due. It joins the next patch only if `is_next`.
+    /// Makes the removal of the startup taint `key` due. It is added to the next patch only if
+    /// `is_next`.
     pub fn lift(&mut self, node: &NodeView, key: &str, is_next: bool) {
         let wanted = &self.target.desired.taints;
-        // One that a rule asks for would only come back.
+        // A taint that a rule asks for is not removed, because the next update would add it again.
         let is_wanted = |identity: &String| wanted.iter().any(|it| it.identity() == *identity);
         for taint in node.taints.iter().filter(|taint| taint.key == key) {
             let identity = taint.identity();
@@ -123,7 +126,7 @@ impl Comparison {
         }
     }
 
-    /// Who is known to have given the Node's keys from now on.
+    /// Returns `seen`, updated with the result of this comparison.
     pub fn remember(&self, seen: &Provenance) -> Provenance {
         let held: Vec<_> = self.held.iter().map(|(change, _)| change).collect();
         holds::remember(seen, &self.target.desired, &self.due, &held)
@@ -147,7 +150,7 @@ fn changes(node: &NodeView, target: &Target, tracking: &Tracking) -> Vec<ItemCha
     ItemKind::ALL.into_iter().flat_map(of_kind).collect()
 }
 
-/// Why a change is not nodemark's to make.
+/// Why nodemark must not make `change`, if there is a reason.
 fn objection(
     change: &ItemChange,
     asked: &Provenance,
@@ -157,8 +160,9 @@ fn objection(
         let is_foreign = change.before.is_some() && !change.is_owned;
         return (is_foreign && !limits.overwrite).then_some(HoldReason::Foreign);
     }
-    // Anyone who may edit the Node can list any key as ours. So one that the filters refuse goes only
-    // if it was seen to pass them, or if it is the admin's config that drops what an input asks for.
+    // Anyone who can edit the Node can list any key as ours. So a key that the filters refuse is
+    // removed only if this master has seen it published, or if an input still asks for it and only
+    // the admin's config excludes it.
     let refusal = limits.policy.permits(change.kind, &change.key).err()?;
     let is_in = |provenance: &Provenance| provenance.of(change.id()).next().is_some();
     let is_by_config = matches!(

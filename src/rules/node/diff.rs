@@ -1,4 +1,4 @@
-//! The one patch that takes a Node towards what it should be.
+//! Computes the next patch that brings a Node closer to its target.
 
 use std::{
     borrow::Cow,
@@ -23,31 +23,34 @@ use crate::{
     },
 };
 
-/// What a Node should be.
+/// The state that a Node should be patched to.
 #[derive(Clone, Debug, Default)]
 pub struct Target {
     pub desired: Desired,
     pub report_source: ReportSource,
     /// The keys that holds keep as they are.
     pub held: Owned,
-    /// The startup taints that are to go. They are the only foreign items that ever do.
+    /// The startup taints to remove. They are the only items that nodemark removes without owning
+    /// them.
     pub lifted: Vec<String>,
 }
 
-/// Whose report a target rests on.
+/// Which worker's report a target is based on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReportSource {
-    /// Only NodeFeatures and rules count.
+    /// There is no report, so only NodeFeatures and rules count.
     #[default]
     Nobody,
+    /// The NodeFeature of NFD's worker.
     NfdWorker,
+    /// Our worker.
     Worker,
-    /// Our worker, while an NFD worker's NodeFeature that says otherwise is still there.
+    /// Our worker, while an outdated NodeFeature of NFD's worker still exists.
     WorkerOverNfd,
 }
 
-/// `nodes` silently drops changes to capacity, and `nodes/status` to taints. Labels go to `nodes`,
-/// where admission policies look.
+/// Where a patch is sent. `nodes` silently ignores changes to capacity, and `nodes/status` ignores
+/// changes to taints. Labels go to `nodes`, because that is what admission policies check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endpoint {
     Node,
@@ -60,23 +63,24 @@ pub enum Endpoint {
 pub struct Patch {
     pub endpoint: Endpoint,
     pub body: Value,
-    /// What it changes. If that is no item, it is the annotations that record what is owned.
+    /// The items that it changes or, if `is_bookkeeping`, the annotations that it changes.
     pub changes: Vec<ItemChange>,
+    /// The patch changes only the tracking annotations and markers.
     pub is_bookkeeping: bool,
 }
 
 /// Keys to set, and keys to remove (`None`).
 type Changes = BTreeMap<String, Option<String>>;
 
-/// The next patch, if `node` needs one. When both endpoints need one, the second is found by asking
-/// again with the Node that the first returns. Each leaves the Node's ownership records true.
+/// The next patch, if `node` needs one. If both endpoints need a patch, call this again with the
+/// Node that the first one returns. The tracking annotations are correct after each patch.
 pub fn diff(node: &NodeView, target: &Target, tracking: &Tracking) -> Option<Patch> {
     [Endpoint::Node, Endpoint::Status]
         .into_iter()
         .find_map(|endpoint| patch(endpoint, node, target, tracking))
 }
 
-/// As [`diff`], towards a Node that has nothing of ours, bookkeeping included.
+/// Like [`diff`], but removes everything that nodemark owns, and then the tracking annotations.
 pub fn prune(node: &NodeView, tracking: &Tracking) -> Option<Patch> {
     let owned = ItemKind::ALL.into_iter().flat_map(|kind| {
         let keys = tracking.listed(node, kind).keys().into_iter();
@@ -104,8 +108,8 @@ pub fn prune(node: &NodeView, tracking: &Tracking) -> Option<Patch> {
     })
 }
 
-/// Whether any config could have let the master write this key. `extraLabelNs` can allow every label
-/// namespace, but that of `NodeRestriction` is how admins mark a node that they do not trust.
+/// Whether the master could have written this key under some config. `extraLabelNs` can allow any
+/// label namespace, but `NodeRestriction`'s is excluded: admins use it to mark untrusted nodes.
 pub fn is_prunable(kind: ItemKind, key: &str) -> bool {
     let namespace = names::split(key).0.unwrap_or_default();
     match kind {
@@ -166,7 +170,8 @@ fn patch(
                 .get(name)
                 .map_or(node.annotations.contains_key(name), Option::is_some)
         });
-    // A marker is worth a write of its own only where a restarted master would misread the Node.
+    // A marker gets a write of its own only if a restarted master would misread the Node without
+    // it. Removing `taken_over` can wait for the next real change.
     mark(
         &mut annotations,
         node,
@@ -203,7 +208,7 @@ fn patch(
     })
 }
 
-/// The changes to one kind, and its tracking annotation after them.
+/// Returns the changes to items of one kind, and the new value of that kind's tracking annotation.
 pub(super) fn reconcile(
     kind: ItemKind,
     node: &NodeView,
@@ -234,7 +239,7 @@ pub(super) fn reconcile(
         let ours = is_listed || claimable.contains(key);
         match tracking::value_near(node, kind, key, &mut next) {
             Some(present) if same(kind, present, value) || is_held(key) => {
-                // What someone else has set stays theirs, even where we would have set the same.
+                // A key that someone else has set stays theirs, even if we want the same value.
                 owned.extend(ours.then_some((key, present)));
             }
             None if is_held(key) => {}
@@ -264,7 +269,8 @@ pub(super) fn reconcile(
         }
     }
 
-    // NFD lists a taint twice if two rules set it, and holds change the order. Neither is news.
+    // NFD lists a taint twice if two rules set it, and holds change the order of the list. Neither
+    // is worth a write, so a list with the same keys is kept as it is.
     let unchanged = changes.is_empty()
         && owned.len() == listed.len()
         && owned.iter().all(|(key, _)| listed.contains(key));
@@ -275,7 +281,7 @@ pub(super) fn reconcile(
     (changes, list)
 }
 
-/// No key comes twice.
+/// The desired keys and values of one kind. The keys are unique.
 fn wanted(kind: ItemKind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)> {
     let texts = match kind {
         ItemKind::Label => &desired.labels,
@@ -299,11 +305,12 @@ fn wanted(kind: ItemKind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)
         .collect()
 }
 
+/// Whether two values are equal. Resources are compared by amount, so `1Gi` equals `1024Mi`.
 pub fn same(kind: ItemKind, present: &str, wanted: &str) -> bool {
     present == wanted || kind == ItemKind::Resource && present.parse::<Quantity>() == wanted.parse()
 }
 
-/// The Node's taints after `changes`. Those of others stay as they are.
+/// The Node's taints after `changes`. Taints that others own are kept.
 fn taints<'a>(node: &'a NodeView, desired: &'a Desired, changes: &Changes) -> Vec<&'a Taint> {
     let kept = node
         .taints

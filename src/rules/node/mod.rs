@@ -1,4 +1,4 @@
-//! A Node as nodemark sees it, what of it is ours, and the patch that puts it right.
+//! A cached Node, the record of what nodemark owns on it, and the patch that brings it up to date.
 
 mod comparison;
 mod diff;

@@ -1,5 +1,5 @@
-//! A Node's labels, annotations or capacity. Thousands of Nodes have nearly the same ones, so each
-//! pair is held once for all of them.
+//! A compact map for a Node's labels, annotations or capacity. Thousands of Nodes have nearly the
+//! same entries, so each key-value pair is interned and stored once.
 
 use std::{
     borrow::Cow,
@@ -18,12 +18,12 @@ use crate::features::Attributes;
 
 type Pair = Arc<(String, String)>;
 
-/// What a pair takes beside its text.
+/// Roughly the memory that a pair takes in addition to its text.
 const OVERHEAD_BYTES: usize = 100;
 
 static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
 
-/// Reads as a map does. In key order.
+/// An immutable map of interned pairs, sorted by key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SharedMap(Box<[Pair]>);
 
@@ -32,7 +32,8 @@ impl SharedMap {
         self.get_near(key, &mut 0)
     }
 
-    /// Looks at `next` first and then moves it on, so that keys that come in order need no search.
+    /// Like [`Self::get`], but tries the index `next` first and then advances it. Looking up keys
+    /// in sorted order therefore needs no search.
     pub fn get_near(&self, key: &str, next: &mut usize) -> Option<&String> {
         let place = match self.0.get(*next) {
             Some(pair) if pair.0 == key => *next,
@@ -63,7 +64,8 @@ impl From<Attributes> for SharedMap {
     }
 }
 
-/// Each write and each heartbeat brings a whole Node, so a pair that is known is never copied.
+/// Every write and every kubelet heartbeat delivers a whole Node, so this allocates only for pairs
+/// that are not interned yet.
 impl<'de> Deserialize<'de> for SharedMap {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Reader)
@@ -87,7 +89,7 @@ impl<'de> Visitor<'de> for Reader {
         while let Some((Text(key), Text(value))) = map.next_entry()? {
             pairs.push(POOL.lock().share(&key, &value));
         }
-        // The API server writes keys in order, and each once.
+        // The API server sends keys sorted and without duplicates, so this is rarely needed.
         if !pairs.is_sorted_by(|a, b| a.0 < b.0) {
             let map: Attributes = pairs.iter().map(|pair| (**pair).clone()).collect();
             return Ok(map.into());
@@ -96,12 +98,16 @@ impl<'de> Visitor<'de> for Reader {
     }
 }
 
-/// Pairs that nobody holds are swept out before they take more room than those that were held.
+/// The set of interned pairs. Unused pairs are swept out whenever the bytes added since the last
+/// sweep exceed the bytes that survived it.
+///
+/// It holds `Arc`s because a `Weak` cannot be hashed by its contents, and because the pairs that a
+/// caller filters out of every Node would otherwise be allocated again on each heartbeat.
 #[derive(Default)]
 struct Pool {
     pairs: HashSet<Pair>,
     bytes_until_sweep: usize,
-    /// The pair that is being looked up, in room that is used again.
+    /// A reusable buffer for the pair that is being looked up, so that a lookup does not allocate.
     sought: (String, String),
 }
 
@@ -116,6 +122,7 @@ impl Pool {
         self.pairs.insert(pair.clone());
         let left = self.bytes_until_sweep.checked_sub(bytes(&pair));
         self.bytes_until_sweep = left.unwrap_or_else(|| {
+            // The set's own reference is the only one left to an unused pair.
             self.pairs.retain(|pair| Arc::strong_count(pair) > 1);
             self.pairs.iter().map(bytes).sum()
         });

@@ -1,5 +1,5 @@
-//! The annotations that record what of a Node is ours. They are NFD's, in NFD's format, so that
-//! either program can take over from the other.
+//! The annotations that record which items on a Node are ours. They have NFD's names and format, so
+//! that either program can take over from the other.
 
 use std::{borrow::Cow, collections::BTreeSet};
 
@@ -12,13 +12,13 @@ use crate::{
 const NFD_NAMESPACE: &str = "nfd.node.kubernetes.io";
 /// NFD lists its taints here whatever its instance.
 const NFD_TAINTS: &str = "nfd.node.kubernetes.io/taints";
-/// The value of both markers. Any other value reads the same.
+/// The value that both marker annotations are written with. Only their presence matters.
 pub(super) const MARKED: &str = "true";
 
-/// Keys by kind. A taint's key is `key:Effect`, which is its identity.
+/// A set of item keys, each with its kind. A taint's key is `key:Effect`.
 pub type Owned = BTreeSet<(ItemKind, String)>;
 
-/// `key=value:Effect`, or `key:Effect`.
+/// Formats a taint as `key=value:Effect`, or as `key:Effect` if it has no value.
 pub fn format_taint(identity: &str, value: &str) -> String {
     if value.is_empty() {
         identity.into()
@@ -27,12 +27,12 @@ pub fn format_taint(identity: &str, value: &str) -> String {
     }
 }
 
-/// Who, by the Node's own account, has spoken for it.
+/// Which workers have reported for a Node, according to its annotations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WorkerHistory {
-    /// Some worker, ours or NFD's.
+    /// The node has had a worker, ours or NFD's.
     pub had_worker: bool,
-    /// Ours, after NFD's.
+    /// Our worker has replaced NFD's.
     pub taken_over: bool,
 }
 
@@ -42,15 +42,16 @@ pub struct Tracking {
     /// In the order of [`ItemKind`].
     names: [String; 4],
     namespace: String,
-    /// Marks a Node whose tracking annotations do not mean that it has had a worker.
+    /// The marker for a Node that has tracking annotations although it has never had a worker.
     pub(super) workerless: String,
-    /// Marks a Node whose NFD worker's NodeFeature is out of date: our worker has taken over.
+    /// The marker for a Node on which our worker has taken over, so that the NodeFeature of NFD's
+    /// worker is outdated.
     pub(super) taken_over: String,
 }
 
 impl Tracking {
-    /// `instance` keeps several installations on one cluster apart. They share no annotation, or
-    /// each would undo the other's writes without end.
+    /// `instance` separates several installations in one cluster. They must share no annotation, or
+    /// each would keep undoing the other's writes.
     pub fn new(instance: Option<&str>) -> Self {
         let prefix = instance.map(|name| format!("{name}.")).unwrap_or_default();
         let namespace = format!("{prefix}{NFD_NAMESPACE}");
@@ -114,8 +115,8 @@ impl Tracking {
             .collect()
     }
 
-    /// See [`NodeView::disowned`]. Our own writes remove an item and its entry together, so they
-    /// leave nothing here.
+    /// Computes [`NodeView::disowned`] for `after`. Our own writes remove an item and its tracking
+    /// entry together, so they add nothing to the result.
     pub fn disowned(&self, before: &NodeView, after: &NodeView) -> Owned {
         let mut disowned = Owned::new();
         if before.uid != after.uid {
@@ -143,8 +144,8 @@ impl Tracking {
     }
 }
 
-/// The keys that may have been ours. Each is ours again if it is wanted, and is never removed
-/// before that.
+/// The keys that are not listed as ours, but may have been. Such a key is listed again if it is
+/// still desired, and is never removed before that.
 pub(super) fn claimable(node: &NodeView, kind: ItemKind) -> BTreeSet<String> {
     let disowned = node.disowned.iter().filter(|(of, _)| *of == kind);
     let mut keys: BTreeSet<_> = disowned.map(|(_, key)| key.clone()).collect();
@@ -159,7 +160,7 @@ pub(super) fn value<'a>(node: &'a NodeView, kind: ItemKind, key: &str) -> Option
     value_near(node, kind, key, &mut 0)
 }
 
-/// As [`value`], for many keys in order. `next` starts at 0.
+/// Like [`Self::value`], but faster for many keys in sorted order. `next` must start at 0.
 pub(super) fn value_near<'a>(
     node: &'a NodeView,
     kind: ItemKind,
@@ -179,10 +180,11 @@ pub(super) fn value_near<'a>(
     value.map(String::as_str)
 }
 
-/// The keys in one tracking annotation. Every update reads them all, so they are not copied.
+/// The keys in one tracking annotation, sorted. They borrow from the Node, because every update
+/// parses them all.
 pub(super) struct TrackedKeys<'a>(Vec<Entry<'a>>);
 
-/// Whether a key is in the feature namespace, and then its name; otherwise all of it.
+/// `(true, name)` for a key in the feature namespace, and `(false, key)` for any other.
 type Entry<'a> = (bool, Cow<'a, str>);
 
 impl<'a> TrackedKeys<'a> {
@@ -243,7 +245,8 @@ pub(super) fn format_list<'a>(kind: ItemKind, items: &[(&'a str, &str)]) -> Opti
         (ItemKind::Taint, _) => Cow::from(format_taint(key, value)),
         (_, (Some(FEATURE_NAMESPACE), name)) => name.into(),
         (_, (Some(_), _)) => key.into(),
-        // Written bare, it would read back as a key in the feature namespace. NFD skips this form.
+        // Without the slash, this would be parsed as a key in the feature namespace. NFD ignores
+        // entries of this form.
         (_, (None, name)) => format!("/{name}").into(),
     };
     let mut entries: Vec<_> = items.iter().map(written).collect();

@@ -1,5 +1,5 @@
-//! The few fields of a Node that we use. A whole one, with its images and `managedFields`, is
-//! several times the size.
+//! The few fields of a Node that we use. A whole Node, with its images and `managedFields`, is
+//! several times as large.
 
 use jiff::Timestamp;
 
@@ -9,23 +9,25 @@ use super::{
 };
 use crate::{api::nfd::Taint, rules::filter::ItemKind};
 
+/// The cached part of a Node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeView {
     pub uid: String,
+    /// Its `resourceVersion`.
     pub version: String,
     pub created: Option<Timestamp>,
-    /// As the kubelet last reported it.
+    /// The boot ID that the kubelet last reported.
     pub boot_id: Option<String>,
     pub labels: SharedMap,
     pub annotations: SharedMap,
     pub taints: Vec<Taint>,
     pub capacity: SharedMap,
-    /// Of extended resources only.
+    /// The allocatable amounts of extended resources only.
     pub allocatable: SharedMap,
-    /// When NFD's master last set a field that is still its own.
+    /// When NFD's master last wrote a field that it still manages, according to `managedFields`.
     pub nfd_wrote: Option<Timestamp>,
-    /// What was ours until someone edited it out of a tracking annotation. It is tracked again if
-    /// it is still wanted, and never removed.
+    /// Items that were ours until someone edited them out of a tracking annotation. They are
+    /// tracked again if they are still desired, and are not removed otherwise.
     pub disowned: Owned,
 }
 
@@ -34,7 +36,7 @@ impl NodeView {
         tracking::value(self, kind, key)
     }
 
-    /// The keys of all that it has of one kind, whoever set it.
+    /// The keys of all items of one kind on the Node, whoever set them.
     pub fn keys(&self, kind: ItemKind) -> Vec<String> {
         match kind {
             ItemKind::Label => self.labels.keys().cloned().collect(),
@@ -44,14 +46,15 @@ impl NodeView {
         }
     }
 
-    /// Whether this is an earlier state of the same Node. The versions of one kind of object are
-    /// integers that grow; of any that are not, neither is known to be older.
+    /// Whether this is an earlier state of the same Node. Resource versions of one kind of object
+    /// are increasing integers. If either is not an integer, the order is unknown and this returns
+    /// false.
     pub fn is_older_than(&self, other: &Self) -> bool {
         let versions = (self.version.parse::<u128>(), other.version.parse::<u128>());
         self.uid == other.uid && matches!(versions, (Ok(ours), Ok(theirs)) if ours < theirs)
     }
 
-    /// Whether the two differ in more than the version, as they do not after a kubelet's heartbeat.
+    /// Whether the two differ in more than the version. A kubelet's heartbeat changes only that.
     pub fn differs_from(&self, other: &Self) -> bool {
         self.uid != other.uid
             || self.boot_id != other.boot_id

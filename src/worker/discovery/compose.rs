@@ -1,4 +1,4 @@
-//! Makes one report of what all sources found. Pure.
+//! Combines the findings of all sources into one report. Does no I/O.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -25,14 +25,15 @@ use crate::{
     worker::config::{WorkerConfig, mistakes},
 };
 
-/// A set that exists only to be unknown, which tells the master that labels may be missing.
+/// A set that is reported only as unknown, when custom rules could not run. It makes the master
+/// hold the labels that they might have given.
 pub const RULES_SET: &str = "custom.rules";
 /// The longest warning, in bytes.
 const MAX_WARNING_BYTES: usize = 1024;
 
 static BUILT_IN_RULES: LazyLock<CustomRules> = LazyLock::new(CustomRules::built_in);
 
-/// The report. `may_run_rules` is an error if custom rules are to be left out, and says why.
+/// Builds the report. If `may_run_rules` is an error, custom rules are skipped for that reason.
 pub fn compose(
     sources: &[FeatureSource],
     findings: &[Findings],
@@ -98,7 +99,7 @@ pub fn compose(
     };
 
     let published = features.iter().filter_map(|(name, reading)| match reading {
-        // Labels may be missing because of it, and the master must know to hold them.
+        // An unknown set is always reported, so that the master holds the labels that depend on it.
         SetState::Unknown(reason) => Some((name.into(), SetState::Unknown(tidy(reason)))),
         _ => (is_from_device(name) || config.core.publishes(name))
             .then(|| (name.into(), reading.clone())),
@@ -110,9 +111,9 @@ pub fn compose(
     }
 }
 
-/// The largest files, as many as must be left out for the keys of the rest to fit in a Node's
-/// annotation. The master checks the total too, but cannot tell which file is at fault in a report
-/// that large.
+/// The names of the files to leave out, largest first, so that the keys of the rest fit in a Node's
+/// tracking annotation. The master checks the total too, but a report that large has no origins, so
+/// it could not tell which file is at fault.
 fn too_large<'a>(files: &[&'a LabelFile]) -> BTreeSet<&'a str> {
     let bytes = |file: &LabelFile| -> usize {
         (file
@@ -138,7 +139,7 @@ fn too_large<'a>(files: &[&'a LabelFile]) -> BTreeSet<&'a str> {
         .collect()
 }
 
-/// Each warning once, safe to show, and within the limits.
+/// Removes duplicate warnings, escapes the rest, and limits their number and length.
 pub fn tidy_all(warnings: &[String]) -> Vec<String> {
     let mut seen = HashSet::new();
     let mut distinct = warnings.iter().filter(|&warning| seen.insert(warning));

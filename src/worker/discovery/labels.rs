@@ -1,4 +1,4 @@
-//! Gathers the labels that a worker asks for, and notes where each is from. Later ones win.
+//! Collects the labels that a worker asks for, and records where each is from.
 
 use std::sync::Arc;
 
@@ -12,9 +12,10 @@ use crate::{
     worker::config::check_label,
 };
 
-/// As the source of a hold, this stands for each of the worker's own rules.
+/// As the source of a hold, this is a wildcard for all of the worker's own rules.
 const ANY_RULE: &str = "worker rule ";
 
+/// Collects labels from sources, rules and files. A later label overrides an earlier one.
 pub struct LabelCollector<'a> {
     /// `core.labelWhiteList`.
     allowed: Option<&'a Pattern>,
@@ -33,7 +34,8 @@ impl<'a> LabelCollector<'a> {
         }
     }
 
-    /// With `left_out`, for that reason, they are only noted. Returns warnings.
+    /// Adds the labels of one source, and returns warnings about invalid ones. If `left_out` gives
+    /// a reason, the labels are not added, and are only recorded as dropped.
     pub fn add(
         &mut self,
         source: &str,
@@ -51,7 +53,8 @@ impl<'a> LabelCollector<'a> {
         warnings
     }
 
-    /// Of several rules that give one key, only the last counts as having asked. Returns warnings.
+    /// Adds the labels and holds of the worker's rules, and returns warnings about invalid labels.
+    /// If several rules give one key, only the last one's value is checked.
     pub fn add_from_rules(&mut self, mut outcome: CustomOutput) -> Vec<String> {
         let mut warnings = Vec::new();
         let mut dropped = Attributes::new();
@@ -77,6 +80,7 @@ impl<'a> LabelCollector<'a> {
         warnings
     }
 
+    /// Adds labels without checking them or applying `core.labelWhiteList`.
     pub fn add_unfiltered(&mut self, source: &str, labels: Attributes) {
         for (key, value) in labels {
             self.asked.insert(key.clone(), value.clone());
@@ -84,7 +88,7 @@ impl<'a> LabelCollector<'a> {
         }
     }
 
-    /// Has the master keep the labels of these patterns as the Node has them.
+    /// Asks the master to keep the labels that match `keys` as they are on the Node.
     pub fn hold(&mut self, source: &str, keys: Vec<String>, reason: String) {
         let source = source.into();
         self.holds.push(LabelHold {
@@ -104,7 +108,7 @@ impl<'a> LabelCollector<'a> {
         }
     }
 
-    /// Returns why it is dropped, if it is.
+    /// Adds one label if it passes the checks. Otherwise returns why it is dropped.
     fn take(&mut self, key: &str, value: &str, warnings: &mut Vec<String>) -> Option<String> {
         let name = names::split(key).1;
         if self.allowed.is_some_and(|allowed| !allowed.is_match(name)) {

@@ -14,7 +14,7 @@ use crate::gocompat::template::{
 };
 
 pub const FUNCTIONS: &[Function] = &[
-    // With written arguments these two are evaluated lazily, and never get here.
+    // These two short-circuit in `Run::function`, and get here only if their one argument is piped.
     Function("and or", 1..=MANY, |call| Ok(call.any(0).clone())),
     Function("not", 1..=1, |call| Ok(Value::Bool(!call.any(0).is_true()))),
     Function("eq", 2..=MANY, |call| equals_any(call).map(Value::Bool)),
@@ -114,7 +114,7 @@ fn index(value: &Value, key: &Value) -> Outcome<Value> {
     found.ok_or_else(|| format!("{at} is out of range"))
 }
 
-/// What a map gives for a key that it lacks: the zero value of what it holds.
+/// The value of a missing key: the zero value of the map's element type.
 fn missing(of: MapType) -> Value {
     match of {
         MapType::Dict => Value::Nil,
@@ -147,7 +147,7 @@ fn escape(call: &Call, escape: fn(&str) -> String) -> Outcome<Value> {
     call.string(escape(text.as_str()))
 }
 
-/// Go also escapes what does not print beyond ASCII.
+/// Like `gotmpl::js_escape`, but also escapes unprintable characters outside ASCII, as Go does.
 fn js_escape(text: &str) -> String {
     let escape = |character: char| {
         if character.is_ascii() || unicode::is_printable(character) {

@@ -1,5 +1,5 @@
-//! A function's arguments, read with Go's strictness: a string is no number, and the `int64` that
-//! `add` gives is not the `int` that `repeat` wants.
+//! A function's arguments, checked as strictly as Go checks them: a string is not a number, and the
+//! `int64` that `add` returns is not the `int` that `repeat` takes.
 
 use std::{rc::Rc, sync::Arc};
 
@@ -15,6 +15,7 @@ use crate::gocompat::template::{
     value::{Entries, IntType, List, Map, MapType, Value},
 };
 
+/// One call of a template function: its arguments, and the render's resources.
 pub struct Call<'a> {
     pub values: &'a [Value],
     /// The arguments as written. A literal number takes whichever type the function wants.
@@ -24,6 +25,7 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// The argument at index `at`, of any type. A missing one is nil.
     pub fn any(&self, at: usize) -> &Value {
         self.values.get(at).unwrap_or(&Value::Nil)
     }
@@ -77,7 +79,7 @@ impl Call<'_> {
         usize::try_from(self.int(at)?).map_err(|_| format!("argument {} is negative", at + 1))
     }
 
-    /// An `int` that is no limit if it is negative.
+    /// An `int` that sets a limit. A negative one means no limit.
     pub fn limit(&self, at: usize) -> Outcome<usize> {
         Ok(usize::try_from(self.int(at)?).unwrap_or(usize::MAX))
     }
@@ -101,7 +103,7 @@ impl Call<'_> {
         }
     }
 
-    /// A dict to change.
+    /// A dict that the function will mutate.
     pub fn dict(&self, at: usize) -> Outcome<Rc<Map>> {
         match self.any(at) {
             Value::Map(map) if map.of == MapType::Dict => Ok(Rc::clone(map)),
@@ -109,7 +111,7 @@ impl Call<'_> {
         }
     }
 
-    /// A dict to read, for which nil will do.
+    /// A dict that the function only reads. Nil counts as an empty dict.
     pub fn dict_or_nil(&self, at: usize) -> Outcome<Rc<Map>> {
         match self.any(at) {
             Value::Nil => Ok(heap::new_map(MapType::Dict, Entries::new())),
@@ -121,7 +123,7 @@ impl Call<'_> {
         self.heap.string(text)
     }
 
-    /// `value` as it prints.
+    /// Formats `value` as `%v` does.
     pub fn text_of(&self, value: &Value) -> Outcome<Arc<str>> {
         if let Value::String(text) = value {
             return self.heap.budget.read(text.len()).map(|()| Arc::clone(text));
@@ -132,7 +134,8 @@ impl Call<'_> {
         self.heap.text(text.as_str())
     }
 
-    /// Text that was printed from values, which costs far more for each byte than copying.
+    /// Makes a string value of formatted text, and charges for the formatting, which is much slower
+    /// than copying.
     pub fn printed(&self, text: &Text) -> Outcome<Value> {
         self.heap.budget.work(text.as_str().len() / 8)?;
         self.string(text.as_str())

@@ -20,7 +20,7 @@ enum Operator {
     Caret,
 }
 
-/// Each comes before those that it starts with.
+/// An operator comes before any other that is a prefix of it, so that the longest one matches.
 const OPERATORS: [(&str, Operator); 11] = [
     (">=", Operator::GreaterOrEqual),
     ("=>", Operator::GreaterOrEqual),
@@ -55,7 +55,8 @@ impl Constraint {
             .ok_or_else(|| format!("{text:?} is not a version constraint"))
     }
 
-    /// A prerelease passes only an alternative that names a prerelease.
+    /// Whether `version` satisfies the constraint. A prerelease can only satisfy an alternative
+    /// that mentions a prerelease.
     pub fn allows(&self, version: &Version) -> bool {
         self.0.iter().any(|terms| {
             let names_prerelease = terms.iter().any(|term| !term.bound.prerelease.is_empty());
@@ -65,8 +66,9 @@ impl Constraint {
     }
 }
 
-/// Terms stand apart by spaces or a comma, and `a - b` is `>=a, <=b`. Sprig garbles a range that
-/// follows `||` with no space, or another term with no comma, so those are refused.
+/// Parses one alternative. Terms are separated by spaces or a comma, and `a - b` means `>=a, <=b`.
+/// Sprig misreads a range that follows `||` with no space, or another term with no comma, so those
+/// are refused.
 fn terms(text: &str, mut allows_range: bool) -> Option<Vec<Term>> {
     let mut terms = Vec::new();
     let mut rest = text.trim_start_matches(SPACE);

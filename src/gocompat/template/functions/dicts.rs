@@ -1,4 +1,4 @@
-//! Dicts. A dict is shared, not copied: `set`, `unset` and `merge` change it for all who hold it.
+//! Dict functions. Dicts are references, so `set`, `unset` and `merge` affect every alias.
 
 use std::collections::BTreeSet;
 
@@ -116,8 +116,8 @@ fn merge_all(call: &Call, overwrites: bool) -> Outcome<Value> {
     Ok(Value::Map(target))
 }
 
-/// Maps under one key are merged in turn. Otherwise the source's value fills an empty place, and
-/// takes any if it `overwrites`.
+/// Merges `source` into `target`, recursing where both have a map under the same key. Any other
+/// value replaces the target's if that is empty, or if `overwrites` is set.
 fn merge(heap: &Heap, target: &Map, source: &Map, overwrites: bool, depth: usize) -> Outcome<()> {
     for (key, new) in heap.snapshot(source)? {
         heap.budget.read(key.len())?;

@@ -26,7 +26,7 @@ pub const FUNCTIONS: &[Function] = &[
 static LENIENT_BASE64: LazyLock<Encoding> = LazyLock::new(|| lenient(BASE64));
 static LENIENT_BASE32: LazyLock<Encoding> = LazyLock::new(|| lenient(BASE32));
 
-/// Go does not mind what the spare bits at the end are.
+/// Go ignores the unused bits in the last character, where `data_encoding` requires zeros.
 fn lenient(strict: Encoding) -> Encoding {
     let mut specification = strict.specification();
     specification.check_trailing_bits = false;

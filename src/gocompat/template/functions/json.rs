@@ -27,7 +27,8 @@ pub const FUNCTIONS: &[Function] = &[
         must_write(call, Style::Raw)
     }),
     Function("fromJson", 1..=1, |call| {
-        // What is JSON and still cannot be read is an error, since Go may read it.
+        // Invalid JSON gives nil, as in Sprig. Valid JSON that we cannot decode is an error,
+        // because Go might decode it.
         match serde_json::from_str::<IgnoredAny>(call.str(0)?) {
             Ok(_) => read(call),
             Err(_) => Ok(Value::Nil),
@@ -38,7 +39,7 @@ pub const FUNCTIONS: &[Function] = &[
 
 fn read(call: &Call) -> Outcome<Value> {
     let text = call.str(0)?;
-    // The parser's own tree has to be paid for before it is built.
+    // Charge for the parser's own tree before it is built.
     let tree = text.len() * size_of::<Json>() + text.matches('{').count() * MAP_BYTES;
     call.heap.budget.allocate(tree)?;
     let json = serde_json::from_str(text).map_err(|error| error.to_string())?;
@@ -76,7 +77,7 @@ fn must_write(call: &Call, style: Style) -> Outcome<Value> {
     write(call, style)?.ok_or_else(|| "JSON has no NaN or infinity".into())
 }
 
-/// Nothing, if the value holds a number that JSON cannot express.
+/// Returns `None` if the value contains a number that JSON cannot express.
 fn write(call: &Call, style: Style) -> Outcome<Option<Value>> {
     let mut writer = Writer {
         out: Text::default(),

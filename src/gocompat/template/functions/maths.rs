@@ -105,7 +105,8 @@ fn decimals(
     Ok(Value::Float(result.to_float()))
 }
 
-/// The largest of the arguments times `sign`. In Go infinity beats NaN, and NaN all else.
+/// Multiplies each argument by `sign`, and returns the largest. In Go, infinity wins over NaN, and
+/// NaN over everything else.
 fn largest(call: &Call, sign: f64) -> f64 {
     let numbers = call.values.iter().map(|value| sign * to_float(value));
     let rank = |number: f64| (number == f64::INFINITY, number.is_nan());
@@ -113,8 +114,8 @@ fn largest(call: &Call, sign: f64) -> f64 {
     largest.unwrap_or(0.0)
 }
 
-/// Up if the fraction reaches the threshold, and otherwise down. A negative number's fraction is
-/// negative, so Sprig rounds it down.
+/// Rounds up if the fraction reaches the threshold, and otherwise down. A negative number has a
+/// negative fraction, so Sprig rounds it down.
 fn round(call: &Call) -> Outcome<Value> {
     let threshold = call.each(2, Call::float)?.first().copied().unwrap_or(0.5);
     let places = call.int(1)?;
@@ -157,7 +158,8 @@ fn seq(call: &Call) -> Outcome<Value> {
     call.string(text.as_str().trim_start())
 }
 
-/// Seconds as in `1h0m5s`. Sprig reads only a string or an `int64`, and takes the rest for 0.
+/// Formats seconds as in `1h0m5s`. Sprig accepts only a string or an `int64`, and treats anything
+/// else as 0.
 fn duration(call: &Call) -> Outcome<Value> {
     let seconds = match call.any(0) {
         Value::String(text) => atoi(text),

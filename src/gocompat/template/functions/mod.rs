@@ -27,8 +27,8 @@ use super::{error::Outcome, value::Value};
 /// As the end of a function's argument count: any number.
 const MANY: usize = usize::MAX;
 
-/// Sprig's functions that nodemark lacks. A label must be a function of features alone, which
-/// rules out chance, the clock and the local time zone.
+/// Sprig's functions that nodemark lacks. A label must depend only on features, which rules out
+/// randomness, the clock and the local time zone.
 const LEFT_OUT: &str = "\
     ago date dateInZone dateModify date_in_zone date_modify durationRound htmlDate htmlDateInZone \
     mustDateModify mustToDate must_date_modify now toDate unixEpoch \
@@ -37,7 +37,7 @@ const LEFT_OUT: &str = "\
     genSelfSignedCert genSelfSignedCertWithKey genSignedCert genSignedCertWithKey htpasswd \
     urlJoin urlParse";
 
-/// A function's names, apart by spaces, how many arguments it takes, and what it does.
+/// A template function: its names (separated by spaces), how many arguments it takes, and its body.
 pub struct Function(
     &'static str,
     RangeInclusive<usize>,
@@ -90,7 +90,7 @@ pub fn find(name: &str) -> Option<&'static Function> {
     BY_NAME.get(name).copied()
 }
 
-/// A method takes its receiver as the first argument.
+/// Finds the method `name` of `receiver`. A method takes its receiver as the first argument.
 pub fn method(receiver: &Value, name: &str) -> Option<&'static Function> {
     let methods = match receiver {
         Value::Version(_) => semver::METHODS,

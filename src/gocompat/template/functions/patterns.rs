@@ -1,4 +1,5 @@
-//! Compiles the regular expressions that templates use, keeps them, and prices them.
+//! Compiles and caches the regular expressions that templates use, and charges their cost to the
+//! budget.
 
 use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
@@ -11,10 +12,11 @@ use crate::gocompat::{
     template::{error::Outcome, limits::Budget},
 };
 
-/// How many patterns are kept between renders, and within one.
+/// How many patterns are cached across renders, and within one render.
 const MAX_SHARED: usize = 64;
 const MAX_PER_RENDER: usize = 32;
-/// What compiling costs in steps: at least, for each byte of pattern, and for each state.
+/// The cost of compiling, in steps: a fixed part, a part for each byte, and a part for each NFA
+/// state.
 const COMPILE_STEPS: usize = 500;
 const COMPILE_STEPS_PER_BYTE: usize = 16;
 const COMPILE_STEPS_PER_STATE: usize = 8;
@@ -23,6 +25,7 @@ type Cache = BTreeMap<String, Arc<Compiled>>;
 
 static SHARED: Mutex<Cache> = Mutex::new(Cache::new());
 
+/// A compiled pattern, with what is needed to estimate the cost of a search.
 pub struct Compiled {
     pub regex: Regex,
     /// The size of its automaton. At worst a search visits each state for each byte.
@@ -30,19 +33,20 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    /// Pays for a search that may go through `bytes` of text.
+    /// Charges `budget` for a search through `bytes` of text.
     pub fn charge(&self, budget: &Budget, bytes: usize) -> Outcome<()> {
         budget.read(self.states.saturating_mul(bytes) / 4)
     }
 }
 
-/// The patterns that one render has paid for. It pays even for those that it finds shared, so
-/// that whether it stays within its budget never depends on other renders.
+/// The patterns that one render has been charged for. A render is charged even for a pattern that
+/// it finds in the shared cache, so that its result never depends on other renders.
 #[derive(Default)]
 pub struct Patterns(RefCell<Cache>);
 
 impl Patterns {
-    /// The outer error is a limit. The inner one says why the pattern is invalid, in Go too.
+    /// Returns the compiled pattern. The outer error means that a limit was exceeded. The inner one
+    /// means that the pattern is invalid, and would be in Go too.
     pub fn get(&self, source: &str, budget: &Budget) -> Outcome<Outcome<Arc<Compiled>>> {
         if let Some(compiled) = self.0.borrow().get(source) {
             return Ok(Ok(Arc::clone(compiled)));
@@ -70,7 +74,8 @@ fn compile(source: &str) -> Outcome<Arc<Compiled>> {
     Ok(compiled)
 }
 
-/// A full cache starts afresh: the patterns in steady use are back after one compile each.
+/// Adds a pattern to `cache`, clearing it first if it is full. That costs one more compile for each
+/// pattern in regular use.
 fn keep(cache: &mut Cache, limit: usize, source: &str, compiled: &Arc<Compiled>) {
     if cache.len() >= limit {
         cache.clear();

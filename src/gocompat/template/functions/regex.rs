@@ -13,7 +13,7 @@ use crate::gocompat::template::{
 
 pub const FUNCTIONS: &[Function] = &[
     Function("regexMatch", 2..=2, |call| {
-        // Sprig's takes an invalid pattern for one that matches nothing.
+        // Sprig's `regexMatch` treats an invalid pattern as one that matches nothing.
         match call.patterns.get(call.str(0)?, &call.heap.budget)? {
             Ok(_) => is_match(call),
             Err(_) => call.str(1).map(|_| Value::Bool(false)),
@@ -58,7 +58,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// The pattern, with its first search paid for, and the text.
+/// Returns the compiled pattern and the text, and charges for the first search.
 fn prepare<'a>(call: &'a Call) -> Outcome<(Arc<Compiled>, &'a str)> {
     let compiled = call.patterns.get(call.str(0)?, &call.heap.budget)??;
     let text = call.str(1)?;

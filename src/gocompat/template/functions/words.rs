@@ -30,7 +30,7 @@ pub const FUNCTIONS: &[Function] = &[
             _ => Some(c),
         })
     }),
-    // These two take each byte for a character, as Sprig's do.
+    // These two treat each byte as a character, as Sprig's do.
     Function("nospace", 1..=1, |call| {
         let text = input(call, 0)?;
         let characters = || text.bytes().map(char::from);
@@ -74,7 +74,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// A string that is to be gone through one character at a time.
+/// A string argument that is processed one character at a time, which is charged to the budget.
 fn input<'a>(call: &'a Call, at: usize) -> Outcome<&'a str> {
     let text = call.str(at)?;
     call.heap.budget.work(text.len() / 2)?;
@@ -85,7 +85,7 @@ fn at_least_zero(call: &Call, at: usize) -> Outcome<usize> {
     Ok(usize::try_from(call.int(at)?).unwrap_or(0))
 }
 
-/// Takes the character before, which is a space at the start, and the one to convert.
+/// Converts a character, given the one before it (a space at the start). `None` deletes it.
 type Conversion = fn(char, char) -> Option<char>;
 
 fn convert(call: &Call, conversion: Conversion) -> Outcome<Value> {
@@ -103,8 +103,8 @@ fn is_connector(character: char) -> bool {
     character == '-' || character == '_' || character.is_whitespace()
 }
 
-/// Each word starts with a capital, loses the capitals that directly follow one, and takes the
-/// place of the connector before it.
+/// Sprig's `camelcase`. It removes the connector before each word, capitalises the word's first
+/// letter, and lower-cases any capitals that directly follow an initial capital.
 fn camel(text: &str) -> String {
     let words = text.trim_start_matches(is_connector);
     let mut out = text[..text.len() - words.len()].to_owned();

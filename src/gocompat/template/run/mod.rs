@@ -36,10 +36,10 @@ struct Run<'a> {
     tree: &'a Tree,
     heap: &'a Heap,
     patterns: Patterns,
-    /// Those of the current template, innermost last.
+    /// The variables of the current template, with the innermost scope last.
     variables: Vec<(&'a str, Value)>,
     depth: usize,
-    /// Where an error would be.
+    /// The line that is being executed, for error messages.
     line: usize,
     out: Text,
 }
@@ -86,7 +86,8 @@ impl<'a> Run<'a> {
         let scope = self.variables.len();
         let flow = match node {
             Node::Text(text) => self.out.push(&text.text).map(|()| Flow::Done),
-            // Its variables last until the end of the enclosing block.
+            // Return early, because variables that an action declares last until the enclosing
+            // block ends.
             Node::Action(action) => return self.action(&action.pipe, dot).map(|()| Flow::Done),
             Node::If(_) | Node::With(_) => self.choose(node, dot),
             Node::Range(branch) => self.range(branch, dot),
@@ -151,7 +152,8 @@ impl<'a> Run<'a> {
             }
         }
         match &branch.else_body {
-            // In Go a `break` in this branch ends this range, and a `continue` the outer one's turn.
+            // In Go, a `break` in the `else` branch ends this range, but a `continue` applies to
+            // the outer one.
             Some(otherwise) if is_empty => Ok(match self.list(otherwise, dot)? {
                 Flow::Continue => Flow::Continue,
                 Flow::Done | Flow::Break => Flow::Done,
@@ -160,7 +162,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// The key and the item for each turn of a range over `value`.
+    /// The key and the item for each iteration of a range over `value`.
     fn turns(
         &self,
         value: Value,

@@ -9,11 +9,11 @@ use crate::gocompat::template::{
     value::Value,
 };
 
-/// What a command passes to its first word.
+/// The arguments of one command in a pipeline.
 #[derive(Default)]
 struct Arguments<'a> {
     written: &'a [Expr],
-    /// The result of the stage before, which comes last.
+    /// The result of the previous stage, which is passed as the last argument.
     piped: Option<Value>,
 }
 

@@ -9,7 +9,8 @@ type Checked = Result<(), TemplateError>;
 #[derive(Default)]
 pub struct Checker {
     variables: Vec<SmolStr>,
-    /// Reported last: it promises that the template is otherwise sound.
+    /// The first use of an unsupported Sprig function. It is reported only if there is no other
+    /// error, so it tells the user that the template is otherwise valid.
     unsupported: Option<TemplateError>,
 }
 

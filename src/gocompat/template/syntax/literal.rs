@@ -18,8 +18,8 @@ pub fn length(source: &str) -> Outcome<usize> {
     Err("a quote is not closed".into())
 }
 
-/// The same literal in a form that `gotmpl` reads as Go does. It would take each `\x` escape for
-/// a character where Go takes a byte, and let unknown escapes pass.
+/// Rewrites a string literal so that `gotmpl` reads it as Go does. The crate would treat each `\x`
+/// escape as a character where Go reads a byte, and would accept unknown escapes.
 pub fn respell(literal: &str) -> Outcome<String> {
     let Some(mut rest) = literal.strip_prefix('"').and_then(|l| l.strip_suffix('"')) else {
         return Ok(literal.replace('\r', ""));
@@ -37,7 +37,7 @@ pub fn respell(literal: &str) -> Outcome<String> {
     Ok(format!("\"{}\"", text.replace('\n', r"\n")))
 }
 
-/// Adds what the escape at the start of `source` stands for, and gives the rest.
+/// Appends the bytes of the escape at the start of `source`, and returns the text after it.
 fn unescape<'a>(source: &'a str, bytes: &mut Vec<u8>) -> Option<&'a str> {
     let letter = source.chars().next()?;
     let (start, end, radix) = match letter {
@@ -60,7 +60,7 @@ fn unescape<'a>(source: &'a str, bytes: &mut Vec<u8>) -> Option<&'a str> {
     source.get(end..)
 }
 
-/// The same number in plain decimal. `gotmpl` would read `08` as 8, and `1x` as two words.
+/// Rewrites a number in plain decimal. `gotmpl` would read `08` as 8, and `1x` as two words.
 pub fn respell_number(literal: &str) -> Outcome<String> {
     let float =
         || number::parse_float(literal).filter(|_| literal.contains(['.', 'e', 'E', 'p', 'P']));

@@ -1,4 +1,4 @@
-//! From source to a tree in which every function and variable is known.
+//! Parses a template, and checks that every function and variable in it is defined.
 
 mod check;
 mod literal;
@@ -10,8 +10,9 @@ use gotmpl::parse::{ListNode, Parser};
 
 use super::{TemplateError, limits::MAX_SOURCE};
 
-/// Unoptimized, the parser takes up to 15 kB of stack for a block and 6 kB for an `else if`. A
-/// source this short cannot nest deep enough to matter. A longer one gets a stack of its own.
+/// In a debug build the parser uses up to 15 kB of stack for each block and 6 kB for each
+/// `else if`. A source this short cannot nest deeply enough to matter. A longer one is parsed on a
+/// thread with a large stack.
 const SHORT_SOURCE: usize = 1_024;
 const PARSER_STACK: usize = 16 << 20;
 

@@ -1,11 +1,11 @@
-//! Readies source for `gotmpl`'s parser, which on its own differs from Go's in ways that change
-//! labels: it ignores all that follows a stray `end`, does not miss an absent one, and trims more
-//! white space. Lines keep their numbers.
+//! Preprocesses a template for `gotmpl`'s parser, which differs from Go's in ways that change
+//! labels: it ignores everything after a stray `end`, accepts a missing `end`, and trims more white
+//! space. Line numbers are preserved.
 
 use super::literal;
 use crate::gocompat::template::{TemplateError, error::Outcome, limits::MAX_ELSE_CHAIN};
 
-/// What Go takes for white space.
+/// The characters that Go's template lexer treats as white space.
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 /// An empty comment, at which the parser's trimming stops.
 const BARRIER: &str = "{{/**/}}";
@@ -45,6 +45,7 @@ struct Block<'a> {
     keyword: &'a str,
     /// The source from its opening action on.
     start: &'a str,
+    /// How many `else if` or `else with` branches it has had so far.
     chain: usize,
     has_else: bool,
 }

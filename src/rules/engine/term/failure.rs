@@ -1,4 +1,4 @@
-//! Puts into words why a term is false. The tests that it asks are those that made it so.
+//! Explains why a term is false, using the same tests that evaluated it.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ const SHOWN_VALUES: usize = 8;
 const SHOWN_BYTES: usize = 80;
 
 impl Term {
-    /// For a term that does not hold on `set`, which is `None` if the node lacks it.
+    /// Why the term is false on `set`, which is `None` if the node lacks the set.
     pub fn failures(&self, set: Option<&FeatureSet>) -> Vec<FailedTerm> {
         let Some(set) = set else {
             return vec![self.failure("", "the set".into(), "no such set".into())];
@@ -52,8 +52,8 @@ impl Term {
             .collect()
     }
 
-    /// Speaks of the instances that fail the fewest tests: among a hundred PCI devices, the one
-    /// that the rule was meant for.
+    /// Describes only the instances that fail the fewest tests. Among a hundred PCI devices, those
+    /// are most likely the ones that the rule was meant for.
     fn among_instances(&self, expressions: &[Named], instances: &[Packed]) -> Vec<FailedTerm> {
         let fails = |instance: &Packed, (name, expression): &Named| {
             is_false(expression, instance.get(name).into())
@@ -107,7 +107,7 @@ fn show(element: Element<'_>) -> String {
     }
 }
 
-/// `In ["a", "b"]`.
+/// Formats an expression, as in `In ["a", "b"]`.
 fn describe(written: &nfd::Expression) -> String {
     let values: Vec<_> = written.value.iter().map(|value| quote(value)).collect();
     match values.as_slice() {
@@ -120,7 +120,7 @@ fn quote(value: &str) -> String {
     format!("\"{}\"", text::shorten(value, SHOWN_BYTES))
 }
 
-/// Each of `values` once.
+/// Lists `values` in order, without duplicates.
 fn distinct(values: impl Iterator<Item = String>) -> String {
     list(&Vec::from_iter(values.collect::<BTreeSet<_>>()))
 }

@@ -29,18 +29,21 @@ impl fmt::Display for TermError<'_> {
     }
 }
 
-/// Where to list what matched. Only a template needs that, and it is most of the work.
+/// Where to collect the elements that matched. Only templates need them, and collecting them is
+/// most of the cost of a term.
 type Items<'a> = Option<&'a mut Vec<Attributes>>;
 type Named = (String, Expression);
 
+/// A compiled entry of `matchFeatures`.
 #[derive(Debug)]
 pub struct Term {
-    /// As written, which is how a template spells it.
+    /// The feature's name as written in the rule. Templates must use the same spelling.
     pub feature: String,
     /// The name of the set that it reads.
     pub set: String,
-    /// In name order.
+    /// The compiled `matchExpressions`, sorted by element name.
     expressions: Option<Vec<Named>>,
+    /// The compiled `matchName`.
     name: Option<Expression>,
     written: nfd::Term,
 }
@@ -58,12 +61,13 @@ impl Term {
         }
     }
 
-    /// Whether it tests every name in its set, of which `kernel.config` has thousands.
+    /// Whether the term tests every name in its set. That is slow: `kernel.config` has thousands.
     pub fn walks_all_names(&self) -> bool {
         (self.name.as_ref()).is_some_and(|name| name.listed().is_none())
     }
 
-    /// Whether an element with a name of this shape could change its result, or what it matches.
+    /// Whether an element whose name matches `names` could change the term's result or matched
+    /// items.
     pub fn may_read(&self, names: &KeyPattern) -> bool {
         let mut tested = self.expressions.iter().flatten().map(|(name, _)| name);
         let by_name = self.name.as_ref().is_some_and(|test| {
@@ -72,7 +76,7 @@ impl Term {
         by_name || tested.any(|name| names.matches(name))
     }
 
-    /// The first thing that is wrong with it, whatever the node.
+    /// The first invalid operator or operand.
     pub fn problem(&self) -> Option<TermError<'_>> {
         let mut expressions = self.expressions.iter().flatten();
         expressions
@@ -80,7 +84,7 @@ impl Term {
             .or_else(|| Some(self.error(None, self.name.as_ref()?.problem()?)))
     }
 
-    /// Whether `set` satisfies it. If so, what matched has been added to `items`.
+    /// Whether `set` satisfies the term. If it does, the matching elements are added to `items`.
     pub fn holds(&self, set: &FeatureSet, mut items: Items<'_>) -> Result<bool, TermError<'_>> {
         if let Some(expressions) = &self.expressions {
             let elements = self.elements_satisfy(expressions, set, items.as_deref_mut())?;
@@ -102,7 +106,8 @@ impl Term {
         }
     }
 
-    /// Whether all hold. One that is false outweighs one that fails, so their order is no matter.
+    /// Whether all `expressions` are true. A false one takes precedence over an error in another,
+    /// so their order does not matter.
     fn all<'a>(
         &'a self,
         expressions: &'a [Named],
@@ -119,7 +124,7 @@ impl Term {
         result
     }
 
-    /// Flags and attributes count as one pool of elements.
+    /// Tests the set's flags and attributes, which count as one collection of elements.
     fn elements_satisfy<'a>(
         &'a self,
         expressions: &'a [Named],
@@ -144,13 +149,14 @@ impl Term {
         Ok(holds)
     }
 
+    /// Tests whether any one instance satisfies all `expressions`.
     fn instances_satisfy<'a>(
         &'a self,
         expressions: &'a [Named],
         set: &FeatureSet,
         mut items: Items<'_>,
     ) -> Result<bool, TermError<'a>> {
-        // A failure on any instance voids the rule, even after a hit.
+        // An error on any instance fails the rule, even if an earlier instance matched.
         let exhaustive = items.is_some() || expressions.iter().any(|(_, e)| e.can_fail());
         let mut found = false;
         for instance in set.instances.iter().flatten() {
@@ -167,7 +173,7 @@ impl Term {
     }
 }
 
-/// What `name` is in the pool of flags and attributes.
+/// Looks up `name` among both flags and attributes. An attribute takes precedence.
 fn pooled<'a>(set: &'a FeatureSet, name: &str) -> Element<'a> {
     match kinds(set, name) {
         [_, Some(value @ Element::Value(_))] => value,
@@ -175,7 +181,7 @@ fn pooled<'a>(set: &'a FeatureSet, name: &str) -> Element<'a> {
     }
 }
 
-/// What `name` is among the flags and among the attributes, for those kinds that `set` has.
+/// Looks up `name` among the flags, and among the attributes. A kind that `set` lacks gives `None`.
 fn kinds<'a>(set: &'a FeatureSet, name: &str) -> [Option<Element<'a>>; 2] {
     let flag = |present| {
         if present {
@@ -190,12 +196,14 @@ fn kinds<'a>(set: &'a FeatureSet, name: &str) -> [Option<Element<'a>>; 2] {
     ]
 }
 
+/// A flag or an attribute, as a template sees it.
 fn item(name: &str, value: Option<&str>) -> Attributes {
     let mut item = Attributes::from([("Name".into(), name.into())]);
     item.extend(value.map(|value| ("Value".into(), value.into())));
     item
 }
 
+/// Tests `matchName`: whether the name of any flag, attribute or instance attribute passes.
 fn names_satisfy<'a>(
     expression: &'a Expression,
     set: &FeatureSet,
@@ -233,8 +241,8 @@ fn names_satisfy<'a>(
     Ok(found)
 }
 
-/// The flags and attributes whose names may pass. A list of names is looked up, which spares a
-/// walk through the thousands in `kernel.config`.
+/// The flags and attributes whose names may pass. If the expression lists names, they are looked up
+/// directly, to avoid scanning the thousands in `kernel.config`.
 fn candidates<'a>(
     expression: &'a Expression,
     set: &'a FeatureSet,

@@ -1,4 +1,4 @@
-//! What a rule remembers of one node must never be wrong for another.
+//! A result that is memoised for one node must never be wrong for another.
 
 use tokio_util::sync::CancellationToken;
 

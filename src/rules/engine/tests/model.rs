@@ -1,4 +1,4 @@
-//! The matcher against a model that compiles nothing, looks nothing up and takes no short cuts.
+//! Compares the matcher with a naive model that compiles nothing and takes no short cuts.
 
 use proptest::{
     collection::{btree_map, btree_set, vec},

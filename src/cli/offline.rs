@@ -11,7 +11,7 @@ use super::{
     output,
 };
 use crate::{
-    api::v1::ExplainedItem,
+    api::v1,
     devices::OfflineProviders,
     features::{FeaturesSpec, Packed, Report},
     files::config::{self, ConfigSource},
@@ -73,7 +73,7 @@ pub struct LabelsOptions {
 /// cluster.
 #[derive(Serialize)]
 struct Explained {
-    items: Vec<ExplainedItem>,
+    items: Vec<v1::ExplainedItem>,
 }
 
 pub async fn features(options: &FeaturesOptions) -> anyhow::Result<()> {
@@ -158,7 +158,8 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         &settings.policy,
         NOTHING_PRESENT,
     );
-    let items = explanation.finish(key)?;
+    let items = explanation.finish(key)?.into_iter();
+    let items: Vec<v1::ExplainedItem> = items.map(Into::into).collect();
     let table = explain::render(&items, key.is_some());
     options
         .machine

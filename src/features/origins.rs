@@ -22,7 +22,72 @@ pub struct Origin {
     pub key: String,
     pub value: Option<String>,
     /// Set if the worker left the label out of its report.
-    pub rejection: Option<(String, String)>,
+    pub rejection: Option<Rejection>,
+}
+
+/// Why an item that an input asks for does not apply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    pub outcome: ClaimOutcome,
+    pub reason: String,
+}
+
+impl Rejection {
+    /// The rejection of an item that a filter or a check has refused.
+    pub fn dropped(reason: impl Into<String>) -> Self {
+        Self {
+            outcome: ClaimOutcome::Dropped,
+            reason: reason.into(),
+        }
+    }
+}
+
+/// What became of one input's request for an item.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ClaimOutcome {
+    /// Its value is the desired one.
+    Applied,
+    /// A later input gives the same key.
+    Overridden,
+    /// A filter or a check refused it.
+    Dropped,
+    /// Its rule did not match.
+    Unmatched,
+    /// Its rule has an error.
+    Failed,
+    /// Its rule reads something that is unknown.
+    Skipped,
+    /// An outcome that only a newer worker knows. It is shown as the worker named it.
+    Other(String),
+}
+
+impl ClaimOutcome {
+    /// The outcome's name in reports and in the output of `explain`.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Applied => "applied",
+            Self::Overridden => "overridden",
+            Self::Dropped => "dropped",
+            Self::Unmatched => "unmatched",
+            Self::Failed => "failed",
+            Self::Skipped => "skipped",
+            Self::Other(name) => name,
+        }
+    }
+
+    /// The inverse of [`Self::name`].
+    pub fn from_name(name: &str) -> Self {
+        let known = [
+            Self::Applied,
+            Self::Overridden,
+            Self::Dropped,
+            Self::Unmatched,
+            Self::Failed,
+            Self::Skipped,
+        ];
+        let found = known.into_iter().find(|outcome| outcome.name() == name);
+        found.unwrap_or_else(|| Self::Other(name.into()))
+    }
 }
 
 /// Encodes `origins` as a set, or returns `None` if they are too large. `labels` are the report's.
@@ -42,8 +107,8 @@ pub fn pack(origins: &[Origin], labels: &Attributes) -> Option<FeatureSet> {
             ("source".into(), tidy(&first.source)),
             ("labels".into(), lines.join("\n")),
         ]);
-        if let Some((outcome, reason)) = &first.rejection {
-            instance.insert("outcome".into(), outcome.clone());
+        if let Some(Rejection { outcome, reason }) = &first.rejection {
+            instance.insert("outcome".into(), outcome.name().into());
             instance.insert("reason".into(), tidy(reason));
         }
         Some(instance)
@@ -59,8 +124,10 @@ pub fn unpack(set: &FeatureSet, labels: &Packed) -> Vec<Origin> {
     let instances = set.instances.as_deref().filter(|all| is_small(all));
     for instance in instances.unwrap_or_default() {
         let field = |name| Some(shorten(instance.get(name)?, MAX_TEXT_BYTES));
-        let rejection =
-            field("outcome").map(|outcome| (outcome, field("reason").unwrap_or_default()));
+        let rejection = field("outcome").map(|outcome| Rejection {
+            outcome: ClaimOutcome::from_name(&outcome),
+            reason: field("reason").unwrap_or_default(),
+        });
         for line in instance.get("labels").unwrap_or_default().lines() {
             let (key, value) = match line.split_once('\t') {
                 Some((key, value)) => (key, Some(value.into())),
@@ -127,7 +194,7 @@ mod tests {
         let node = |serial: &str| {
             let dropped = Origin {
                 value: None,
-                rejection: Some(("dropped".into(), "why".into())),
+                rejection: Some(Rejection::dropped("why")),
                 ..origin("b", "other", "")
             };
             let origins = [
@@ -141,6 +208,27 @@ mod tests {
             packed
         };
         assert_eq!(node("1"), node("2"));
+    }
+
+    #[test]
+    fn outcomes_keep_their_names_on_the_wire_and_an_unknown_one_is_passed_on() {
+        for (name, outcome) in [
+            ("dropped", ClaimOutcome::Dropped),
+            ("unmatched", ClaimOutcome::Unmatched),
+            ("failed", ClaimOutcome::Failed),
+            ("skipped", ClaimOutcome::Skipped),
+            ("newer", ClaimOutcome::Other("newer".into())),
+        ] {
+            let reason = "why".into();
+            let origins = [Origin {
+                value: None,
+                rejection: Some(Rejection { outcome, reason }),
+                ..origin("a", "key", "")
+            }];
+            let set = pack(&origins, &Attributes::new()).unwrap();
+            assert!(set.instances.as_ref().unwrap()[0].has("outcome", name));
+            assert_eq!(unpack(&set, Packed::none()), origins);
+        }
     }
 
     #[test]

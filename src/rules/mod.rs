@@ -15,4 +15,6 @@ pub mod node;
 pub mod provenance;
 pub mod quantity;
 
-pub use engine::{GroupMatch, OutputHistory, RuleError, RuleSet, expressions, membership};
+pub use engine::{
+    FailedTerm, GroupMatch, OutputHistory, RuleError, RuleSet, expressions, membership,
+};

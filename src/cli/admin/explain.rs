@@ -6,6 +6,8 @@ use super::session::Session;
 use crate::{
     api::v1::{self, Claim, ExplainedItem},
     cli::output::{self, Format},
+    features::ClaimOutcome,
+    rules::explain::ItemState,
     text,
 };
 
@@ -47,7 +49,9 @@ pub fn render(items: &[ExplainedItem], in_full: bool) -> String {
     if in_full {
         return paragraphs(items.iter().map(detail));
     }
-    let (absent, present): (Vec<_>, Vec<_>) = items.iter().partition(|item| item.state == "absent");
+    let (absent, present): (Vec<_>, Vec<_>) = items
+        .iter()
+        .partition(|item| item.state == ItemState::Absent.name());
     let present = present.into_iter().map(|item| {
         let value = item.value.as_ref().or(item.wanted.as_ref());
         let value = text::shorten(value.map_or("", String::as_str), 64);
@@ -78,7 +82,7 @@ fn origin(item: &ExplainedItem) -> String {
     let overridden = item
         .claims
         .iter()
-        .filter(|claim| claim.outcome == "overridden");
+        .filter(|claim| claim.outcome == ClaimOutcome::Overridden.name());
     let overridden: Vec<_> = overridden.map(|claim| claim.source.as_str()).collect();
     let source = match overridden.as_slice() {
         _ if item.source.is_empty() => rejection(item),
@@ -99,7 +103,9 @@ fn rejection(item: &ExplainedItem) -> String {
         .iter()
         .filter(|claim| !claim.reason.is_empty())
         .collect::<Vec<_>>();
-    let dropped = others.iter().rfind(|claim| claim.outcome == "dropped");
+    let dropped = others
+        .iter()
+        .rfind(|claim| claim.outcome == ClaimOutcome::Dropped.name());
     let Some(Claim {
         source,
         outcome,

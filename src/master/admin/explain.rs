@@ -10,7 +10,8 @@ use crate::{
         jobs::Job,
     },
     rules::{
-        explain::Explanation,
+        FailedTerm,
+        explain::{Claim, ExplainedItem, Explanation, ItemState},
         filter::ItemKind,
         holds::{HoldReason, ItemChange},
         node::{self, Comparison, NodeView, Tracking},
@@ -48,7 +49,7 @@ pub fn explain(
     } else {
         explanation.items.values_mut().for_each(|item| {
             if item.value.take().is_some() {
-                item.state = "pending".into();
+                item.state = ItemState::Pending;
             }
         });
         remarks.push("There is no Node of this name yet, only a worker.".into());
@@ -62,10 +63,11 @@ pub fn explain(
     }
     let failure = nodes.jobs.queue.key_status(&Job::Node(name.clone())).error;
     let failure = failure.map(|error| format!("the last update failed: {error}"));
+    let items =
+        (explanation.finish(asked)).map_err(|unknown| Status::not_found(unknown.to_string()))?;
     Ok(v1::ExplainResponse {
         node: name.clone(),
-        items: (explanation.finish(asked))
-            .map_err(|unknown| Status::not_found(unknown.to_string()))?,
+        items: items.into_iter().map(Into::into).collect(),
         warnings: failure
             .into_iter()
             .chain(nodes.warnings(name, &inputs, decision.as_ref()))
@@ -90,16 +92,15 @@ fn compare(
     for ((kind, key), item) in &mut explanation.items {
         item.value = node.value(*kind, key).map(Into::into);
         item.state = if item.value.is_some() {
-            "foreign"
+            ItemState::Foreign
         } else {
-            "absent"
-        }
-        .into();
+            ItemState::Absent
+        };
     }
     for kind in ItemKind::ALL {
         for (key, value) in tracking.owned(node, kind) {
             let item = explanation.item(kind, &key);
-            (item.state, item.value) = ("set".into(), Some(value));
+            (item.state, item.value) = (ItemState::Set, Some(value));
         }
     }
 }
@@ -111,23 +112,25 @@ fn judge(explanation: &mut Explanation<'_>, comparison: &Comparison, changes: Ve
         item.reason = match (&change.before, &change.after) {
             (None, _) => "it is to be added",
             (_, None) => "it is to be removed, since nothing gives it any more",
-            _ if item.state == "foreign" => "someone else's value is to be replaced",
+            _ if item.state == ItemState::Foreign => "someone else's value is to be replaced",
             _ => "it is to be changed",
         }
         .into();
-        item.state = "pending".into();
+        item.state = ItemState::Pending;
     }
     for (change, hold) in comparison.held() {
         let item = explanation.item(change.kind, &change.key);
         if hold.reason.is_delay() {
-            item.state = "held".into();
+            item.state = ItemState::Held;
             item.reason = format!("{}, but {}", item.reason, hold.reason);
         } else {
             item.reason = match hold.reason {
                 HoldReason::Foreign => hold.reason.to_string(),
                 _ => format!("it stays as it is, since {}", hold.reason),
             };
-            item.state = item.state.replace("set", "kept");
+            if item.state == ItemState::Set {
+                item.state = ItemState::Kept;
+            }
         }
     }
     for ((kind, _), item) in explanation
@@ -137,15 +140,15 @@ fn judge(explanation: &mut Explanation<'_>, comparison: &Comparison, changes: Ve
     {
         let is_right =
             |wanted| (item.value.as_ref()).is_some_and(|it| node::same(*kind, it, wanted));
-        item.reason = match (item.state.as_str(), &item.wanted) {
-            ("set", _) if comparison.is_silent() => {
-                item.state = "kept".into();
+        item.reason = match (item.state, &item.wanted) {
+            (ItemState::Set, _) if comparison.is_silent() => {
+                item.state = ItemState::Kept;
                 HoldReason::Silent.to_string()
             }
-            ("foreign", None) if !comparison.is_silent() => {
+            (ItemState::Foreign, None) if !comparison.is_silent() => {
                 "nodemark does not own it, and so leaves it alone".into()
             }
-            ("foreign", Some(wanted)) if is_right(wanted) => {
+            (ItemState::Foreign, Some(wanted)) if is_right(wanted) => {
                 "someone else has set the same value, so it is theirs".into()
             }
             _ => continue,
@@ -162,8 +165,47 @@ fn show_startup_taint(
     for taint in node.taints.iter().filter(|taint| taint.key == key) {
         let item = explanation.item(ItemKind::Taint, &format!("{key}:{}", taint.effect));
         if item.wanted.is_none() {
-            (item.state, item.value) = ("foreign".into(), Some(taint.value.clone()));
+            (item.state, item.value) = (ItemState::Foreign, Some(taint.value.clone()));
             item.reason = format!("it is the startup taint, and the node waits for {awaited}");
+        }
+    }
+}
+
+/// `nodemark labels --explain` uses this too, so that it prints what `admin explain` does.
+impl From<ExplainedItem> for v1::ExplainedItem {
+    fn from(item: ExplainedItem) -> Self {
+        Self {
+            kind: item.kind.name().into(),
+            key: item.key,
+            state: item.state.name().into(),
+            value: item.value,
+            wanted: item.wanted,
+            source: item.source,
+            reason: item.reason,
+            claims: item.claims.into_iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<Claim> for v1::Claim {
+    fn from(claim: Claim) -> Self {
+        Self {
+            source: claim.source,
+            value: claim.value,
+            outcome: claim.outcome.name().into(),
+            reason: claim.reason,
+            terms: claim.terms.into_iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<FailedTerm> for v1::FailedTerm {
+    fn from(term: FailedTerm) -> Self {
+        Self {
+            feature: term.feature,
+            element: term.element,
+            expected: term.expected,
+            actual: term.actual,
         }
     }
 }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::nfd,
-    features::{Attributes, Features, Origin},
+    features::{Attributes, Features, Origin, Rejection},
 };
 
 /// The name of a rule list in error messages, until [`CustomRules::named`] sets another.
@@ -177,14 +177,13 @@ fn origins(Trace { set, rule, end }: &Trace<'_>, given: &Attributes) -> Vec<Orig
         let resolved = given.get(key).filter(|_| written.starts_with('@'));
         let unresolved = || {
             let reason = "an @ value names an attribute that the node does not have";
-            (!given.contains_key(key)).then(|| ("dropped", reason.into()))
+            (!given.contains_key(key)).then(|| Rejection::dropped(reason))
         };
-        let rejection = end.rejection().or_else(unresolved);
         Origin {
             source: source.clone(),
             key: key.clone(),
             value: Some(resolved.unwrap_or(written).clone()),
-            rejection: rejection.map(|(outcome, reason)| (outcome.into(), reason)),
+            rejection: end.rejection().or_else(unresolved),
         }
     };
     labels.iter().map(origin).collect()

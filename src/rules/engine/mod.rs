@@ -23,4 +23,5 @@ pub use outputs::OutputHistory;
 pub use rule::{expressions, taint_pattern};
 pub use rule_set::{RuleError, RuleSet};
 pub use scope::{is_reference, resolve};
+pub use term::FailedTerm;
 pub use trace::{End, Trace};

@@ -7,13 +7,10 @@ use super::{
     pairs::Pairs,
     scope::{Scope, SetId, split_reference},
     stop::Stop,
-    term::{Term, TermError},
+    term::{FailedTerm, Term, TermError},
 };
 use crate::{
-    api::{
-        nfd::{self, Taint},
-        v1::FailedTerm,
-    },
+    api::nfd::{self, Taint},
     features::{Attributes, key_pattern::KeyPattern},
     gocompat::template::Data,
     memo::Memo,

@@ -1,9 +1,10 @@
 //! The result of each rule on one node. Traces are recorded only for callers that explain labels.
 
-use std::fmt;
-
-use super::{RuleSet, rule::Rule};
-use crate::{api::v1::FailedTerm, features::Attributes, text};
+use super::{rule::Rule, rule_set::RuleSet, term::FailedTerm};
+use crate::{
+    features::{Attributes, ClaimOutcome, Rejection},
+    text,
+};
 
 /// One rule, and how its evaluation ended.
 pub struct Trace<'a> {
@@ -26,31 +27,19 @@ pub enum End {
 
 impl End {
     /// Why the rule's labels do not apply. `None` if it matched.
-    pub fn rejection(&self) -> Option<(&'static str, String)> {
-        match self {
-            Self::Matched(_) => None,
+    pub fn rejection(&self) -> Option<Rejection> {
+        let (outcome, reason) = match self {
+            Self::Matched(_) => return None,
             Self::Missed(terms) => {
                 let terms: Vec<_> = terms.iter().map(ToString::to_string).collect();
-                Some(("unmatched", text::shorten(&terms.join("; "), 1024)))
+                (
+                    ClaimOutcome::Unmatched,
+                    text::shorten(&terms.join("; "), 1024),
+                )
             }
-            Self::Failed(cause) => Some(("failed", cause.clone())),
-            Self::Skipped(reason) => Some(("skipped", reason.clone())),
-        }
-    }
-}
-
-impl fmt::Display for FailedTerm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            feature,
-            element,
-            expected,
-            actual,
-        } = self;
-        let space = if element.is_empty() { "" } else { " " };
-        write!(
-            f,
-            "{feature}{space}{element}: expected {expected}, found {actual}"
-        )
+            Self::Failed(cause) => (ClaimOutcome::Failed, cause.clone()),
+            Self::Skipped(reason) => (ClaimOutcome::Skipped, reason.clone()),
+        };
+        Some(Rejection { outcome, reason })
     }
 }

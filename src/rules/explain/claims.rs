@@ -1,9 +1,11 @@
-//! Who asks for what: each worker's, NodeFeature's and rule's wishes, as claims.
+//! Turns what workers, NodeFeatures and rules ask for into claims.
+//!
+//! A claim that is not rejected starts as [`ClaimOutcome::Overridden`]. Once all claims to an item
+//! are collected, the last such claim is marked as applied or dropped.
 
-use super::LabelSource;
+use super::item::Claim;
 use crate::{
-    api::v1::Claim,
-    features::{Attributes, Origin, origins},
+    features::{Attributes, ClaimOutcome, FeatureSet, Origin, Packed, Rejection, origins},
     rules::{
         engine::{End, Trace},
         filter::{self, ItemKind},
@@ -11,65 +13,69 @@ use crate::{
     text,
 };
 
-pub const APPLIED: &str = "applied";
-pub const OVERRIDDEN: &str = "overridden";
-pub const DROPPED: &str = "dropped";
+/// A worker or a NodeFeature that asks for labels.
+pub struct LabelSource<'a> {
+    pub name: String,
+    pub labels: &'a Packed,
+    /// The worker's record of where its labels are from. See [`origins`].
+    pub origins: Option<&'a FeatureSet>,
+    /// Set if all of its labels are ignored, to the reason.
+    pub ignored: Option<&'static str>,
+}
 
-/// A claim to a key as it is written. One that is still in the running is [`OVERRIDDEN`] until it
-/// turns out to be the last.
-pub type Wish = (ItemKind, String, Claim);
+/// A claim, with the kind and key of its item. No namespace has been added to the key.
+pub type KeyedClaim = (ItemKind, String, Claim);
 
-pub fn of_party(party: &LabelSource<'_>) -> Vec<Wish> {
-    let told = party.origins.map(|set| origins::unpack(set, party.labels));
-    let mut all = told.unwrap_or_default();
-    // The labels are what counts. An older worker tells no origins, and any may tell them wrong.
-    all.retain(|origin| origin.rejection.is_some() || party.labels.get(&origin.key).is_some());
-    let last_words: Attributes = (all.iter().filter(|origin| origin.rejection.is_none()))
+/// The claims of a worker's sources, rules and files, or those of a NodeFeature.
+pub fn of_label_source(source: &LabelSource<'_>) -> Vec<KeyedClaim> {
+    let reported = source
+        .origins
+        .map(|set| origins::unpack(set, source.labels));
+    let mut all = reported.unwrap_or_default();
+    // The labels are authoritative, because origins may be missing or wrong. So origins of labels
+    // that are not there are removed, and each label that no origin explains is given one.
+    all.retain(|origin| origin.rejection.is_some() || source.labels.get(&origin.key).is_some());
+    let final_values: Attributes = (all.iter().filter(|origin| origin.rejection.is_none()))
         .filter_map(|origin| Some((origin.key.clone(), origin.value.clone()?)))
         .collect();
-    for (key, value) in party.labels.iter() {
-        if last_words.get(key).is_none_or(|last| last != value) {
+    for (key, value) in source.labels.iter() {
+        if final_values.get(key).is_none_or(|last| last != value) {
             all.push(Origin {
-                source: party.name.clone(),
+                source: source.name.clone(),
                 key: key.into(),
                 value: Some(value.into()),
-                rejection: party.ignored.map(|why| (DROPPED.into(), why.into())),
+                rejection: source.ignored.map(Rejection::dropped),
             });
         }
     }
-    let wish = |origin: Origin| {
-        let (outcome, reason) = origin
-            .rejection
-            .unwrap_or((OVERRIDDEN.into(), String::new()));
+    let keyed = |origin: Origin| {
         let claim = Claim {
-            source: origin.source,
             value: origin.value,
-            outcome,
-            reason,
-            terms: Vec::new(),
+            ..new_claim(origin.source, origin.rejection)
         };
         (ItemKind::Label, origin.key, claim)
     };
-    all.into_iter().map(wish).collect()
+    all.into_iter().map(keyed).collect()
 }
 
-pub fn of_rule(trace: &Trace<'_>) -> Vec<Wish> {
-    let (rule, blank) = (trace.rule, blank(trace));
+/// The claims of one rule, whether or not it matched.
+pub fn of_rule(trace: &Trace<'_>) -> Vec<KeyedClaim> {
+    let (rule, base) = (trace.rule, base_claim(trace));
     let with_value = |value: &String| Claim {
         value: Some(text::shorten(value, 1100)),
-        ..blank.clone()
+        ..base.clone()
     };
     let labels = match &trace.end {
         End::Matched(labels) => labels,
         _ => &rule.labels.fixed,
     };
-    let mut wishes = Vec::new();
+    let mut claims = Vec::new();
     for (kind, items) in [
         (ItemKind::Label, labels),
         (ItemKind::Annotation, &rule.annotations),
         (ItemKind::Resource, &rule.resources),
     ] {
-        wishes.extend(
+        claims.extend(
             items
                 .iter()
                 .map(|(key, value)| (kind, key.clone(), with_value(value))),
@@ -79,14 +85,15 @@ pub fn of_rule(trace: &Trace<'_>) -> Vec<Wish> {
         let mut claim = with_value(&taint.value);
         // Unlike the other kinds, a taint is checked before it can override another.
         if let (End::Matched(_), Err(refusal)) = (&trace.end, filter::check_taint(taint.clone())) {
-            (claim.outcome, claim.reason) = (DROPPED.into(), refusal.to_string());
+            (claim.outcome, claim.reason) = (ClaimOutcome::Dropped, refusal.to_string());
         }
-        wishes.push((ItemKind::Taint, taint.identity(), claim));
+        claims.push((ItemKind::Taint, taint.identity(), claim));
     }
-    wishes
+    claims
 }
 
-/// The claim of a rule that does not give the label `key`, but whose template looks as if it could.
+/// The claim of a rule that does not give a label, although its template could print such a key.
+/// `spellings` are the label's key with and without the feature namespace.
 pub fn of_template(trace: &Trace<'_>, spellings: &[&str]) -> Option<Claim> {
     let labels = &trace.rule.labels;
     let given = match &trace.end {
@@ -98,30 +105,38 @@ pub fn of_template(trace: &Trace<'_>, spellings: &[&str]) -> Option<Claim> {
     {
         return None;
     }
-    let mut claim = blank(trace);
+    let mut claim = base_claim(trace);
     if matches!(trace.end, End::Matched(_)) {
-        claim.outcome = "unmatched".into();
+        claim.outcome = ClaimOutcome::Unmatched;
         claim.reason = "the rule matches, but its template does not print this key".into();
     }
     Some(claim)
 }
 
-/// What all claims of one rule have in common.
-fn blank(Trace { set, rule, end }: &Trace<'_>) -> Claim {
+/// A claim with no value, and with the fields that all claims of one rule share.
+fn base_claim(Trace { set, rule, end }: &Trace<'_>) -> Claim {
     const MAX_TERMS: usize = 16;
-    let (outcome, reason) = end.rejection().unwrap_or((OVERRIDDEN, String::new()));
+    let name = text::shorten(&rule.name, 120);
+    let source = format!("rule \"{name}\" ({})", set.name());
     Claim {
-        source: format!(
-            "rule \"{}\" ({})",
-            text::shorten(&rule.name, 120),
-            set.name()
-        ),
-        value: None,
-        outcome: outcome.into(),
-        reason,
         terms: match end {
             End::Missed(terms) => terms.iter().take(MAX_TERMS).cloned().collect(),
             _ => Vec::new(),
         },
+        ..new_claim(source, end.rejection())
+    }
+}
+
+fn new_claim(source: String, rejection: Option<Rejection>) -> Claim {
+    let (outcome, reason) = match rejection {
+        Some(Rejection { outcome, reason }) => (outcome, reason),
+        None => (ClaimOutcome::Overridden, String::new()),
+    };
+    Claim {
+        source,
+        value: None,
+        outcome,
+        reason,
+        terms: Vec::new(),
     }
 }

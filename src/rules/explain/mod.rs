@@ -2,38 +2,34 @@
 //! [`desired::compute`], so they cannot differ from what the master writes.
 
 mod claims;
+mod item;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
-use self::claims::{APPLIED, DROPPED, OVERRIDDEN};
+pub use self::{
+    claims::LabelSource,
+    item::{Claim, ExplainedItem, ItemState},
+};
 use super::{
     RuleSet,
     desired::{self, Contribution, CurrentValue, Desired},
     engine::Trace,
     filter::{DropCause, ItemKind, Policy},
 };
-use crate::features::names::{self, FEATURE_NAMESPACE};
 use crate::{
-    api::v1::ExplainedItem,
-    features::{FeatureSet, Packed},
+    features::{
+        ClaimOutcome,
+        names::{self, FEATURE_NAMESPACE},
+    },
     text,
 };
 
 /// The reason shown when the config excludes the labels of a third party's NodeFeature.
 pub const LABELS_DENIED: &str = "restrictions.denyNodeFeatureLabels is set";
 
-/// One who asks for labels: a worker or a NodeFeature.
-pub struct LabelSource<'a> {
-    pub name: String,
-    pub labels: &'a Packed,
-    /// What a worker says of where they are from.
-    pub origins: Option<&'a FeatureSet>,
-    /// Why none of them count, if they do not.
-    pub ignored: Option<&'static str>,
-}
-
+/// The key that a user asked about is unknown to the node and to every input.
 #[derive(Debug, thiserror::Error)]
 #[error("nothing on the node is named \"{key}\", and no source or rule asks for it{hint}")]
 pub struct KeyNotFound {
@@ -74,11 +70,11 @@ impl<'a> Explanation<'a> {
             bare_keys: policy.bare_keys,
             ..Self::default()
         };
-        let label_sources = label_sources.iter().map(claims::of_party);
-        for mut wishes in label_sources.chain(traces.iter().map(claims::of_rule)) {
+        let label_sources = label_sources.iter().map(claims::of_label_source);
+        for mut of_input in label_sources.chain(traces.iter().map(claims::of_rule)) {
             // A key with an explicit namespace overrides the same key without one.
-            wishes.sort_by_key(|(_, key, _)| key.contains('/'));
-            for (kind, key, claim) in wishes {
+            of_input.sort_by_key(|(_, key, _)| key.contains('/'));
+            for (kind, key, claim) in of_input {
                 let key = explanation.full_key(kind, &key);
                 explanation.item(kind, &key).claims.push(claim);
             }
@@ -90,13 +86,8 @@ impl<'a> Explanation<'a> {
 
     /// The entry for an item. A new entry starts as [`ItemState::Absent`].
     pub fn item(&mut self, kind: ItemKind, key: &str) -> &mut ExplainedItem {
-        let blank = || ExplainedItem {
-            kind: kind.name().into(),
-            key: key.into(),
-            state: "absent".into(),
-            ..ExplainedItem::default()
-        };
-        self.items.entry((kind, key.into())).or_insert_with(blank)
+        let absent = || ExplainedItem::absent(kind, key);
+        self.items.entry((kind, key.into())).or_insert_with(absent)
     }
 
     /// Whether `asked` refers to `key`. Users may omit the feature namespace, or a taint's effect.
@@ -168,18 +159,18 @@ impl<'a> Explanation<'a> {
             .collect();
         for ((kind, key), item) in &mut self.items {
             let mut claims = item.claims.iter_mut();
-            let Some(last) = claims.rfind(|claim| claim.outcome == OVERRIDDEN) else {
+            let Some(last) = claims.rfind(|claim| claim.outcome == ClaimOutcome::Overridden) else {
                 continue;
             };
             item.wanted = desired.value(*kind, key);
             if item.wanted.is_some() {
-                last.outcome = APPLIED.into();
-                item.state = "set".into();
+                last.outcome = ClaimOutcome::Applied;
+                item.state = ItemState::Set;
                 item.source.clone_from(&last.source);
                 item.value.clone_from(&item.wanted);
                 continue;
             }
-            last.outcome = DROPPED.into();
+            last.outcome = ClaimOutcome::Dropped;
             last.reason = match refusals.get(&(*kind, key.as_str())) {
                 _ if policy.disabled.contains(kind) => kind.why_disabled().into(),
                 Some(cause) if !matches!(cause, DropCause::TooMuch { .. }) => cause.to_string(),

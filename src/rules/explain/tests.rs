@@ -33,7 +33,7 @@ fn claims(rules: &str, policy: &Policy, key: &str) -> Result<Vec<String>, String
     let items = items.map_err(|error| error.to_string())?;
     let claims = items.iter().flat_map(|item| &item.claims);
     Ok(claims
-        .map(|claim| format!("{}: {}", claim.outcome, claim.reason))
+        .map(|claim| format!("{}: {}", claim.outcome.name(), claim.reason))
         .collect())
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    features::{Attributes, LabelHold, Origin, Report, names, origins},
+    features::{Attributes, LabelHold, Origin, Rejection, Report, names, origins},
     gocompat::pattern::Pattern,
     rules::{
         custom::CustomOutput,
@@ -67,7 +67,7 @@ impl<'a> LabelCollector<'a> {
         }
         for origin in &mut outcome.origins {
             if let (None, Some(reason)) = (&origin.rejection, dropped.get(&origin.key)) {
-                origin.rejection = Some(("dropped".into(), reason.clone()));
+                origin.rejection = Some(Rejection::dropped(reason));
             }
         }
         self.origins.append(&mut outcome.origins);
@@ -127,7 +127,7 @@ impl<'a> LabelCollector<'a> {
             source: source.into(),
             key,
             value: Some(value),
-            rejection: dropped.map(|reason| ("dropped".into(), reason)),
+            rejection: dropped.map(Rejection::dropped),
         });
     }
 }

@@ -1,10 +1,10 @@
 //! Explains why a term is false, using the same tests that evaluated it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
 use super::{Element, Expression, Named, Term, pooled};
 use crate::{
-    api::{nfd, v1::FailedTerm},
+    api::nfd,
     features::{FeatureSet, Packed},
     text,
 };
@@ -12,6 +12,32 @@ use crate::{
 /// How many values of a list are shown, and how much of each.
 const SHOWN_VALUES: usize = 8;
 const SHOWN_BYTES: usize = 80;
+
+/// One test that made a term false.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FailedTerm {
+    pub feature: String,
+    /// Empty if the test is about the set as a whole.
+    pub element: String,
+    pub expected: String,
+    pub actual: String,
+}
+
+impl fmt::Display for FailedTerm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            feature,
+            element,
+            expected,
+            actual,
+        } = self;
+        let space = if element.is_empty() { "" } else { " " };
+        write!(
+            f,
+            "{feature}{space}{element}: expected {expected}, found {actual}"
+        )
+    }
+}
 
 impl Term {
     /// Why the term is false on `set`, which is `None` if the node lacks the set.

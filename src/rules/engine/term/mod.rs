@@ -4,6 +4,7 @@ mod failure;
 
 use std::fmt;
 
+pub use self::failure::FailedTerm;
 use super::expression::{Element, Expression, ExpressionError};
 use crate::{
     api::nfd,

@@ -13,7 +13,6 @@ use crate::{
 pub const OWN_NAMESPACE: &str = "nodemark.io";
 const PROFILE_NAMESPACE: &str = "profile.node.kubernetes.io";
 const MAX_ANNOTATION_BYTES: usize = 1024;
-pub const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
 /// The kinds of thing that nodemark puts on a Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -140,7 +139,7 @@ impl Policy {
             ItemKind::Annotation => check_annotation(key, ""),
             ItemKind::Resource => check_resource(key, "1").map(drop),
             ItemKind::Taint => {
-                let key = key.rsplit_once(':').map_or(key, |(key, _)| key);
+                let (key, _) = Taint::split_identity(key);
                 check_key(key)?.ok_or(DropCause::Bare).map(drop)
             }
         }?;
@@ -184,10 +183,8 @@ pub fn check_taint(mut taint: Taint) -> Result<Taint, DropCause> {
         let time: Timestamp = written.parse().map_err(|_| DropCause::Time)?;
         *written = format!("{time:.0}");
     }
-    TAINT_EFFECTS
-        .contains(&taint.effect.as_str())
-        .then_some(taint)
-        .ok_or(DropCause::Effect)
+    taint.known_effect().ok_or(DropCause::Effect)?;
+    Ok(taint)
 }
 
 /// Checks the key of an annotation, resource or taint, and returns its namespace.

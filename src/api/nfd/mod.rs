@@ -4,6 +4,7 @@
 //! Doc comments on these types are what `kubectl explain` prints.
 
 mod rule;
+mod taint;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +12,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use rule::{Alternative, Expression, GroupRule, OPERATORS, Rule, Taint, Term};
+pub use rule::{Alternative, Expression, GroupRule, OPERATORS, Rule, Term};
+pub use taint::{Taint, TaintEffect};
 
 use crate::features::{Attributes, FeaturesSpec};
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::taint::Taint;
 use crate::features::Attributes;
 
 /// What `op` may be.
@@ -115,40 +116,4 @@ pub struct Expression {
     /// Set to `version` to compare versions instead of integers.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub r#type: String,
-}
-
-/// A taint, as in a Node's spec.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Taint {
-    /// The key, with its namespace.
-    pub key: String,
-    /// The value, if any.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub value: String,
-    /// `NoSchedule`, `PreferNoSchedule` or `NoExecute`.
-    pub effect: String,
-    /// When the taint was added.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(extend("format" = "date-time"))]
-    pub time_added: Option<String>,
-}
-
-impl Taint {
-    /// `key:Effect`. A Node has at most one taint of each.
-    pub fn identity(&self) -> String {
-        format!("{}:{}", self.key, self.effect)
-    }
-}
-
-/// `key=value:Effect`, or `key:Effect`.
-impl std::fmt::Display for Taint {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let equals = if self.value.is_empty() { "" } else { "=" };
-        write!(
-            formatter,
-            "{}{equals}{}:{}",
-            self.key, self.value, self.effect
-        )
-    }
 }

@@ -163,7 +163,7 @@ fn show_startup_taint(
     awaited: &Awaited,
 ) {
     for taint in node.taints.iter().filter(|taint| taint.key == key) {
-        let item = explanation.item(ItemKind::Taint, &format!("{key}:{}", taint.effect));
+        let item = explanation.item(ItemKind::Taint, &taint.identity());
         if item.wanted.is_none() {
             (item.state, item.value) = (ItemState::Foreign, Some(taint.value.clone()));
             item.reason = format!("it is the startup taint, and the node waits for {awaited}");

@@ -14,7 +14,6 @@ use crate::{
     features::{Attributes, key_pattern::KeyPattern},
     gocompat::template::Data,
     memo::Memo,
-    rules::filter::TAINT_EFFECTS,
 };
 
 /// Roughly the memory that a label or a var takes in addition to its text.
@@ -226,7 +225,7 @@ impl Rule {
 /// The pattern for the key that `taint` has on a Node. If its effect is misspelt, the intended
 /// effect is unknown, so the pattern matches every effect.
 pub fn taint_pattern(taint: &Taint) -> KeyPattern {
-    if TAINT_EFFECTS.contains(&taint.effect.as_str()) {
+    if taint.known_effect().is_some() {
         KeyPattern::new(taint.identity())
     } else {
         KeyPattern::starting_with(&format!("{}:", taint.key))

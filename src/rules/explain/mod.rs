@@ -19,6 +19,7 @@ use super::{
     filter::{DropCause, ItemKind, Policy},
 };
 use crate::{
+    api::nfd::Taint,
     features::{
         ClaimOutcome,
         names::{self, FEATURE_NAMESPACE},
@@ -94,7 +95,7 @@ impl<'a> Explanation<'a> {
     fn is_meant(kind: ItemKind, key: &str, asked: &str) -> bool {
         key == asked
             || match kind {
-                ItemKind::Taint => key.rsplit_once(':').is_some_and(|(key, _)| key == asked),
+                ItemKind::Taint => Taint::split_identity(key).0 == asked,
                 _ => names::split(key) == (Some(FEATURE_NAMESPACE), asked),
             }
     }

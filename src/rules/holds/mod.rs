@@ -16,8 +16,11 @@ use super::{
     filter::ItemKind,
     provenance::{Input, KeyId, Provenance, Rank},
 };
-use crate::features::{key_pattern::KeyPattern, names::FEATURE_NAMESPACE};
-use crate::text;
+use crate::{
+    api::nfd::{Taint, TaintEffect},
+    features::{key_pattern::KeyPattern, names::FEATURE_NAMESPACE},
+    text,
+};
 
 /// Keeps the keys in `scope` as they are on the Node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -63,8 +66,10 @@ impl ItemChange {
 
     /// Whether it sets a taint that evicts the pods which do not tolerate it.
     pub fn sets_no_execute(&self) -> bool {
-        let effect = self.key.rsplit_once(':').map(|(_, effect)| effect);
-        self.kind == ItemKind::Taint && self.after.is_some() && effect == Some("NoExecute")
+        let (_, effect) = Taint::split_identity(&self.key);
+        self.kind == ItemKind::Taint
+            && self.after.is_some()
+            && effect == Some(TaintEffect::NoExecute)
     }
 }
 

@@ -1,25 +1,38 @@
-//! Remembers results that are costly to work out. Thousands of nodes have the same hardware.
+//! A bounded cache for results that are expensive to compute. It pays off because thousands of
+//! nodes have the same hardware.
 
 use std::{collections::HashMap, fmt, hash::Hash};
 
 use parking_lot::Mutex;
 
-/// When one memo would hold more, it starts afresh.
+/// The most memory that one memo may use.
 const MAX_BYTES: usize = 128 << 10;
-/// Roughly what an entry takes beyond its text.
+/// Roughly the memory that an entry takes in addition to its heap data.
 const ENTRY_BYTES: usize = 256;
 
-pub struct Memo<Key, Value>(Mutex<Entries<Key, Value>>);
+/// A thread-safe cache with second-chance eviction.
+///
+/// When it is full, it evicts the entries that have not been read since the previous eviction. So
+/// a result that many nodes share survives a stream of results that are each used only once.
+pub struct Memo<Key, Value>(Mutex<MemoTable<Key, Value>>);
 
-struct Entries<Key, Value> {
-    known: HashMap<Key, Value>,
+struct MemoTable<Key, Value> {
+    entries: HashMap<Key, MemoEntry<Value>>,
+    /// The sum of the entries' sizes.
     bytes: usize,
+}
+
+struct MemoEntry<Value> {
+    value: Value,
+    bytes: usize,
+    /// Whether the entry has been read since the previous eviction.
+    was_hit: bool,
 }
 
 impl<Key, Value> Default for Memo<Key, Value> {
     fn default() -> Self {
-        Self(Mutex::new(Entries {
-            known: HashMap::new(),
+        Self(Mutex::new(MemoTable {
+            entries: HashMap::new(),
             bytes: 0,
         }))
     }
@@ -33,26 +46,45 @@ impl<Key, Value> fmt::Debug for Memo<Key, Value> {
 
 impl<Key: Eq + Hash, Value: Clone> Memo<Key, Value> {
     pub fn get(&self, key: &Key) -> Option<Value> {
-        self.0.lock().known.get(key).cloned()
+        let mut table = self.0.lock();
+        let entry = table.entries.get_mut(key)?;
+        entry.was_hit = true;
+        Some(entry.value.clone())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.lock().known.is_empty()
+        self.0.lock().entries.is_empty()
     }
 
-    /// `bytes` is what `value` holds on the heap.
-    pub fn keep(&self, key: Key, value: &Value, bytes: usize) {
-        let bytes = ENTRY_BYTES + bytes;
-        if bytes > MAX_BYTES {
+    /// Stores `value`, unless that would need the room of entries that are in use. `heap_bytes` is
+    /// the heap memory of the key and the value.
+    pub fn insert(&self, key: Key, value: &Value, heap_bytes: usize) {
+        let bytes = ENTRY_BYTES + heap_bytes;
+        let mut table = self.0.lock();
+        // Several threads may have computed the same result at once.
+        if bytes > MAX_BYTES || table.entries.contains_key(&key) {
             return;
         }
-        let mut entries = self.0.lock();
-        if entries.bytes + bytes > MAX_BYTES {
-            entries.known.clear();
-            entries.bytes = 0;
+        if table.bytes + bytes > MAX_BYTES {
+            table.evict_unused();
         }
-        entries.known.insert(key, value.clone());
-        entries.bytes += bytes;
+        if table.bytes + bytes <= MAX_BYTES {
+            let entry = MemoEntry {
+                value: value.clone(),
+                bytes,
+                was_hit: false,
+            };
+            table.entries.insert(key, entry);
+            table.bytes += bytes;
+        }
+    }
+}
+
+impl<Key, Value> MemoTable<Key, Value> {
+    fn evict_unused(&mut self) {
+        self.entries
+            .retain(|_, entry| std::mem::take(&mut entry.was_hit));
+        self.bytes = self.entries.values().map(|entry| entry.bytes).sum();
     }
 }
 
@@ -63,12 +95,36 @@ mod tests {
     #[test]
     fn a_memo_never_holds_more_than_its_limit() {
         let memo = Memo::default();
-        memo.keep(0, &"huge", MAX_BYTES);
+        memo.insert(0, &"huge", MAX_BYTES);
         assert!(memo.is_empty());
         for key in 1..=3 {
-            memo.keep(key, &"large", MAX_BYTES / 3);
+            memo.insert(key, &"large", MAX_BYTES / 3);
         }
         let held = [1, 2, 3].map(|key| memo.get(&key));
         assert_eq!(held, [None, None, Some("large")]);
+    }
+
+    #[test]
+    fn an_entry_in_use_survives_any_number_that_are_used_once() {
+        let memo = Memo::default();
+        memo.insert(0, &"shared", 1000);
+        for key in 1..5000 {
+            memo.insert(key, &"unique", 1000);
+            assert!(memo.0.lock().bytes <= MAX_BYTES);
+            if key % 50 == 0 {
+                assert_eq!(memo.get(&0), Some("shared"));
+            }
+        }
+    }
+
+    #[test]
+    fn an_entry_that_is_no_longer_read_makes_room_in_the_end() {
+        let memo = Memo::default();
+        memo.insert(0, &"old", MAX_BYTES / 2);
+        memo.get(&0);
+        memo.insert(1, &"new", MAX_BYTES / 2);
+        assert_eq!(memo.get(&1), None);
+        memo.insert(1, &"new", MAX_BYTES / 2);
+        assert_eq!([0, 1].map(|key| memo.get(&key)), [None, Some("new")]);
     }
 }

@@ -75,7 +75,7 @@ impl Template {
             return Err(error);
         }
         run::render(&self.tree, data)
-            .inspect_err(|error| self.failures.keep(key(), error, error.to_string().len()))
+            .inspect_err(|error| self.failures.insert(key(), error, error.to_string().len()))
     }
 }
 

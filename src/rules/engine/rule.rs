@@ -116,7 +116,7 @@ impl Rule {
     /// bypassed when the caller asks for `misses`.
     pub fn run(&self, scope: &Scope<'_>, misses: Misses<'_>) -> Ran {
         let remembered = (self.memo.as_ref().filter(|_| misses.is_none())).and_then(|memo| {
-            let sets = self.terms().map(|term| scope.identify(&term.set));
+            let sets = self.terms().map(|term| scope.set_id(&term.set));
             Some((memo, sets.collect::<Result<Vec<_>, _>>().ok()?))
         });
         let Some((memo, sets)) = remembered else {
@@ -125,7 +125,7 @@ impl Rule {
         memo.get(&sets).unwrap_or_else(|| {
             let ran = self.work_out(scope, None);
             let bytes = size_of_val(sets.as_slice()) + weigh(&ran);
-            memo.keep(sets, &ran, bytes);
+            memo.insert(sets, &ran, bytes);
             ran
         })
     }

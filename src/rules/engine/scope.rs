@@ -14,9 +14,6 @@ use crate::{
 /// The set that holds the labels and vars of the rules that have run.
 pub const MATCHED: &str = "rule.matched";
 
-/// A set that only one node has is held by its report, and by the features that rules are run on.
-const HOLDERS_OF_A_LONE_SET: usize = 2;
-
 /// Identifies a set by its address. The `Weak` keeps the address from being reused, and makes
 /// `Arc::make_mut` move a set rather than change it in place, so equal IDs mean equal contents.
 pub struct SetId(Weak<FeatureSet>);
@@ -35,8 +32,8 @@ impl Hash for SetId {
     }
 }
 
-/// What a rule makes of this set is of no use to another node.
-pub struct NotShared;
+/// The set has no [`SetId`], so results that depend on it cannot be memoised.
+pub struct NoSetId;
 
 /// A node's features with [`MATCHED`] overlaid, so that adding to that set copies no other.
 pub struct Scope<'a> {
@@ -85,15 +82,15 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// What [`Self::read`] gives, in a form that is equal on nodes that share the set.
-    pub fn identify(&self, name: &str) -> Result<Option<SetId>, NotShared> {
+    /// Identifies what [`Self::read`] returns for `name`, with `None` for an absent set. Nodes that
+    /// share a set get the same ID. Unknown sets have none, and neither has [`MATCHED`], which
+    /// changes as rules run.
+    pub fn set_id(&self, name: &str) -> Result<Option<SetId>, NoSetId> {
         match self.features.reading(name) {
-            _ if name == MATCHED => Err(NotShared),
+            _ if name == MATCHED => Err(NoSetId),
             SetState::Absent => Ok(None),
-            SetState::Found(set) if Arc::strong_count(set) > HOLDERS_OF_A_LONE_SET => {
-                Ok(Some(SetId(Arc::downgrade(set))))
-            }
-            SetState::Found(_) | SetState::Unknown(_) => Err(NotShared),
+            SetState::Found(set) => Ok(Some(SetId(Arc::downgrade(set)))),
+            SetState::Unknown(_) => Err(NoSetId),
         }
     }
 

@@ -57,3 +57,20 @@ fn a_shared_set_is_worked_out_once_and_a_leash_stops_the_rest() {
     let other = evaluate([&set], &with_value("1"), false);
     assert_eq!(other.errors[0].cause, "it was called off");
 }
+
+#[test]
+fn a_shared_result_stays_memoised_among_nodes_whose_sets_are_unique() {
+    let cancel = CancellationToken::new();
+    let rules: Vec<nfd::Rule> = serde_saphyr::from_str(ECHO).unwrap();
+    let set = RuleSet::compile_on_leash("object", &rules, &cancel);
+    let shared = with_value("shared");
+    evaluate([&set], &shared, false);
+    // From now on the rule fails, unless its result is memoised.
+    cancel.cancel();
+    for node in 0..2000 {
+        evaluate([&set], &with_value(&node.to_string()), false);
+        if node % 50 == 0 {
+            assert_eq!(shown(&evaluate([&set], &shared, false).labels), "a=shared");
+        }
+    }
+}

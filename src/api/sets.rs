@@ -26,61 +26,10 @@ pub fn digest(bytes: &[u8]) -> Digest {
     digest
 }
 
-/// The bytes of its [`v1::FeatureSet`], without making one: that would copy thousands of strings for
-/// every report.
+/// Encodes `set` as a [`v1::FeatureSet`]. The generated maps are ordered, so equal sets always have
+/// the same bytes, and hence the same digest.
 pub fn encode(set: &FeatureSet) -> Vec<u8> {
-    let mut out = Vec::new();
-    if let Some(flags) = &set.flags {
-        field(&mut out, 1, |out| {
-            for flag in flags {
-                entry(out, flag, "");
-            }
-        });
-    }
-    if let Some(attributes) = &set.attributes {
-        field(&mut out, 2, |out| entries(out, attributes));
-    }
-    if let Some(instances) = &set.instances {
-        field(&mut out, 3, |out| {
-            for instance in instances {
-                field(out, 1, |out| entries(out, instance));
-            }
-        });
-    }
-    out
-}
-
-fn entries(out: &mut Vec<u8>, attributes: &Packed) {
-    for (key, value) in attributes.iter() {
-        entry(out, key, value);
-    }
-}
-
-/// An entry of a map that is field 1. What is empty is left out.
-fn entry(out: &mut Vec<u8>, key: &str, value: &str) {
-    field(out, 1, |out| {
-        for (number, text) in [(1, key), (2, value)] {
-            if !text.is_empty() {
-                field(out, number, |out| out.extend_from_slice(text.as_bytes()));
-            }
-        }
-    });
-}
-
-/// A length-delimited field. Its length is filled in afterwards, and nearly always takes one byte.
-fn field(out: &mut Vec<u8>, number: u8, write: impl FnOnce(&mut Vec<u8>)) {
-    out.extend_from_slice(&[number << 3 | 2, 0]);
-    let start = out.len();
-    write(out);
-    let length = out.len() - start;
-    if let Ok(short @ ..0x80) = u8::try_from(length) {
-        out[start - 1] = short;
-    } else {
-        let mut long = Vec::new();
-        // A `Vec` never lacks room.
-        let _ = prost::encode_length_delimiter(length, &mut long);
-        out.splice(start - 1..start, long);
-    }
+    v1::FeatureSet::from(set).encode_to_vec()
 }
 
 pub fn decode(encoded: &[u8]) -> Result<FeatureSet, prost::DecodeError> {
@@ -147,21 +96,17 @@ struct Tally {
 
 impl From<&FeatureSet> for v1::FeatureSet {
     fn from(set: &FeatureSet) -> Self {
-        let FeatureSet {
-            flags,
-            attributes,
-            instances,
-        } = set.clone();
-        let wrap = |packed: Packed| v1::Attributes {
+        let flag = |name: &String| (name.clone(), v1::Flag {});
+        let unpack = |packed: &Packed| v1::Attributes {
             elements: packed.unpack(),
         };
         Self {
-            flags: flags.map(|flags| v1::Flags {
-                elements: flags.into_iter().map(|flag| (flag, v1::Flag {})).collect(),
+            flags: set.flags.as_ref().map(|flags| v1::Flags {
+                elements: flags.iter().map(flag).collect(),
             }),
-            attributes: attributes.map(wrap),
-            instances: instances.map(|all| v1::Instances {
-                elements: all.into_iter().map(wrap).collect(),
+            attributes: set.attributes.as_ref().map(unpack),
+            instances: set.instances.as_ref().map(|all| v1::Instances {
+                elements: all.iter().map(unpack).collect(),
             }),
         }
     }
@@ -183,8 +128,10 @@ mod tests {
     use super::*;
     use crate::features::Attributes;
 
+    /// Workers and masters of different releases must agree on the digest of a set.
     #[test]
-    fn sets_are_encoded_as_the_generated_code_would() {
+    fn the_digest_of_a_set_never_changes() {
+        let mut encoded = Vec::new();
         for length in (0..140).chain([16_370, 16_384, 70_000]) {
             let text = "x".repeat(length);
             let pairs = Attributes::from([(text.clone(), "é".into()), ("k".into(), text.clone())]);
@@ -193,9 +140,12 @@ mod tests {
                 attributes: Some((&pairs).into()),
                 instances: Some(vec![Packed::default(), pairs.into()]),
             };
-            let generated = v1::FeatureSet::from(&set).encode_to_vec();
-            assert!(encode(&set) == generated, "{length}");
+            encoded.extend(encode(&set));
         }
+        assert_eq!(
+            data_encoding::HEXLOWER.encode(&digest(&encoded)),
+            "42b3223ec2ff89028f5e09f53a10b576d2000764eb6cc474e033243fe1ff1d56"
+        );
     }
 
     #[test]

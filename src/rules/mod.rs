@@ -8,13 +8,15 @@
 pub mod custom;
 pub mod desired;
 mod engine;
+mod error;
 pub mod explain;
 pub mod filter;
 pub mod holds;
 pub mod node;
 pub mod provenance;
 pub mod quantity;
+#[cfg(test)]
+mod tests;
 
-pub use engine::{
-    FailedTerm, GroupMatch, OutputHistory, RuleError, RuleSet, expressions, membership,
-};
+pub use engine::{FailedTerm, GroupMatch, OutputHistory, RuleSet, expressions, membership};
+pub use error::RuleError;

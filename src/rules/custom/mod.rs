@@ -10,8 +10,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
-    RuleError, RuleSet,
-    engine::{End, Trace, evaluate_labels},
+    engine::{End, RuleSet, Trace, evaluate_labels},
+    error::RuleError,
     holds::Hold,
 };
 use crate::{

@@ -10,15 +10,18 @@ pub use self::{
     size::{MAX_BYTES, item_bytes},
 };
 use super::{
-    RuleError, RuleSet,
-    engine::{self, Evaluation, Matched, Traces},
+    engine::{self, Evaluation, Matched, RuleSet, Traces},
+    error::RuleError,
     filter::{self, DropCause, ItemKind, Policy},
     holds::{Hold, HoldReason, HoldScope},
     provenance::{Input, KeyId, Provenance, Rank},
     quantity::Quantity,
 };
-use crate::features::{key_pattern::KeyPattern, names};
-use crate::{api::nfd::Taint, features::Attributes, text};
+use crate::{
+    api::nfd::Taint,
+    features::{Attributes, key_pattern::KeyPattern, names},
+    text,
+};
 
 /// Looks up the value that the Node currently has for a key.
 pub type CurrentValue<'a> = &'a dyn Fn(ItemKind, &str) -> Option<&'a str>;

@@ -3,7 +3,7 @@
 use super::{
     outputs::Outputs,
     rule::Rule,
-    rule_set::{RuleError, RuleSet},
+    rule_set::RuleSet,
     scope::{Scope, resolve},
     stop::Stop,
     trace::{End, Trace},
@@ -12,6 +12,7 @@ use crate::{
     api::nfd::Taint,
     features::{Attributes, Features, key_pattern::KeyPattern, names},
     rules::{
+        error::RuleError,
         holds::{self, Hold, HoldReason},
         provenance::{Input, Rank},
     },

@@ -21,7 +21,7 @@ pub use evaluate::{
 };
 pub use outputs::OutputHistory;
 pub use rule::{expressions, taint_pattern};
-pub use rule_set::{RuleError, RuleSet};
+pub use rule_set::RuleSet;
 pub use scope::{is_reference, resolve};
 pub use term::FailedTerm;
 pub use trace::{End, Trace};

@@ -8,23 +8,16 @@ use super::{
     outputs::{OutputHistory, Outputs},
     rule::Rule,
 };
-use crate::{api::nfd, features::key_pattern::KeyPattern, rules::provenance::Input, text};
+use crate::{
+    api::nfd,
+    features::key_pattern::KeyPattern,
+    rules::{error::RuleError, provenance::Input},
+    text,
+};
 
 /// Errors quote users' text, and end up in Events, whose notes hold 1,024 bytes.
 const MAX_CAUSE_BYTES: usize = 600;
 const MAX_NAME_BYTES: usize = 120;
-
-/// What is wrong with one rule. It reads as one line that is safe to log.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
-#[error("{}: rule \"{rule}\": {cause}", text::escape(object))]
-pub struct RuleError {
-    /// The name of its [`RuleSet`].
-    pub object: String,
-    /// Escaped.
-    pub rule: String,
-    /// Escaped.
-    pub cause: String,
-}
 
 /// The compiled rules of one NodeFeatureRule, NodeFeatureGroup or file. Clones share them.
 #[derive(Clone, Debug)]

@@ -13,9 +13,8 @@ pub use self::{
     item::{Claim, ExplainedItem, ItemState},
 };
 use super::{
-    RuleSet,
     desired::{self, Contribution, CurrentValue, Desired},
-    engine::Trace,
+    engine::{RuleSet, Trace},
     filter::{DropCause, ItemKind, Policy},
 };
 use crate::{

@@ -5,14 +5,9 @@
 //! takes precedence over the patterns.
 
 mod reason;
-#[cfg(test)]
-mod tests;
-
-use std::collections::BTreeMap;
 
 pub use self::reason::{Eviction, HoldReason};
 use super::{
-    desired::Desired,
     filter::ItemKind,
     provenance::{Input, KeyId, Provenance, Rank},
 };
@@ -162,49 +157,4 @@ impl HoldScope {
                 .collect(),
         }
     }
-}
-
-/// Updates `seen`, the record of which inputs gave the Node's keys, after a comparison with
-/// `desired`.
-///
-/// `due` and `held` together are all the differences. The old record is kept for a key that has yet
-/// to be changed or removed, and for every key of an input that is under a hold.
-pub fn remember(
-    seen: &Provenance,
-    desired: &Desired,
-    due: &[ItemChange],
-    held: &[&ItemChange],
-) -> Provenance {
-    let changes = due.iter().chain(held.iter().copied());
-    let outdated = changes.filter(|change| change.before.is_some());
-    let outdated = sorted(outdated.map(ItemChange::id).collect());
-    let held = sorted(held.iter().map(|change| change.id()).collect());
-    let published = desired.keys().map(|(kind, key)| KeyId::new(kind, &key));
-    let published = sorted(published.collect());
-    let has = |keys: &[KeyId], key| keys.binary_search(&key).is_ok();
-    let is_silenced = |giver: &Input| {
-        desired.holds.iter().any(|hold| {
-            matches!(&hold.scope, HoldScope::Output { input, .. }
-                if input.includes(giver) || input.may_replace(giver))
-        })
-    };
-
-    let kept = seen
-        .select(|key, giver| has(&outdated, key) || (has(&published, key) && is_silenced(giver)));
-    let fresh = (desired.provenance).select(|key, _| has(&published, key) && !has(&held, key));
-    let mut merged = BTreeMap::<_, Vec<_>>::new();
-    for (input, mut keys) in kept.chain(fresh) {
-        merged.entry(input).or_default().append(&mut keys);
-    }
-    Provenance::new(
-        merged
-            .into_iter()
-            .map(|(input, keys)| (input, sorted(keys))),
-    )
-}
-
-fn sorted(mut keys: Vec<KeyId>) -> Vec<KeyId> {
-    keys.sort_unstable();
-    keys.dedup();
-    keys
 }

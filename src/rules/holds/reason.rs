@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{rules::RuleError, text};
+use crate::{rules::error::RuleError, text};
 
 /// Why a hold exists. All text in it is already escaped.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,11 +1,16 @@
 //! Compares a Node with its desired state, and divides the differences into changes that are due
 //! and changes that are held.
 
-use super::{NodeView, ReportSource, Target, Tracking, diff::reconcile};
+use super::{
+    diff::{ReportSource, Target, reconcile},
+    seen,
+    tracking::Tracking,
+    view::NodeView,
+};
 use crate::rules::{
     desired::Desired,
     filter::{DropCause, ItemKind, Policy},
-    holds::{self, Hold, HoldReason, HoldScope, ItemChange},
+    holds::{Hold, HoldReason, HoldScope, ItemChange},
     provenance::Provenance,
 };
 
@@ -129,7 +134,7 @@ impl Comparison {
     /// Returns `seen`, updated with the result of this comparison.
     pub fn remember(&self, seen: &Provenance) -> Provenance {
         let held: Vec<_> = self.held.iter().map(|(change, _)| change).collect();
-        holds::remember(seen, &self.target.desired, &self.due, &held)
+        seen::update(seen, &self.target.desired, &self.due, &held)
     }
 
     fn hold(&mut self, change: ItemChange, reason: HoldReason) {

@@ -9,8 +9,8 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
-    NodeView, Owned, Tracking,
-    tracking::{self, MARKED},
+    tracking::{self, MARKED, Tracking},
+    view::{NodeView, Owned},
 };
 use crate::{
     api::nfd::Taint,
@@ -237,7 +237,7 @@ pub(super) fn reconcile(
         let is_listed = listed.contains(key);
         unwanted = unwanted.saturating_sub(is_listed.into());
         let ours = is_listed || claimable.contains(key);
-        match tracking::value_near(node, kind, key, &mut next) {
+        match node.value_near(kind, key, &mut next) {
             Some(present) if same(kind, present, value) || is_held(key) => {
                 // A key that someone else has set stays theirs, even if we want the same value.
                 owned.extend(ours.then_some((key, present)));
@@ -257,14 +257,14 @@ pub(super) fn reconcile(
         .filter(|key| !wanted.contains(key.as_str()))
         .take(unwanted);
     for key in unwanted {
-        match tracking::value(node, kind, key) {
+        match node.value(kind, key) {
             None => {}
             Some(present) if is_held(key) => owned.push((key, present)),
             present => change(key, present, None, true),
         }
     }
     for key in (target.lifted.iter()).filter(|key| kind == ItemKind::Taint && !is_held(key)) {
-        if let present @ Some(_) = tracking::value(node, kind, key) {
+        if let present @ Some(_) = node.value(kind, key) {
             change(key, present, None, false);
         }
     }

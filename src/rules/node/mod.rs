@@ -3,6 +3,7 @@
 mod comparison;
 mod diff;
 mod pairs;
+mod seen;
 #[cfg(test)]
 pub mod tests;
 mod tracking;
@@ -11,5 +12,5 @@ mod view;
 pub use comparison::{Comparison, WriteConstraints};
 pub use diff::{Endpoint, Patch, ReportSource, Target, diff, is_prunable, prune, same};
 pub use pairs::SharedMap;
-pub use tracking::{Owned, Tracking, WorkerHistory, format_taint};
-pub use view::NodeView;
+pub use tracking::{Tracking, WorkerHistory, format_taint};
+pub use view::{NodeView, Owned};

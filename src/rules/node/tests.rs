@@ -2,7 +2,7 @@ use proptest::{collection::btree_map, prelude::*, test_runner::RngSeed};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{tracking::value, *};
+use super::*;
 use crate::{
     api::nfd::Taint,
     features::Attributes,
@@ -291,13 +291,13 @@ proptest! {
             for kind in ItemKind::ALL {
                 for name in [GPU, "feature.node.kubernetes.io/b", "a.io/b", "a.io/c"] {
                     let key = if kind == ItemKind::Taint { format!("{name}:NoExecute") } else { name.into() };
-                    let (had, entry) = (value(&before, kind, &key).map(String::from), (kind, key.clone()));
+                    let (had, entry) = (before.value(kind, &key).map(String::from), (kind, key.clone()));
                     let expected = match wanted(&target.desired, kind, &key) {
                         Some(_) if yields && had.is_some() && !ours.contains(&entry) => had.clone(),
                         None if !ours.contains(&entry) || !target.desired.holds.is_empty() => had.clone(),
                         wanted => wanted,
                     };
-                    prop_assert_eq!(value(&after, kind, &key), expected.as_deref(), "{:?}", entry);
+                    prop_assert_eq!(after.value(kind, &key), expected.as_deref(), "{:?}", entry);
                     if expected.is_none() {
                         ours.remove(&entry);
                     } else if expected != had {

@@ -3,7 +3,7 @@
 
 use std::{borrow::Cow, collections::BTreeSet};
 
-use super::NodeView;
+use super::view::{NodeView, Owned};
 use crate::{
     features::names::{self, FEATURE_NAMESPACE},
     rules::filter::{ItemKind, OWN_NAMESPACE},
@@ -14,9 +14,6 @@ const NFD_NAMESPACE: &str = "nfd.node.kubernetes.io";
 const NFD_TAINTS: &str = "nfd.node.kubernetes.io/taints";
 /// The value that both marker annotations are written with. Only their presence matters.
 pub(super) const MARKED: &str = "true";
-
-/// A set of item keys, each with its kind. A taint's key is `key:Effect`.
-pub type Owned = BTreeSet<(ItemKind, String)>;
 
 /// Formats a taint as `key=value:Effect`, or as `key:Effect` if it has no value.
 pub fn format_taint(identity: &str, value: &str) -> String {
@@ -111,7 +108,7 @@ impl Tracking {
     pub fn owned(&self, node: &NodeView, kind: ItemKind) -> Vec<(String, String)> {
         let listed = self.listed(node, kind).keys().into_iter();
         listed
-            .filter_map(|key| Some((key.clone(), value(node, kind, &key)?.to_owned())))
+            .filter_map(|key| Some((key.clone(), node.value(kind, &key)?.to_owned())))
             .collect()
     }
 
@@ -136,8 +133,7 @@ impl Tracking {
                 .map(|(_, key)| key.clone());
             let listed = self.listed(after, kind);
             let keys = self.listed(before, kind).keys().into_iter().chain(earlier);
-            let lost =
-                keys.filter(|key| !listed.contains(key) && value(after, kind, key).is_some());
+            let lost = keys.filter(|key| !listed.contains(key) && after.value(kind, key).is_some());
             disowned.extend(lost.map(|key| (kind, key)));
         }
         disowned
@@ -153,31 +149,6 @@ pub(super) fn claimable(node: &NodeView, kind: ItemKind) -> BTreeSet<String> {
         keys.extend(TrackedKeys::parse(node, NFD_TAINTS, kind).keys());
     }
     keys
-}
-
-/// The value that `node` has under `key`.
-pub(super) fn value<'a>(node: &'a NodeView, kind: ItemKind, key: &str) -> Option<&'a str> {
-    value_near(node, kind, key, &mut 0)
-}
-
-/// Like [`Self::value`], but faster for many keys in sorted order. `next` must start at 0.
-pub(super) fn value_near<'a>(
-    node: &'a NodeView,
-    kind: ItemKind,
-    key: &str,
-    next: &mut usize,
-) -> Option<&'a str> {
-    let value = match kind {
-        ItemKind::Label => node.labels.get_near(key, next),
-        ItemKind::Annotation => node.annotations.get_near(key, next),
-        ItemKind::Resource => node.capacity.get_near(key, next),
-        ItemKind::Taint => node
-            .taints
-            .iter()
-            .find(|taint| taint.identity() == key)
-            .map(|taint| &taint.value),
-    };
-    value.map(String::as_str)
 }
 
 /// The keys in one tracking annotation, sorted. They borrow from the Node, because every update

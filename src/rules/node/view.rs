@@ -1,13 +1,15 @@
 //! The few fields of a Node that we use. A whole Node, with its images and `managedFields`, is
 //! several times as large.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
-use super::{
-    pairs::SharedMap,
-    tracking::{self, Owned},
-};
+use super::pairs::SharedMap;
 use crate::{api::nfd::Taint, rules::filter::ItemKind};
+
+/// A set of item keys, each with its kind. A taint's key is `key:Effect`.
+pub type Owned = BTreeSet<(ItemKind, String)>;
 
 /// The cached part of a Node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,8 +34,24 @@ pub struct NodeView {
 }
 
 impl NodeView {
+    /// The value of one item. A taint's `key` is `key:Effect`.
     pub fn value(&self, kind: ItemKind, key: &str) -> Option<&str> {
-        tracking::value(self, kind, key)
+        self.value_near(kind, key, &mut 0)
+    }
+
+    /// Like [`Self::value`], but faster for many keys in sorted order. `next` must start at 0.
+    pub(super) fn value_near(&self, kind: ItemKind, key: &str, next: &mut usize) -> Option<&str> {
+        let value = match kind {
+            ItemKind::Label => self.labels.get_near(key, next),
+            ItemKind::Annotation => self.annotations.get_near(key, next),
+            ItemKind::Resource => self.capacity.get_near(key, next),
+            ItemKind::Taint => self
+                .taints
+                .iter()
+                .find(|taint| taint.identity() == key)
+                .map(|taint| &taint.value),
+        };
+        value.map(String::as_str)
     }
 
     /// The keys of all items of one kind on the Node, whoever set them.

@@ -5,7 +5,7 @@ use std::{rc::Rc, sync::Arc};
 
 use gotmpl::parse::Expr;
 
-use super::Patterns;
+use super::patterns::Patterns;
 use crate::gocompat::template::{
     error::Outcome,
     heap::{self, Heap},

@@ -1,16 +1,18 @@
+//! Tests of holds, through the whole path from a report and rules to a patched Node.
+
 use std::collections::BTreeSet;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use super::*;
 use crate::{
     features::{Attributes, FeatureSet, Features, Origin, Packed, SetState, names, origins},
     rules::{
         OutputHistory, RuleSet,
         desired::{self, Contribution},
-        filter::Policy,
+        filter::{ItemKind, Policy},
         node::{self, Comparison, NodeView, ReportSource, Tracking, WriteConstraints},
+        provenance::Provenance,
     },
 };
 

@@ -67,29 +67,29 @@ pub fn count_elements(encoded: &[u8]) -> Result<usize, prost::DecodeError> {
 #[derive(Message)]
 struct Outline {
     #[prost(message, tag = 1)]
-    flags: Option<Tally>,
+    flags: Option<ElementCounter>,
     #[prost(message, tag = 2)]
-    attributes: Option<Tally>,
+    attributes: Option<ElementCounter>,
     #[prost(message, tag = 3)]
-    instances: Option<Tally>,
+    instances: Option<ElementCounter>,
 }
 
 /// A `FeatureSet` of which only the instances are decoded, each to the number of its attributes.
 #[derive(Message)]
 struct InstancesOutline {
     #[prost(message, tag = 3)]
-    instances: Option<Tallies>,
+    instances: Option<InstanceCounters>,
 }
 
 #[derive(Message)]
-struct Tallies {
+struct InstanceCounters {
     #[prost(message, repeated, tag = 1)]
-    elements: Vec<Tally>,
+    elements: Vec<ElementCounter>,
 }
 
 /// A `Flags`, `Attributes` or `Instances` message whose elements are only counted.
 #[derive(Message)]
-struct Tally {
+struct ElementCounter {
     #[prost(message, repeated, tag = 1)]
     elements: Vec<()>,
 }

@@ -25,7 +25,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Format {
+enum DocumentFormat {
     Yaml,
     Json,
 }
@@ -41,7 +41,7 @@ pub struct FeaturesOptions {
     node_name: Option<String>,
     /// How to print [default: yaml; for --explain, a table]
     #[arg(long, short, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<DocumentFormat>,
     /// Exit with 1 if there is any warning
     #[arg(long)]
     strict: bool,
@@ -64,7 +64,7 @@ pub struct LabelsOptions {
     #[command(flatten)]
     policy: PolicyFlags,
     /// Show where each label, annotation, resource and taint is from, or why it is missing; with a
-    /// key, all that bears on that one
+    /// key, everything that affects that one
     #[arg(long, value_name = "KEY", num_args = 0..=1, default_missing_value = "")]
     explain: Option<String>,
 }
@@ -72,7 +72,7 @@ pub struct LabelsOptions {
 /// The JSON or YAML of `--explain`: that of `admin explain`, without the fields that need a
 /// cluster.
 #[derive(Serialize)]
-struct Explained {
+struct ExplainOutput {
     items: Vec<v1::ExplainedItem>,
 }
 
@@ -120,12 +120,13 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         },
     );
 
-    let denied = |said: &Said| settings.deny_feature_labels && said.is_third_party;
-    let labels: Vec<Packed> = (reports.iter().map(|said| (&said.report.labels).into())).collect();
+    let denied = |loaded: &Said| settings.deny_feature_labels && loaded.is_third_party;
+    let labels: Vec<Packed> =
+        (reports.iter().map(|loaded| (&loaded.report.labels).into())).collect();
     let contributions: Vec<_> = (reports.iter().zip(&labels))
-        .map(|(said, labels)| Contribution {
-            origins: said.report.origins.as_deref(),
-            ..Contribution::new(&said.report.features, (!denied(said)).then_some(labels))
+        .map(|(loaded, labels)| Contribution {
+            origins: loaded.report.origins.as_deref(),
+            ..Contribution::new(&loaded.report.features, (!denied(loaded)).then_some(labels))
         })
         .collect();
     let desired = desired::compute(&contributions, &rules, &settings.policy, NOTHING_PRESENT);
@@ -143,11 +144,11 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
     };
 
     let label_sources: Vec<_> = (reports.iter().zip(&labels))
-        .map(|(said, labels)| LabelSource {
-            name: said.name.clone(),
+        .map(|(loaded, labels)| LabelSource {
+            name: loaded.name.clone(),
             labels,
-            origins: said.report.origins.as_deref(),
-            ignored: denied(said).then_some(LABELS_DENIED),
+            origins: loaded.report.origins.as_deref(),
+            ignored: denied(loaded).then_some(LABELS_DENIED),
         })
         .collect();
     let key = Some(key.as_str()).filter(|key| !key.is_empty());
@@ -163,7 +164,7 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
     let table = explain::render(&items, key.is_some());
     options
         .machine
-        .finish(&Explained { items }, Some(&table), warnings)
+        .finish(&ExplainOutput { items }, Some(&table), warnings)
 }
 
 impl FeaturesOptions {
@@ -201,8 +202,10 @@ impl FeaturesOptions {
         }
         match (self.output, table) {
             (None, Some(table)) => output::print(table)?,
-            (None | Some(Format::Yaml), _) => output::print(&serde_saphyr::to_string(result)?)?,
-            (Some(Format::Json), _) => output::print_json(result)?,
+            (None | Some(DocumentFormat::Yaml), _) => {
+                output::print(&serde_saphyr::to_string(result)?)?;
+            }
+            (Some(DocumentFormat::Json), _) => output::print_json(result)?,
         }
         ensure!(
             !self.strict || shown.is_empty(),

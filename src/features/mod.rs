@@ -134,8 +134,8 @@ impl From<FeatureSet> for SetState {
 pub struct Features(BTreeMap<Arc<str>, SetState>);
 
 impl Features {
-    pub fn insert(&mut self, name: impl Into<String>, reading: impl Into<SetState>) {
-        self.0.insert(name.into().into(), reading.into());
+    pub fn insert(&mut self, name: impl Into<String>, state: impl Into<SetState>) {
+        self.0.insert(name.into().into(), state.into());
     }
 
     pub fn reading(&self, name: &str) -> &SetState {
@@ -151,7 +151,7 @@ impl Features {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &SetState)> {
-        self.0.iter().map(|(name, reading)| (&**name, reading))
+        self.0.iter().map(|(name, state)| (&**name, state))
     }
 
     /// Merges in the features of a later contributor: flags are united, its attributes override
@@ -169,7 +169,7 @@ impl Features {
             ) {
                 (SetState::Unknown(_), _) | (_, SetState::Absent) => {}
                 (SetState::Found(ours), SetState::Found(theirs)) => {
-                    Arc::make_mut(ours).merge(theirs)
+                    Arc::make_mut(ours).merge(theirs);
                 }
                 (ours, _) => *ours = theirs.clone(),
             }
@@ -178,7 +178,7 @@ impl Features {
 
     /// The sets that could not be read, each with the reason.
     pub fn unknown(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.iter().filter_map(|(name, reading)| match reading {
+        self.iter().filter_map(|(name, state)| match state {
             SetState::Unknown(reason) => Some((name, reason.as_str())),
             SetState::Found(_) | SetState::Absent => None,
         })

@@ -92,24 +92,24 @@ impl ClaimOutcome {
 
 /// Encodes `origins` as a set, or returns `None` if they are too large. `labels` are the report's.
 pub fn pack(origins: &[Origin], labels: &Attributes) -> Option<FeatureSet> {
-    let tidy = |text: &str| showable(text, MAX_TEXT_BYTES);
+    let sanitize = |text: &str| showable(text, MAX_TEXT_BYTES);
     let line = |origin: &Origin| match &origin.value {
         Some(value) if origin.rejection.is_none() && labels.get(&origin.key) != Some(value) => {
-            format!("{}\t{}", tidy(&origin.key), tidy(value))
+            format!("{}\t{}", sanitize(&origin.key), sanitize(value))
         }
-        _ => tidy(&origin.key),
+        _ => sanitize(&origin.key),
     };
     let runs = origins.chunk_by(|a, b| (&a.source, &a.rejection) == (&b.source, &b.rejection));
     let instance = |run: &[Origin]| {
         let first = run.first()?;
         let lines: Vec<_> = run.iter().map(line).collect();
         let mut instance = Attributes::from([
-            ("source".into(), tidy(&first.source)),
+            ("source".into(), sanitize(&first.source)),
             ("labels".into(), lines.join("\n")),
         ]);
         if let Some(Rejection { outcome, reason }) = &first.rejection {
             instance.insert("outcome".into(), outcome.name().into());
-            instance.insert("reason".into(), tidy(reason));
+            instance.insert("reason".into(), sanitize(reason));
         }
         Some(instance)
     };

@@ -51,7 +51,7 @@ impl Packed {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> + Clone {
-        (0..self.len()).map(|place| self.pair(place))
+        (0..self.len()).map(|index| self.pair(index))
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -87,9 +87,9 @@ impl Packed {
         }
     }
 
-    fn pair(&self, place: usize) -> (&str, &str) {
-        let start = place.checked_sub(1).map_or(0, |last| self.ends[last].1);
-        let (middle, end) = self.ends[place];
+    fn pair(&self, index: usize) -> (&str, &str) {
+        let start = index.checked_sub(1).map_or(0, |last| self.ends[last].1);
+        let (middle, end) = self.ends[index];
         (&self.text[start..middle], &self.text[middle..end])
     }
 }

@@ -44,8 +44,8 @@ impl From<&Features> for FeaturesSpec {
     /// A spec cannot express that a set is absent or unknown, so such sets are left out.
     fn from(features: &Features) -> Self {
         let mut spec = Self::default();
-        for (name, reading) in features.iter() {
-            let SetState::Found(set) = reading else {
+        for (name, state) in features.iter() {
+            let SetState::Found(set) = state else {
                 continue;
             };
             let FeatureSet {

@@ -160,10 +160,10 @@ pub fn check_annotation(key: &str, value: &str) -> Result<(), DropCause> {
 /// Checks an extended resource as the API server would, because one value that the server refuses
 /// fails the write of all the others.
 pub fn check_resource(key: &str, value: &str) -> Result<Quantity, DropCause> {
-    let kubelets = ["cpu", "memory", "pods", "ephemeral-storage"].contains(&key)
+    let is_kubelet_resource = ["cpu", "memory", "pods", "ephemeral-storage"].contains(&key)
         || key.starts_with("hugepages-");
     let namespace = check_key(key)?;
-    if kubelets && namespace.is_none() {
+    if is_kubelet_resource && namespace.is_none() {
         return Err(DropCause::Bare);
     }
     let quantity: Quantity = value.parse()?;
@@ -213,7 +213,7 @@ fn check_namespace(namespace: &str, exceptions: &[&str]) -> Result<(), DropCause
 mod tests {
     use super::*;
 
-    fn verdict(policy: &Policy, namespace: &str) -> Result<(), DropCause> {
+    fn check_label_in(policy: &Policy, namespace: &str) -> Result<(), DropCause> {
         policy.check_label(&format!("{namespace}/gpu"), "true")
     }
 
@@ -227,7 +227,7 @@ mod tests {
             "nodemark.io",
         ] {
             assert_eq!(
-                verdict(&policy, namespace),
+                check_label_in(&policy, namespace),
                 Err(DropCause::Reserved),
                 "{namespace}"
             );
@@ -238,7 +238,7 @@ mod tests {
             "k8s.io",
             "mykubernetes.io",
         ] {
-            assert_eq!(verdict(&policy, namespace), Ok(()), "{namespace}");
+            assert_eq!(check_label_in(&policy, namespace), Ok(()), "{namespace}");
         }
         assert_eq!(
             check_annotation("profile.node.kubernetes.io/x", ""),
@@ -263,11 +263,11 @@ mod tests {
             "sub.vendor.io",
             "node-role.kubernetes.io",
         ] {
-            assert_eq!(verdict(&policy, namespace), Ok(()), "{namespace}");
+            assert_eq!(check_label_in(&policy, namespace), Ok(()), "{namespace}");
         }
         for namespace in ["b.example.com", "vendor.io"] {
             assert_eq!(
-                verdict(&policy, namespace),
+                check_label_in(&policy, namespace),
                 Err(DropCause::Denied),
                 "{namespace}"
             );
@@ -284,7 +284,7 @@ mod tests {
             label_pattern: "^gpu|vendor".parse().ok(),
             ..Policy::default()
         };
-        assert_eq!(verdict(&policy, "example.com"), Ok(()));
+        assert_eq!(check_label_in(&policy, "example.com"), Ok(()));
         assert_eq!(
             policy.check_label("vendor.io/cpu", ""),
             Err(DropCause::Unlisted)

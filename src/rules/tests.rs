@@ -18,12 +18,12 @@ use crate::{
 
 /// What a worker reports: labels by source, and sets.
 #[derive(Clone, Debug, Default)]
-struct Machine {
+struct FakeReport {
     labels: Vec<(String, String, String)>,
     features: Features,
 }
 
-impl Machine {
+impl FakeReport {
     fn label(mut self, source: &str, key: &str, value: &str) -> Self {
         (self.labels).push((source.into(), key.into(), value.into()));
         self
@@ -43,7 +43,7 @@ impl Machine {
 
 /// A Node, and what a master remembers of it.
 #[derive(Clone)]
-struct Cluster {
+struct FakeCluster {
     node: Value,
     seen: Provenance,
     /// The name of the one NodeFeatureRule.
@@ -52,7 +52,7 @@ struct Cluster {
     policy: Policy,
 }
 
-impl Default for Cluster {
+impl Default for FakeCluster {
     fn default() -> Self {
         Self {
             node: json!({"metadata": {}}),
@@ -64,21 +64,21 @@ impl Default for Cluster {
     }
 }
 
-impl Cluster {
+impl FakeCluster {
     fn view(&self) -> NodeView {
         node::tests::view(&self.node)
     }
 
     /// Brings the Node up to date, and returns its items as `key=value`, less the default namespace.
-    fn update(&mut self, machine: &Machine, rules: &str) -> BTreeSet<String> {
+    fn update(&mut self, report: &FakeReport, rules: &str) -> BTreeSet<String> {
         let rules = RuleSet::compile(
             self.object,
             &serde_saphyr::from_str::<Vec<_>>(rules).unwrap(),
         );
-        self.update_with(machine, rules)
+        self.update_with(report, rules)
     }
 
-    fn update_with(&mut self, machine: &Machine, rules: RuleSet) -> BTreeSet<String> {
+    fn update_with(&mut self, report: &FakeReport, rules: RuleSet) -> BTreeSet<String> {
         let rules = rules.after(&self.history);
         self.history = rules.history();
         let origin = |(source, key, value): &(String, String, String)| Origin {
@@ -88,18 +88,18 @@ impl Cluster {
             rejection: None,
         };
         let pair = |(_, key, value): &(_, String, String)| (key.clone(), value.clone());
-        let labels: Attributes = machine.labels.iter().map(pair).collect();
+        let labels: Attributes = report.labels.iter().map(pair).collect();
         let origins = origins::pack(
-            &machine.labels.iter().map(origin).collect::<Vec<_>>(),
+            &report.labels.iter().map(origin).collect::<Vec<_>>(),
             &labels,
         );
         let (labels, view) = (Packed::from(labels), self.view());
-        let report = Contribution {
+        let contribution = Contribution {
             origins: origins.as_ref(),
-            ..Contribution::new(&machine.features, Some(&labels))
+            ..Contribution::new(&report.features, Some(&labels))
         };
         let present = |kind, key: &str| view.value(kind, key);
-        let desired = desired::compute(&[report], [&rules], &self.policy, &present);
+        let desired = desired::compute(&[contribution], [&rules], &self.policy, &present);
         let limits = WriteConstraints {
             policy: &self.policy,
             overwrite: true,
@@ -121,8 +121,8 @@ impl Cluster {
     }
 
     #[track_caller]
-    fn expect(&mut self, machine: &Machine, rules: &str, items: &str) {
-        let found = Vec::from_iter(self.update(machine, rules));
+    fn expect(&mut self, report: &FakeReport, rules: &str, items: &str) {
+        let found = Vec::from_iter(self.update(report, rules));
         assert_eq!(found.join(" "), items, "{rules}");
     }
 
@@ -136,16 +136,16 @@ impl Cluster {
 
 const TRUE: &str = "matchFeatures: [feature: v.card]";
 
-fn card() -> Machine {
-    Machine::default().set("v.card", &[("model", "hopper")])
+fn card() -> FakeReport {
+    FakeReport::default().set("v.card", &[("model", "hopper")])
 }
 
 #[test]
-fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_mended() {
+fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_fixed() {
     let test =
         |it| format!("matchFeatures: [{{feature: v.card, matchExpressions: {{model: {it}}}}}]");
     let bad_regex = test("{op: InRegexp, value: ['*hopper']}");
-    let sound = format!("{{name: r, labels: {{a: x}}, labelsTemplate: 't-{{{{ 1 }}}}=x', {TRUE}}}");
+    let valid = format!("{{name: r, labels: {{a: x}}, labelsTemplate: 't-{{{{ 1 }}}}=x', {TRUE}}}");
     for broken in [
         format!("{{name: r, labels: {{a: x}}, labelsTemplate: 't-{{{{ 1 }}}}=x', {bad_regex}}}"),
         format!("{{name: r, labels: {{b: x}}, {bad_regex}}}"),
@@ -157,11 +157,11 @@ fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_mended() {
         format!("{{name: r, labels: {{a: '@v.card'}}, {TRUE}}}"),
         format!("{{name: r, labels: {{kubernetes.io/a: x, t-1: x}}, {TRUE}}}"),
     ] {
-        let mut running = Cluster::default();
+        let mut running = FakeCluster::default();
         let other = |value| format!("{{name: other, labels: {{other: {value}}}}}");
         running.expect(
             &card(),
-            &format!("[{sound}, {}]", other("x")),
+            &format!("[{valid}, {}]", other("x")),
             "a=x other=x t-1=x",
         );
         for mut cluster in [running.clone().restarted(), running] {
@@ -175,7 +175,7 @@ fn a_rule_that_is_edited_into_an_error_keeps_what_it_gave_until_it_is_mended() {
 
 #[test]
 fn a_key_in_a_reserved_namespace_holds_no_key_of_another_name() {
-    let mut cluster = Cluster::default();
+    let mut cluster = FakeCluster::default();
     cluster.expect(&card(), "[{name: r, labels: {a: x, b: x}}]", "a=x b=x");
     cluster.expect(&card(), "[{name: r, labels: {kubernetes.io/a: x}}]", "a=x");
 }
@@ -183,10 +183,10 @@ fn a_key_in_a_reserved_namespace_holds_no_key_of_another_name() {
 #[test]
 fn a_skipped_rule_keeps_what_it_printed_when_it_is_renamed_or_moved() {
     let rule = |name| format!("[{{name: {name}, labelsTemplate: 't-{{{{ 1 }}}}=x', {TRUE}}}]");
-    let unknown = Machine::default().unknown("v.card");
-    let mut renamed = Cluster::default();
+    let unknown = FakeReport::default().unknown("v.card");
+    let mut renamed = FakeCluster::default();
     renamed.expect(&card(), &rule("r"), "t-1=x");
-    let mut moved = Cluster {
+    let mut moved = FakeCluster {
         object: "other",
         history: OutputHistory::new(),
         ..renamed.clone()
@@ -201,43 +201,43 @@ fn a_skipped_rule_keeps_what_it_printed_when_it_is_renamed_or_moved() {
 #[test]
 fn a_template_that_does_not_compile_holds_any_label_only_if_no_earlier_version_is_known() {
     let rules = |template| format!("[{{name: r, labelsTemplate: '{template}', {TRUE}}}]");
-    let (sound, broken) = (rules("t-{{ 1 }}=x"), rules("t-{{ 1 =x"));
-    let machine = |value| card().label("cpu", "changes", value);
-    let mut cluster = Cluster::default();
-    let before = machine("1").label("cpu", "goes", "x");
-    cluster.expect(&before, &sound, "changes=1 goes=x t-1=x");
+    let (valid, broken) = (rules("t-{{ 1 }}=x"), rules("t-{{ 1 =x"));
+    let report = |value| card().label("cpu", "changes", value);
+    let mut cluster = FakeCluster::default();
+    let before = report("1").label("cpu", "goes", "x");
+    cluster.expect(&before, &valid, "changes=1 goes=x t-1=x");
 
     let mut with_history = cluster.restarted();
     let mut without_history = with_history.clone();
     without_history.history.clear();
-    with_history.expect(&machine("2"), &broken, "changes=2 t-1=x");
-    without_history.expect(&machine("2"), &broken, "changes=1 goes=x t-1=x");
+    with_history.expect(&report("2"), &broken, "changes=2 t-1=x");
+    without_history.expect(&report("2"), &broken, "changes=1 goes=x t-1=x");
 }
 
 #[test]
 fn a_missing_object_holds_the_values_of_its_stored_keys_or_without_any_of_all() {
-    let machine = |value| (card().label("cpu", "changes", value)).label("cpu", "overridden", value);
-    let mut cluster = Cluster::default();
+    let report = |value| (card().label("cpu", "changes", value)).label("cpu", "overridden", value);
+    let mut cluster = FakeCluster::default();
     let rules = "[{name: r, labels: {overridden: x}}]";
-    cluster.expect(&machine("1"), rules, "changes=1 overridden=x");
+    cluster.expect(&report("1"), rules, "changes=1 overridden=x");
 
     let with_history = cluster.restarted();
     let mut without_history = with_history.clone();
     without_history.history.clear();
     for (mut cluster, changes) in [(with_history, "changes=2"), (without_history, "changes=1")] {
-        let items = cluster.update_with(&machine("2"), RuleSet::missing("object", "why".into()));
+        let items = cluster.update_with(&report("2"), RuleSet::missing("object", "why".into()));
         assert_eq!(Vec::from_iter(items), [changes, "overridden=x"]);
     }
 }
 
 #[test]
-fn a_sound_rule_that_meets_data_it_cannot_use_gives_nothing() {
+fn a_valid_rule_that_meets_data_it_cannot_use_gives_nothing() {
     let rules = "
 - {name: number, labels: {a: x}, matchFeatures: [{feature: v.card, matchExpressions: {n: {op: Gt, value: ['1']}}}]}
 - {name: absent, labels: {b: '@v.card.b'}}
 - {name: invalid, labels: {c: '@v.card.c'}}";
-    let mut cluster = Cluster::default();
-    let card = |elements| Machine::default().set("v.card", elements);
+    let mut cluster = FakeCluster::default();
+    let card = |elements| FakeReport::default().set("v.card", elements);
     cluster.expect(
         &card(&[("n", "2"), ("b", "x"), ("c", "x")]),
         rules,
@@ -247,11 +247,11 @@ fn a_sound_rule_that_meets_data_it_cannot_use_gives_nothing() {
 }
 
 #[test]
-fn a_value_stays_only_if_the_unknown_input_would_have_had_the_last_word() {
+fn a_value_stays_only_if_the_unknown_input_would_have_won() {
     let skipped = "{name: skipped, labels: {a: from-skipped}, matchFeatures: [feature: v.card]}";
     let other = |value| format!("{{name: other, labels: {{a: {value}}}}}");
-    let unknown = Machine::default().unknown("v.card");
-    let mut cluster = Cluster::default();
+    let unknown = FakeReport::default().unknown("v.card");
+    let mut cluster = FakeCluster::default();
     cluster.expect(
         &card(),
         &format!("[{}, {skipped}]", other("x")),
@@ -267,12 +267,12 @@ fn a_value_stays_only_if_the_unknown_input_would_have_had_the_last_word() {
 
 #[test]
 fn an_unknown_source_holds_its_prefix_but_neither_its_own_new_values_nor_a_rules_keys() {
-    let kernel = |it| Machine::default().label("source kernel", "kernel-version.full", it);
+    let kernel = |it| FakeReport::default().label("source kernel", "kernel-version.full", it);
     let rule = "[{name: r, labels: {kernel-mine: x}, taints: [{key: v.io/t, effect: NoSchedule}]}]";
     let before = kernel("1")
         .label("source kernel", "kernel-config.X", "y")
         .label("source usb", "usb-a", "y");
-    let mut cluster = Cluster::default();
+    let mut cluster = FakeCluster::default();
     assert_eq!(cluster.update(&before, rule).len(), 5);
     let unknown = kernel("2").unknown("kernel.config");
     cluster.expect(&unknown, "[]", "kernel-config.X=y kernel-version.full=2");
@@ -281,13 +281,13 @@ fn an_unknown_source_holds_its_prefix_but_neither_its_own_new_values_nor_a_rules
 
 #[test]
 fn an_unknown_features_d_holds_what_it_gave_and_what_nothing_accounts_for() {
-    let usb = |value| Machine::default().label("source usb", "usb-a", value);
+    let usb = |value| FakeReport::default().label("source usb", "usb-a", value);
     let before = usb("1")
         .label("features.d/x", "usb-a", "file")
         .label("features.d/x", "both", "x");
     let rule = "[{name: r, labels: {both: x, rule: x}, annotations: {note: x}}]";
     let unknown = usb("1").unknown("local.label");
-    let mut running = Cluster::default();
+    let mut running = FakeCluster::default();
     running.expect(&before, rule, "both=x note=x rule=x usb-a=file");
     running
         .clone()
@@ -300,22 +300,22 @@ fn an_unknown_features_d_holds_what_it_gave_and_what_nothing_accounts_for() {
 
 #[test]
 fn what_nfd_or_gfd_gave_is_no_evidence_against_our_own_sources() {
-    let mut cluster = Cluster::default();
-    let before = (Machine::default().label("NFD", "pci-10de.present", "true"))
+    let mut cluster = FakeCluster::default();
+    let before = (FakeReport::default().label("NFD", "pci-10de.present", "true"))
         .label("features.d/gfd", "nvidia.com/gpu.count", "8")
         .label("features.d/site", "nvidia.com/rack", "7");
     cluster.update(&before, "[]");
-    let ours = Machine::default()
+    let ours = FakeReport::default()
         .unknown("pci.device")
         .unknown("nvidia.gpu");
     cluster.expect(&ours, "[]", "nvidia.com/gpu.count=8 pci-10de.present=true");
-    cluster.expect(&Machine::default().unknown("nvidia.host"), "[]", "");
+    cluster.expect(&FakeReport::default().unknown("nvidia.host"), "[]", "");
 }
 
 #[test]
 fn a_key_that_the_filters_refuse_goes_only_if_it_is_known_to_be_ours() {
     let rule = "[{name: r, labels: {v.io/a: x}, taints: [{key: v.io/t, effect: NoSchedule}]}]";
-    let mut running = Cluster::default();
+    let mut running = FakeCluster::default();
     running.expect(&card(), rule, "v.io/a=x v.io/t:NoSchedule=");
     running.policy.denied_label_namespaces.push("v.io".into());
     running.policy.disabled.push(ItemKind::Taint);
@@ -325,7 +325,7 @@ fn a_key_that_the_filters_refuse_goes_only_if_it_is_known_to_be_ours() {
 
     // The node lists the label itself, and has its worker ask for it too.
     let key = "node-restriction.kubernetes.io/quarantine";
-    let mut forged = Cluster::default();
+    let mut forged = FakeCluster::default();
     let list = json!({"nfd.node.kubernetes.io/feature-labels": key});
     forged.node["metadata"] = json!({"labels": {key: "x"}, "annotations": list});
     for _ in 0..2 {
@@ -346,17 +346,17 @@ fn an_input_that_is_too_large_loses_only_what_it_would_add() {
         )
     };
     let rules = |count| format!("[{}]", (0..count).map(note).collect::<Vec<_>>().join(", "));
-    let machine = (0..100).fold(card(), |it, n| {
+    let report = (0..100).fold(card(), |it, n| {
         it.label("source cpu", &format!("cpu-{n}"), "x")
     });
-    let mut cluster = Cluster::default();
-    let before = cluster.update(&machine, &rules(10));
+    let mut cluster = FakeCluster::default();
+    let before = cluster.update(&report, &rules(10));
     assert_eq!(before.len(), 110);
-    assert_eq!(cluster.update(&machine, &rules(270)), before);
-    assert_eq!(cluster.update(&machine, &rules(200)).len(), 300);
+    assert_eq!(cluster.update(&report, &rules(270)), before);
+    assert_eq!(cluster.update(&report, &rules(200)).len(), 300);
 
     let long = |n| format!("{}a/x{n}", "a.".repeat(126));
-    let flood = (0..300).fold(machine.clone(), |it, n| {
+    let flood = (0..300).fold(report.clone(), |it, n| {
         it.label("features.d/big", &long(n), "x")
     });
     let flood = flood.label("features.d/small", "small", "x");
@@ -368,7 +368,7 @@ fn an_input_that_is_too_large_loses_only_what_it_would_add() {
 const SOURCES: [&str; 4] = ["cpu", "pci", "usb", "local"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Fate {
+enum RuleEdit {
     Kept,
     Deleted,
     Broken,
@@ -382,19 +382,19 @@ struct RandomRule {
     is_templated: bool,
     /// Several rules may give the same label and taint.
     shared: usize,
-    fate: Fate,
+    edit: RuleEdit,
 }
 
 #[derive(Clone, Debug)]
-struct World {
+struct Scenario {
     /// For each source: whether it has its feature before, and after, and whether it is unknown.
     sources: [(bool, bool, bool); 4],
     rules: Vec<RandomRule>,
 }
 
-impl World {
-    fn machine(&self, is_after: bool, with_unknown: bool) -> Machine {
-        let mut machine = Machine::default();
+impl Scenario {
+    fn report(&self, is_after: bool, with_unknown: bool) -> FakeReport {
+        let mut report = FakeReport::default();
         for (name, (before, after, is_unknown)) in SOURCES.into_iter().zip(self.sources) {
             let has = if is_after && !is_unknown {
                 after
@@ -405,45 +405,45 @@ impl World {
                 "local" => ("local.set".to_owned(), "features.d/x".to_owned()),
                 _ => (format!("{name}.set"), format!("source {name}")),
             };
-            machine = match has {
-                _ if is_unknown && with_unknown => machine.unknown(&set),
+            report = match has {
+                _ if is_unknown && with_unknown => report.unknown(&set),
                 true => {
-                    (machine.set(&set, &[("on", "x")])).label(&source, &format!("{name}-on"), "x")
+                    (report.set(&set, &[("on", "x")])).label(&source, &format!("{name}-on"), "x")
                 }
-                false => machine.set(&set, &[]),
+                false => report.set(&set, &[]),
             };
         }
-        machine
+        report
     }
 
-    /// The earlier rule that the one at `place` reads, if it reads no source.
-    fn dependency(&self, place: usize) -> Option<usize> {
-        self.rules[place]
+    /// The earlier rule that the one at `index` reads, if it reads no source.
+    fn dependency(&self, index: usize) -> Option<usize> {
+        self.rules[index]
             .reads
             .checked_sub(SOURCES.len())?
-            .checked_rem(place)
+            .checked_rem(index)
     }
 
     fn rules(&self, is_after: bool, with_unknown: bool) -> String {
-        let write = |(place, rule): (usize, &RandomRule)| {
-            let (feature, element) = match self.dependency(place) {
+        let write = |(index, rule): (usize, &RandomRule)| {
+            let (feature, element) = match self.dependency(index) {
                 Some(earlier) => ("rule.matched".into(), format!("own{earlier}")),
                 None => (
                     format!("{}.set", SOURCES[rule.reads % SOURCES.len()]),
                     "on".into(),
                 ),
             };
-            let op = match rule.fate {
-                Fate::Deleted if is_after => return None,
-                Fate::Broken if with_unknown => "Misspelt",
+            let op = match rule.edit {
+                RuleEdit::Deleted if is_after => return None,
+                RuleEdit::Broken if with_unknown => "Misspelt",
                 _ if rule.is_negated => "DoesNotExist",
                 _ => "Exists",
             };
             let shared = rule.shared;
             Some(json!({
-                "name": format!("r{place}"),
-                "labels": {format!("own{place}"): "x", format!("shared{shared}"): format!("r{place}")},
-                "labelsTemplate": if rule.is_templated { format!("t{place}-{{{{ 7 }}}}=x") } else { String::new() },
+                "name": format!("r{index}"),
+                "labels": {format!("own{index}"): "x", format!("shared{shared}"): format!("r{index}")},
+                "labelsTemplate": if rule.is_templated { format!("t{index}-{{{{ 7 }}}}=x") } else { String::new() },
                 "taints": [{"key": format!("v.io/t{shared}"), "effect": "NoSchedule"}],
                 "matchFeatures": [{"feature": feature, "matchExpressions": {element: {"op": op}}}],
             }))
@@ -457,13 +457,13 @@ impl World {
             .to_string()
     }
 
-    fn is_undecided(&self, place: usize) -> bool {
-        let rule = &self.rules[place];
-        let reads_unknown = match self.dependency(place) {
+    fn is_undecided(&self, index: usize) -> bool {
+        let rule = &self.rules[index];
+        let reads_unknown = match self.dependency(index) {
             Some(earlier) => self.is_undecided(earlier),
             None => self.sources[rule.reads % SOURCES.len()].2,
         };
-        rule.fate != Fate::Deleted && (rule.fate == Fate::Broken || reads_unknown)
+        rule.edit != RuleEdit::Deleted && (rule.edit == RuleEdit::Broken || reads_unknown)
     }
 
     /// With no memory of who gave what, `features.d` could have given any label.
@@ -476,27 +476,34 @@ impl World {
                     && (key.starts_with(name)
                         || (name == "local" && !remembers && !key.contains(':')))
             });
-        let by_rule = |(place, rule): (usize, &RandomRule)| {
-            let (shared, own) = (rule.shared, [format!("own{place}"), format!("t{place}-7")]);
+        let by_rule = |(index, rule): (usize, &RandomRule)| {
+            let (shared, own) = (rule.shared, [format!("own{index}"), format!("t{index}-7")]);
             let keys = [
                 format!("shared{shared}"),
                 format!("v.io/t{shared}:NoSchedule"),
             ];
-            self.is_undecided(place) && own.iter().chain(&keys).any(|it| it == key)
+            self.is_undecided(index) && own.iter().chain(&keys).any(|it| it == key)
         };
         by_source || self.rules.iter().enumerate().any(by_rule)
     }
 }
 
-fn worlds() -> impl Strategy<Value = World> {
-    let fate = prop::sample::select(&[Fate::Kept, Fate::Kept, Fate::Deleted, Fate::Broken][..]);
-    let rule = (0..8_usize, any::<(bool, bool)>(), 0..3_usize, fate).prop_map(
-        |(reads, (is_negated, is_templated), shared, fate)| RandomRule {
+fn scenarios() -> impl Strategy<Value = Scenario> {
+    let edit = prop::sample::select(
+        &[
+            RuleEdit::Kept,
+            RuleEdit::Kept,
+            RuleEdit::Deleted,
+            RuleEdit::Broken,
+        ][..],
+    );
+    let rule = (0..8_usize, any::<(bool, bool)>(), 0..3_usize, edit).prop_map(
+        |(reads, (is_negated, is_templated), shared, edit)| RandomRule {
             reads,
             is_negated,
             is_templated,
             shared,
-            fate,
+            edit,
         },
     );
     let source = || (any::<bool>(), any::<bool>(), prop::bool::weighted(0.3));
@@ -504,23 +511,23 @@ fn worlds() -> impl Strategy<Value = World> {
         [source(), source(), source(), source()],
         prop::collection::vec(rule, 0..6),
     )
-        .prop_map(|(sources, rules)| World { sources, rules })
+        .prop_map(|(sources, rules)| Scenario { sources, rules })
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), failure_persistence: None, cases: 400, ..ProptestConfig::default() })]
 
     #[test]
-    fn unknown_inputs_hold_all_that_they_could_have_given_and_nothing_else(world in worlds(), remembers: bool) {
-        let mut cluster = Cluster::default();
-        let before = cluster.update(&world.machine(false, false), &world.rules(false, false));
+    fn unknown_inputs_hold_all_that_they_could_have_given_and_nothing_else(scenario in scenarios(), remembers: bool) {
+        let mut cluster = FakeCluster::default();
+        let before = cluster.update(&scenario.report(false, false), &scenario.rules(false, false));
         if !remembers {
             cluster = cluster.restarted();
         }
-        let full = cluster.clone().update(&world.machine(true, false), &world.rules(true, false));
-        let (machine, rules) = (world.machine(true, true), world.rules(true, true));
-        let partial = cluster.update(&machine, &rules);
-        prop_assert_eq!(&cluster.update(&machine, &rules), &partial, "a second update changes nothing");
+        let full = cluster.clone().update(&scenario.report(true, false), &scenario.rules(true, false));
+        let (report, rules) = (scenario.report(true, true), scenario.rules(true, true));
+        let partial = cluster.update(&report, &rules);
+        prop_assert_eq!(&cluster.update(&report, &rules), &partial, "a second update changes nothing");
 
         let key = |item: &String| item.split('=').next().unwrap_or_default().to_owned();
         let has = |items: &BTreeSet<String>, item| items.iter().any(|it| key(it) == key(item));
@@ -529,7 +536,7 @@ proptest! {
                 prop_assert!(partial.contains(item), "{} was right, and is not in {:?}", item, partial);
             } else if has(&full, item) {
                 prop_assert!(has(&partial, item), "{} went, and should only have changed", item);
-            } else if !world.could_unknown_give(&key(item), remembers) {
+            } else if !scenario.could_unknown_give(&key(item), remembers) {
                 prop_assert!(!has(&partial, item), "{} stayed for no reason", item);
             }
         }

@@ -61,8 +61,8 @@ pub fn check(topology: &v1::Topology) -> Result<(), InvalidTopology> {
     if zones.is_empty() || !zones.is_sorted_by(|before, after| before.id < after.id) {
         return Err(InvalidTopology::Zones);
     }
-    let is_odd = |zone: &&v1::Zone| ![0, zones.len()].contains(&zone.costs.len());
-    if let Some(zone) = zones.iter().find(is_odd) {
+    let has_wrong_costs = |zone: &&v1::Zone| ![0, zones.len()].contains(&zone.costs.len());
+    if let Some(zone) = zones.iter().find(has_wrong_costs) {
         return Err(InvalidTopology::Costs(zone.id));
     }
     let mut all_names = (resources().map(|(name, _)| name)).chain(topology.attributes.keys());
@@ -109,7 +109,9 @@ impl From<&v1::Topology> for Content {
             attributes: (attributes.clone().into_iter())
                 .map(|(name, value)| Attribute { name, value })
                 .collect(),
-            topology_policies: Vec::from_iter(policy.map(|(policy, scope)| joined(policy, scope))),
+            topology_policies: Vec::from_iter(
+                policy.map(|(policy, scope)| legacy_policy_name(policy, scope)),
+            ),
         }
     }
 }
@@ -126,7 +128,7 @@ fn decimal(mut amount: u64) -> Quantity {
 }
 
 /// Combines policy and scope into the `topologyPolicies` value that older schedulers read.
-fn joined(policy: &str, scope: &str) -> String {
+fn legacy_policy_name(policy: &str, scope: &str) -> String {
     let policy = match policy {
         "single-numa-node" => "SingleNUMANode",
         "restricted" => "Restricted",

@@ -20,7 +20,7 @@ fn without(keys: &[&str], schema: Value) -> Value {
 }
 
 fn generated() -> Value {
-    type Object = NodeResourceTopology;
+    type TopologyObject = NodeResourceTopology;
     let settings = SchemaSettings::openapi3().with(|it| it.inline_subschemas = true);
     let schema = settings.into_generator().into_root_schema_for::<Content>();
     let current = without(&["$schema", "title", "default"], schema.to_value());
@@ -29,26 +29,26 @@ fn generated() -> Value {
     let properties = older["properties"].as_object_mut().unwrap();
     properties.remove("attributes");
     older["required"] = json!(["topologyPolicies", "zones"]);
-    let version = |name, schema| json!({"name": name, "served": true, "storage": name == Object::VERSION, "schema": {"openAPIV3Schema": schema}});
+    let version = |name, schema| json!({"name": name, "served": true, "storage": name == TopologyObject::VERSION, "schema": {"openAPIV3Schema": schema}});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
-            "name": format!("{}.{}", Object::URL_PATH_SEGMENT, Object::GROUP),
+            "name": format!("{}.{}", TopologyObject::URL_PATH_SEGMENT, TopologyObject::GROUP),
             // The API server wants this of every group under k8s.io.
             "annotations": {"api-approved.kubernetes.io": "https://github.com/kubernetes/enhancements/pull/1870"},
         },
         "spec": {
-            "group": Object::GROUP,
+            "group": TopologyObject::GROUP,
             "scope": "Cluster",
             "names": {
-                "kind": Object::KIND,
-                "listKind": format!("{}List", Object::KIND),
-                "plural": Object::URL_PATH_SEGMENT,
-                "singular": Object::KIND.to_lowercase(),
+                "kind": TopologyObject::KIND,
+                "listKind": format!("{}List", TopologyObject::KIND),
+                "plural": TopologyObject::URL_PATH_SEGMENT,
+                "singular": TopologyObject::KIND.to_lowercase(),
                 "shortNames": ["node-res-topo"],
             },
-            "versions": [version("v1alpha1", older), version(Object::VERSION, current)],
+            "versions": [version("v1alpha1", older), version(TopologyObject::VERSION, current)],
         },
     })
 }

@@ -16,7 +16,7 @@ pub struct Options {
     /// The node's name
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     node: String,
-    /// The key of one label, annotation, resource or taint, to see all that bears on it
+    /// The key of one label, annotation, resource or taint, to see everything that affects it
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     key: Option<String>,
 }

@@ -7,7 +7,7 @@ const MAX_MESSAGE: usize = 300;
 
 /// The result of one step of parsing or rendering. The error is only a message: the caller adds the
 /// line number to make a [`TemplateError`].
-pub(super) type Outcome<T> = Result<T, String>;
+pub(super) type StepResult<T> = Result<T, String>;
 
 /// One line, safe to log, that names the cause and, where known, the template's line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,9 +4,9 @@ use std::{cell::RefCell, rc::Rc, sync::Arc};
 
 use super::{
     Data,
-    error::Outcome,
+    error::StepResult,
     limits::{Budget, MAX_LIST, check_text},
-    value::{Buffer, Entries, List, ListType, Map, MapType, Value},
+    value::{Buffer, List, ListType, Map, MapEntries, MapType, Value},
 };
 
 /// Roughly what the allocator takes for each kind of value, beyond its contents. A slot is
@@ -28,17 +28,17 @@ pub struct Heap {
 }
 
 impl Heap {
-    pub fn text(&self, text: &str) -> Outcome<Arc<str>> {
+    pub fn text(&self, text: &str) -> StepResult<Arc<str>> {
         check_text(text.len())?;
         self.budget.allocate(STRING_BYTES + text.len())?;
         Ok(text.into())
     }
 
-    pub fn string(&self, text: impl AsRef<str>) -> Outcome<Value> {
+    pub fn string(&self, text: impl AsRef<str>) -> StepResult<Value> {
         self.text(text.as_ref()).map(Value::String)
     }
 
-    pub fn list(&self, of: ListType, items: impl IntoIterator<Item = Value>) -> Outcome<Value> {
+    pub fn list(&self, of: ListType, items: impl IntoIterator<Item = Value>) -> StepResult<Value> {
         self.try_list(of, items.into_iter().map(Ok))
     }
 
@@ -46,8 +46,8 @@ impl Heap {
     pub fn try_list(
         &self,
         of: ListType,
-        items: impl IntoIterator<Item = Outcome<Value>>,
-    ) -> Outcome<Value> {
+        items: impl IntoIterator<Item = StepResult<Value>>,
+    ) -> StepResult<Value> {
         self.budget.allocate(LIST_BYTES)?;
         let mut buffer = Vec::new();
         for item in items {
@@ -65,7 +65,7 @@ impl Heap {
         }))
     }
 
-    pub fn strings<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> Outcome<Value> {
+    pub fn strings<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> StepResult<Value> {
         let items = texts.into_iter().map(|text| self.string(text));
         self.try_list(ListType::Strings, items)
     }
@@ -73,7 +73,7 @@ impl Heap {
     /// Returns `list` with `item` appended. If `list` ends where its buffer does, the buffer is
     /// extended and shared. Other views keep their own ranges, and appending in a loop takes linear
     /// time.
-    pub fn append(&self, list: &List, item: Value) -> Outcome<Value> {
+    pub fn append(&self, list: &List, item: Value) -> StepResult<Value> {
         let can_grow = list.of == ListType::Any
             && !list.is_nil
             && list.range.end == list.buffer.borrow().len();
@@ -87,28 +87,28 @@ impl Heap {
         Ok(Value::List(longer))
     }
 
-    fn add_slot(&self, length: usize) -> Outcome<()> {
+    fn add_slot(&self, length: usize) -> StepResult<()> {
         if length >= MAX_LIST {
             return Err(format!("the list would have more than {MAX_LIST} items"));
         }
         self.budget.allocate(SLOT_BYTES)
     }
 
-    pub fn map(&self, of: MapType) -> Outcome<Rc<Map>> {
+    pub fn map(&self, of: MapType) -> StepResult<Rc<Map>> {
         self.budget.allocate(MAP_BYTES)?;
-        let map = new_map(of, Entries::new());
+        let map = new_map(of, MapEntries::new());
         self.maps.borrow_mut().push(Rc::clone(&map));
         Ok(map)
     }
 
-    pub fn insert(&self, map: &Map, key: Arc<str>, value: Value) -> Outcome<()> {
+    pub fn insert(&self, map: &Map, key: Arc<str>, value: Value) -> StepResult<()> {
         self.budget.read(key.len())?;
         let is_new = map.entries.borrow_mut().insert(key, value).is_none();
         self.budget.allocate(if is_new { ENTRY_BYTES } else { 0 })
     }
 
     /// The entries in key order, for a loop during which the map may change.
-    pub fn snapshot(&self, map: &Map) -> Outcome<Vec<(Arc<str>, Value)>> {
+    pub fn snapshot(&self, map: &Map) -> StepResult<Vec<(Arc<str>, Value)>> {
         let entries = map.entries.borrow();
         self.budget.allocate(entries.len() * ENTRY_BYTES / 2)?;
         Ok(entries
@@ -137,7 +137,7 @@ pub fn data_value(data: &Data) -> Value {
         entries: impl IntoIterator<Item = (&'a String, &'a T)>,
         convert: impl Fn(&T) -> Value,
     ) -> Value {
-        let mut converted = Entries::new();
+        let mut converted = MapEntries::new();
         for (key, value) in entries {
             converted.insert(key.as_str().into(), convert(value));
         }
@@ -159,7 +159,7 @@ pub fn data_value(data: &Data) -> Value {
     })
 }
 
-pub fn new_map(of: MapType, entries: Entries) -> Rc<Map> {
+pub fn new_map(of: MapType, entries: MapEntries) -> Rc<Map> {
     Rc::new(Map {
         of,
         entries: RefCell::new(entries),

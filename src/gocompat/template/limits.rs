@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::error::Outcome;
+use super::error::StepResult;
 
 /// The longest template, in bytes.
 pub const MAX_SOURCE: usize = 65_536;
@@ -32,7 +32,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn work(&self, steps: usize) -> Outcome<()> {
+    pub fn work(&self, steps: usize) -> StepResult<()> {
         self.steps.set(self.steps.get().saturating_add(steps));
         if self.steps.get() > MAX_STEPS {
             return Err(format!("the template takes more than {MAX_STEPS} steps"));
@@ -41,11 +41,11 @@ impl Budget {
     }
 
     /// Charges one step, plus the cost of reading `bytes` of text.
-    pub fn read(&self, bytes: usize) -> Outcome<()> {
+    pub fn read(&self, bytes: usize) -> StepResult<()> {
         self.work(1 + bytes / BYTES_PER_STEP)
     }
 
-    pub fn allocate(&self, bytes: usize) -> Outcome<()> {
+    pub fn allocate(&self, bytes: usize) -> StepResult<()> {
         self.memory.set(self.memory.get().saturating_add(bytes));
         if self.memory.get() > MAX_MEMORY {
             return Err(format!(
@@ -57,7 +57,7 @@ impl Budget {
 }
 
 /// Returns `depth + 1`, or an error if a value nests too deeply.
-pub fn deeper(depth: usize) -> Outcome<usize> {
+pub fn deeper(depth: usize) -> StepResult<usize> {
     if depth >= MAX_VALUE_DEPTH {
         return Err(format!(
             "a value holds itself, or nests more than {MAX_VALUE_DEPTH} deep"
@@ -66,7 +66,7 @@ pub fn deeper(depth: usize) -> Outcome<usize> {
     Ok(depth + 1)
 }
 
-pub fn check_text(length: usize) -> Outcome<()> {
+pub fn check_text(length: usize) -> StepResult<()> {
     if length > MAX_TEXT {
         return Err(format!("the text would be longer than {MAX_TEXT} bytes"));
     }
@@ -75,16 +75,16 @@ pub fn check_text(length: usize) -> Outcome<()> {
 
 /// A string that refuses to grow past [`MAX_TEXT`].
 #[derive(Default)]
-pub struct Text(String);
+pub struct BoundedString(String);
 
-impl Text {
-    pub fn push(&mut self, text: &str) -> Outcome<()> {
+impl BoundedString {
+    pub fn push(&mut self, text: &str) -> StepResult<()> {
         check_text(self.0.len() + text.len())?;
         self.0.push_str(text);
         Ok(())
     }
 
-    pub fn repeat(&mut self, text: &str, count: usize) -> Outcome<()> {
+    pub fn repeat(&mut self, text: &str, count: usize) -> StepResult<()> {
         check_text(text.len().saturating_mul(count))?;
         self.push(&text.repeat(count))
     }

@@ -80,7 +80,7 @@ impl Template {
 }
 
 #[cfg(test)]
-mod memory {
+mod memo_tests {
     use super::*;
 
     #[test]

@@ -3,8 +3,8 @@
 use std::fmt::Write as _;
 
 use super::{
-    error::Outcome,
-    limits::{Text, deeper},
+    error::StepResult,
+    limits::{BoundedString, deeper},
     number, unicode,
     value::{IntType, Value},
 };
@@ -15,7 +15,7 @@ const MAX_FLOAT_PRECISION: usize = 1_100;
 /// A verb with its flags, such as `%-8.2f`.
 #[derive(Clone, Copy)]
 #[expect(clippy::struct_excessive_bools, reason = "Go's flags are independent")]
-pub struct Format {
+pub struct FormatSpec {
     pub verb: char,
     pub plus: bool,
     pub minus: bool,
@@ -27,7 +27,7 @@ pub struct Format {
 }
 
 /// `%v`, which is how a template prints.
-pub const PLAIN: Format = Format {
+pub const PLAIN: FormatSpec = FormatSpec {
     verb: 'v',
     plus: false,
     minus: false,
@@ -38,8 +38,8 @@ pub const PLAIN: Format = Format {
     precision: None,
 };
 
-impl Format {
-    pub fn write(self, out: &mut Text, value: &Value) -> Outcome<()> {
+impl FormatSpec {
+    pub fn write(self, out: &mut BoundedString, value: &Value) -> StepResult<()> {
         match (self.verb, value) {
             ('T', Value::Nil) => self.pad(out, "<nil>"),
             ('T', _) => self.pad(out, self.cut(value.type_name())),
@@ -58,7 +58,7 @@ impl Format {
         }
     }
 
-    fn write_at(self, out: &mut Text, value: &Value, depth: usize) -> Outcome<()> {
+    fn write_at(self, out: &mut BoundedString, value: &Value, depth: usize) -> StepResult<()> {
         match (self.verb, value) {
             (_, Value::Nil) if depth > 0 => out.push("<nil>"),
             ('v', Value::Nil) => self.pad(out, "<nil>"),
@@ -117,7 +117,7 @@ impl Format {
         format!("%{sharp}{verb} of {name} is not supported")
     }
 
-    fn pad(self, out: &mut Text, text: &str) -> Outcome<()> {
+    fn pad(self, out: &mut BoundedString, text: &str) -> StepResult<()> {
         if self.width == 0 {
             return out.push(text);
         }
@@ -131,7 +131,7 @@ impl Format {
         }
     }
 
-    fn pad_with_spaces(mut self, out: &mut Text, text: &str) -> Outcome<()> {
+    fn pad_with_spaces(mut self, out: &mut BoundedString, text: &str) -> StepResult<()> {
         self.zero = false;
         self.pad(out, text)
     }
@@ -155,7 +155,7 @@ impl Format {
         with_zeros(digits, width)
     }
 
-    fn integer(self, out: &mut Text, number: i128) -> Outcome<()> {
+    fn integer(self, out: &mut BoundedString, number: i128) -> StepResult<()> {
         let size = number.unsigned_abs();
         let (digits, prefix) = match self.verb {
             'b' => (format!("{size:b}"), "0b"),
@@ -176,7 +176,7 @@ impl Format {
         self.pad_with_spaces(out, &format!("{sign}{octal}{prefix}{digits}"))
     }
 
-    fn character(self, out: &mut Text, number: i128) -> Outcome<()> {
+    fn character(self, out: &mut BoundedString, number: i128) -> StepResult<()> {
         let character = u32::try_from(number).ok().and_then(char::from_u32);
         let character = character.unwrap_or(char::REPLACEMENT_CHARACTER).to_string();
         match self.verb {
@@ -192,7 +192,7 @@ impl Format {
         }
     }
 
-    fn float(self, out: &mut Text, number: f64) -> Outcome<()> {
+    fn float(self, out: &mut BoundedString, number: f64) -> StepResult<()> {
         let sign = self.sign(number.is_sign_negative() && !number.is_nan());
         if number.is_nan() {
             return self.pad_with_spaces(out, &format!("{sign}NaN"));
@@ -224,7 +224,7 @@ impl Format {
             .map_or(text, |(end, _)| &text[..end])
     }
 
-    fn string(self, out: &mut Text, text: &str) -> Outcome<()> {
+    fn string(self, out: &mut BoundedString, text: &str) -> StepResult<()> {
         let cut = self.cut(text);
         let needs_escape =
             |c: char| matches!(c, '\0'..='\x08' | '\n'..='\x1f' | '`' | '\x7f' | '\u{feff}');

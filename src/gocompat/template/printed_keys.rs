@@ -36,7 +36,7 @@ type Lines = BTreeSet<Line>;
 
 /// Patterns for the keys that `body` can print, or `None` if they cannot be determined.
 pub fn printable_keys(body: &ListNode) -> Option<BTreeSet<KeyPattern>> {
-    let mut walk = Walk::default();
+    let mut walk = KeyAnalysis::default();
     let last = walk.list(body, [Line::Key(String::new())].into(), 0)?;
     walk.text("\n", last)?;
     Some(walk.keys).filter(|keys| !keys.is_empty())
@@ -44,14 +44,14 @@ pub fn printable_keys(body: &ListNode) -> Option<BTreeSet<KeyPattern>> {
 
 /// Walks every branch of a template, and collects the keys of the lines that it prints.
 #[derive(Default)]
-struct Walk {
+struct KeyAnalysis {
     keys: BTreeSet<KeyPattern>,
     /// The lines at each `break` and `continue` of the innermost loop.
     jumps: Lines,
     steps: usize,
 }
 
-impl Walk {
+impl KeyAnalysis {
     fn list(&mut self, list: &ListNode, mut lines: Lines, depth: usize) -> Option<Lines> {
         for node in &list.nodes {
             self.steps += lines.len();

@@ -1,23 +1,23 @@
 //! Go's `printf` format strings. As in Go, a mistake in one is printed, as in `%!d(MISSING)`.
 
 use super::{
-    error::Outcome,
-    limits::Text,
-    print::{Format, PLAIN},
+    error::StepResult,
+    limits::BoundedString,
+    print::{FormatSpec, PLAIN},
     value::Value,
 };
 
 /// The largest width or precision that Go reads.
 const MAX_NUMBER: usize = 1_000_000;
 
-pub fn printf(format: &str, arguments: &[Value]) -> Outcome<Text> {
+pub fn printf(format: &str, arguments: &[Value]) -> StepResult<BoundedString> {
     let mut printer = Printer {
         rest: format,
         arguments,
         next: 0,
         has_index: false,
         has_bad_index: false,
-        out: Text::default(),
+        out: BoundedString::default(),
     };
     while let Some((text, rest)) = printer.rest.split_once('%') {
         printer.out.push(text)?;
@@ -34,7 +34,7 @@ struct Printer<'a> {
     /// Whether any directive chose its argument, as `%[2]d` does.
     has_index: bool,
     has_bad_index: bool,
-    out: Text,
+    out: BoundedString,
 }
 
 impl Printer<'_> {
@@ -44,12 +44,12 @@ impl Printer<'_> {
         rest.is_some()
     }
 
-    fn directive(&mut self) -> Outcome<()> {
+    fn directive(&mut self) -> StepResult<()> {
         self.has_bad_index = false;
         let rest = self.rest.trim_start_matches(['+', '-', '#', ' ', '0']);
         let flags = &self.rest[..self.rest.len() - rest.len()];
         self.rest = rest;
-        let mut format = Format {
+        let mut format = FormatSpec {
             plus: flags.contains('+'),
             minus: flags.contains('-'),
             sharp: flags.contains('#'),
@@ -81,7 +81,7 @@ impl Printer<'_> {
 
     /// Parses width and precision. Returns whether they end in an argument index, which then
     /// applies to the verb.
-    fn sizes(&mut self, format: &mut Format) -> Outcome<bool> {
+    fn sizes(&mut self, format: &mut FormatSpec) -> StepResult<bool> {
         let mut is_after_index = self.index()?;
         if self.take('*') {
             is_after_index = false;
@@ -112,7 +112,7 @@ impl Printer<'_> {
         Ok(is_after_index)
     }
 
-    fn number(&mut self) -> Outcome<Option<usize>> {
+    fn number(&mut self) -> StepResult<Option<usize>> {
         let rest = self.rest.trim_start_matches(|c: char| c.is_ascii_digit());
         let digits = &self.rest[..self.rest.len() - rest.len()];
         self.rest = rest;
@@ -135,7 +135,7 @@ impl Printer<'_> {
     }
 
     /// Reads an index such as `[2]`, and tells whether there was one.
-    fn index(&mut self) -> Outcome<bool> {
+    fn index(&mut self) -> StepResult<bool> {
         if !self.take('[') {
             return Ok(false);
         }
@@ -151,7 +151,7 @@ impl Printer<'_> {
         Ok(true)
     }
 
-    fn finish(mut self) -> Outcome<Text> {
+    fn finish(mut self) -> StepResult<BoundedString> {
         self.out.push(self.rest)?;
         if self.has_index || self.next >= self.arguments.len() {
             return Ok(self.out);

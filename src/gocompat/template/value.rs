@@ -9,9 +9,9 @@ use std::{
 };
 
 use super::{
-    error::Outcome,
+    error::StepResult,
     limits::{Budget, deeper},
-    version::Version,
+    version::SemVer,
 };
 
 /// A Go value in a running template.
@@ -24,7 +24,7 @@ pub enum Value {
     String(Arc<str>),
     List(List),
     Map(Rc<Map>),
-    Version(Rc<Version>),
+    Version(Rc<SemVer>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub enum MapType {
 }
 
 pub type Buffer = RefCell<Vec<Value>>;
-pub type Entries = BTreeMap<Arc<str>, Value>;
+pub type MapEntries = BTreeMap<Arc<str>, Value>;
 
 /// A view of a buffer that other lists may share, as a Go slice is. A buffer never shrinks while
 /// a template runs.
@@ -97,7 +97,7 @@ impl List {
 
 pub struct Map {
     pub of: MapType,
-    pub entries: RefCell<Entries>,
+    pub entries: RefCell<MapEntries>,
 }
 
 impl Map {
@@ -199,12 +199,12 @@ impl Value {
     }
 
     /// Go's `reflect.DeepEqual`: types count, so an `int` never equals an `int64`.
-    pub fn deep_equals(&self, other: &Self, budget: &Budget) -> Outcome<bool> {
+    pub fn deep_equals(&self, other: &Self, budget: &Budget) -> StepResult<bool> {
         self.equals_at(other, budget, 0)
     }
 
     #[expect(clippy::float_cmp, reason = "`deepEqual` is exact")]
-    fn equals_at(&self, other: &Self, budget: &Budget, depth: usize) -> Outcome<bool> {
+    fn equals_at(&self, other: &Self, budget: &Budget, depth: usize) -> StepResult<bool> {
         budget.read(self.bytes().min(other.bytes()))?;
         Ok(match (self, other) {
             (Self::Nil, Self::Nil) => true,

@@ -2,11 +2,11 @@
 
 use std::{cmp::Ordering, fmt};
 
-use super::error::Outcome;
+use super::error::StepResult;
 
 /// A version as Sprig's `semver` function returns it.
 #[derive(Clone, PartialEq)]
-pub struct Version {
+pub struct SemVer {
     /// Major, minor and patch.
     pub numbers: [u64; 3],
     pub prerelease: String,
@@ -33,8 +33,8 @@ pub fn split(text: &str) -> Option<[&str; 3]> {
     Some([numbers, prerelease, metadata])
 }
 
-impl Version {
-    pub fn parse(text: &str) -> Outcome<Self> {
+impl SemVer {
+    pub fn parse(text: &str) -> StepResult<Self> {
         Self::read(text).ok_or_else(|| format!("{text:?} is not a semantic version"))
     }
 
@@ -71,7 +71,7 @@ impl Version {
     }
 
     /// The next release that differs in the number at `position`.
-    pub fn next(&self, position: usize) -> Outcome<Self> {
+    pub fn next(&self, position: usize) -> StepResult<Self> {
         let mut numbers = self.numbers;
         if position < 2 || self.prerelease.is_empty() {
             numbers[position] = numbers[position]
@@ -92,7 +92,7 @@ impl Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for SemVer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [major, minor, patch] = self.numbers;
         write!(formatter, "{major}.{minor}.{patch}")?;

@@ -11,7 +11,7 @@ use crate::{
     },
     rules::{
         FailedTerm,
-        explain::{Claim, ExplainedItem, Explanation, ItemState},
+        explain::{ExplainedItem, Explanation, ItemClaim, ItemState},
         filter::ItemKind,
         holds::{HoldReason, ItemChange},
         node::{self, Comparison, NodeView, Tracking},
@@ -32,12 +32,12 @@ pub fn explain(
     let mut remarks = Vec::new();
     if let (Some(node), Some(decision)) = (&inputs.node, &decision) {
         let comparison = &decision.comparison;
-        compare(&mut explanation, node, tracking, asked.is_some());
+        fill_from_node(&mut explanation, node, tracking, asked.is_some());
         if inputs.settings.publish && !comparison.due.is_empty() {
             remarks
                 .push("A write is due. If it stays so, `nodemark admin status` says why.".into());
         }
-        judge(
+        explain_changes(
             &mut explanation,
             comparison,
             inputs.changes_to_show(comparison, tracking),
@@ -78,7 +78,7 @@ pub fn explain(
 
 /// Sets each item's value from `node`, and its state from whether nodemark owns it. With
 /// `with_others`, also adds the Node's items that no input asks for.
-fn compare(
+fn fill_from_node(
     explanation: &mut Explanation<'_>,
     node: &NodeView,
     tracking: &Tracking,
@@ -106,7 +106,11 @@ fn compare(
 }
 
 /// Sets the state and reason of each item that is pending, held, kept or foreign.
-fn judge(explanation: &mut Explanation<'_>, comparison: &Comparison, changes: Vec<ItemChange>) {
+fn explain_changes(
+    explanation: &mut Explanation<'_>,
+    comparison: &Comparison,
+    changes: Vec<ItemChange>,
+) {
     for change in changes {
         let item = explanation.item(change.kind, &change.key);
         item.reason = match (&change.before, &change.after) {
@@ -187,8 +191,8 @@ impl From<ExplainedItem> for v1::ExplainedItem {
     }
 }
 
-impl From<Claim> for v1::Claim {
-    fn from(claim: Claim) -> Self {
+impl From<ItemClaim> for v1::Claim {
+    fn from(claim: ItemClaim) -> Self {
         Self {
             source: claim.source,
             value: claim.value,

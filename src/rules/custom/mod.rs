@@ -1,8 +1,8 @@
 //! Rules that a worker runs itself, from `sources.custom` and `custom.d`. They give only labels.
 
+mod syntax;
 #[cfg(test)]
 mod tests;
-mod written;
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
-    engine::{End, RuleSet, Trace, evaluate_labels},
+    engine::{RuleResult, RuleSet, RuleTrace, evaluate_labels},
     error::RuleError,
     holds::Hold,
 };
@@ -103,7 +103,7 @@ impl Eq for CustomRules {}
 
 impl<'de> Deserialize<'de> for CustomRules {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let written = Vec::<written::Rule>::deserialize(deserializer)?;
+        let written = Vec::<syntax::CustomRule>::deserialize(deserializer)?;
         let rules = Self::new(DEFAULT_NAME, written.into_iter().map(Into::into).collect());
         match rules.compiled.bad_expression() {
             None => Ok(rules),
@@ -131,7 +131,7 @@ impl JsonSchema for CustomRules {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        Vec::<written::Rule>::json_schema(generator)
+        Vec::<syntax::CustomRule>::json_schema(generator)
     }
 }
 
@@ -167,10 +167,10 @@ pub fn run<'a>(
     }
 }
 
-fn origins(Trace { set, rule, end }: &Trace<'_>, given: &Attributes) -> Vec<Origin> {
+fn origins(RuleTrace { set, rule, result }: &RuleTrace<'_>, given: &Attributes) -> Vec<Origin> {
     let source = format!("worker rule \"{}\" ({})", rule.name, set.name());
-    let labels = match end {
-        End::Matched(labels) => labels,
+    let labels = match result {
+        RuleResult::Matched(labels) => labels,
         _ => &rule.labels.fixed,
     };
     let origin = |(key, written): (&String, &String)| {
@@ -183,7 +183,7 @@ fn origins(Trace { set, rule, end }: &Trace<'_>, given: &Attributes) -> Vec<Orig
             source: source.clone(),
             key: key.clone(),
             value: Some(resolved.unwrap_or(written).clone()),
-            rejection: end.rejection().or_else(unresolved),
+            rejection: result.rejection().or_else(unresolved),
         }
     };
     labels.iter().map(origin).collect()

@@ -82,9 +82,9 @@ fn every_operator_and_type_works_and_no_operator_always_holds() {
         ("release: {op: Gt, value: 5.15, type: version}", true),
     ] {
         let rules = load_term(&format!("matchExpressions: {{{expression}}}")).unwrap();
-        let outcome = run([&rules], &node());
+        let output = run([&rules], &node());
         assert_eq!(
-            (outcome.labels.contains_key("hit"), outcome.errors),
+            (output.labels.contains_key("hit"), output.errors),
             (expected, vec![]),
             "{expression}"
         );
@@ -117,10 +117,10 @@ fn a_bad_operand_fails_the_load_and_names_the_rule() {
 fn a_bad_template_costs_only_its_rule() {
     let text =
         "[{name: bad, labelsTemplate: '{{', matchFeatures: [feature: k.values]}, {labels: {a: b}}]";
-    let outcome = run([&load(text).unwrap().named("custom.d/mine")], &node());
-    assert_eq!(outcome.labels, [("a".into(), "b".into())].into());
+    let output = run([&load(text).unwrap().named("custom.d/mine")], &node());
+    assert_eq!(output.labels, [("a".into(), "b".into())].into());
     assert!(
-        outcome.errors[0]
+        output.errors[0]
             .to_string()
             .starts_with("custom.d/mine: rule \"bad\": labelsTemplate: ")
     );
@@ -133,14 +133,14 @@ fn later_lists_see_earlier_vars_and_at_values_are_resolved() {
 - name: second
   labels: {a: '@k.values.count', b: '@k.values.missing', c: '@rule.matched.v'}
   matchFeatures: [{feature: rule.matched, matchExpressions: [v=1]}]";
-    let outcome = run([&first, &load(second).unwrap()], &node());
+    let output = run([&first, &load(second).unwrap()], &node());
     assert_eq!(
-        outcome.labels,
+        output.labels,
         [("a".into(), "4".into()), ("c".into(), "1".into())].into()
     );
-    assert_eq!(outcome.errors.len(), 1);
+    assert_eq!(output.errors.len(), 1);
     assert!(
-        outcome.errors[0]
+        output.errors[0]
             .to_string()
             .starts_with("sources.custom: rule \"second\": label \"b\": ")
     );
@@ -148,7 +148,7 @@ fn later_lists_see_earlier_vars_and_at_values_are_resolved() {
 
 #[test]
 fn rdma_labels_need_a_mellanox_device_and_both_modules() {
-    let outcome = |vendor: &str, modules: SetState| {
+    let output = |vendor: &str, modules: SetState| {
         let mut features = Features::default();
         let device = [("vendor".into(), vendor.into())].into();
         features.insert("pci.device", FeatureSet::of_instances(vec![device]));
@@ -160,14 +160,14 @@ fn rdma_labels_need_a_mellanox_device_and_both_modules() {
     };
     let only = |key: &str| Attributes::from([(key.into(), "true".into())]);
     assert_eq!(
-        outcome("15b3", loaded(&["ib_uverbs"])).labels,
+        output("15b3", loaded(&["ib_uverbs"])).labels,
         only("rdma.capable")
     );
     assert_eq!(
-        outcome("8086", loaded(&["ib_uverbs", "rdma_ucm"])).labels,
+        output("8086", loaded(&["ib_uverbs", "rdma_ucm"])).labels,
         only("rdma.available")
     );
-    let unsure = outcome("15b3", SetState::Unknown("unreadable".into()));
-    assert_eq!(unsure.labels, only("rdma.capable"));
-    assert!(unsure.holds[0].scope.describe() == ["label rdma.available"]);
+    let unknown = output("15b3", SetState::Unknown("unreadable".into()));
+    assert_eq!(unknown.labels, only("rdma.capable"));
+    assert!(unknown.holds[0].scope.describe() == ["label rdma.available"]);
 }

@@ -36,7 +36,7 @@ impl<'a> Contribution<'a> {
 
     /// Its label keys, grouped by the source, rule or file that gives them, in order of precedence.
     /// The first group has the labels whose origin is not reported.
-    pub(super) fn given(&self) -> Vec<(Input, Vec<KeyId>)> {
+    pub(super) fn keys_by_input(&self) -> Vec<(Input, Vec<KeyId>)> {
         let labels = self.labels.unwrap_or(Packed::none());
         let id = |key: &str| KeyId::new(ItemKind::Label, key);
         let mut unexplained: BTreeSet<_> = labels.keys().collect();
@@ -56,7 +56,7 @@ impl<'a> Contribution<'a> {
     }
 
     /// The holds for its unknown sets and undecided labels. `ranks` are the ranks of the groups
-    /// that [`Self::given`] returns.
+    /// that [`Self::keys_by_input`] returns.
     pub(super) fn holds(&self, ranks: &Range<Rank>, auto_prefix: bool) -> Vec<Hold> {
         let of_set = |(set, cause): (&str, &str)| Hold {
             scope: HoldScope::labels_of_set(set, ranks.clone()),

@@ -10,7 +10,7 @@ pub use self::{
     size::{MAX_BYTES, item_bytes},
 };
 use super::{
-    engine::{self, Evaluation, Matched, RuleSet, Traces},
+    engine::{self, Evaluation, MatchedRule, RuleSet, Traces},
     error::RuleError,
     filter::{self, DropCause, ItemKind, Policy},
     holds::{Hold, HoldReason, HoldScope},
@@ -120,7 +120,7 @@ pub(super) fn compute_traced<'a>(
             None => Attributes::new(),
         });
         let first = given.len();
-        given.extend(contribution.given());
+        given.extend(contribution.keys_by_input());
         (desired.holds).extend(contribution.holds(&(first..given.len()), auto_prefix));
     }
 
@@ -133,24 +133,24 @@ pub(super) fn compute_traced<'a>(
         }
         desired.holds.push(hold);
     }
-    desired.provenance = Provenance::new(given.into_iter().chain(matches.iter().map(given_by)));
+    desired.provenance = Provenance::new(given.into_iter().chain(matches.iter().map(keys_of_rule)));
     desired.errors = std::mem::take(&mut output.errors);
     labels.append(&mut output.labels);
     output.labels = labels;
 
-    let mut sieve = Sieve {
+    let mut item_filter = ItemFilter {
         policy,
         desired: &mut desired,
         matches: &matches,
         first_rule,
     };
-    sieve.pass_all(output);
-    desired.fit(present);
+    item_filter.filter_all(output);
+    desired.enforce_size_limit(present);
     desired
 }
 
-fn given_by(matched: &Matched<'_>) -> (Input, Vec<KeyId>) {
-    let Matched { rule, labels, .. } = matched;
+fn keys_of_rule(matched: &MatchedRule<'_>) -> (Input, Vec<KeyId>) {
+    let MatchedRule { rule, labels, .. } = matched;
     let taints = rule.taints.iter();
     let mut keys: Vec<_> = (taints.map(|it| KeyId::new(ItemKind::Taint, &it.identity()))).collect();
     for (kind, items) in [
@@ -165,16 +165,16 @@ fn given_by(matched: &Matched<'_>) -> (Input, Vec<KeyId>) {
 
 /// Moves the items that may be published into `desired`, and records the others as dropped. An
 /// invalid item does not affect any other.
-struct Sieve<'a> {
+struct ItemFilter<'a> {
     policy: &'a Policy,
     desired: &'a mut Desired,
-    matches: &'a [Matched<'a>],
+    matches: &'a [MatchedRule<'a>],
     /// The rank of the first of `matches`.
     first_rule: Rank,
 }
 
-impl Sieve<'_> {
-    fn pass_all(&mut self, asked: Evaluation) {
+impl ItemFilter<'_> {
+    fn filter_all(&mut self, asked: Evaluation) {
         let policy = self.policy;
         let resolve = |value: &str| {
             let found = engine::resolve(value, &asked.features);
@@ -182,30 +182,31 @@ impl Sieve<'_> {
                 .map_err(|error| DropCause::Unresolved(error.to_string()))
                 .map(str::to_owned)
         };
-        self.desired.labels = self.pass(ItemKind::Label, asked.labels, |key, value| {
+        self.desired.labels = self.filter_items(ItemKind::Label, asked.labels, |key, value| {
             let value = resolve(value)?;
             policy.check_label(key, &value).map(|()| value)
         });
         self.desired.annotations =
-            self.pass(ItemKind::Annotation, asked.annotations, |key, value| {
+            self.filter_items(ItemKind::Annotation, asked.annotations, |key, value| {
                 filter::check_annotation(key, value).map(|()| value.into())
             });
-        self.desired.resources = self.pass(ItemKind::Resource, asked.resources, |key, value| {
-            filter::check_resource(key, &resolve(value)?)
-        });
+        self.desired.resources =
+            self.filter_items(ItemKind::Resource, asked.resources, |key, value| {
+                filter::check_resource(key, &resolve(value)?)
+            });
         if !policy.disabled.contains(&ItemKind::Taint) {
-            self.pass_taints();
+            self.filter_taints();
         }
     }
 
-    fn pass<Value>(
+    fn filter_items<Value>(
         &mut self,
         kind: ItemKind,
         items: Attributes,
         check: impl Fn(&str, &str) -> Result<Value, DropCause>,
     ) -> BTreeMap<String, Value> {
         let enabled = !self.policy.disabled.contains(&kind);
-        let pass = |(key, value): (String, String)| match check(&key, &value) {
+        let accept = |(key, value): (String, String)| match check(&key, &value) {
             Ok(value) => Some((key, value)),
             Err(cause) => {
                 let rank = self.desired.provenance.winner(kind, &key);
@@ -221,11 +222,11 @@ impl Sieve<'_> {
             }
         };
         let items = items.into_iter().filter(|_| enabled);
-        items.filter_map(pass).collect()
+        items.filter_map(accept).collect()
     }
 
     /// Each taint is checked first, so that an invalid one does not override an earlier valid one.
-    fn pass_taints(&mut self) {
+    fn filter_taints(&mut self) {
         for (rank, matched) in (self.first_rule..).zip(self.matches) {
             for written in &matched.rule.taints {
                 match filter::check_taint(written.clone()) {
@@ -273,7 +274,7 @@ impl Sieve<'_> {
         };
         if let (Some((rank, input)), Some(held)) = (culprit, held) {
             let matched = (rank.checked_sub(self.first_rule)).and_then(|it| self.matches.get(it));
-            let former = matched.map(Matched::former_outputs).unwrap_or_default();
+            let former = matched.map(MatchedRule::former_outputs).unwrap_or_default();
             let mut keys = former.on_node(!self.policy.bare_keys);
             if matches!(dropped.cause, DropCause::Reserved | DropCause::Bare) {
                 // Only the namespace is wrong, so the item can only be meant to replace a key of

@@ -36,7 +36,7 @@ pub fn item_bytes(kind: ItemKind, key: &str, value: &str) -> usize {
 
 /// The items that one input would add to the Node.
 #[derive(Default)]
-struct Share {
+struct AddedItems {
     bytes: usize,
     items: Vec<(ItemKind, String)>,
 }
@@ -44,7 +44,7 @@ struct Share {
 impl Desired {
     /// While the total is over the limit, drops the new items of the object or file that adds the
     /// most.
-    pub(super) fn fit(&mut self, present: CurrentValue<'_>) {
+    pub(super) fn enforce_size_limit(&mut self, present: CurrentValue<'_>) {
         let sizes = self
             .items()
             .map(|(kind, key, it)| item_bytes(kind, &key, it));
@@ -52,25 +52,34 @@ impl Desired {
         if total <= MAX_BYTES {
             return;
         }
-        let mut wholes = self.shares(present);
+        let mut objects = self.additions(present);
         let mut dropped = Vec::new();
-        let weight = |parts: &BTreeMap<_, Share>| parts.values().map(|it| it.bytes).sum::<usize>();
+        let total_bytes =
+            |by_rule: &BTreeMap<_, AddedItems>| by_rule.values().map(|it| it.bytes).sum::<usize>();
         while total > MAX_BYTES
-            && let Some((whole, parts)) = wholes.iter_mut().max_by_key(|(_, parts)| weight(parts))
-            && let Some((largest, share)) = parts.iter().max_by_key(|(_, share)| share.bytes)
+            && let Some((object, by_rule)) = objects
+                .iter_mut()
+                .max_by_key(|(_, by_rule)| total_bytes(by_rule))
+            && let Some((largest, added)) = by_rule.iter().max_by_key(|(_, added)| added.bytes)
         {
             // If one rule accounts for most of its object's size, only that rule's items are
             // dropped.
-            let (culprit, is_alone) = (largest.clone(), share.bytes * 2 > weight(parts));
-            let (held, shares) = if is_alone {
-                (culprit.clone(), Vec::from_iter(parts.remove(&culprit)))
+            let (culprit, is_dominant) = (largest.clone(), added.bytes * 2 > total_bytes(by_rule));
+            let (held, additions) = if is_dominant {
+                (culprit.clone(), Vec::from_iter(by_rule.remove(&culprit)))
             } else {
-                (whole.clone(), std::mem::take(parts).into_values().collect())
+                (
+                    object.clone(),
+                    std::mem::take(by_rule).into_values().collect(),
+                )
             };
-            total -= shares.iter().map(|share| share.bytes).sum::<usize>();
-            let items: Vec<_> = shares.into_iter().flat_map(|share| share.items).collect();
+            total -= additions.iter().map(|added| added.bytes).sum::<usize>();
+            let items: Vec<_> = additions
+                .into_iter()
+                .flat_map(|added| added.items)
+                .collect();
             dropped.extend(items.iter().map(|(kind, key)| KeyId::new(*kind, key)));
-            self.note_too_much(held, culprit, &items);
+            self.record_too_large(held, culprit, &items);
         }
 
         dropped.sort_unstable();
@@ -84,22 +93,22 @@ impl Desired {
 
     /// What each input would add to the Node, grouped by object or file, and within an object by
     /// rule.
-    fn shares(&self, present: CurrentValue<'_>) -> BTreeMap<Input, BTreeMap<Input, Share>> {
-        let mut wholes = BTreeMap::<_, BTreeMap<_, Share>>::new();
+    fn additions(&self, present: CurrentValue<'_>) -> BTreeMap<Input, BTreeMap<Input, AddedItems>> {
+        let mut objects = BTreeMap::<_, BTreeMap<_, AddedItems>>::new();
         for (kind, key, value) in self.items() {
             let grows = present(kind, &key)
                 .is_none_or(|old| item_bytes(kind, &key, old) < item_bytes(kind, &key, value));
             if grows && let Some((_, input)) = self.provenance.winner(kind, &key) {
-                let parts = wholes.entry(input.whole()).or_default();
-                let share = parts.entry(input.clone()).or_default();
-                share.bytes += item_bytes(kind, &key, value);
-                share.items.push((kind, key.into_owned()));
+                let by_rule = objects.entry(input.whole()).or_default();
+                let added = by_rule.entry(input.clone()).or_default();
+                added.bytes += item_bytes(kind, &key, value);
+                added.items.push((kind, key.into_owned()));
             }
         }
-        wholes
+        objects
     }
 
-    fn note_too_much(&mut self, held: Input, culprit: Input, items: &[(ItemKind, String)]) {
+    fn record_too_large(&mut self, held: Input, culprit: Input, items: &[(ItemKind, String)]) {
         let Some(((kind, key), others)) = items.split_first() else {
             return;
         };

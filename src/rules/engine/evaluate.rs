@@ -1,12 +1,12 @@
 //! Evaluates rules in order for one node, and collects their output.
 
 use super::{
-    outputs::Outputs,
-    rule::Rule,
+    error::EvalError,
+    outputs::OutputKeys,
+    rule::CompiledRule,
     rule_set::RuleSet,
-    scope::{Scope, resolve},
-    stop::Stop,
-    trace::{End, Trace},
+    scope::{FeatureScope, resolve},
+    trace::{RuleResult, RuleTrace},
 };
 use crate::{
     api::nfd::Taint,
@@ -20,7 +20,7 @@ use crate::{
 
 /// Where to record the result of each rule, or `None` to record nothing. The traces of rules that
 /// match are in rule order.
-pub type Traces<'t, 'a> = Option<&'t mut Vec<Trace<'a>>>;
+pub type Traces<'t, 'a> = Option<&'t mut Vec<RuleTrace<'a>>>;
 
 /// The output of all rules for one node. It is not filtered yet, and `@` values are not resolved.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,20 +39,20 @@ pub struct Evaluation {
 }
 
 /// A rule that matched, and whose output applies.
-pub struct Matched<'a> {
+pub struct MatchedRule<'a> {
     pub set: &'a RuleSet,
-    pub rule: &'a Rule,
+    pub rule: &'a CompiledRule,
     /// Its static labels, and those that its template printed.
     pub labels: Attributes,
 }
 
-impl Matched<'_> {
+impl MatchedRule<'_> {
     pub fn input(&self) -> Input {
         self.set.input(self.rule)
     }
 
     /// The keys that earlier versions of the rule could produce, and this version cannot.
-    pub fn former_outputs(&self) -> Outputs {
+    pub fn former_outputs(&self) -> OutputKeys {
         self.set.former_outputs(self.rule)
     }
 }
@@ -66,10 +66,10 @@ pub fn evaluate<'a>(
     features: &Features,
     auto_prefix: bool,
     traces: Traces<'_, 'a>,
-) -> (Evaluation, Vec<Matched<'a>>) {
+) -> (Evaluation, Vec<MatchedRule<'a>>) {
     let (mut evaluation, matches) = find_matches(sets, features, auto_prefix, traces);
     let qualify = |map| qualify(map, auto_prefix);
-    for Matched { rule, labels, .. } in &matches {
+    for MatchedRule { rule, labels, .. } in &matches {
         evaluation.labels.extend(qualify(labels));
         evaluation.annotations.extend(qualify(&rule.annotations));
         evaluation.resources.extend(qualify(&rule.resources));
@@ -86,7 +86,7 @@ pub fn evaluate_labels<'a>(
     traces: Traces<'_, 'a>,
 ) -> Evaluation {
     let (mut evaluation, matches) = find_matches(sets, features, false, traces);
-    for Matched { set, rule, labels } in matches {
+    for MatchedRule { set, rule, labels } in matches {
         for (key, value) in labels {
             match resolve(&value, &evaluation.features) {
                 Ok(value) => _ = evaluation.labels.insert(key, value.into()),
@@ -107,21 +107,23 @@ fn find_matches<'a>(
     features: &Features,
     auto_prefix: bool,
     mut traces: Traces<'_, 'a>,
-) -> (Evaluation, Vec<Matched<'a>>) {
-    let mut scope = Scope::new(features);
+) -> (Evaluation, Vec<MatchedRule<'a>>) {
+    let mut scope = FeatureScope::new(features);
     let mut evaluation = Evaluation::default();
     let mut matches = Vec::new();
     let errors = &mut evaluation.errors;
     for step in run(sets, &mut scope, errors, traces.as_deref_mut()) {
         let undecided = match step {
-            Step::Undecided(undecided) => *undecided,
-            Step::Matched(hit) => {
-                let Matched { set, rule, labels } = &hit;
+            RuleStep::Undecided(undecided) => *undecided,
+            RuleStep::Matched(hit) => {
+                let MatchedRule { set, rule, labels } = &hit;
                 // `@` values are resolved against the final `rule.matched`, so whether one is
                 // unknown can only be decided after the last rule has run.
                 let mut values = labels.values().chain(rule.resources.values());
-                let Some(cause) = values.find_map(|value| scope.blocks(value)) else {
-                    note(&mut traces, set, rule, || End::Matched(labels.clone()));
+                let Some(cause) = values.find_map(|value| scope.why_unresolvable(value)) else {
+                    record_trace(&mut traces, set, rule, || {
+                        RuleResult::Matched(labels.clone())
+                    });
                     matches.push(hit);
                     continue;
                 };
@@ -136,15 +138,15 @@ fn find_matches<'a>(
     (evaluation, matches)
 }
 
-fn note<'a>(
+fn record_trace<'a>(
     traces: &mut Traces<'_, 'a>,
     set: &'a RuleSet,
-    rule: &'a Rule,
-    end: impl FnOnce() -> End,
+    rule: &'a CompiledRule,
+    result: impl FnOnce() -> RuleResult,
 ) {
     if let Some(traces) = traces {
-        let end = end();
-        traces.push(Trace { set, rule, end });
+        let result = result();
+        traces.push(RuleTrace { set, rule, result });
     }
 }
 
@@ -175,8 +177,11 @@ pub struct Membership {
 /// A node belongs to a group if any of its rules matches, even one meant only to set vars.
 pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     let mut errors = Vec::new();
-    let steps = run([group], &mut Scope::new(features), &mut errors, None);
-    let verdict = if steps.iter().any(|step| matches!(step, Step::Matched(_))) {
+    let steps = run([group], &mut FeatureScope::new(features), &mut errors, None);
+    let verdict = if steps
+        .iter()
+        .any(|step| matches!(step, RuleStep::Matched(_)))
+    {
         GroupMatch::Yes
     } else if steps.is_empty() {
         GroupMatch::No
@@ -187,52 +192,54 @@ pub fn membership(group: &RuleSet, features: &Features) -> Membership {
 }
 
 /// A rule that matched, or that might have matched if it could be evaluated.
-enum Step<'a> {
-    Matched(Matched<'a>),
+enum RuleStep<'a> {
+    Matched(MatchedRule<'a>),
     Undecided(Box<Undecided>),
 }
 
 /// A rule or object that could not be evaluated, and the keys that it could have produced.
 struct Undecided {
     input: Input,
-    outputs: Outputs,
+    outputs: OutputKeys,
     reason: HoldReason,
 }
 
 impl Undecided {
     fn skipped<'a>(
         set: &'a RuleSet,
-        rule: &'a Rule,
+        rule: &'a CompiledRule,
         cause: &str,
         traces: &mut Traces<'_, 'a>,
     ) -> Self {
         let error = set.error(rule, cause);
-        note(traces, set, rule, || End::Skipped(error.cause.clone()));
+        record_trace(traces, set, rule, || {
+            RuleResult::Skipped(error.cause.clone())
+        });
         Self {
-            input: set.giver(rule),
+            input: set.recorded_input(rule),
             outputs: rule.outputs.clone(),
             reason: HoldReason::SkippedRule(error),
         }
     }
 
     /// The edit that broke the rule may have changed its keys or its name as well.
-    fn broken(set: &RuleSet, rule: &Rule, error: RuleError) -> Self {
+    fn broken(set: &RuleSet, rule: &CompiledRule, error: RuleError) -> Self {
         Self {
-            input: set.giver(rule),
+            input: set.recorded_input(rule),
             outputs: set.outputs_of_broken(rule),
             reason: HoldReason::BrokenRule(error),
         }
     }
 
     /// For an object whose rules could not be read.
-    fn unread(set: &RuleSet, why: &str) -> Self {
+    fn unreadable(set: &RuleSet, why: &str) -> Self {
         let any = || [KeyPattern::any()].into();
         Self {
             input: Input::Rule {
                 object: set.name().into(),
                 rule: String::new(),
             },
-            outputs: set.outputs_of_missing().unwrap_or_else(|| Outputs {
+            outputs: set.outputs_of_missing().unwrap_or_else(|| OutputKeys {
                 labels: any(),
                 annotations: any(),
                 resources: any(),
@@ -259,18 +266,18 @@ impl Undecided {
 /// Evaluates each rule in order, adding its output to `scope` for later rules to read.
 fn run<'a>(
     sets: impl IntoIterator<Item = &'a RuleSet>,
-    scope: &mut Scope<'_>,
+    scope: &mut FeatureScope<'_>,
     errors: &mut Vec<RuleError>,
     mut traces: Traces<'_, 'a>,
-) -> Vec<Step<'a>> {
+) -> Vec<RuleStep<'a>> {
     let mut steps = Vec::new();
-    let leave_undecided = |scope: &mut Scope<'_>, undecided: Undecided| {
-        scope.doubt(undecided.outputs.matched_names());
-        Step::Undecided(Box::new(undecided))
+    let leave_undecided = |scope: &mut FeatureScope<'_>, undecided: Undecided| {
+        scope.mark_uncertain(undecided.outputs.matched_names());
+        RuleStep::Undecided(Box::new(undecided))
     };
     for set in sets {
         if let Some(why) = set.why_unknown() {
-            steps.push(leave_undecided(scope, Undecided::unread(set, why)));
+            steps.push(leave_undecided(scope, Undecided::unreadable(set, why)));
         }
         for rule in set.rules() {
             let mut misses = Vec::new();
@@ -278,26 +285,28 @@ fn run<'a>(
                 Ok(None) => {
                     // Even a rule that does not match creates `rule.matched`. That matters to
                     // `DoesNotExist`, which is false on an absent set.
-                    scope.give([]);
-                    note(&mut traces, set, rule, || End::Missed(misses));
+                    scope.add_output([]);
+                    record_trace(&mut traces, set, rule, || RuleResult::Unmatched(misses));
                 }
                 Ok(Some(output)) => {
                     let labels = output.labels;
-                    scope.give(labels.clone().into_iter().chain(output.vars));
-                    steps.push(Step::Matched(Matched { set, rule, labels }));
+                    scope.add_output(labels.clone().into_iter().chain(output.vars));
+                    steps.push(RuleStep::Matched(MatchedRule { set, rule, labels }));
                 }
-                Err(Stop::Unknown(cause)) => {
+                Err(EvalError::Unknown(cause)) => {
                     let skipped = Undecided::skipped(set, rule, &cause, &mut traces);
                     steps.push(leave_undecided(scope, skipped));
                 }
-                Err(ref stop @ (Stop::UnusableData(ref cause) | Stop::Broken(ref cause))) => {
-                    note(&mut traces, set, rule, || {
-                        End::Failed(set.error(rule, cause).cause)
+                Err(
+                    ref kind @ (EvalError::UnusableData(ref cause) | EvalError::Broken(ref cause)),
+                ) => {
+                    record_trace(&mut traces, set, rule, || {
+                        RuleResult::Failed(set.error(rule, cause).cause)
                     });
                     // Prefer the rule's static error, so that a rule with several errors reports
                     // the same one on every node.
                     let error = set.error(rule, rule.problem().as_ref().unwrap_or(cause));
-                    if matches!(stop, Stop::Broken(_)) {
+                    if matches!(kind, EvalError::Broken(_)) {
                         let broken = Undecided::broken(set, rule, error.clone());
                         steps.push(leave_undecided(scope, broken));
                     }

@@ -10,7 +10,7 @@ use std::{
 
 use regex::Regex;
 
-use super::version::Version;
+use super::version::VersionNumber;
 use crate::{
     api::nfd,
     gocompat::pattern::{self, PatternError},
@@ -59,7 +59,7 @@ impl<'a> From<Option<&'a str>> for Element<'a> {
 /// A compiled expression. An error in it is stored, and reported only when an element is tested
 /// against it. That matches NFD, where a bad operand in a branch that is never taken does no harm.
 #[derive(Debug)]
-pub enum Expression {
+pub enum CompiledExpression {
     Always,
     Exists,
     DoesNotExist,
@@ -75,12 +75,12 @@ pub enum ValueTest {
     NotIn(BTreeSet<String>),
     InRegexp(Vec<Regex>),
     Integer(Range<i64>),
-    Version(Range<Version>),
+    Version(Range<VersionNumber>),
 }
 
 type Range<T> = (Bound<T>, Bound<T>);
 
-impl Expression {
+impl CompiledExpression {
     pub fn compile(written: &nfd::Expression) -> Self {
         let bare = |expression| no_values(written).map_or_else(Self::Broken, |()| expression);
         let equals =
@@ -123,20 +123,20 @@ impl Expression {
     }
 
     /// Whether `element` passes the test.
-    pub fn holds(&self, element: Element<'_>) -> Result<bool, &ExpressionError> {
+    pub fn matches(&self, element: Element<'_>) -> Result<bool, &ExpressionError> {
         match (self, element) {
             (Self::Broken(error), _) => Err(error),
             (Self::Always, _) => Ok(true),
             (Self::Exists, _) => Ok(!matches!(element, Element::Missing)),
             (Self::DoesNotExist, _) => Ok(matches!(element, Element::Missing)),
-            (Self::OnValue(test), Element::Value(value)) => test.as_ref()?.holds(value),
+            (Self::OnValue(test), Element::Value(value)) => test.as_ref()?.matches(value),
             (Self::OnValue(_), Element::Missing | Element::Flag) => Ok(false),
         }
     }
 }
 
 impl ValueTest {
-    fn holds(&self, value: &str) -> Result<bool, &'static ExpressionError> {
+    fn matches(&self, value: &str) -> Result<bool, &'static ExpressionError> {
         match self {
             Self::In(values) => Ok(values.contains(value)),
             Self::NotIn(values) => Ok(!values.contains(value)),
@@ -145,7 +145,7 @@ impl ValueTest {
                 Ok(number) => Ok(range.contains(&number)),
                 Err(_) => Err(&ExpressionError::InputNotInteger),
             },
-            Self::Version(range) => match Version::parse(value) {
+            Self::Version(range) => match VersionNumber::parse(value) {
                 Some(version) => Ok(range.contains(&version)),
                 None => Err(&ExpressionError::InputNotVersion),
             },
@@ -188,7 +188,7 @@ fn comparison(written: &nfd::Expression) -> Result<ValueTest, ExpressionError> {
             }
             range => Ok(ValueTest::Integer(range)),
         },
-        "version" => range(written, "a version", Version::parse).map(ValueTest::Version),
+        "version" => range(written, "a version", VersionNumber::parse).map(ValueTest::Version),
         other => Err(ExpressionError::Type(other.into())),
     }
 }

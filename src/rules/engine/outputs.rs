@@ -9,34 +9,38 @@ use crate::{features::key_pattern::KeyPattern, rules::filter::ItemKind};
 /// The most keys of one kind that the history keeps after a rule has stopped naming them.
 const MAX_FORMER_KEYS: usize = 256;
 
-type Patterns = BTreeSet<KeyPattern>;
+type KeyPatterns = BTreeSet<KeyPattern>;
 
 /// For each rule of one object, by name, the keys that its current or an earlier version can
 /// produce. The master stores this in its state ConfigMap.
-pub type OutputHistory = BTreeMap<String, Outputs>;
+pub type OutputHistory = BTreeMap<String, OutputKeys>;
 
 /// The keys that a rule can produce, as written in the rule: no namespace has been added.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Outputs {
+pub struct OutputKeys {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub labels: Patterns,
+    pub labels: KeyPatterns,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub annotations: Patterns,
+    pub annotations: KeyPatterns,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub resources: Patterns,
+    pub resources: KeyPatterns,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub taints: Patterns,
+    pub taints: KeyPatterns,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub vars: Patterns,
+    pub vars: KeyPatterns,
     /// The rule used to have another name. This is not stored, because it matters only to a master
     /// whose in-memory provenance still has the old name.
     #[serde(skip)]
     pub was_renamed: bool,
 }
 
-impl Outputs {
-    fn combine(&self, other: &Self, combine: impl Fn(&Patterns, &Patterns) -> Patterns) -> Self {
+impl OutputKeys {
+    fn combine(
+        &self,
+        other: &Self,
+        combine: impl Fn(&KeyPatterns, &KeyPatterns) -> KeyPatterns,
+    ) -> Self {
         Self {
             labels: combine(&self.labels, &other.labels),
             annotations: combine(&self.annotations, &other.annotations),
@@ -48,13 +52,13 @@ impl Outputs {
     }
 
     #[must_use]
-    pub fn and(&self, other: &Self) -> Self {
+    pub fn union(&self, other: &Self) -> Self {
         self.combine(other, |ours, theirs| ours | theirs)
     }
 
     /// The keys in `self` that `current` does not have, up to [`MAX_FORMER_KEYS`] of each kind.
     #[must_use]
-    pub fn dropped_by(&self, current: &Self) -> Self {
+    pub fn difference(&self, current: &Self) -> Self {
         self.combine(current, |ours, theirs| {
             let dropped = ours.difference(theirs);
             dropped.take(MAX_FORMER_KEYS).cloned().collect()

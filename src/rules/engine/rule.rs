@@ -3,11 +3,11 @@
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    outputs::Outputs,
-    pairs::Pairs,
-    scope::{Scope, SetId, split_reference},
-    stop::Stop,
-    term::{FailedTerm, Term, TermError},
+    error::EvalError,
+    outputs::OutputKeys,
+    scope::{FeatureScope, SetId, split_reference},
+    templated_map::TemplatedMap,
+    term::{CompiledTerm, FailedTerm, TermError},
 };
 use crate::{
     api::nfd::{self, Taint},
@@ -22,45 +22,46 @@ const PAIR_BYTES: usize = 128;
 /// Where to record the terms that were false, or `None` to record nothing.
 pub type Misses<'a> = Option<&'a mut Vec<FailedTerm>>;
 /// A rule's output if it matched, and `None` if it did not.
-type Ran = Result<Option<Output>, Stop>;
+type MatchResult = Result<Option<RuleOutput>, EvalError>;
 
 /// A rule whose expressions and templates are compiled.
 #[derive(Debug)]
-pub struct Rule {
+pub struct CompiledRule {
     pub name: String,
-    pub labels: Pairs,
-    vars: Pairs,
+    pub labels: TemplatedMap,
+    vars: TemplatedMap,
     pub annotations: Attributes,
     pub resources: Attributes,
     pub taints: Vec<Taint>,
     /// Every key that the rule can produce.
-    pub outputs: Outputs,
-    match_any: Vec<Vec<Term>>,
-    match_features: Vec<Term>,
+    pub outputs: OutputKeys,
+    match_any: Vec<Vec<CompiledTerm>>,
+    match_features: Vec<CompiledTerm>,
     /// Earlier results, keyed by the sets that the rule's terms read. Only rules that are slow to
     /// evaluate have a memo.
-    memo: Option<Memo<Vec<Option<SetId>>, Ran>>,
+    memo: Option<Memo<Vec<Option<SetId>>, MatchResult>>,
     /// Once this is cancelled, the rule fails at its next term.
-    leash: Option<CancellationToken>,
+    cancel: Option<CancellationToken>,
 }
 
 /// The labels and vars of a rule that matched, both static and printed by its templates.
 #[derive(Clone, Debug, Default)]
-pub struct Output {
+pub struct RuleOutput {
     pub labels: Attributes,
     pub vars: Attributes,
 }
 
-impl Rule {
-    pub fn compile(written: &nfd::Rule, leash: Option<&CancellationToken>) -> Self {
-        let terms = |terms: &[nfd::Term]| terms.iter().map(Term::compile).collect();
+impl CompiledRule {
+    pub fn compile(written: &nfd::Rule, cancel: Option<&CancellationToken>) -> Self {
+        let terms = |terms: &[nfd::Term]| terms.iter().map(CompiledTerm::compile).collect();
         let alternatives = written.match_any.iter();
-        let labels = Pairs::compile("labelsTemplate", &written.labels_template, &written.labels);
-        let vars = Pairs::compile("varsTemplate", &written.vars_template, &written.vars);
+        let labels =
+            TemplatedMap::compile("labelsTemplate", &written.labels_template, &written.labels);
+        let vars = TemplatedMap::compile("varsTemplate", &written.vars_template, &written.vars);
         let keys = |map: &Attributes| map.keys().map(KeyPattern::new).collect();
         let mut rule = Self {
             name: written.name.clone(),
-            outputs: Outputs {
+            outputs: OutputKeys {
                 labels: labels.keys(),
                 annotations: keys(&written.annotations),
                 resources: keys(&written.extended_resources),
@@ -76,15 +77,15 @@ impl Rule {
             match_any: alternatives.map(|one| terms(&one.match_features)).collect(),
             match_features: terms(&written.match_features),
             memo: None,
-            leash: leash.cloned(),
+            cancel: cancel.cloned(),
         };
-        if rule.is_templated() || rule.terms().any(Term::walks_all_names) {
+        if rule.is_templated() || rule.terms().any(CompiledTerm::scans_all_names) {
             rule.memo = Some(Memo::default());
         }
         rule
     }
 
-    fn terms(&self) -> impl Iterator<Item = &Term> {
+    fn terms(&self) -> impl Iterator<Item = &CompiledTerm> {
         self.match_any.iter().flatten().chain(&self.match_features)
     }
 
@@ -101,7 +102,7 @@ impl Rule {
 
     /// The first invalid operator or operand.
     pub fn bad_expression(&self) -> Option<TermError<'_>> {
-        self.terms().find_map(Term::problem)
+        self.terms().find_map(CompiledTerm::problem)
     }
 
     /// The first error that does not depend on a node: in an expression, or else in a template.
@@ -114,36 +115,37 @@ impl Rule {
 
     /// Evaluates the rule, or returns the memoised result. The memo has no false terms, so it is
     /// bypassed when the caller asks for `misses`.
-    pub fn run(&self, scope: &Scope<'_>, misses: Misses<'_>) -> Ran {
-        let remembered = (self.memo.as_ref().filter(|_| misses.is_none())).and_then(|memo| {
+    pub fn run(&self, scope: &FeatureScope<'_>, misses: Misses<'_>) -> MatchResult {
+        let memo_and_key = (self.memo.as_ref().filter(|_| misses.is_none())).and_then(|memo| {
             let sets = self.terms().map(|term| scope.set_id(&term.set));
             Some((memo, sets.collect::<Result<Vec<_>, _>>().ok()?))
         });
-        let Some((memo, sets)) = remembered else {
-            return self.work_out(scope, misses);
+        let Some((memo, sets)) = memo_and_key else {
+            return self.evaluate(scope, misses);
         };
         memo.get(&sets).unwrap_or_else(|| {
-            let ran = self.work_out(scope, None);
-            let bytes = size_of_val(sets.as_slice()) + weigh(&ran);
-            memo.insert(sets, &ran, bytes);
-            ran
+            let result = self.evaluate(scope, None);
+            let bytes = size_of_val(sets.as_slice()) + heap_bytes(&result);
+            memo.insert(sets, &result, bytes);
+            result
         })
     }
 
-    fn work_out(&self, scope: &Scope<'_>, mut misses: Misses<'_>) -> Ran {
+    fn evaluate(&self, scope: &FeatureScope<'_>, mut misses: Misses<'_>) -> MatchResult {
         let templated = self.is_templated();
-        let mut output = Output::default();
-        let mut failure = None;
-        let mut attempt = |terms: &[Term], misses: Misses<'_>| {
+        let mut output = RuleOutput::default();
+        let mut template_error = None;
+        let mut attempt = |terms: &[CompiledTerm], misses: Misses<'_>| {
             let mut data = templated.then(Data::new);
-            if !self.all_hold(terms, scope, data.as_mut(), misses)? {
+            if !self.all_match(terms, scope, data.as_mut(), misses)? {
                 return Ok(false);
             }
             let Some(data) = data else { return Ok(true) };
-            if failure.is_none() {
+            if template_error.is_none() {
                 // A template's error is reported only if the rest of the rule matches too.
-                let labels = self.labels.print(&data, &mut output.labels);
-                failure = (labels.and_then(|()| self.vars.print(&data, &mut output.vars))).err();
+                let labels = self.labels.render_into(&data, &mut output.labels);
+                template_error =
+                    (labels.and_then(|()| self.vars.render_into(&data, &mut output.vars))).err();
             }
             Ok(true)
         };
@@ -165,8 +167,8 @@ impl Rule {
         if !self.match_features.is_empty() && !attempt(&self.match_features, misses)? {
             return Ok(None);
         }
-        if let Some(stop) = failure {
-            return Err(stop);
+        if let Some(error) = template_error {
+            return Err(error);
         }
         output.labels.extend(self.labels.fixed.clone());
         output.vars.extend(self.vars.fixed.clone());
@@ -174,28 +176,28 @@ impl Rule {
     }
 
     /// Whether all `terms` are true. Stops at the first false one, and adds what matched to `data`.
-    fn all_hold(
+    fn all_match(
         &self,
-        terms: &[Term],
-        scope: &Scope<'_>,
+        terms: &[CompiledTerm],
+        scope: &FeatureScope<'_>,
         mut data: Option<&mut Data>,
         misses: Misses<'_>,
-    ) -> Result<bool, Stop> {
-        self.may_go_on()?;
+    ) -> Result<bool, EvalError> {
+        self.check_cancelled()?;
         for term in terms {
-            self.may_go_on()?;
+            self.check_cancelled()?;
             let set = scope
                 .read(&term.set, |it| term.may_read(it))
-                .map_err(Stop::Unknown)?;
-            let holds = set.map_or(Ok(false), |set| {
+                .map_err(EvalError::Unknown)?;
+            let matches = set.map_or(Ok(false), |set| {
                 let items = data.as_deref_mut().map(|data| {
                     let (domain, feature) = term.feature.split_once('.').unwrap_or((&term.set, ""));
                     let domain = data.entry(domain.into()).or_default();
                     domain.entry(feature.into()).or_default()
                 });
-                term.holds(set, items)
+                term.matches(set, items)
             });
-            if !holds.map_err(|error| self.failure(&error))? {
+            if !matches.map_err(|error| self.classify(&error))? {
                 if let Some(misses) = misses {
                     misses.extend(term.failures(set));
                 }
@@ -207,16 +209,18 @@ impl Rule {
 
     /// Classifies a term's error. If all of the rule's expressions are valid, the node's data must
     /// have caused it.
-    fn failure(&self, error: &TermError<'_>) -> Stop {
+    fn classify(&self, error: &TermError<'_>) -> EvalError {
         match self.bad_expression() {
-            Some(_) => Stop::Broken(error.to_string()),
-            None => Stop::UnusableData(error.to_string()),
+            Some(_) => EvalError::Broken(error.to_string()),
+            None => EvalError::UnusableData(error.to_string()),
         }
     }
 
-    fn may_go_on(&self) -> Result<(), Stop> {
-        match &self.leash {
-            Some(leash) if leash.is_cancelled() => Err(Stop::Broken("it was called off".into())),
+    fn check_cancelled(&self) -> Result<(), EvalError> {
+        match &self.cancel {
+            Some(cancel) if cancel.is_cancelled() => {
+                Err(EvalError::Broken("the evaluation was cancelled".into()))
+            }
             _ => Ok(()),
         }
     }
@@ -242,12 +246,14 @@ pub fn expressions(rule: &nfd::Rule) -> impl Iterator<Item = &nfd::Expression> {
 }
 
 /// Estimates the heap memory that a memoised result takes.
-fn weigh(ran: &Ran) -> usize {
-    match ran {
+fn heap_bytes(result: &MatchResult) -> usize {
+    match result {
         Ok(None) => 0,
         Ok(Some(output)) => (output.labels.iter().chain(&output.vars))
             .map(|(key, value)| PAIR_BYTES + key.len() + value.len())
             .sum(),
-        Err(Stop::UnusableData(why) | Stop::Broken(why) | Stop::Unknown(why)) => why.len(),
+        Err(EvalError::UnusableData(why) | EvalError::Broken(why) | EvalError::Unknown(why)) => {
+            why.len()
+        }
     }
 }

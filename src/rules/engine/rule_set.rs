@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    outputs::{OutputHistory, Outputs},
-    rule::Rule,
+    outputs::{OutputHistory, OutputKeys},
+    rule::CompiledRule,
 };
 use crate::{
     api::nfd,
@@ -23,7 +23,7 @@ const MAX_NAME_BYTES: usize = 120;
 #[derive(Clone, Debug)]
 pub struct RuleSet {
     name: String,
-    rules: Arc<[Rule]>,
+    rules: Arc<[CompiledRule]>,
     /// Why the object's rules could not be read. If this is set, `rules` is empty.
     why_unknown: Option<String>,
     /// The object has disappeared, so `earlier` includes the outputs of its last version.
@@ -36,10 +36,13 @@ impl RuleSet {
     /// Compiles `rules`. This never fails: an error affects only the rule that has it, and
     /// [`Self::problems`] lists it.
     pub fn compile(name: &str, rules: &[nfd::Rule]) -> Self {
-        Self::new(name, rules.iter().map(|rule| Rule::compile(rule, None)))
+        Self::new(
+            name,
+            rules.iter().map(|rule| CompiledRule::compile(rule, None)),
+        )
     }
 
-    fn new(name: &str, rules: impl Iterator<Item = Rule>) -> Self {
+    fn new(name: &str, rules: impl Iterator<Item = CompiledRule>) -> Self {
         Self {
             name: name.into(),
             rules: rules.collect(),
@@ -68,9 +71,9 @@ impl RuleSet {
     }
 
     /// Every key that a missing object could produce, if its history is known.
-    pub(super) fn outputs_of_missing(&self) -> Option<Outputs> {
+    pub(super) fn outputs_of_missing(&self) -> Option<OutputKeys> {
         let known = self.earlier.values().filter(|_| self.is_missing).cloned();
-        known.reduce(|all, outputs| all.and(&outputs))
+        known.reduce(|all, outputs| all.union(&outputs))
     }
 
     /// Why the rules could not be read, if this is a placeholder.
@@ -91,7 +94,7 @@ impl RuleSet {
         let predecessor = |&name: &&String| {
             // A rule with a new name is assumed to be a rename of one that the same edit removed.
             let outputs = history.get(name).cloned().or_else(|| {
-                Some(Outputs {
+                Some(OutputKeys {
                     was_renamed: true,
                     ..gone.next()?.1.clone()
                 })
@@ -109,23 +112,23 @@ impl RuleSet {
         let mut history = OutputHistory::new();
         for rule in self.rules.iter().filter(|rule| rule.problem().is_none()) {
             let outputs = history.entry(rule.name.clone()).or_default();
-            *outputs = outputs.and(&rule.outputs);
+            *outputs = outputs.union(&rule.outputs);
         }
         for (name, earlier) in self.earlier.iter() {
             let outputs = history.entry(name.clone()).or_default();
-            *outputs = outputs.and(&earlier.dropped_by(outputs));
+            *outputs = outputs.union(&earlier.difference(outputs));
         }
         history
     }
 
     /// The keys that earlier versions of `rule` could produce, and this version cannot.
-    pub(super) fn former_outputs(&self, rule: &Rule) -> Outputs {
+    pub(super) fn former_outputs(&self, rule: &CompiledRule) -> OutputKeys {
         let earlier = self.earlier.get(&rule.name);
-        earlier.map_or_else(Outputs::default, |it| it.dropped_by(&rule.outputs))
+        earlier.map_or_else(OutputKeys::default, |it| it.difference(&rule.outputs))
     }
 
     /// Every key that the broken `rule` may have produced, in this version or an earlier one.
-    pub(super) fn outputs_of_broken(&self, rule: &Rule) -> Outputs {
+    pub(super) fn outputs_of_broken(&self, rule: &CompiledRule) -> OutputKeys {
         let mut own = rule.outputs.clone();
         let earlier = self.earlier.get(&rule.name);
         // A template that does not compile could print any label, as far as its text shows. But it
@@ -133,14 +136,17 @@ impl RuleSet {
         if rule.labels.problem().is_some() && earlier.is_some_and(|it| !it.was_renamed) {
             own.labels.remove(&KeyPattern::any());
         }
-        own.and(&earlier.map_or_else(Outputs::default, |it| it.dropped_by(&own)))
+        own.union(&earlier.map_or_else(OutputKeys::default, |it| it.difference(&own)))
     }
 
     /// Like [`Self::compile`], for a dry run. Once `cancel` is cancelled, evaluation stops within
     /// one term or one template render, and its results must be discarded.
-    pub fn compile_on_leash(name: &str, rules: &[nfd::Rule], leash: &CancellationToken) -> Self {
-        let rules = rules.iter().take_while(|_| !leash.is_cancelled());
-        Self::new(name, rules.map(|rule| Rule::compile(rule, Some(leash))))
+    pub fn compile_on_leash(name: &str, rules: &[nfd::Rule], cancel: &CancellationToken) -> Self {
+        let rules = rules.iter().take_while(|_| !cancel.is_cancelled());
+        Self::new(
+            name,
+            rules.map(|rule| CompiledRule::compile(rule, Some(cancel))),
+        )
     }
 
     /// Like [`Self::compile`], for the rules of a NodeFeatureGroup. See [`super::membership`].
@@ -189,25 +195,25 @@ impl RuleSet {
         rules.flat_map(|rule| rule.sets().map(|set| (set, self.error(rule, ""))))
     }
 
-    pub(super) fn input(&self, rule: &Rule) -> Input {
+    pub(super) fn input(&self, rule: &CompiledRule) -> Input {
         let RuleError { object, rule, .. } = self.error(rule, "");
         Input::Rule { object, rule }
     }
 
     /// The input that earlier provenance may name for the keys of `rule`. If the rule was renamed,
     /// that can be any rule of this object.
-    pub(super) fn giver(&self, rule: &Rule) -> Input {
+    pub(super) fn recorded_input(&self, rule: &CompiledRule) -> Input {
         match self.earlier.get(&rule.name) {
             Some(earlier) if earlier.was_renamed => self.input(rule).whole(),
             _ => self.input(rule),
         }
     }
 
-    pub(super) fn rules(&self) -> &[Rule] {
+    pub(super) fn rules(&self) -> &[CompiledRule] {
         &self.rules
     }
 
-    pub(super) fn error(&self, rule: &Rule, cause: &str) -> RuleError {
+    pub(super) fn error(&self, rule: &CompiledRule, cause: &str) -> RuleError {
         RuleError {
             object: self.name.clone(),
             rule: text::showable(&rule.name, MAX_NAME_BYTES),

@@ -36,24 +36,24 @@ impl Hash for SetId {
 pub struct NoSetId;
 
 /// A node's features with [`MATCHED`] overlaid, so that adding to that set copies no other.
-pub struct Scope<'a> {
+pub struct FeatureScope<'a> {
     features: &'a Features,
     /// The labels and vars of the rules so far. `None` until a rule has run without error.
-    given: Option<Attributes>,
-    /// `given` as a feature set. It is built on demand, because few rules read it.
+    output: Option<Attributes>,
+    /// `output` as a feature set. It is built on demand, because few rules read it.
     matched: OnceCell<FeatureSet>,
     /// The names that skipped or broken rules might have added to [`MATCHED`]. `None` if there has
     /// been no such rule.
-    doubted: Option<Vec<KeyPattern>>,
+    uncertain: Option<Vec<KeyPattern>>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> FeatureScope<'a> {
     pub fn new(features: &'a Features) -> Self {
         Self {
             features,
-            given: None,
+            output: None,
             matched: OnceCell::new(),
-            doubted: None,
+            uncertain: None,
         }
     }
 
@@ -68,14 +68,14 @@ impl<'a> Scope<'a> {
         reads: impl Fn(&KeyPattern) -> bool,
     ) -> Result<Option<&FeatureSet>, String> {
         // Until a rule has run without error, it is not even known whether the set exists.
-        let is_in_doubt = |names: &Vec<_>| self.given.is_none() || names.iter().any(&reads);
-        match (self.features.reading(name), &self.given) {
+        let is_uncertain = |names: &Vec<_>| self.output.is_none() || names.iter().any(&reads);
+        match (self.features.reading(name), &self.output) {
             (SetState::Unknown(reason), _) => Err(format!("{name} could not be read: {reason}")),
-            _ if name == MATCHED && self.doubted.as_ref().is_some_and(is_in_doubt) => Err(format!(
-                "it reads from {MATCHED} what a skipped or broken rule might have given"
-            )),
-            (_, Some(given)) if name == MATCHED => {
-                Ok(Some(self.matched.get_or_init(|| self.as_set(given))))
+            _ if name == MATCHED && self.uncertain.as_ref().is_some_and(is_uncertain) => Err(
+                format!("it reads from {MATCHED} what a skipped or broken rule might have given"),
+            ),
+            (_, Some(output)) if name == MATCHED => {
+                Ok(Some(self.matched.get_or_init(|| self.as_set(output))))
             }
             (SetState::Found(set), _) => Ok(Some(set)),
             (SetState::Absent, _) => Ok(None),
@@ -95,41 +95,43 @@ impl<'a> Scope<'a> {
     }
 
     /// If `value` is an `@` value that refers to something unknown, returns why that is unknown.
-    pub fn blocks(&self, value: &str) -> Option<String> {
+    pub fn why_unresolvable(&self, value: &str) -> Option<String> {
         let (set, element) = split_reference(value)?;
         self.read(set, |names| names.matches(element)).err()
     }
 
     /// Adds a rule's output to [`MATCHED`], and creates that set if it does not exist yet.
-    pub fn give(&mut self, output: impl IntoIterator<Item = (String, String)>) {
-        let given = self.given.get_or_insert_default();
+    pub fn add_output(&mut self, output: impl IntoIterator<Item = (String, String)>) {
+        let all = self.output.get_or_insert_default();
         for (name, value) in output {
-            given.insert(name, value);
+            all.insert(name, value);
             self.matched.take();
         }
     }
 
     /// Builds [`MATCHED`]. If a NodeFeature supplies a set of that name, the rules' output extends
     /// it.
-    fn as_set(&self, given: &Attributes) -> FeatureSet {
+    fn as_set(&self, output: &Attributes) -> FeatureSet {
         let mut set = self.features.get(MATCHED).cloned().unwrap_or_default();
-        set.attributes = Some(set.attributes.unwrap_or_default().and(&given.into()));
+        set.attributes = Some(set.attributes.unwrap_or_default().and(&output.into()));
         set
     }
 
     /// Records that [`MATCHED`] may lack, or have the wrong value for, names that match these
     /// patterns.
-    pub fn doubt<'p>(&mut self, names: impl Iterator<Item = &'p KeyPattern>) {
-        self.doubted.get_or_insert_default().extend(names.cloned());
+    pub fn mark_uncertain<'p>(&mut self, names: impl Iterator<Item = &'p KeyPattern>) {
+        self.uncertain
+            .get_or_insert_default()
+            .extend(names.cloned());
     }
 
     /// The node's features, including the final [`MATCHED`].
     pub fn into_features(self) -> Features {
         let mut features = self.features.clone();
-        if let Some(given) = &self.given
+        if let Some(output) = &self.output
             && !matches!(features.reading(MATCHED), SetState::Unknown(_))
         {
-            features.insert(MATCHED, self.as_set(given));
+            features.insert(MATCHED, self.as_set(output));
         }
         features
     }

@@ -2,9 +2,9 @@
 
 /// Major, minor and patch. A pre-release or build suffix plays no part in the order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version([u64; 3]);
+pub struct VersionNumber([u64; 3]);
 
-impl Version {
+impl VersionNumber {
     /// Reads `[v]N[.N[.N]][-pre][+build]`.
     ///
     /// The suffixes are ignored, yet checked as strictly as NFD checks them: a rule that fails

@@ -3,11 +3,11 @@
 //! A claim that is not rejected starts as [`ClaimOutcome::Overridden`]. Once all claims to an item
 //! are collected, the last such claim is marked as applied or dropped.
 
-use super::item::Claim;
+use super::item::ItemClaim;
 use crate::{
     features::{Attributes, ClaimOutcome, FeatureSet, Origin, Packed, Rejection, origins},
     rules::{
-        engine::{End, Trace},
+        engine::{RuleResult, RuleTrace},
         filter::{self, ItemKind},
     },
     text,
@@ -24,7 +24,7 @@ pub struct LabelSource<'a> {
 }
 
 /// A claim, with the kind and key of its item. No namespace has been added to the key.
-pub type KeyedClaim = (ItemKind, String, Claim);
+pub type KeyedClaim = (ItemKind, String, ItemClaim);
 
 /// The claims of a worker's sources, rules and files, or those of a NodeFeature.
 pub fn of_label_source(source: &LabelSource<'_>) -> Vec<KeyedClaim> {
@@ -49,7 +49,7 @@ pub fn of_label_source(source: &LabelSource<'_>) -> Vec<KeyedClaim> {
         }
     }
     let keyed = |origin: Origin| {
-        let claim = Claim {
+        let claim = ItemClaim {
             value: origin.value,
             ..new_claim(origin.source, origin.rejection)
         };
@@ -59,14 +59,14 @@ pub fn of_label_source(source: &LabelSource<'_>) -> Vec<KeyedClaim> {
 }
 
 /// The claims of one rule, whether or not it matched.
-pub fn of_rule(trace: &Trace<'_>) -> Vec<KeyedClaim> {
+pub fn of_rule(trace: &RuleTrace<'_>) -> Vec<KeyedClaim> {
     let (rule, base) = (trace.rule, base_claim(trace));
-    let with_value = |value: &String| Claim {
+    let with_value = |value: &String| ItemClaim {
         value: Some(text::shorten(value, 1100)),
         ..base.clone()
     };
-    let labels = match &trace.end {
-        End::Matched(labels) => labels,
+    let labels = match &trace.result {
+        RuleResult::Matched(labels) => labels,
         _ => &rule.labels.fixed,
     };
     let mut claims = Vec::new();
@@ -84,7 +84,9 @@ pub fn of_rule(trace: &Trace<'_>) -> Vec<KeyedClaim> {
     for taint in &rule.taints {
         let mut claim = with_value(&taint.value);
         // Unlike the other kinds, a taint is checked before it can override another.
-        if let (End::Matched(_), Err(refusal)) = (&trace.end, filter::check_taint(taint.clone())) {
+        if let (RuleResult::Matched(_), Err(refusal)) =
+            (&trace.result, filter::check_taint(taint.clone()))
+        {
             (claim.outcome, claim.reason) = (ClaimOutcome::Dropped, refusal.to_string());
         }
         claims.push((ItemKind::Taint, taint.identity(), claim));
@@ -94,10 +96,10 @@ pub fn of_rule(trace: &Trace<'_>) -> Vec<KeyedClaim> {
 
 /// The claim of a rule that does not give a label, although its template could print such a key.
 /// `spellings` are the label's key with and without the feature namespace.
-pub fn of_template(trace: &Trace<'_>, spellings: &[&str]) -> Option<Claim> {
+pub fn of_template(trace: &RuleTrace<'_>, spellings: &[&str]) -> Option<ItemClaim> {
     let labels = &trace.rule.labels;
-    let given = match &trace.end {
-        End::Matched(given) => given,
+    let given = match &trace.result {
+        RuleResult::Matched(given) => given,
         _ => &labels.fixed,
     };
     if spellings.iter().any(|&key| given.contains_key(key))
@@ -106,7 +108,7 @@ pub fn of_template(trace: &Trace<'_>, spellings: &[&str]) -> Option<Claim> {
         return None;
     }
     let mut claim = base_claim(trace);
-    if matches!(trace.end, End::Matched(_)) {
+    if matches!(trace.result, RuleResult::Matched(_)) {
         claim.outcome = ClaimOutcome::Unmatched;
         claim.reason = "the rule matches, but its template does not print this key".into();
     }
@@ -114,25 +116,25 @@ pub fn of_template(trace: &Trace<'_>, spellings: &[&str]) -> Option<Claim> {
 }
 
 /// A claim with no value, and with the fields that all claims of one rule share.
-fn base_claim(Trace { set, rule, end }: &Trace<'_>) -> Claim {
+fn base_claim(RuleTrace { set, rule, result }: &RuleTrace<'_>) -> ItemClaim {
     const MAX_TERMS: usize = 16;
     let name = text::shorten(&rule.name, 120);
     let source = format!("rule \"{name}\" ({})", set.name());
-    Claim {
-        terms: match end {
-            End::Missed(terms) => terms.iter().take(MAX_TERMS).cloned().collect(),
+    ItemClaim {
+        terms: match result {
+            RuleResult::Unmatched(terms) => terms.iter().take(MAX_TERMS).cloned().collect(),
             _ => Vec::new(),
         },
-        ..new_claim(source, end.rejection())
+        ..new_claim(source, result.rejection())
     }
 }
 
-fn new_claim(source: String, rejection: Option<Rejection>) -> Claim {
+fn new_claim(source: String, rejection: Option<Rejection>) -> ItemClaim {
     let (outcome, reason) = match rejection {
         Some(Rejection { outcome, reason }) => (outcome, reason),
         None => (ClaimOutcome::Overridden, String::new()),
     };
-    Claim {
+    ItemClaim {
         source,
         value: None,
         outcome,

@@ -20,7 +20,7 @@ pub struct ExplainedItem {
     /// More about `state`. May be empty.
     pub reason: String,
     /// Every input that asks for the item, or might. Those that do are in order of precedence.
-    pub claims: Vec<Claim>,
+    pub claims: Vec<ItemClaim>,
 }
 
 impl ExplainedItem {
@@ -72,7 +72,7 @@ impl ItemState {
 
 /// One input's request for an item.
 #[derive(Clone, Debug)]
-pub struct Claim {
+pub struct ItemClaim {
     /// A source or a file of the worker, a NodeFeature, or a rule.
     pub source: String,
     /// The value as the input wrote it, if that is known.

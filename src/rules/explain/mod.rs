@@ -10,11 +10,11 @@ use std::collections::BTreeMap;
 
 pub use self::{
     claims::LabelSource,
-    item::{Claim, ExplainedItem, ItemState},
+    item::{ExplainedItem, ItemClaim, ItemState},
 };
 use super::{
     desired::{self, Contribution, CurrentValue, Desired},
-    engine::{RuleSet, Trace},
+    engine::{RuleSet, RuleTrace},
     filter::{DropCause, ItemKind, Policy},
 };
 use crate::{
@@ -44,7 +44,7 @@ pub struct Explanation<'a> {
     /// The items, with states as if the Node were up to date and had nothing else. The master
     /// corrects the states from the real Node.
     pub items: BTreeMap<(ItemKind, String), ExplainedItem>,
-    traces: Vec<Trace<'a>>,
+    traces: Vec<RuleTrace<'a>>,
     bare_keys: bool,
 }
 
@@ -80,7 +80,7 @@ impl<'a> Explanation<'a> {
             }
         }
         explanation.traces = traces;
-        explanation.settle(policy);
+        explanation.resolve_claims(policy);
         explanation
     }
 
@@ -91,7 +91,7 @@ impl<'a> Explanation<'a> {
     }
 
     /// Whether `asked` refers to `key`. Users may omit the feature namespace, or a taint's effect.
-    fn is_meant(kind: ItemKind, key: &str, asked: &str) -> bool {
+    fn refers_to(kind: ItemKind, key: &str, asked: &str) -> bool {
         key == asked
             || match kind {
                 ItemKind::Taint => Taint::split_identity(key).0 == asked,
@@ -103,23 +103,27 @@ impl<'a> Explanation<'a> {
     pub fn finish(mut self, asked: Option<&str>) -> Result<Vec<ExplainedItem>, KeyNotFound> {
         if let Some(asked) = asked {
             let all = std::mem::take(&mut self.items).into_iter();
-            let (meant, others): (BTreeMap<_, _>, _) =
-                all.partition(|((kind, key), _)| Self::is_meant(*kind, key, asked));
-            self.items = meant;
+            let (matching, others): (BTreeMap<_, _>, _) =
+                all.partition(|((kind, key), _)| Self::refers_to(*kind, key, asked));
+            self.items = matching;
             if self.items.is_empty() {
                 let hint = names::hint(asked, others.keys().map(|(_, key)| key.as_str()));
-                return self.guess(asked, hint);
+                return self.explain_unnamed_key(asked, hint);
             }
         }
-        self.ask_templates();
+        self.add_template_claims();
         Ok(self.items.into_values().collect())
     }
 
     /// Explains a key that no input names, by listing the templates that could print it.
-    fn guess(mut self, asked: &str, hint: String) -> Result<Vec<ExplainedItem>, KeyNotFound> {
+    fn explain_unnamed_key(
+        mut self,
+        asked: &str,
+        hint: String,
+    ) -> Result<Vec<ExplainedItem>, KeyNotFound> {
         let key = self.full_key(ItemKind::Label, asked);
         self.item(ItemKind::Label, &key).reason = format!("only a template could give it{hint}");
-        self.ask_templates();
+        self.add_template_claims();
         if self.items.values().all(|item| item.claims.is_empty()) {
             let key = text::escape(&text::shorten(asked, 320));
             return Err(KeyNotFound { key, hint });
@@ -128,7 +132,7 @@ impl<'a> Explanation<'a> {
     }
 
     /// For each label that no input gives, adds a claim for each template that could print its key.
-    fn ask_templates(&mut self) {
+    fn add_template_claims(&mut self) {
         for ((kind, key), item) in &mut self.items {
             if *kind != ItemKind::Label || item.wanted.is_some() {
                 continue;
@@ -152,7 +156,7 @@ impl<'a> Explanation<'a> {
     }
 
     /// Marks the last competing claim to each item as applied or dropped, according to `desired`.
-    fn settle(&mut self, policy: &Policy) {
+    fn resolve_claims(&mut self, policy: &Policy) {
         let desired = &self.desired;
         let refusals: BTreeMap<_, _> = (desired.dropped.iter())
             .map(|dropped| ((dropped.kind, dropped.key.as_str()), &dropped.cause))

@@ -122,14 +122,14 @@ impl HoldScope {
             return false;
         }
         let is_named = patterns.any(|(_, pattern)| pattern.is_one_key());
-        let mut givers = seen.of(change.id()).map(|(_, giver)| giver);
-        let was_given = givers.clone().any(|giver| input.includes(giver));
-        let is_unaccounted = givers.clone().next().is_none();
+        let mut producers = seen.of(change.id()).map(|(_, producer)| producer);
+        let was_given = producers.clone().any(|producer| input.includes(producer));
+        let is_unaccounted = producers.clone().next().is_none();
         if change.after.is_none() {
             return is_named
                 || was_given
                 || is_unaccounted
-                || givers.any(|giver| input.may_replace(giver));
+                || producers.any(|producer| input.may_replace(producer));
         }
         let winner = asked.of(change.id()).next_back();
         let could_win = winner.is_none_or(|(of, winner)| of < rank && !input.includes(winner));

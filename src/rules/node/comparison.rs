@@ -41,19 +41,19 @@ impl Comparison {
         desired: Desired,
         report_source: ReportSource,
         tracking: &Tracking,
-        limits: WriteConstraints<'_>,
+        constraints: WriteConstraints<'_>,
     ) -> Self {
         let mut comparison = Self::default();
         (comparison.target.desired, comparison.target.report_source) = (desired, report_source);
-        let of_inputs = comparison.holds().len();
+        let input_hold_count = comparison.holds().len();
         for change in changes(node, &comparison.target, tracking) {
             let Desired {
                 holds, provenance, ..
             } = &comparison.target.desired;
-            let covers = |hold: &Hold| hold.scope.covers(&change, provenance, limits.seen);
-            if let Some(place) = holds[..of_inputs].iter().position(covers) {
-                comparison.keep_back(change, place);
-            } else if let Some(reason) = objection(&change, provenance, limits) {
+            let covers = |hold: &Hold| hold.scope.covers(&change, provenance, constraints.seen);
+            if let Some(index) = holds[..input_hold_count].iter().position(covers) {
+                comparison.record_held(change, index);
+            } else if let Some(reason) = why_not_allowed(&change, provenance, constraints) {
                 comparison.hold(change, reason);
             } else {
                 comparison.due.push(change);
@@ -84,14 +84,14 @@ impl Comparison {
 
     /// Each change that must wait, and the hold that it waits for.
     pub fn held(&self) -> impl Iterator<Item = (&ItemChange, &Hold)> {
-        (self.held.iter()).map(|(change, place)| (change, &self.holds()[*place]))
+        (self.held.iter()).map(|(change, index)| (change, &self.holds()[*index]))
     }
 
     /// Each hold, and how many changes it keeps back.
     pub fn holds_with_counts(&self) -> impl Iterator<Item = (&Hold, usize)> {
         let mut counts = vec![0; self.holds().len()];
-        for (_, place) in &self.held {
-            counts[*place] += 1;
+        for (_, index) in &self.held {
+            counts[*index] += 1;
         }
         self.holds().iter().zip(counts)
     }
@@ -99,8 +99,8 @@ impl Comparison {
     /// Adds a hold on one key. Any change of it that was due now waits.
     pub fn hold_key(&mut self, kind: ItemKind, key: &str, reason: HoldReason) {
         match (self.due.iter()).position(|it| it.kind == kind && it.key == key) {
-            Some(place) => {
-                let change = self.due.remove(place);
+            Some(index) => {
+                let change = self.due.remove(index);
                 self.hold(change, reason);
             }
             None => self.target.desired.holds.push(Hold {
@@ -119,7 +119,9 @@ impl Comparison {
         for taint in node.taints.iter().filter(|taint| taint.key == key) {
             let identity = taint.identity();
             if !is_wanted(&identity) && !self.due.iter().any(|it| it.key == identity) {
-                self.target.lifted.extend(is_next.then(|| identity.clone()));
+                self.target
+                    .startup_taints_to_remove
+                    .extend(is_next.then(|| identity.clone()));
                 self.due.push(ItemChange {
                     kind: ItemKind::Taint,
                     key: identity,
@@ -139,13 +141,13 @@ impl Comparison {
 
     fn hold(&mut self, change: ItemChange, reason: HoldReason) {
         let scope = HoldScope::Key(change.kind, change.key.clone());
-        self.keep_back(change, self.holds().len());
+        self.record_held(change, self.holds().len());
         self.target.desired.holds.push(Hold { scope, reason });
     }
 
-    fn keep_back(&mut self, change: ItemChange, place: usize) {
+    fn record_held(&mut self, change: ItemChange, index: usize) {
         self.target.held.insert((change.kind, change.key.clone()));
-        self.held.push((change, place));
+        self.held.push((change, index));
     }
 }
 
@@ -156,24 +158,24 @@ fn changes(node: &NodeView, target: &Target, tracking: &Tracking) -> Vec<ItemCha
 }
 
 /// Why nodemark must not make `change`, if there is a reason.
-fn objection(
+fn why_not_allowed(
     change: &ItemChange,
     asked: &Provenance,
-    limits: WriteConstraints<'_>,
+    constraints: WriteConstraints<'_>,
 ) -> Option<HoldReason> {
     if change.after.is_some() {
         let is_foreign = change.before.is_some() && !change.is_owned;
-        return (is_foreign && !limits.overwrite).then_some(HoldReason::Foreign);
+        return (is_foreign && !constraints.overwrite).then_some(HoldReason::Foreign);
     }
     // Anyone who can edit the Node can list any key as ours. So a key that the filters refuse is
     // removed only if this master has seen it published, or if an input still asks for it and only
     // the admin's config excludes it.
-    let refusal = limits.policy.permits(change.kind, &change.key).err()?;
+    let refusal = constraints.policy.permits(change.kind, &change.key).err()?;
     let is_in = |provenance: &Provenance| provenance.of(change.id()).next().is_some();
     let is_by_config = matches!(
         refusal,
         DropCause::Denied | DropCause::Unlisted | DropCause::Disabled(_)
     );
-    let is_ours = is_in(limits.seen) || (is_by_config && is_in(asked));
+    let is_ours = is_in(constraints.seen) || (is_by_config && is_in(asked));
     (!is_ours).then(|| HoldReason::NotPermitted(refusal.to_string()))
 }

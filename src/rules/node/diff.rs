@@ -32,7 +32,7 @@ pub struct Target {
     pub held: Owned,
     /// The startup taints to remove. They are the only items that nodemark removes without owning
     /// them.
-    pub lifted: Vec<String>,
+    pub startup_taints_to_remove: Vec<String>,
 }
 
 /// Which worker's report a target is based on.
@@ -157,7 +157,7 @@ fn patch(
                 body["spec"] = json!({"taints": taints(node, &target.desired, &changes)});
             }
             ItemKind::Resource => {
-                body["status"] = json!({"capacity": changes, "allocatable": changes})
+                body["status"] = json!({"capacity": changes, "allocatable": changes});
             }
         }
     }
@@ -178,8 +178,8 @@ fn patch(
         &tracking.workerless,
         target.report_source == ReportSource::Nobody && tracked,
     );
-    let news = !items.is_empty() || !annotations.is_empty();
-    if news || target.report_source != ReportSource::Worker {
+    let has_changes = !items.is_empty() || !annotations.is_empty();
+    if has_changes || target.report_source != ReportSource::Worker {
         mark(
             &mut annotations,
             node,
@@ -187,7 +187,7 @@ fn patch(
             target.report_source == ReportSource::WorkerOverNfd,
         );
     }
-    if !news && annotations.is_empty() {
+    if !has_changes && annotations.is_empty() {
         return None;
     }
     for name in tracking.obsolete() {
@@ -263,7 +263,9 @@ pub(super) fn reconcile(
             present => change(key, present, None, true),
         }
     }
-    for key in (target.lifted.iter()).filter(|key| kind == ItemKind::Taint && !is_held(key)) {
+    for key in (target.startup_taints_to_remove.iter())
+        .filter(|key| kind == ItemKind::Taint && !is_held(key))
+    {
         if let present @ Some(_) = node.value(kind, key) {
             change(key, present, None, false);
         }

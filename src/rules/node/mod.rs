@@ -2,15 +2,17 @@
 
 mod comparison;
 mod diff;
-mod pairs;
 mod seen;
+mod shared_map;
 #[cfg(test)]
 pub mod tests;
 mod tracking;
 mod view;
 
 pub use comparison::{Comparison, WriteConstraints};
-pub use diff::{Endpoint, Patch, ReportSource, Target, diff, is_prunable, prune, same};
-pub use pairs::SharedMap;
+#[cfg(any(test, fuzzing))]
+pub use diff::Target;
+pub use diff::{Endpoint, Patch, ReportSource, diff, is_prunable, prune, same};
+pub use shared_map::SharedMap;
 pub use tracking::{Tracking, WorkerHistory, format_taint};
 pub use view::{NodeView, Owned};

@@ -26,15 +26,16 @@ pub fn update(
     let published = desired.keys().map(|(kind, key)| KeyId::new(kind, &key));
     let published = sorted(published.collect());
     let has = |keys: &[KeyId], key| keys.binary_search(&key).is_ok();
-    let is_under_hold = |giver: &Input| {
+    let is_under_hold = |producer: &Input| {
         desired.holds.iter().any(|hold| {
             matches!(&hold.scope, HoldScope::Output { input, .. }
-                if input.includes(giver) || input.may_replace(giver))
+                if input.includes(producer) || input.may_replace(producer))
         })
     };
 
-    let kept = seen
-        .select(|key, giver| has(&outdated, key) || (has(&published, key) && is_under_hold(giver)));
+    let kept = seen.select(|key, producer| {
+        has(&outdated, key) || (has(&published, key) && is_under_hold(producer))
+    });
     let fresh = (desired.provenance).select(|key, _| has(&published, key) && !has(&held, key));
     let mut merged = BTreeMap::<_, Vec<_>>::new();
     for (input, mut keys) in kept.chain(fresh) {

@@ -155,7 +155,7 @@ fn nfds_record_of_a_taint_that_two_rules_set_is_read_and_left_alone() {
 }
 
 #[test]
-fn the_node_itself_tells_a_restarted_master_who_has_spoken_for_it() {
+fn the_node_itself_tells_a_restarted_master_which_workers_it_has_had() {
     let mut node = json!({"metadata": {}});
     let mut history = |report_source, labels: &[_]| {
         let writes = converge(
@@ -228,7 +228,7 @@ fn targets() -> impl Strategy<Value = Target> {
         report_source,
     )
         .prop_map(
-            |([labels, annotations, resources, tainted], doubtful, report_source)| {
+            |([labels, annotations, resources, tainted], holds_removals, report_source)| {
                 let desired = Desired {
                     labels,
                     annotations,
@@ -237,7 +237,7 @@ fn targets() -> impl Strategy<Value = Target> {
                         .map(|(key, amount)| (key, amount.parse().unwrap()))
                         .collect(),
                     taints: taints(tainted),
-                    holds: Vec::from_iter(doubtful.then(|| Hold {
+                    holds: Vec::from_iter(holds_removals.then(|| Hold {
                         scope: HoldScope::Removals,
                         reason: HoldReason::UnknownObjects("rules cannot be listed".into()),
                     })),
@@ -273,7 +273,7 @@ proptest! {
     fn patches_reach_the_target_and_remove_only_what_we_wrote(
         foreign in [items(), items(), items(), items()],
         targets in prop::collection::vec(targets(), 1..5),
-        yields: bool,
+        keeps_foreign: bool,
     ) {
         let [labels, annotations, capacity, tainted] = foreign;
         let mut node = json!({
@@ -284,8 +284,8 @@ proptest! {
         let mut ours = std::collections::BTreeSet::new();
         for target in targets {
             let (before, tracking) = (view(&node), Tracking::new(None));
-            let limits = WriteConstraints { policy: &Policy::default(), overwrite: !yields, seen: &Provenance::default() };
-            let comparison = Comparison::new(&before, target.desired.clone(), target.report_source, &tracking, limits);
+            let constraints = WriteConstraints { policy: &Policy::default(), overwrite: !keeps_foreign, seen: &Provenance::default() };
+            let comparison = Comparison::new(&before, target.desired.clone(), target.report_source, &tracking, constraints);
             converge(&mut node, &comparison.target);
             let after = view(&node);
             for kind in ItemKind::ALL {
@@ -293,7 +293,7 @@ proptest! {
                     let key = if kind == ItemKind::Taint { format!("{name}:NoExecute") } else { name.into() };
                     let (had, entry) = (before.value(kind, &key).map(String::from), (kind, key.clone()));
                     let expected = match wanted(&target.desired, kind, &key) {
-                        Some(_) if yields && had.is_some() && !ours.contains(&entry) => had.clone(),
+                        Some(_) if keeps_foreign && had.is_some() && !ours.contains(&entry) => had.clone(),
                         None if !ours.contains(&entry) || !target.desired.holds.is_empty() => had.clone(),
                         wanted => wanted,
                     };

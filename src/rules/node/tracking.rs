@@ -153,10 +153,10 @@ pub(super) fn claimable(node: &NodeView, kind: ItemKind) -> BTreeSet<String> {
 
 /// The keys in one tracking annotation, sorted. They borrow from the Node, because every update
 /// parses them all.
-pub(super) struct TrackedKeys<'a>(Vec<Entry<'a>>);
+pub(super) struct TrackedKeys<'a>(Vec<TrackedKey<'a>>);
 
 /// `(true, name)` for a key in the feature namespace, and `(false, key)` for any other.
-type Entry<'a> = (bool, Cow<'a, str>);
+type TrackedKey<'a> = (bool, Cow<'a, str>);
 
 impl<'a> TrackedKeys<'a> {
     fn parse(node: &'a NodeView, annotation: &str, kind: ItemKind) -> Self {
@@ -179,7 +179,7 @@ impl<'a> TrackedKeys<'a> {
     }
 
     pub fn keys(&self) -> BTreeSet<String> {
-        let key = |(is_feature, rest): &Entry<'_>| {
+        let key = |(is_feature, rest): &TrackedKey<'_>| {
             if *is_feature {
                 [FEATURE_NAMESPACE, "/", rest].concat()
             } else {
@@ -190,12 +190,12 @@ impl<'a> TrackedKeys<'a> {
     }
 }
 
-fn entry(key: &str) -> Entry<'_> {
+fn entry(key: &str) -> TrackedKey<'_> {
     let name = (key.strip_prefix(FEATURE_NAMESPACE)).and_then(|rest| rest.strip_prefix('/'));
     (name.is_some(), name.unwrap_or(key).into())
 }
 
-fn parse_entry(kind: ItemKind, written: &str) -> Entry<'_> {
+fn parse_entry(kind: ItemKind, written: &str) -> TrackedKey<'_> {
     if kind == ItemKind::Taint {
         let (pair, effect) = written.rsplit_once(':').unwrap_or((written, ""));
         let key = pair.split_once('=').map_or(pair, |(key, _)| key);

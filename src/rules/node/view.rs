@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::pairs::SharedMap;
+use super::shared_map::SharedMap;
 use crate::{api::nfd::Taint, rules::filter::ItemKind};
 
 /// A set of item keys, each with its kind. A taint's key is `key:Effect`.

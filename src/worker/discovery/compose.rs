@@ -98,11 +98,11 @@ pub fn compose(
             .any(|found| found.features.get(set).is_some())
     };
 
-    let published = features.iter().filter_map(|(name, reading)| match reading {
+    let published = features.iter().filter_map(|(name, state)| match state {
         // An unknown set is always reported, so that the master holds the labels that depend on it.
-        SetState::Unknown(reason) => Some((name.into(), SetState::Unknown(tidy(reason)))),
+        SetState::Unknown(reason) => Some((name.into(), SetState::Unknown(sanitize(reason)))),
         _ => (is_from_device(name) || config.core.publishes(name))
-            .then(|| (name.into(), reading.clone())),
+            .then(|| (name.into(), state.clone())),
     });
     Report {
         features: published.collect(),
@@ -144,15 +144,15 @@ pub fn tidy_all(warnings: &[String]) -> Vec<String> {
     let mut seen = HashSet::new();
     let mut distinct = warnings.iter().filter(|&warning| seen.insert(warning));
     let first = distinct.by_ref().take(MAX_WARNINGS);
-    let mut tidied: Vec<String> = first.map(|warning| tidy(warning)).collect();
+    let mut sanitized: Vec<String> = first.map(|warning| sanitize(warning)).collect();
     if distinct.next().is_some()
-        && let Some(last) = tidied.last_mut()
+        && let Some(last) = sanitized.last_mut()
     {
         *last = format!("further warnings are left out: there are over {MAX_WARNINGS}");
     }
-    tidied
+    sanitized
 }
 
-fn tidy(text: &str) -> String {
+fn sanitize(text: &str) -> String {
     showable(text, MAX_WARNING_BYTES)
 }

@@ -19,7 +19,7 @@ const ANY_RULE: &str = "worker rule ";
 pub struct LabelCollector<'a> {
     /// `core.labelWhiteList`.
     allowed: Option<&'a Pattern>,
-    asked: Attributes,
+    accepted: Attributes,
     origins: Vec<Origin>,
     holds: Vec<LabelHold>,
 }
@@ -28,7 +28,7 @@ impl<'a> LabelCollector<'a> {
     pub fn new(allowed: Option<&'a Pattern>) -> Self {
         Self {
             allowed,
-            asked: Attributes::new(),
+            accepted: Attributes::new(),
             origins: Vec::new(),
             holds: Vec::new(),
         }
@@ -46,7 +46,7 @@ impl<'a> LabelCollector<'a> {
         for (key, value) in labels {
             let dropped = match left_out {
                 Some(reason) => Some(reason.into()),
-                None => self.take(&key, &value, &mut warnings),
+                None => self.try_insert(&key, &value, &mut warnings),
             };
             self.record_origin(source, key, value, dropped);
         }
@@ -55,23 +55,23 @@ impl<'a> LabelCollector<'a> {
 
     /// Adds the labels and holds of the worker's rules, and returns warnings about invalid labels.
     /// If several rules give one key, only the last one's value is checked.
-    pub fn add_from_rules(&mut self, mut outcome: CustomOutput) -> Vec<String> {
+    pub fn add_from_rules(&mut self, mut output: CustomOutput) -> Vec<String> {
         let mut warnings = Vec::new();
         let mut dropped = Attributes::new();
-        for (key, value) in outcome.labels {
-            let reason = self.take(&key, &value, &mut warnings);
+        for (key, value) in output.labels {
+            let reason = self.try_insert(&key, &value, &mut warnings);
             if let (Ok(()), Err(problem)) = (names::check_key(&key), check_label(&key, &value)) {
                 self.hold(ANY_RULE, vec![key.clone()], problem);
             }
             dropped.extend(reason.map(|reason| (key, reason)));
         }
-        for origin in &mut outcome.origins {
+        for origin in &mut output.origins {
             if let (None, Some(reason)) = (&origin.rejection, dropped.get(&origin.key)) {
                 origin.rejection = Some(Rejection::dropped(reason));
             }
         }
-        self.origins.append(&mut outcome.origins);
-        for Hold { scope, reason } in outcome.holds {
+        self.origins.append(&mut output.origins);
+        for Hold { scope, reason } in output.holds {
             if let HoldScope::Output { keys, .. } = scope {
                 let keys = keys.iter().map(|(_, pattern)| pattern.to_string());
                 self.hold(ANY_RULE, keys.collect(), reason.to_string());
@@ -83,7 +83,7 @@ impl<'a> LabelCollector<'a> {
     /// Adds labels without checking them or applying `core.labelWhiteList`.
     pub fn add_unfiltered(&mut self, source: &str, labels: Attributes) {
         for (key, value) in labels {
-            self.asked.insert(key.clone(), value.clone());
+            self.accepted.insert(key.clone(), value.clone());
             self.record_origin(source, key, value, None);
         }
     }
@@ -101,15 +101,15 @@ impl<'a> LabelCollector<'a> {
     /// A report with the labels, their origins and the holds.
     pub fn finish(self) -> Report {
         Report {
-            origins: origins::pack(&self.origins, &self.asked).map(Arc::new),
-            labels: self.asked,
+            origins: origins::pack(&self.origins, &self.accepted).map(Arc::new),
+            labels: self.accepted,
             holds: LabelHold::bounded(self.holds),
             ..Report::default()
         }
     }
 
     /// Adds one label if it passes the checks. Otherwise returns why it is dropped.
-    fn take(&mut self, key: &str, value: &str, warnings: &mut Vec<String>) -> Option<String> {
+    fn try_insert(&mut self, key: &str, value: &str, warnings: &mut Vec<String>) -> Option<String> {
         let name = names::split(key).1;
         if self.allowed.is_some_and(|allowed| !allowed.is_match(name)) {
             return Some("its name does not match the worker's core.labelWhiteList".into());
@@ -118,7 +118,7 @@ impl<'a> LabelCollector<'a> {
             warnings.push(problem.clone());
             return Some(problem);
         }
-        self.asked.insert(key.into(), value.into());
+        self.accepted.insert(key.into(), value.into());
         None
     }
 

@@ -2,19 +2,19 @@
 
 use std::{cmp::Ordering, rc::Rc};
 
-use super::{Call, Function, MANY};
+use super::{Function, Invocation, MANY};
 use crate::gocompat::template::{
-    error::Outcome,
+    error::StepResult,
     heap,
-    limits::Text,
+    limits::BoundedString,
     print::PLAIN,
     printf::printf,
     unicode,
-    value::{Entries, IntType, List, ListType, MapType, Value},
+    value::{IntType, List, ListType, MapEntries, MapType, Value},
 };
 
 pub const FUNCTIONS: &[Function] = &[
-    // These two short-circuit in `Run::function`, and get here only if their one argument is piped.
+    // These two short-circuit in `Renderer::function`, and get here only if their one argument is piped.
     Function("and or", 1..=MANY, |call| Ok(call.any(0).clone())),
     Function("not", 1..=1, |call| Ok(Value::Bool(!call.any(0).is_true()))),
     Function("eq", 2..=MANY, |call| equals_any(call).map(Value::Bool)),
@@ -37,7 +37,7 @@ pub const FUNCTIONS: &[Function] = &[
     Function("call", 1..=MANY, |call| Err(call.mismatch(0, "a function"))),
     Function("print", 0..=MANY, |call| call.printed(&print(call.values)?)),
     Function("println", 0..=MANY, |call| {
-        let mut text = Text::default();
+        let mut text = BoundedString::default();
         for (at, value) in call.values.iter().enumerate() {
             text.push(if at > 0 { " " } else { "" })?;
             PLAIN.write(&mut text, value)?;
@@ -59,7 +59,7 @@ fn incomparable(a: &Value, b: &Value) -> String {
     format!("cannot compare {} with {}", a.type_name(), b.type_name())
 }
 
-fn equals_any(call: &Call) -> Outcome<bool> {
+fn equals_any(call: &Invocation) -> StepResult<bool> {
     for other in call.rest(1) {
         if equals(call.any(0), other)? {
             return Ok(true);
@@ -69,7 +69,7 @@ fn equals_any(call: &Call) -> Outcome<bool> {
 }
 
 #[expect(clippy::float_cmp, reason = "`eq` is exact")]
-fn equals(a: &Value, b: &Value) -> Outcome<bool> {
+fn equals(a: &Value, b: &Value) -> StepResult<bool> {
     Ok(match (a, b) {
         (Value::Nil, Value::List(list)) | (Value::List(list), Value::Nil) => list.is_nil,
         (Value::Nil, other) | (other, Value::Nil) => other.is_nil(),
@@ -85,7 +85,7 @@ fn equals(a: &Value, b: &Value) -> Outcome<bool> {
     })
 }
 
-fn order(call: &Call) -> Outcome<Ordering> {
+fn order(call: &Invocation) -> StepResult<Ordering> {
     match (call.any(0), call.any(1)) {
         (Value::Int(a, _), Value::Int(b, _)) => Ok(a.cmp(b)),
         // Go takes whatever is neither less nor equal for greater, NaN included.
@@ -95,7 +95,7 @@ fn order(call: &Call) -> Outcome<Ordering> {
     }
 }
 
-fn index(value: &Value, key: &Value) -> Outcome<Value> {
+fn index(value: &Value, key: &Value) -> StepResult<Value> {
     let position = |at: i128| usize::try_from(at).unwrap_or(usize::MAX);
     let (found, at) = match (value, key) {
         (Value::Map(map), Value::String(key)) => {
@@ -120,13 +120,13 @@ fn missing(of: MapType) -> Value {
         MapType::Dict => Value::Nil,
         MapType::Strings | MapType::Item => Value::empty_string(),
         MapType::Features => Value::List(List::nil(ListType::Items)),
-        MapType::Domains => Value::Map(heap::new_map(MapType::Features, Entries::new())),
+        MapType::Domains => Value::Map(heap::new_map(MapType::Features, MapEntries::new())),
     }
 }
 
 /// A space goes between two values only if neither is a string.
-fn print(values: &[Value]) -> Outcome<Text> {
-    let mut text = Text::default();
+fn print(values: &[Value]) -> StepResult<BoundedString> {
+    let mut text = BoundedString::default();
     let mut follows_string = true;
     for value in values {
         let is_string = matches!(value, Value::String(_));
@@ -137,7 +137,7 @@ fn print(values: &[Value]) -> Outcome<Text> {
     Ok(text)
 }
 
-fn escape(call: &Call, escape: fn(&str) -> String) -> Outcome<Value> {
+fn escape(call: &Invocation, escape: fn(&str) -> String) -> StepResult<Value> {
     let printable = |value: &Value| match value {
         Value::Nil => Value::String("<no value>".into()),
         value => value.clone(),

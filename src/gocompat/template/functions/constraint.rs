@@ -1,12 +1,12 @@
 //! Version constraints in the syntax of Masterminds/semver 3.4, such as `>=1.2, <2 || ^3.1`.
 
-use crate::gocompat::template::error::Outcome;
-use crate::gocompat::template::version::{self, Version};
+use crate::gocompat::template::error::StepResult;
+use crate::gocompat::template::version::{self, SemVer};
 
 const SPACE: [char; 5] = [' ', '\t', '\n', '\x0c', '\r'];
 
 /// Alternatives, each of terms that must all hold.
-pub struct Constraint(Vec<Vec<Term>>);
+pub struct Constraint(Vec<Vec<Comparator>>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Operator {
@@ -35,16 +35,16 @@ const OPERATORS: [(&str, Operator); 11] = [
     ("=", Operator::Equal),
 ];
 
-struct Term {
+struct Comparator {
     operator: Operator,
     /// With zeros for the numbers that are left open.
-    bound: Version,
+    bound: SemVer,
     /// How many numbers are given: two in both `1.2` and `1.2.x`.
     given: usize,
 }
 
 impl Constraint {
-    pub fn parse(text: &str) -> Outcome<Self> {
+    pub fn parse(text: &str) -> StepResult<Self> {
         let alternatives: Option<_> = text
             .split("||")
             .enumerate()
@@ -57,7 +57,7 @@ impl Constraint {
 
     /// Whether `version` satisfies the constraint. A prerelease can only satisfy an alternative
     /// that mentions a prerelease.
-    pub fn allows(&self, version: &Version) -> bool {
+    pub fn allows(&self, version: &SemVer) -> bool {
         self.0.iter().any(|terms| {
             let names_prerelease = terms.iter().any(|term| !term.bound.prerelease.is_empty());
             (version.prerelease.is_empty() || names_prerelease)
@@ -69,7 +69,7 @@ impl Constraint {
 /// Parses one alternative. Terms are separated by spaces or a comma, and `a - b` means `>=a, <=b`.
 /// Sprig misreads a range that follows `||` with no space, or another term with no comma, so those
 /// are refused.
-fn terms(text: &str, mut allows_range: bool) -> Option<Vec<Term>> {
+fn terms(text: &str, mut allows_range: bool) -> Option<Vec<Comparator>> {
     let mut terms = Vec::new();
     let mut rest = text.trim_start_matches(SPACE);
     loop {
@@ -81,11 +81,11 @@ fn terms(text: &str, mut allows_range: bool) -> Option<Vec<Term>> {
         let range = after.strip_prefix('-').filter(|end| end.starts_with(SPACE));
         if let (true, None, Some(end)) = (allows_range, written, range) {
             let (end, after) = word(end);
-            terms.push(Term::new(Operator::GreaterOrEqual, bound)?);
-            terms.push(Term::new(Operator::LessOrEqual, end)?);
+            terms.push(Comparator::new(Operator::GreaterOrEqual, bound)?);
+            terms.push(Comparator::new(Operator::LessOrEqual, end)?);
             rest = after;
         } else {
-            terms.push(Term::new(operator, bound)?);
+            terms.push(Comparator::new(operator, bound)?);
             allows_range = after.starts_with(',');
             rest = after;
         }
@@ -107,7 +107,7 @@ fn word(text: &str) -> (&str, &str) {
     (word, rest.trim_start_matches(SPACE))
 }
 
-impl Term {
+impl Comparator {
     fn new(operator: Operator, text: &str) -> Option<Self> {
         let [numbers, prerelease, _] = version::split(text)?;
         let mut numbers: Vec<&str> = numbers.splitn(3, '.').collect();
@@ -125,7 +125,7 @@ impl Term {
         numbers.truncate(given);
         numbers.resize(3, "0");
         let mark = if prerelease.is_empty() { "" } else { "-" };
-        let bound = Version::parse(&format!("{}{mark}{prerelease}", numbers.join("."))).ok()?;
+        let bound = SemVer::parse(&format!("{}{mark}{prerelease}", numbers.join("."))).ok()?;
         Some(Self {
             operator,
             bound,
@@ -133,7 +133,7 @@ impl Term {
         })
     }
 
-    fn allows(&self, version: &Version) -> bool {
+    fn allows(&self, version: &SemVer) -> bool {
         let order = version.compare(&self.bound);
         let order_of = |count: usize| version.numbers[..count].cmp(&self.bound.numbers[..count]);
         let shares = |count: usize| order.is_ge() && order_of(count).is_eq();

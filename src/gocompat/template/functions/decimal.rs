@@ -2,7 +2,7 @@
 
 use num_bigint::{BigInt, Sign};
 
-use crate::gocompat::template::{error::Outcome, number};
+use crate::gocompat::template::{error::StepResult, number};
 
 /// The places to which a quotient is rounded.
 const QUOTIENT_PLACES: i32 = 16;
@@ -17,7 +17,7 @@ pub struct Decimal {
 
 impl Decimal {
     /// The shortest decimal that reads back as `float`.
-    pub fn new(float: f64) -> Outcome<Self> {
+    pub fn new(float: f64) -> StepResult<Self> {
         if !float.is_finite() {
             return Err("a number is not finite".into());
         }
@@ -29,7 +29,7 @@ impl Decimal {
         })
     }
 
-    fn checked(digits: BigInt, exponent: i32) -> Outcome<Self> {
+    fn checked(digits: BigInt, exponent: i32) -> StepResult<Self> {
         let decimal = Self { digits, exponent };
         if decimal.size() > MAX_DIGITS {
             return Err(format!("a result has more than {MAX_DIGITS} digits"));
@@ -48,7 +48,7 @@ impl Decimal {
         self.digits * BigInt::from(10).pow(self.exponent.abs_diff(exponent))
     }
 
-    pub fn add(self, other: Self) -> Outcome<Self> {
+    pub fn add(self, other: Self) -> StepResult<Self> {
         let exponent = self.exponent.min(other.exponent);
         Self::checked(
             self.digits_at(exponent) + other.digits_at(exponent),
@@ -56,17 +56,17 @@ impl Decimal {
         )
     }
 
-    pub fn subtract(self, mut other: Self) -> Outcome<Self> {
+    pub fn subtract(self, mut other: Self) -> StepResult<Self> {
         other.digits = -other.digits;
         self.add(other)
     }
 
-    pub fn multiply(self, other: Self) -> Outcome<Self> {
+    pub fn multiply(self, other: Self) -> StepResult<Self> {
         Self::checked(self.digits * other.digits, self.exponent + other.exponent)
     }
 
     /// Rounds halves away from zero.
-    pub fn divide(mut self, other: Self) -> Outcome<Self> {
+    pub fn divide(mut self, other: Self) -> StepResult<Self> {
         if other.digits.sign() == Sign::NoSign {
             return Err("division by zero".into());
         }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Call, Function, MANY};
+use super::{Function, Invocation, MANY};
 use crate::gocompat::template::{
-    error::Outcome,
+    error::StepResult,
     heap::Heap,
     limits::deeper,
     value::{ListType, Map, MapType, Value},
@@ -40,7 +40,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
     Function("keys", 0..=MANY, |call| {
         let mut keys = Vec::new();
-        for dict in call.each(0, Call::dict_or_nil)? {
+        for dict in call.each(0, Invocation::dict_or_nil)? {
             let entries = call.heap.snapshot(&dict)?.into_iter();
             keys.extend(entries.map(|(key, _)| Value::String(key)));
         }
@@ -52,7 +52,7 @@ pub const FUNCTIONS: &[Function] = &[
         call.heap.list(ListType::Any, entries.values().cloned())
     }),
     Function("pluck", 1..=MANY, |call| {
-        let (key, dicts) = (call.str(0)?, call.each(1, Call::dict_or_nil)?);
+        let (key, dicts) = (call.str(0)?, call.each(1, Invocation::dict_or_nil)?);
         call.heap.budget.read(key.len() * dicts.len())?;
         let values = dicts.iter().filter_map(|dict| dict.get(key));
         call.heap.list(ListType::Any, values)
@@ -71,8 +71,8 @@ pub const FUNCTIONS: &[Function] = &[
 ];
 
 /// A new dict with the keys that are named, or with those that are not.
-fn select(call: &Call, keeps_named: bool) -> Outcome<Value> {
-    let names: BTreeSet<&str> = call.each(1, Call::str)?.into_iter().collect();
+fn select(call: &Invocation, keeps_named: bool) -> StepResult<Value> {
+    let names: BTreeSet<&str> = call.each(1, Invocation::str)?.into_iter().collect();
     let selected = call.heap.map(MapType::Dict)?;
     for (key, value) in call.dict_or_nil(0)?.entries.borrow().iter() {
         call.heap.budget.read(key.len())?;
@@ -84,9 +84,9 @@ fn select(call: &Call, keeps_named: bool) -> Outcome<Value> {
 }
 
 /// The arguments are keys, a default and a dict.
-fn dig(call: &Call) -> Outcome<Value> {
+fn dig(call: &Invocation) -> StepResult<Value> {
     let default = call.values.len() - 2;
-    let keys: Outcome<Vec<_>> = (0..default).map(|at| call.str(at)).collect();
+    let keys: StepResult<Vec<_>> = (0..default).map(|at| call.str(at)).collect();
     let mut value = Value::Map(call.dict(default + 1)?);
     for key in keys? {
         let found = match &value {
@@ -101,12 +101,12 @@ fn dig(call: &Call) -> Outcome<Value> {
     Ok(value)
 }
 
-fn merge_all(call: &Call, overwrites: bool) -> Outcome<Value> {
+fn merge_all(call: &Invocation, overwrites: bool) -> StepResult<Value> {
     let target = match call.any(0) {
         Value::Nil => call.heap.map(MapType::Dict)?,
         _ => call.dict(0)?,
     };
-    for source in call.each(1, Call::dict_or_nil)? {
+    for source in call.each(1, Invocation::dict_or_nil)? {
         merge(call.heap, &target, &source, overwrites, 0)?;
     }
     if call.any(0).is_nil() && target.entries.borrow().is_empty() {
@@ -118,7 +118,13 @@ fn merge_all(call: &Call, overwrites: bool) -> Outcome<Value> {
 
 /// Merges `source` into `target`, recursing where both have a map under the same key. Any other
 /// value replaces the target's if that is empty, or if `overwrites` is set.
-fn merge(heap: &Heap, target: &Map, source: &Map, overwrites: bool, depth: usize) -> Outcome<()> {
+fn merge(
+    heap: &Heap,
+    target: &Map,
+    source: &Map,
+    overwrites: bool,
+    depth: usize,
+) -> StepResult<()> {
     for (key, new) in heap.snapshot(source)? {
         heap.budget.read(key.len())?;
         let old = target.get(&key).unwrap_or(Value::Nil);
@@ -141,7 +147,7 @@ fn merge(heap: &Heap, target: &Map, source: &Map, overwrites: bool, depth: usize
     Ok(())
 }
 
-fn copy(heap: &Heap, value: &Value, depth: usize) -> Outcome<Value> {
+fn copy(heap: &Heap, value: &Value, depth: usize) -> StepResult<Value> {
     match value {
         Value::List(list) if !list.is_nil => {
             let items = list.items();

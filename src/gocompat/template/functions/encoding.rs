@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use data_encoding::{BASE32, BASE64, Encoding, HEXLOWER};
 use ring::digest;
 
-use super::{Call, Function};
-use crate::gocompat::template::{error::Outcome, value::Value};
+use super::{Function, Invocation};
+use crate::gocompat::template::{error::StepResult, value::Value};
 
 pub const FUNCTIONS: &[Function] = &[
     Function("b64enc", 1..=1, |call| encode(call, &BASE64)),
@@ -33,11 +33,11 @@ fn lenient(strict: Encoding) -> Encoding {
     specification.encoding().unwrap_or(strict)
 }
 
-fn encode(call: &Call, encoding: &Encoding) -> Outcome<Value> {
+fn encode(call: &Invocation, encoding: &Encoding) -> StepResult<Value> {
     call.string(encoding.encode(call.str(0)?.as_bytes()))
 }
 
-fn decode(call: &Call, encoding: &Encoding) -> Outcome<Value> {
+fn decode(call: &Invocation, encoding: &Encoding) -> StepResult<Value> {
     let text = call.str(0)?.replace(['\r', '\n'], "");
     if text.trim_end_matches('=').contains('=') {
         return Err("data follows the padding".into());
@@ -47,7 +47,7 @@ fn decode(call: &Call, encoding: &Encoding) -> Outcome<Value> {
     call.string(String::from_utf8(bytes).map_err(|_| "the result is not UTF-8")?)
 }
 
-fn sum(call: &Call, algorithm: &'static digest::Algorithm) -> Outcome<Value> {
+fn sum(call: &Invocation, algorithm: &'static digest::Algorithm) -> StepResult<Value> {
     let digest = digest::digest(algorithm, call.str(0)?.as_bytes());
     call.string(HEXLOWER.encode(digest.as_ref()))
 }

@@ -3,11 +3,11 @@
 use serde::de::IgnoredAny;
 use serde_json::Value as Json;
 
-use super::{Call, Function};
+use super::{Function, Invocation};
 use crate::gocompat::template::{
-    error::Outcome,
+    error::StepResult,
     heap::{Heap, MAP_BYTES},
-    limits::{Text, deeper},
+    limits::{BoundedString, deeper},
     number,
     value::{ListType, MapType, Value},
 };
@@ -37,7 +37,7 @@ pub const FUNCTIONS: &[Function] = &[
     Function("mustFromJson", 1..=1, read),
 ];
 
-fn read(call: &Call) -> Outcome<Value> {
+fn read(call: &Invocation) -> StepResult<Value> {
     let text = call.str(0)?;
     // Charge for the parser's own tree before it is built.
     let tree = text.len() * size_of::<Json>() + text.matches('{').count() * MAP_BYTES;
@@ -46,7 +46,7 @@ fn read(call: &Call) -> Outcome<Value> {
     convert(call.heap, &json)
 }
 
-fn convert(heap: &Heap, json: &Json) -> Outcome<Value> {
+fn convert(heap: &Heap, json: &Json) -> StepResult<Value> {
     match json {
         Json::Null => Ok(Value::Nil),
         Json::Bool(value) => Ok(Value::Bool(*value)),
@@ -73,14 +73,14 @@ enum Style {
     Raw,
 }
 
-fn must_write(call: &Call, style: Style) -> Outcome<Value> {
+fn must_write(call: &Invocation, style: Style) -> StepResult<Value> {
     write(call, style)?.ok_or_else(|| "JSON has no NaN or infinity".into())
 }
 
 /// Returns `None` if the value contains a number that JSON cannot express.
-fn write(call: &Call, style: Style) -> Outcome<Option<Value>> {
-    let mut writer = Writer {
-        out: Text::default(),
+fn write(call: &Invocation, style: Style) -> StepResult<Option<Value>> {
+    let mut writer = JsonWriter {
+        out: BoundedString::default(),
         style,
         is_valid: true,
     };
@@ -89,14 +89,14 @@ fn write(call: &Call, style: Style) -> Outcome<Option<Value>> {
     Ok(writer.is_valid.then_some(text))
 }
 
-struct Writer {
-    out: Text,
+struct JsonWriter {
+    out: BoundedString,
     style: Style,
     is_valid: bool,
 }
 
-impl Writer {
-    fn value(&mut self, value: &Value, depth: usize) -> Outcome<()> {
+impl JsonWriter {
+    fn value(&mut self, value: &Value, depth: usize) -> StepResult<()> {
         match value {
             Value::Nil => self.out.push("null"),
             Value::List(list) if list.is_nil => self.out.push("null"),
@@ -122,7 +122,7 @@ impl Writer {
         [open, close]: [&str; 2],
         members: impl Iterator<Item = (Option<&'a str>, &'a Value)>,
         depth: usize,
-    ) -> Outcome<()> {
+    ) -> StepResult<()> {
         self.out.push(open)?;
         let mut is_empty = true;
         for (key, item) in members {
@@ -145,7 +145,7 @@ impl Writer {
         self.out.push(close)
     }
 
-    fn newline(&mut self, depth: usize) -> Outcome<()> {
+    fn newline(&mut self, depth: usize) -> StepResult<()> {
         if self.style == Style::Pretty {
             self.out.push("\n")?;
             self.out.repeat("  ", depth)?;
@@ -153,7 +153,7 @@ impl Writer {
         Ok(())
     }
 
-    fn float(&mut self, number: f64) -> Outcome<()> {
+    fn float(&mut self, number: f64) -> StepResult<()> {
         if !number.is_finite() {
             self.is_valid = false;
             return Ok(());
@@ -167,7 +167,7 @@ impl Writer {
         })
     }
 
-    fn string(&mut self, text: &str) -> Outcome<()> {
+    fn string(&mut self, text: &str) -> StepResult<()> {
         for character in Json::from(text).to_string().chars() {
             let is_markup = matches!(character, '<' | '>' | '&') && self.style != Style::Raw;
             if is_markup || matches!(character, '\u{2028}' | '\u{2029}') {

@@ -1,8 +1,8 @@
 //! Lists. None of these functions changes its argument.
 
-use super::{Call, Function, MANY};
+use super::{Function, Invocation, MANY};
 use crate::gocompat::template::{
-    error::Outcome,
+    error::StepResult,
     number::to_int,
     value::{List, ListType, Value},
 };
@@ -28,7 +28,7 @@ pub const FUNCTIONS: &[Function] = &[
         collect(call, call.rest(1).iter().chain(&*call.list(0)?.items()))
     }),
     Function("concat", 0..=MANY, |call| {
-        let lists = call.each(0, Call::list)?;
+        let lists = call.each(0, Invocation::list)?;
         let lists: Vec<_> = lists.into_iter().map(List::items).collect();
         if lists.iter().all(|items| items.is_empty()) {
             return Ok(Value::List(List::nil(ListType::Any)));
@@ -39,17 +39,17 @@ pub const FUNCTIONS: &[Function] = &[
         collect(call, call.list(0)?.items().iter().rev())
     }),
     Function("compact mustCompact", 1..=1, |call| {
-        keep(call, |item, _| Ok(item.is_true()))
+        filter(call, |item, _| Ok(item.is_true()))
     }),
     Function("uniq mustUniq", 1..=1, |call| {
-        keep(call, |item, kept| Ok(!holds(call, kept, item)?))
+        filter(call, |item, kept| Ok(!contains(call, kept, item)?))
     }),
     Function("without mustWithout", 1..=MANY, |call| {
-        keep(call, |item, _| Ok(!holds(call, call.rest(1), item)?))
+        filter(call, |item, _| Ok(!contains(call, call.rest(1), item)?))
     }),
     Function("has mustHas", 2..=2, |call| {
         Ok(Value::Bool(
-            !call.any(1).is_nil() && holds(call, &call.list(1)?.items(), call.any(0))?,
+            !call.any(1).is_nil() && contains(call, &call.list(1)?.items(), call.any(0))?,
         ))
     }),
     Function("slice mustSlice", 1..=MANY, slice),
@@ -63,11 +63,11 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-fn collect<'a>(call: &Call, items: impl IntoIterator<Item = &'a Value>) -> Outcome<Value> {
+fn collect<'a>(call: &Invocation, items: impl IntoIterator<Item = &'a Value>) -> StepResult<Value> {
     call.heap.list(ListType::Any, items.into_iter().cloned())
 }
 
-fn all_but(call: &Call, split: Option<(&Value, &[Value])>) -> Outcome<Value> {
+fn all_but(call: &Invocation, split: Option<(&Value, &[Value])>) -> StepResult<Value> {
     match split {
         Some((_, others)) => collect(call, others),
         None => Ok(Value::List(List::nil(ListType::Any))),
@@ -75,7 +75,10 @@ fn all_but(call: &Call, split: Option<(&Value, &[Value])>) -> Outcome<Value> {
 }
 
 /// The items that pass `test`, which also sees those kept so far.
-fn keep(call: &Call, test: impl Fn(&Value, &[Value]) -> Outcome<bool>) -> Outcome<Value> {
+fn filter(
+    call: &Invocation,
+    test: impl Fn(&Value, &[Value]) -> StepResult<bool>,
+) -> StepResult<Value> {
     let mut kept = Vec::new();
     for item in call.list(0)?.items().iter() {
         call.heap.budget.work(1)?;
@@ -86,7 +89,7 @@ fn keep(call: &Call, test: impl Fn(&Value, &[Value]) -> Outcome<bool>) -> Outcom
     call.heap.list(ListType::Any, kept)
 }
 
-fn holds(call: &Call, items: &[Value], wanted: &Value) -> Outcome<bool> {
+fn contains(call: &Invocation, items: &[Value], wanted: &Value) -> StepResult<bool> {
     for item in items {
         if item.deep_equals(wanted, &call.heap.budget)? {
             return Ok(true);
@@ -95,7 +98,7 @@ fn holds(call: &Call, items: &[Value], wanted: &Value) -> Outcome<bool> {
     Ok(false)
 }
 
-fn slice(call: &Call) -> Outcome<Value> {
+fn slice(call: &Invocation) -> StepResult<Value> {
     let list = call.list(0)?;
     if list.len() == 0 {
         return Ok(Value::Nil);

@@ -2,10 +2,10 @@
 
 use std::fmt::Write as _;
 
-use super::{Call, Function, MANY, decimal::Decimal};
+use super::{Function, Invocation, MANY, decimal::Decimal};
 use crate::gocompat::template::{
-    error::Outcome,
-    limits::Text,
+    error::StepResult,
+    limits::BoundedString,
     number::{atoi, to_float, to_int},
     value::{IntType, ListType, Value},
 };
@@ -77,12 +77,12 @@ pub const FUNCTIONS: &[Function] = &[
     Function("duration", 1..=1, duration),
 ];
 
-fn integers(call: &Call, operation: fn(i64, i64) -> i64) -> Value {
+fn integers(call: &Invocation, operation: fn(i64, i64) -> i64) -> Value {
     let result = call.values.iter().map(to_int).reduce(operation);
     Value::int64(result.unwrap_or(0))
 }
 
-fn divide(call: &Call, operation: fn(i64, i64) -> i64) -> Outcome<Value> {
+fn divide(call: &Invocation, operation: fn(i64, i64) -> i64) -> StepResult<Value> {
     if to_int(call.any(1)) == 0 {
         return Err("division by zero".into());
     }
@@ -90,10 +90,10 @@ fn divide(call: &Call, operation: fn(i64, i64) -> i64) -> Outcome<Value> {
 }
 
 fn decimals(
-    call: &Call,
+    call: &Invocation,
     operands: &[Value],
-    operation: fn(Decimal, Decimal) -> Outcome<Decimal>,
-) -> Outcome<Value> {
+    operation: fn(Decimal, Decimal) -> StepResult<Decimal>,
+) -> StepResult<Value> {
     let mut result = Decimal::new(to_float(call.any(0)))?;
     for operand in operands {
         let operand = Decimal::new(to_float(operand))?;
@@ -107,7 +107,7 @@ fn decimals(
 
 /// Multiplies each argument by `sign`, and returns the largest. In Go, infinity wins over NaN, and
 /// NaN over everything else.
-fn largest(call: &Call, sign: f64) -> f64 {
+fn largest(call: &Invocation, sign: f64) -> f64 {
     let numbers = call.values.iter().map(|value| sign * to_float(value));
     let rank = |number: f64| (number == f64::INFINITY, number.is_nan());
     let largest = numbers.max_by(|&a, &b| rank(a).cmp(&rank(b)).then(a.total_cmp(&b)));
@@ -116,8 +116,12 @@ fn largest(call: &Call, sign: f64) -> f64 {
 
 /// Rounds up if the fraction reaches the threshold, and otherwise down. A negative number has a
 /// negative fraction, so Sprig rounds it down.
-fn round(call: &Call) -> Outcome<Value> {
-    let threshold = call.each(2, Call::float)?.first().copied().unwrap_or(0.5);
+fn round(call: &Invocation) -> StepResult<Value> {
+    let threshold = call
+        .each(2, Invocation::float)?
+        .first()
+        .copied()
+        .unwrap_or(0.5);
     let places = call.int(1)?;
     let power = 10_f64.powi(i32::try_from(places.clamp(-400, 400)).unwrap_or(0));
     let scaled = power * to_float(call.any(0));
@@ -136,13 +140,13 @@ fn steps(start: i64, end: i128, step: i64) -> impl Iterator<Item = i128> {
         .take_while(move |at| step != 0 && (end - at).signum() == step.signum())
 }
 
-fn list(call: &Call, numbers: impl Iterator<Item = i128>) -> Outcome<Value> {
+fn list(call: &Invocation, numbers: impl Iterator<Item = i128>) -> StepResult<Value> {
     let items = numbers.map(|number| Value::Int(number, IntType::Int));
     call.heap.list(ListType::Ints, items)
 }
 
-fn seq(call: &Call) -> Outcome<Value> {
-    let (start, step, last) = match call.each(0, Call::int)?[..] {
+fn seq(call: &Invocation) -> StepResult<Value> {
+    let (start, step, last) = match call.each(0, Invocation::int)?[..] {
         [last] => (1, None, last),
         [start, last] => (start, None, last),
         [start, step, last] => (start, Some(step), last),
@@ -150,7 +154,7 @@ fn seq(call: &Call) -> Outcome<Value> {
     };
     let direction = if last < start { -1 } else { 1 };
     let end = i128::from(last) + i128::from(direction);
-    let mut text = Text::default();
+    let mut text = BoundedString::default();
     for number in steps(start, end, step.unwrap_or(direction)) {
         text.push(&format!(" {number}"))?;
     }
@@ -160,7 +164,7 @@ fn seq(call: &Call) -> Outcome<Value> {
 
 /// Formats seconds as in `1h0m5s`. Sprig accepts only a string or an `int64`, and treats anything
 /// else as 0.
-fn duration(call: &Call) -> Outcome<Value> {
+fn duration(call: &Invocation) -> StepResult<Value> {
     let seconds = match call.any(0) {
         Value::String(text) => atoi(text),
         value @ Value::Int(_, IntType::Int64) => to_int(value),

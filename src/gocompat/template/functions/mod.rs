@@ -19,17 +19,17 @@ mod words;
 
 use std::{collections::HashMap, ops::RangeInclusive, sync::LazyLock};
 
-pub use call::Call;
-pub use patterns::Patterns;
+pub use call::Invocation;
+pub use patterns::RenderRegexes;
 
-use super::{error::Outcome, value::Value};
+use super::{error::StepResult, value::Value};
 
 /// As the end of a function's argument count: any number.
 const MANY: usize = usize::MAX;
 
 /// Sprig's functions that nodemark lacks. A label must depend only on features, which rules out
 /// randomness, the clock and the local time zone.
-const LEFT_OUT: &str = "\
+const UNSUPPORTED: &str = "\
     ago date dateInZone dateModify date_in_zone date_modify durationRound htmlDate htmlDateInZone \
     mustDateModify mustToDate must_date_modify now toDate unixEpoch \
     randAlpha randAlphaNum randAscii randBytes randInt randNumeric shuffle uuidv4 \
@@ -41,7 +41,7 @@ const LEFT_OUT: &str = "\
 pub struct Function(
     &'static str,
     RangeInclusive<usize>,
-    fn(&Call) -> Outcome<Value>,
+    fn(&Invocation) -> StepResult<Value>,
 );
 
 static BY_NAME: LazyLock<HashMap<&str, &Function>> = LazyLock::new(|| {
@@ -67,7 +67,7 @@ static BY_NAME: LazyLock<HashMap<&str, &Function>> = LazyLock::new(|| {
 });
 
 impl Function {
-    pub fn call(&self, call: &Call) -> Outcome<Value> {
+    pub fn call(&self, call: &Invocation) -> StepResult<Value> {
         let Self(names, arguments, body) = self;
         let result = if arguments.contains(&call.values.len()) {
             let bytes = call.values.iter().map(Value::bytes).sum();
@@ -99,12 +99,12 @@ pub fn method(receiver: &Value, name: &str) -> Option<&'static Function> {
     methods.iter().find(|method| method.0 == name)
 }
 
-pub fn is_left_out(name: &str) -> bool {
-    left_out().any(|known| known == name)
+pub fn is_unsupported(name: &str) -> bool {
+    unsupported_names().any(|known| known == name)
 }
 
-pub fn left_out() -> impl Iterator<Item = &'static str> {
-    LEFT_OUT.split(' ')
+pub fn unsupported_names() -> impl Iterator<Item = &'static str> {
+    UNSUPPORTED.split(' ')
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -115,7 +115,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 pub fn nearest(name: &str) -> Option<&'static str> {
     let name = name.to_lowercase();
     names()
-        .chain(left_out())
+        .chain(unsupported_names())
         .filter(|known| known.len().abs_diff(name.len()) <= 2)
         .map(|known| (strsim::osa_distance(&name, &known.to_lowercase()), known))
         .filter(|(distance, _)| *distance <= (name.len() / 3).clamp(1, 2))

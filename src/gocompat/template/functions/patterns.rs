@@ -9,7 +9,7 @@ use regex_automata::nfa::thompson::NFA;
 
 use crate::gocompat::{
     pattern,
-    template::{error::Outcome, limits::Budget},
+    template::{error::StepResult, limits::Budget},
 };
 
 /// How many patterns are cached across renders, and within one render.
@@ -21,20 +21,20 @@ const COMPILE_STEPS: usize = 500;
 const COMPILE_STEPS_PER_BYTE: usize = 16;
 const COMPILE_STEPS_PER_STATE: usize = 8;
 
-type Cache = BTreeMap<String, Arc<Compiled>>;
+type RegexCache = BTreeMap<String, Arc<CompiledRegex>>;
 
-static SHARED: Mutex<Cache> = Mutex::new(Cache::new());
+static SHARED: Mutex<RegexCache> = Mutex::new(RegexCache::new());
 
 /// A compiled pattern, with what is needed to estimate the cost of a search.
-pub struct Compiled {
+pub struct CompiledRegex {
     pub regex: Regex,
     /// The size of its automaton. At worst a search visits each state for each byte.
     states: usize,
 }
 
-impl Compiled {
+impl CompiledRegex {
     /// Charges `budget` for a search through `bytes` of text.
-    pub fn charge(&self, budget: &Budget, bytes: usize) -> Outcome<()> {
+    pub fn charge(&self, budget: &Budget, bytes: usize) -> StepResult<()> {
         budget.read(self.states.saturating_mul(bytes) / 4)
     }
 }
@@ -42,12 +42,12 @@ impl Compiled {
 /// The patterns that one render has been charged for. A render is charged even for a pattern that
 /// it finds in the shared cache, so that its result never depends on other renders.
 #[derive(Default)]
-pub struct Patterns(RefCell<Cache>);
+pub struct RenderRegexes(RefCell<RegexCache>);
 
-impl Patterns {
+impl RenderRegexes {
     /// Returns the compiled pattern. The outer error means that a limit was exceeded. The inner one
     /// means that the pattern is invalid, and would be in Go too.
-    pub fn get(&self, source: &str, budget: &Budget) -> Outcome<Outcome<Arc<Compiled>>> {
+    pub fn get(&self, source: &str, budget: &Budget) -> StepResult<StepResult<Arc<CompiledRegex>>> {
         if let Some(compiled) = self.0.borrow().get(source) {
             return Ok(Ok(Arc::clone(compiled)));
         }
@@ -60,23 +60,28 @@ impl Patterns {
             Err(cause) => return Ok(Err(cause)),
         };
         budget.work(compiled.states * COMPILE_STEPS_PER_STATE)?;
-        keep(&mut self.0.borrow_mut(), MAX_PER_RENDER, source, &compiled);
+        insert_bounded(&mut self.0.borrow_mut(), MAX_PER_RENDER, source, &compiled);
         Ok(Ok(compiled))
     }
 }
 
-fn compile(source: &str) -> Outcome<Arc<Compiled>> {
+fn compile(source: &str) -> StepResult<Arc<CompiledRegex>> {
     let regex = pattern::compile(source).map_err(|error| error.to_string())?;
     let automaton = NFA::new(regex.as_str()).map_err(|error| error.to_string())?;
     let states = automaton.states().len();
-    let compiled = Arc::new(Compiled { regex, states });
-    keep(&mut SHARED.lock(), MAX_SHARED, source, &compiled);
+    let compiled = Arc::new(CompiledRegex { regex, states });
+    insert_bounded(&mut SHARED.lock(), MAX_SHARED, source, &compiled);
     Ok(compiled)
 }
 
 /// Adds a pattern to `cache`, clearing it first if it is full. That costs one more compile for each
 /// pattern in regular use.
-fn keep(cache: &mut Cache, limit: usize, source: &str, compiled: &Arc<Compiled>) {
+fn insert_bounded(
+    cache: &mut RegexCache,
+    limit: usize,
+    source: &str,
+    compiled: &Arc<CompiledRegex>,
+) {
     if cache.len() >= limit {
         cache.clear();
     }
@@ -89,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_pattern_in_a_loop_is_compiled_once_and_caches_stay_bounded() {
-        let (patterns, budget) = (Patterns::default(), Budget::default());
+        let (patterns, budget) = (RenderRegexes::default(), Budget::default());
         let get = |source: &str| patterns.get(source, &budget).unwrap().unwrap();
         assert!(Arc::ptr_eq(&get("^once$"), &get("^once$")));
         for number in 0..2 * MAX_SHARED {

@@ -4,10 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use regex::Captures;
 
-use super::{Call, Function, patterns::Compiled};
+use super::{Function, Invocation, patterns::CompiledRegex};
 use crate::gocompat::template::{
-    error::Outcome,
-    limits::Text,
+    error::StepResult,
+    limits::BoundedString,
     value::{List, ListType, Value},
 };
 
@@ -59,19 +59,19 @@ pub const FUNCTIONS: &[Function] = &[
 ];
 
 /// Returns the compiled pattern and the text, and charges for the first search.
-fn prepare<'a>(call: &'a Call) -> Outcome<(Arc<Compiled>, &'a str)> {
+fn prepare<'a>(call: &'a Invocation) -> StepResult<(Arc<CompiledRegex>, &'a str)> {
     let compiled = call.patterns.get(call.str(0)?, &call.heap.budget)??;
     let text = call.str(1)?;
     compiled.charge(&call.heap.budget, text.len())?;
     Ok((compiled, text))
 }
 
-fn is_match(call: &Call) -> Outcome<Value> {
+fn is_match(call: &Invocation) -> StepResult<Value> {
     let (compiled, text) = prepare(call)?;
     Ok(Value::Bool(compiled.regex.is_match(text)))
 }
 
-fn find(call: &Call, limit: usize) -> Outcome<Vec<Range<usize>>> {
+fn find(call: &Invocation, limit: usize) -> StepResult<Vec<Range<usize>>> {
     let (compiled, text) = prepare(call)?;
     let mut ranges = Vec::new();
     for found in compiled.regex.find_iter(text).take(limit) {
@@ -82,9 +82,12 @@ fn find(call: &Call, limit: usize) -> Outcome<Vec<Range<usize>>> {
     Ok(ranges)
 }
 
-fn replace(call: &Call, write: impl Fn(&mut Text, &Captures) -> Outcome<()>) -> Outcome<Value> {
+fn replace(
+    call: &Invocation,
+    write: impl Fn(&mut BoundedString, &Captures) -> StepResult<()>,
+) -> StepResult<Value> {
     let (compiled, text) = prepare(call)?;
-    let mut out = Text::default();
+    let mut out = BoundedString::default();
     let mut done = 0;
     for groups in compiled.regex.captures_iter(text) {
         let found = groups.get_match();
@@ -99,7 +102,7 @@ fn replace(call: &Call, write: impl Fn(&mut Text, &Captures) -> Outcome<()>) -> 
 
 /// Writes `replacement` with `$1`, `${1}` and `$name` filled in. A name runs as far as it can, so
 /// `$1x` is the group `1x`, and a group that does not exist is empty.
-fn expand(out: &mut Text, mut replacement: &str, groups: &Captures) -> Outcome<()> {
+fn expand(out: &mut BoundedString, mut replacement: &str, groups: &Captures) -> StepResult<()> {
     while let Some((text, rest)) = replacement.split_once('$') {
         out.push(text)?;
         let Some((name, rest)) = reference(rest) else {
@@ -127,7 +130,7 @@ fn reference(text: &str) -> Option<(&str, &str)> {
 }
 
 /// An empty match at either end of the text splits nothing off.
-fn split(call: &Call) -> Outcome<Value> {
+fn split(call: &Invocation) -> StepResult<Value> {
     let (text, limit) = (call.str(1)?, call.limit(2)?);
     let found = find(call, limit)?;
     if limit == 0 {

@@ -2,11 +2,11 @@
 
 use std::{cmp::Ordering, rc::Rc};
 
-use super::{Call, Function, constraint::Constraint};
+use super::{Function, Invocation, constraint::Constraint};
 use crate::gocompat::template::{
-    error::Outcome,
+    error::StepResult,
     value::{IntType, Value},
-    version::Version,
+    version::SemVer,
 };
 
 /// The most memory that one byte of a constraint turns into.
@@ -14,7 +14,7 @@ const CONSTRAINT_BYTES: usize = 128;
 
 pub const FUNCTIONS: &[Function] = &[
     Function("semver", 1..=1, |call| {
-        make(call, Version::parse(call.str(0)?)?)
+        make(call, SemVer::parse(call.str(0)?)?)
     }),
     Function("semverCompare", 2..=2, |call| {
         let (constraint, version) = (call.str(0)?, call.str(1)?);
@@ -22,7 +22,7 @@ pub const FUNCTIONS: &[Function] = &[
             .budget
             .allocate(constraint.len() * CONSTRAINT_BYTES)?;
         call.heap.budget.read(constraint.len() * version.len())?;
-        let allowed = Constraint::parse(constraint)?.allows(&Version::parse(version)?);
+        let allowed = Constraint::parse(constraint)?.allows(&SemVer::parse(version)?);
         Ok(Value::Bool(allowed))
     }),
 ];
@@ -68,24 +68,24 @@ pub const METHODS: &[Function] = &[
     }),
 ];
 
-fn make(call: &Call, version: Version) -> Outcome<Value> {
-    let bytes = 2 * (size_of::<Version>() + version.original.len());
+fn make(call: &Invocation, version: SemVer) -> StepResult<Value> {
+    let bytes = 2 * (size_of::<SemVer>() + version.original.len());
     call.heap.budget.allocate(bytes)?;
     Ok(Value::Version(Rc::new(version)))
 }
 
-fn version<'a>(call: &'a Call, at: usize) -> Outcome<&'a Version> {
+fn version<'a>(call: &'a Invocation, at: usize) -> StepResult<&'a SemVer> {
     match call.any(at) {
         Value::Version(version) => Ok(version),
         other => Err(format!("{} is not a version", other.type_name())),
     }
 }
 
-fn number(call: &Call, position: usize) -> Outcome<Value> {
+fn number(call: &Invocation, position: usize) -> StepResult<Value> {
     let number = version(call, 0)?.numbers[position];
     Ok(Value::Int(number.into(), IntType::Uint64))
 }
 
-fn order(call: &Call) -> Outcome<Ordering> {
+fn order(call: &Invocation) -> StepResult<Ordering> {
     Ok(version(call, 0)?.compare(version(call, 1)?))
 }

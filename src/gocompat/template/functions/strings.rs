@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Call, Function, MANY};
+use super::{Function, Invocation, MANY};
 use crate::gocompat::template::{
-    error::Outcome,
-    limits::{Text, check_text},
-    print::{Format, PLAIN},
+    error::StepResult,
+    limits::{BoundedString, check_text},
+    print::{FormatSpec, PLAIN},
     value::{ListType, MapType, Value},
 };
 
@@ -53,7 +53,7 @@ pub const FUNCTIONS: &[Function] = &[
         })
     }),
     Function("repeat", 2..=2, |call| {
-        let mut text = Text::default();
+        let mut text = BoundedString::default();
         text.repeat(call.str(1)?, call.size(0)?)?;
         call.string(text.as_str())
     }),
@@ -71,7 +71,7 @@ pub const FUNCTIONS: &[Function] = &[
     Function("cat", 0..=MANY, |call| spaced(call, PLAIN, "")),
     Function("squote", 0..=MANY, |call| spaced(call, PLAIN, "'")),
     Function("quote", 0..=MANY, |call| {
-        spaced(call, Format { verb: 'q', ..PLAIN }, "")
+        spaced(call, FormatSpec { verb: 'q', ..PLAIN }, "")
     }),
     Function("splitList", 2..=2, |call| {
         call.heap
@@ -84,7 +84,7 @@ pub const FUNCTIONS: &[Function] = &[
         numbered(call, split(call.str(2)?, call.str(0)?, call.limit(1)?))
     }),
     Function("join", 2..=2, |call| {
-        let (separator, mut text) = (call.str(0)?, Text::default());
+        let (separator, mut text) = (call.str(0)?, BoundedString::default());
         for (at, part) in texts_of(call, call.any(1))?.iter().enumerate() {
             text.push(if at > 0 { separator } else { "" })?;
             text.push(part)?;
@@ -95,7 +95,7 @@ pub const FUNCTIONS: &[Function] = &[
     Function("sortAlpha", 1..=1, sort),
 ];
 
-pub fn cut(text: &str, start: usize, end: usize) -> Outcome<&str> {
+pub fn cut(text: &str, start: usize, end: usize) -> StepResult<&str> {
     text.get(start..end).ok_or_else(|| {
         if start <= end && end <= text.len() {
             "the cut would split a character".into()
@@ -105,7 +105,7 @@ pub fn cut(text: &str, start: usize, end: usize) -> Outcome<&str> {
     })
 }
 
-fn replace(call: &Call, text: &str, old: &str, new: &str) -> Outcome<String> {
+fn replace(call: &Invocation, text: &str, old: &str, new: &str) -> StepResult<String> {
     let count = text.matches(old).count();
     call.heap.budget.work(count)?;
     check_text((text.len() - count * old.len()).saturating_add(count.saturating_mul(new.len())))?;
@@ -113,16 +113,16 @@ fn replace(call: &Call, text: &str, old: &str, new: &str) -> Outcome<String> {
 }
 
 /// The text with a newline before it, and the indent after each newline.
-fn indent(call: &Call) -> Outcome<String> {
-    let mut newline = Text::default();
+fn indent(call: &Invocation) -> StepResult<String> {
+    let mut newline = BoundedString::default();
     newline.push("\n")?;
     newline.repeat(" ", call.size(0)?)?;
     replace(call, &format!("\n{}", call.str(1)?), "\n", newline.as_str())
 }
 
 /// The arguments that are not nil, each between two `mark`s, with spaces between them.
-fn spaced(call: &Call, format: Format, mark: &str) -> Outcome<Value> {
-    let mut text = Text::default();
+fn spaced(call: &Invocation, format: FormatSpec, mark: &str) -> StepResult<Value> {
+    let mut text = BoundedString::default();
     for (at, value) in call.values.iter().filter(|v| !v.is_nil()).enumerate() {
         text.push(if at > 0 { " " } else { "" })?;
         text.push(mark)?;
@@ -152,7 +152,7 @@ fn split<'a>(
 }
 
 /// A map with the keys `_0`, `_1` and so on.
-fn numbered<'a>(call: &Call, parts: impl Iterator<Item = &'a str>) -> Outcome<Value> {
+fn numbered<'a>(call: &Invocation, parts: impl Iterator<Item = &'a str>) -> StepResult<Value> {
     let map = call.heap.map(MapType::Strings)?;
     for (at, part) in parts.enumerate() {
         let key = call.heap.text(&format!("_{at}"))?;
@@ -162,7 +162,7 @@ fn numbered<'a>(call: &Call, parts: impl Iterator<Item = &'a str>) -> Outcome<Va
 }
 
 /// The items of a list as they print, less the nil ones. Any other value is a list of one.
-fn texts_of(call: &Call, value: &Value) -> Outcome<Vec<Arc<str>>> {
+fn texts_of(call: &Invocation, value: &Value) -> StepResult<Vec<Arc<str>>> {
     let texts = |values: &[Value]| {
         call.heap.budget.work(values.len())?;
         let present = values.iter().filter(|value| !value.is_nil());
@@ -174,7 +174,7 @@ fn texts_of(call: &Call, value: &Value) -> Outcome<Vec<Arc<str>>> {
     }
 }
 
-fn to_strings(call: &Call) -> Outcome<Value> {
+fn to_strings(call: &Invocation) -> StepResult<Value> {
     match call.any(0) {
         Value::List(list) if list.of == ListType::Strings => Ok(call.any(0).clone()),
         other => {
@@ -185,7 +185,7 @@ fn to_strings(call: &Call) -> Outcome<Value> {
 }
 
 /// As in Sprig, a list that already is one of strings is sorted in place.
-fn sort(call: &Call) -> Outcome<Value> {
+fn sort(call: &Invocation) -> StepResult<Value> {
     let sorted = match call.any(0) {
         Value::Nil => call.heap.strings(["<nil>"])?,
         _ => to_strings(call)?,

@@ -1,9 +1,9 @@
 //! Case, word breaks and abbreviation.
 
-use super::{Call, Function, strings::cut};
+use super::{Function, Invocation, strings::cut};
 use crate::gocompat::template::{
-    error::Outcome,
-    limits::Text,
+    error::StepResult,
+    limits::BoundedString,
     unicode::{self, is_lower, is_upper, lower, upper},
     value::Value,
 };
@@ -75,20 +75,20 @@ pub const FUNCTIONS: &[Function] = &[
 ];
 
 /// A string argument that is processed one character at a time, which is charged to the budget.
-fn input<'a>(call: &'a Call, at: usize) -> Outcome<&'a str> {
+fn input<'a>(call: &'a Invocation, at: usize) -> StepResult<&'a str> {
     let text = call.str(at)?;
     call.heap.budget.work(text.len() / 2)?;
     Ok(text)
 }
 
-fn at_least_zero(call: &Call, at: usize) -> Outcome<usize> {
+fn at_least_zero(call: &Invocation, at: usize) -> StepResult<usize> {
     Ok(usize::try_from(call.int(at)?).unwrap_or(0))
 }
 
 /// Converts a character, given the one before it (a space at the start). `None` deletes it.
 type Conversion = fn(char, char) -> Option<char>;
 
-fn convert(call: &Call, conversion: Conversion) -> Outcome<Value> {
+fn convert(call: &Invocation, conversion: Conversion) -> StepResult<Value> {
     call.string(by_character(input(call, 0)?.chars(), conversion))
 }
 
@@ -212,9 +212,9 @@ fn joined(text: &str, connector: char) -> String {
     out
 }
 
-fn wrap(call: &Call, mut rest: &str, newline: &str, splits_words: bool) -> Outcome<Value> {
+fn wrap(call: &Invocation, mut rest: &str, newline: &str, splits_words: bool) -> StepResult<Value> {
     let width = at_least_zero(call, 0)?.max(1);
-    let mut out = Text::default();
+    let mut out = BoundedString::default();
     while rest.len() > width {
         if let Some(trimmed) = rest.strip_prefix(' ') {
             rest = trimmed;
@@ -238,7 +238,7 @@ fn wrap(call: &Call, mut rest: &str, newline: &str, splits_words: bool) -> Outco
 }
 
 /// At most `width` bytes, dots included, that show the text from about `start` on.
-fn abbreviate(text: &str, start: usize, width: usize) -> Outcome<String> {
+fn abbreviate(text: &str, start: usize, width: usize) -> StepResult<String> {
     if text.len() <= width || width < 4 || start > 0 && width < 7 {
         return Ok(text.to_owned());
     }

@@ -6,10 +6,10 @@ use gotmpl::parse::{BranchNode, ListNode, Node, PipeNode, TemplateNode};
 
 use super::{
     Data, TemplateError,
-    error::Outcome,
-    functions::Patterns,
+    error::StepResult,
+    functions::RenderRegexes,
     heap::{self, Heap},
-    limits::{MAX_CALL_DEPTH, Text},
+    limits::{BoundedString, MAX_CALL_DEPTH},
     print::PLAIN,
     syntax::Tree,
     value::Value,
@@ -17,14 +17,14 @@ use super::{
 
 pub fn render(tree: &Tree, data: &Data) -> Result<String, TemplateError> {
     let heap = Heap::default();
-    let mut run = Run {
+    let mut run = Renderer {
         tree,
         heap: &heap,
-        patterns: Patterns::default(),
+        patterns: RenderRegexes::default(),
         variables: Vec::new(),
         depth: 0,
         line: 1,
-        out: Text::default(),
+        out: BoundedString::default(),
     };
     match run.template("", &heap::data_value(data)) {
         Ok(()) => Ok(run.out.into_string()),
@@ -32,16 +32,16 @@ pub fn render(tree: &Tree, data: &Data) -> Result<String, TemplateError> {
     }
 }
 
-struct Run<'a> {
+struct Renderer<'a> {
     tree: &'a Tree,
     heap: &'a Heap,
-    patterns: Patterns,
+    patterns: RenderRegexes,
     /// The variables of the current template, with the innermost scope last.
     variables: Vec<(&'a str, Value)>,
     depth: usize,
     /// The line that is being executed, for error messages.
     line: usize,
-    out: Text,
+    out: BoundedString,
 }
 
 /// How a list of actions ended.
@@ -52,8 +52,8 @@ enum Flow {
     Continue,
 }
 
-impl<'a> Run<'a> {
-    fn template(&mut self, name: &str, dot: &Value) -> Outcome<()> {
+impl<'a> Renderer<'a> {
+    fn template(&mut self, name: &str, dot: &Value) -> StepResult<()> {
         self.heap.budget.read(name.len())?;
         let body = self.tree.get(name);
         let body = body.ok_or_else(|| format!("template {name:?} is not defined"))?;
@@ -63,7 +63,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn list(&mut self, list: &'a ListNode, dot: &Value) -> Outcome<Flow> {
+    fn list(&mut self, list: &'a ListNode, dot: &Value) -> StepResult<Flow> {
         if self.depth >= MAX_CALL_DEPTH {
             return Err(format!(
                 "blocks and template calls nest more than {MAX_CALL_DEPTH} deep"
@@ -82,7 +82,7 @@ impl<'a> Run<'a> {
         Ok(flow)
     }
 
-    fn node(&mut self, node: &'a Node, dot: &Value) -> Outcome<Flow> {
+    fn node(&mut self, node: &'a Node, dot: &Value) -> StepResult<Flow> {
         let scope = self.variables.len();
         let flow = match node {
             Node::Text(text) => self.out.push(&text.text).map(|()| Flow::Done),
@@ -101,7 +101,7 @@ impl<'a> Run<'a> {
         flow
     }
 
-    fn action(&mut self, pipe: &'a PipeNode, dot: &Value) -> Outcome<()> {
+    fn action(&mut self, pipe: &'a PipeNode, dot: &Value) -> StepResult<()> {
         match self.pipeline(pipe, dot)? {
             _ if !pipe.decl.is_empty() => Ok(()),
             Value::Nil => self.out.push("<no value>"),
@@ -109,7 +109,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn call_template(&mut self, call: &'a TemplateNode, dot: &Value) -> Outcome<()> {
+    fn call_template(&mut self, call: &'a TemplateNode, dot: &Value) -> StepResult<()> {
         let dot = match &call.pipe {
             Some(pipe) => self.pipeline(pipe, dot)?,
             None => Value::Nil,
@@ -119,7 +119,7 @@ impl<'a> Run<'a> {
     }
 
     /// Runs an `if` or a `with`. A chain of `else if` is a loop here, so it adds no depth.
-    fn choose(&mut self, mut node: &'a Node, dot: &Value) -> Outcome<Flow> {
+    fn choose(&mut self, mut node: &'a Node, dot: &Value) -> StepResult<Flow> {
         while let Node::If(branch) | Node::With(branch) = node {
             let value = self.pipeline(&branch.pipe, dot)?;
             if value.is_true() {
@@ -137,11 +137,11 @@ impl<'a> Run<'a> {
         Ok(Flow::Done)
     }
 
-    fn range(&mut self, branch: &'a BranchNode, dot: &Value) -> Outcome<Flow> {
+    fn range(&mut self, branch: &'a BranchNode, dot: &Value) -> StepResult<Flow> {
         let value = self.pipeline(&branch.pipe, dot)?;
         let scope = self.variables.len();
         let mut is_empty = true;
-        for (key, item) in self.turns(value, branch.pipe.decl.len())? {
+        for (key, item) in self.iterations(value, branch.pipe.decl.len())? {
             is_empty = false;
             self.heap.budget.work(1)?;
             self.bind(&branch.pipe, key, &item)?;
@@ -163,11 +163,11 @@ impl<'a> Run<'a> {
     }
 
     /// The key and the item for each iteration of a range over `value`.
-    fn turns(
+    fn iterations(
         &self,
         value: Value,
         variables: usize,
-    ) -> Outcome<Box<dyn Iterator<Item = (Value, Value)>>> {
+    ) -> StepResult<Box<dyn Iterator<Item = (Value, Value)>>> {
         Ok(match value {
             Value::Nil => Box::new(std::iter::empty()),
             Value::List(list) => Box::new(
@@ -187,7 +187,7 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn bind(&mut self, pipe: &PipeNode, key: Value, item: &Value) -> Outcome<()> {
+    fn bind(&mut self, pipe: &PipeNode, key: Value, item: &Value) -> StepResult<()> {
         match pipe.decl.as_slice() {
             [item_name] => *self.variable(item_name)? = item.clone(),
             [key_name, item_name] => {
@@ -199,7 +199,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn variable(&mut self, name: &str) -> Outcome<&mut Value> {
+    fn variable(&mut self, name: &str) -> StepResult<&mut Value> {
         self.heap.budget.read(self.variables.len() * name.len())?;
         let found = self.variables.iter_mut().rfind(|(known, _)| *known == name);
         found

@@ -2,23 +2,23 @@
 
 use gotmpl::parse::{Expr, Number, PipeNode, SmolStr};
 
-use super::Run;
+use super::Renderer;
 use crate::gocompat::template::{
-    error::Outcome,
-    functions::{self, Call, Function},
+    error::StepResult,
+    functions::{self, Function, Invocation},
     value::Value,
 };
 
 /// The arguments of one command in a pipeline.
 #[derive(Default)]
-struct Arguments<'a> {
+struct CommandArguments<'a> {
     written: &'a [Expr],
     /// The result of the previous stage, which is passed as the last argument.
     piped: Option<Value>,
 }
 
-impl Arguments<'_> {
-    fn refuse(&self) -> Outcome<()> {
+impl CommandArguments<'_> {
+    fn ensure_empty(&self) -> StepResult<()> {
         if self.written.is_empty() && self.piped.is_none() {
             return Ok(());
         }
@@ -26,8 +26,8 @@ impl Arguments<'_> {
     }
 }
 
-impl<'a> Run<'a> {
-    pub(super) fn pipeline(&mut self, pipe: &'a PipeNode, dot: &Value) -> Outcome<Value> {
+impl<'a> Renderer<'a> {
+    pub(super) fn pipeline(&mut self, pipe: &'a PipeNode, dot: &Value) -> StepResult<Value> {
         let mut piped = None;
         for command in &pipe.commands {
             self.line = command.pos.line;
@@ -35,7 +35,7 @@ impl<'a> Run<'a> {
                 Some((Expr::Nil(_), _)) | None => return Err("nil is not a command".into()),
                 Some(words) => words,
             };
-            piped = Some(self.command(first, Arguments { written, piped }, dot)?);
+            piped = Some(self.command(first, CommandArguments { written, piped }, dot)?);
         }
         let value = piped.unwrap_or(Value::Nil);
         for name in &pipe.decl {
@@ -48,16 +48,16 @@ impl<'a> Run<'a> {
         Ok(value)
     }
 
-    fn operand(&mut self, operand: &'a Expr, dot: &Value) -> Outcome<Value> {
-        self.command(operand, Arguments::default(), dot)
+    fn operand(&mut self, operand: &'a Expr, dot: &Value) -> StepResult<Value> {
+        self.command(operand, CommandArguments::default(), dot)
     }
 
     fn command(
         &mut self,
         first: &'a Expr,
-        arguments: Arguments<'a>,
+        arguments: CommandArguments<'a>,
         dot: &Value,
-    ) -> Outcome<Value> {
+    ) -> StepResult<Value> {
         self.heap.budget.work(1)?;
         let (receiver, fields): (Value, &[SmolStr]) = match first {
             Expr::Identifier(_, name) => return self.function(name, arguments, dot),
@@ -75,14 +75,14 @@ impl<'a> Run<'a> {
         &mut self,
         mut receiver: Value,
         fields: &[SmolStr],
-        arguments: Arguments<'a>,
+        arguments: CommandArguments<'a>,
         dot: &Value,
-    ) -> Outcome<Value> {
+    ) -> StepResult<Value> {
         let Some((last, before)) = fields.split_last() else {
-            return arguments.refuse().map(|()| receiver);
+            return arguments.ensure_empty().map(|()| receiver);
         };
         for name in before {
-            receiver = self.field(receiver, name, Arguments::default(), dot)?;
+            receiver = self.field(receiver, name, CommandArguments::default(), dot)?;
         }
         self.field(receiver, last, arguments, dot)
     }
@@ -91,14 +91,14 @@ impl<'a> Run<'a> {
         &mut self,
         receiver: Value,
         name: &str,
-        arguments: Arguments<'a>,
+        arguments: CommandArguments<'a>,
         dot: &Value,
-    ) -> Outcome<Value> {
+    ) -> StepResult<Value> {
         self.heap.budget.read(name.len())?;
         match (&receiver, functions::method(&receiver, name)) {
             (_, Some(method)) => self.call(method, vec![receiver], arguments, dot),
             (Value::Map(map), _) => {
-                arguments.refuse()?;
+                arguments.ensure_empty()?;
                 map.get(name)
                     .ok_or_else(|| format!("map has no entry for key {name:?}"))
             }
@@ -106,7 +106,12 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn function(&mut self, name: &str, arguments: Arguments<'a>, dot: &Value) -> Outcome<Value> {
+    fn function(
+        &mut self,
+        name: &str,
+        arguments: CommandArguments<'a>,
+        dot: &Value,
+    ) -> StepResult<Value> {
         if let ("and" | "or", Some((last, before))) = (name, arguments.written.split_last()) {
             // These two evaluate no more arguments than it takes to decide.
             let decides = |value: &Value| value.is_true() == (name == "or");
@@ -132,16 +137,16 @@ impl<'a> Run<'a> {
         &mut self,
         function: &Function,
         mut values: Vec<Value>,
-        arguments: Arguments<'a>,
+        arguments: CommandArguments<'a>,
         dot: &Value,
-    ) -> Outcome<Value> {
+    ) -> StepResult<Value> {
         let line = self.line;
         for operand in arguments.written {
             values.push(self.operand(operand, dot)?);
         }
         values.extend(arguments.piped);
         self.line = line;
-        function.call(&Call {
+        function.call(&Invocation {
             values: &values,
             written: arguments.written,
             heap: self.heap,
@@ -150,7 +155,7 @@ impl<'a> Run<'a> {
     }
 }
 
-fn constant(literal: &Expr) -> Outcome<Value> {
+fn constant(literal: &Expr) -> StepResult<Value> {
     Ok(match literal {
         Expr::String(_, text) => Value::String(text.clone()),
         Expr::Bool(_, value) => Value::Bool(*value),

@@ -4,7 +4,7 @@ use gotmpl::parse::{BranchNode, Expr, ListNode, Node, PipeNode, SmolStr};
 
 use crate::gocompat::template::{TemplateError, functions};
 
-type Checked = Result<(), TemplateError>;
+type CheckResult = Result<(), TemplateError>;
 
 #[derive(Default)]
 pub struct Checker {
@@ -15,16 +15,16 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn template(&mut self, body: &ListNode) -> Checked {
+    pub fn template(&mut self, body: &ListNode) -> CheckResult {
         self.variables = vec!["$".into()];
         self.list(body, false)
     }
 
-    pub fn finish(self) -> Checked {
+    pub fn finish(self) -> CheckResult {
         self.unsupported.map_or(Ok(()), Err)
     }
 
-    fn list(&mut self, list: &ListNode, in_range: bool) -> Checked {
+    fn list(&mut self, list: &ListNode, in_range: bool) -> CheckResult {
         for node in &list.nodes {
             match node {
                 Node::Action(action) => self.pipeline(&action.pipe),
@@ -42,7 +42,7 @@ impl Checker {
         Ok(())
     }
 
-    fn branch(&mut self, branch: &BranchNode, body_in_range: bool, in_range: bool) -> Checked {
+    fn branch(&mut self, branch: &BranchNode, body_in_range: bool, in_range: bool) -> CheckResult {
         let scope = self.variables.len();
         self.pipeline(&branch.pipe)?;
         self.list(&branch.body, body_in_range)?;
@@ -53,7 +53,7 @@ impl Checker {
         Ok(())
     }
 
-    fn pipeline(&mut self, pipe: &PipeNode) -> Checked {
+    fn pipeline(&mut self, pipe: &PipeNode) -> CheckResult {
         self.variables.extend(pipe.decl.iter().cloned());
         for (stage, command) in pipe.commands.iter().enumerate() {
             if let (1.., Some(first)) = (stage, command.args.first())
@@ -72,14 +72,14 @@ impl Checker {
         Ok(())
     }
 
-    fn expression(&mut self, expression: &Expr) -> Checked {
+    fn expression(&mut self, expression: &Expr) -> CheckResult {
         match expression {
             Expr::Pipe(_, pipe) => self.pipeline(pipe),
             Expr::Chain(_, inner, _) => self.expression(inner),
             Expr::Variable(at, name, _) if !self.variables.contains(name) => Err(
                 TemplateError::at(at.line, &format!("variable {name} is not defined")),
             ),
-            Expr::Identifier(at, name) if functions::is_left_out(name) => {
+            Expr::Identifier(at, name) if functions::is_unsupported(name) => {
                 self.unsupported
                     .get_or_insert_with(|| TemplateError::unsupported_function(at.line, name));
                 Ok(())

@@ -1,9 +1,9 @@
 //! Go's string and number literals.
 
-use crate::gocompat::template::{error::Outcome, number};
+use crate::gocompat::template::{error::StepResult, number};
 
 /// The length of the literal at the start of `source`, which starts with a quote of any kind.
-pub fn length(source: &str) -> Outcome<usize> {
+pub fn length(source: &str) -> StepResult<usize> {
     let mut bytes = source.bytes().enumerate();
     let mark = bytes.next().map(|(_, mark)| mark);
     let is_raw = mark == Some(b'`');
@@ -20,7 +20,7 @@ pub fn length(source: &str) -> Outcome<usize> {
 
 /// Rewrites a string literal so that `gotmpl` reads it as Go does. The crate would treat each `\x`
 /// escape as a character where Go reads a byte, and would accept unknown escapes.
-pub fn respell(literal: &str) -> Outcome<String> {
+pub fn respell(literal: &str) -> StepResult<String> {
     let Some(mut rest) = literal.strip_prefix('"').and_then(|l| l.strip_suffix('"')) else {
         return Ok(literal.replace('\r', ""));
     };
@@ -61,7 +61,7 @@ fn unescape<'a>(source: &'a str, bytes: &mut Vec<u8>) -> Option<&'a str> {
 }
 
 /// Rewrites a number in plain decimal. `gotmpl` would read `08` as 8, and `1x` as two words.
-pub fn respell_number(literal: &str) -> Outcome<String> {
+pub fn respell_number(literal: &str) -> StepResult<String> {
     let float =
         || number::parse_float(literal).filter(|_| literal.contains(['.', 'e', 'E', 'p', 'P']));
     number::parse_int(literal)

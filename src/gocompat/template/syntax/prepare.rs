@@ -3,7 +3,7 @@
 //! space. Line numbers are preserved.
 
 use super::literal;
-use crate::gocompat::template::{TemplateError, error::Outcome, limits::MAX_ELSE_CHAIN};
+use crate::gocompat::template::{TemplateError, error::StepResult, limits::MAX_ELSE_CHAIN};
 
 /// The characters that Go's template lexer treats as white space.
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
@@ -86,7 +86,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Copies an action, and tells whether it trims the text that follows.
-    fn action(&mut self) -> Outcome<bool> {
+    fn action(&mut self) -> StepResult<bool> {
         let start = self.rest;
         self.copy(if opens_with_trim(start) { 4 } else { 2 });
         if let Some(comment) = self.rest.strip_prefix("/*") {
@@ -140,7 +140,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Opens, continues or closes a block, if the action at `start` does.
-    fn nest(&mut self, start: &'a str) -> Outcome<()> {
+    fn nest(&mut self, start: &'a str) -> StepResult<()> {
         let (keyword, rest) = first_word(self.rest);
         match keyword {
             "define" if !self.blocks.is_empty() => return Err("define is inside a block".into()),

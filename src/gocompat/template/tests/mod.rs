@@ -67,7 +67,7 @@ fn trimming_takes_only_ascii_white_space() {
 #[test]
 fn the_manual_names_every_function() {
     let manual = include_str!("../../../../docs/templates.md");
-    for name in super::functions::names().chain(super::functions::left_out()) {
+    for name in super::functions::names().chain(super::functions::unsupported_names()) {
         assert!(manual.contains(&format!("`{name}`")), "{name}");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use super::{Element, Expression, Named, Term, pooled};
+use super::{CompiledExpression, CompiledTerm, Element, NamedExpression, find_element};
 use crate::{
     api::nfd,
     features::{FeatureSet, Packed},
@@ -39,7 +39,7 @@ impl fmt::Display for FailedTerm {
     }
 }
 
-impl Term {
+impl CompiledTerm {
     /// Why the term is false on `set`, which is `None` if the node lacks the set.
     pub fn failures(&self, set: Option<&FeatureSet>) -> Vec<FailedTerm> {
         let Some(set) = set else {
@@ -49,9 +49,9 @@ impl Term {
             && !matches!(self.elements_satisfy(expressions, set, None), Ok(true))
             && !matches!(self.instances_satisfy(expressions, set, None), Ok(true))
         {
-            let mut failures = self.among_elements(expressions, set);
+            let mut failures = self.element_failures(expressions, set);
             let instances = set.instances.as_deref().unwrap_or_default();
-            failures.extend(self.among_instances(expressions, instances));
+            failures.extend(self.instance_failures(expressions, instances));
             if failures.is_empty() {
                 failures.push(self.failure("", "an instance".into(), "none".into()));
             }
@@ -60,7 +60,7 @@ impl Term {
         let flags = set.flags.iter().flatten().map(String::as_str);
         let maps = set.attributes.iter().chain(set.instances.iter().flatten());
         let names = flags.chain(maps.flat_map(Packed::keys));
-        let actual = match distinct(names.map(quote)) {
+        let actual = match list_distinct(names.map(quote)) {
             names if names.is_empty() => "no names".into(),
             names => names,
         };
@@ -68,20 +68,28 @@ impl Term {
         vec![self.failure("", format!("a name {}", test.unwrap_or_default()), actual)]
     }
 
-    fn among_elements(&self, expressions: &[Named], set: &FeatureSet) -> Vec<FailedTerm> {
+    fn element_failures(
+        &self,
+        expressions: &[NamedExpression],
+        set: &FeatureSet,
+    ) -> Vec<FailedTerm> {
         if set.flags.is_none() && set.attributes.is_none() {
             return Vec::new();
         }
         (expressions.iter())
-            .filter(|(name, expression)| is_false(expression, pooled(set, name)))
-            .map(|(name, _)| self.failed_test(name, show(pooled(set, name))))
+            .filter(|(name, expression)| is_false(expression, find_element(set, name)))
+            .map(|(name, _)| self.failed_test(name, show(find_element(set, name))))
             .collect()
     }
 
     /// Describes only the instances that fail the fewest tests. Among a hundred PCI devices, those
     /// are most likely the ones that the rule was meant for.
-    fn among_instances(&self, expressions: &[Named], instances: &[Packed]) -> Vec<FailedTerm> {
-        let fails = |instance: &Packed, (name, expression): &Named| {
+    fn instance_failures(
+        &self,
+        expressions: &[NamedExpression],
+        instances: &[Packed],
+    ) -> Vec<FailedTerm> {
+        let fails = |instance: &Packed, (name, expression): &NamedExpression| {
             is_false(expression, instance.get(name).into())
         };
         let misses = |instance: &Packed| {
@@ -92,9 +100,9 @@ impl Term {
         let nearest: Vec<_> = (instances.iter())
             .filter(|instance| Some(misses(instance)) == fewest)
             .collect();
-        let failure = |test: &Named| {
+        let failure = |test: &NamedExpression| {
             let failing: Vec<_> = nearest.iter().filter(|one| fails(one, test)).collect();
-            let values = distinct(failing.iter().map(|one| show(one.get(&test.0).into())));
+            let values = list_distinct(failing.iter().map(|one| show(one.get(&test.0).into())));
             let actual = match (failing.len(), instances.len()) {
                 (0, _) => return None,
                 (some, all) if some == all => values,
@@ -121,8 +129,8 @@ impl Term {
     }
 }
 
-fn is_false(expression: &Expression, element: Element<'_>) -> bool {
-    expression.holds(element) == Ok(false)
+fn is_false(expression: &CompiledExpression, element: Element<'_>) -> bool {
+    expression.matches(element) == Ok(false)
 }
 
 fn show(element: Element<'_>) -> String {
@@ -147,7 +155,7 @@ fn quote(value: &str) -> String {
 }
 
 /// Lists `values` in order, without duplicates.
-fn distinct(values: impl Iterator<Item = String>) -> String {
+fn list_distinct(values: impl Iterator<Item = String>) -> String {
     list(&Vec::from_iter(values.collect::<BTreeSet<_>>()))
 }
 

@@ -5,7 +5,7 @@ mod failure;
 use std::fmt;
 
 pub use self::failure::FailedTerm;
-use super::expression::{Element, Expression, ExpressionError};
+use super::expression::{CompiledExpression, Element, ExpressionError};
 use crate::{
     api::nfd,
     features::{Attributes, FeatureSet, Packed, key_pattern::KeyPattern},
@@ -32,38 +32,39 @@ impl fmt::Display for TermError<'_> {
 
 /// Where to collect the elements that matched. Only templates need them, and collecting them is
 /// most of the cost of a term.
-type Items<'a> = Option<&'a mut Vec<Attributes>>;
-type Named = (String, Expression);
+type MatchedItems<'a> = Option<&'a mut Vec<Attributes>>;
+type NamedExpression = (String, CompiledExpression);
 
 /// A compiled entry of `matchFeatures`.
 #[derive(Debug)]
-pub struct Term {
+pub struct CompiledTerm {
     /// The feature's name as written in the rule. Templates must use the same spelling.
     pub feature: String,
     /// The name of the set that it reads.
     pub set: String,
     /// The compiled `matchExpressions`, sorted by element name.
-    expressions: Option<Vec<Named>>,
+    expressions: Option<Vec<NamedExpression>>,
     /// The compiled `matchName`.
-    name: Option<Expression>,
+    name: Option<CompiledExpression>,
     written: nfd::Term,
 }
 
-impl Term {
+impl CompiledTerm {
     pub fn compile(written: &nfd::Term) -> Self {
-        let compile = |(name, written): (&String, _)| (name.clone(), Expression::compile(written));
+        let compile =
+            |(name, written): (&String, _)| (name.clone(), CompiledExpression::compile(written));
         let expressions = written.match_expressions.as_ref();
         Self {
             feature: written.feature.clone(),
             set: written.feature.to_lowercase(),
             expressions: expressions.map(|map| map.iter().map(compile).collect()),
-            name: written.match_name.as_ref().map(Expression::compile),
+            name: written.match_name.as_ref().map(CompiledExpression::compile),
             written: written.clone(),
         }
     }
 
     /// Whether the term tests every name in its set. That is slow: `kernel.config` has thousands.
-    pub fn walks_all_names(&self) -> bool {
+    pub fn scans_all_names(&self) -> bool {
         (self.name.as_ref()).is_some_and(|name| name.listed().is_none())
     }
 
@@ -86,7 +87,11 @@ impl Term {
     }
 
     /// Whether `set` satisfies the term. If it does, the matching elements are added to `items`.
-    pub fn holds(&self, set: &FeatureSet, mut items: Items<'_>) -> Result<bool, TermError<'_>> {
+    pub fn matches(
+        &self,
+        set: &FeatureSet,
+        mut items: MatchedItems<'_>,
+    ) -> Result<bool, TermError<'_>> {
         if let Some(expressions) = &self.expressions {
             let elements = self.elements_satisfy(expressions, set, items.as_deref_mut())?;
             let instances = self.instances_satisfy(expressions, set, items.as_deref_mut())?;
@@ -111,12 +116,12 @@ impl Term {
     /// so their order does not matter.
     fn all<'a>(
         &'a self,
-        expressions: &'a [Named],
-        holds: impl Fn(&str, &'a Expression) -> Result<bool, &'a ExpressionError>,
+        expressions: &'a [NamedExpression],
+        matches: impl Fn(&str, &'a CompiledExpression) -> Result<bool, &'a ExpressionError>,
     ) -> Result<bool, TermError<'a>> {
         let mut result = Ok(true);
         for (name, expression) in expressions {
-            match holds(name, expression) {
+            match matches(name, expression) {
                 Ok(true) => {}
                 Ok(false) => return Ok(false),
                 Err(error) => result = result.and(Err(self.error(Some(name), error))),
@@ -128,40 +133,40 @@ impl Term {
     /// Tests the set's flags and attributes, which count as one collection of elements.
     fn elements_satisfy<'a>(
         &'a self,
-        expressions: &'a [Named],
+        expressions: &'a [NamedExpression],
         set: &FeatureSet,
-        items: Items<'_>,
+        items: MatchedItems<'_>,
     ) -> Result<bool, TermError<'a>> {
         if set.flags.is_none() && set.attributes.is_none() {
             return Ok(false);
         }
-        let holds = self.all(expressions, |name, expression| {
-            expression.holds(pooled(set, name))
+        let matches = self.all(expressions, |name, expression| {
+            expression.matches(find_element(set, name))
         })?;
-        if holds && let Some(items) = items {
+        if matches && let Some(items) = items {
             for (name, expression) in expressions {
-                let hit = |element: &Element<'_>| expression.holds(*element) == Ok(true);
-                let [flag, attribute] = kinds(set, name).map(|kind| kind.filter(hit));
+                let hit = |element: &Element<'_>| expression.matches(*element) == Ok(true);
+                let [flag, attribute] = find_by_kind(set, name).map(|kind| kind.filter(hit));
                 items.extend(flag.map(|_| item(name, None)));
                 let value = set.attribute(name).unwrap_or_default();
                 items.extend(attribute.map(|_| item(name, Some(value))));
             }
         }
-        Ok(holds)
+        Ok(matches)
     }
 
     /// Tests whether any one instance satisfies all `expressions`.
     fn instances_satisfy<'a>(
         &'a self,
-        expressions: &'a [Named],
+        expressions: &'a [NamedExpression],
         set: &FeatureSet,
-        mut items: Items<'_>,
+        mut items: MatchedItems<'_>,
     ) -> Result<bool, TermError<'a>> {
         // An error on any instance fails the rule, even if an earlier instance matched.
         let exhaustive = items.is_some() || expressions.iter().any(|(_, e)| e.can_fail());
         let mut found = false;
         for instance in set.instances.iter().flatten() {
-            if self.all(expressions, |name, e| e.holds(instance.get(name).into()))? {
+            if self.all(expressions, |name, e| e.matches(instance.get(name).into()))? {
                 found = true;
                 if let Some(items) = &mut items {
                     items.push(instance.unpack());
@@ -175,15 +180,15 @@ impl Term {
 }
 
 /// Looks up `name` among both flags and attributes. An attribute takes precedence.
-fn pooled<'a>(set: &'a FeatureSet, name: &str) -> Element<'a> {
-    match kinds(set, name) {
+fn find_element<'a>(set: &'a FeatureSet, name: &str) -> Element<'a> {
+    match find_by_kind(set, name) {
         [_, Some(value @ Element::Value(_))] => value,
         [flag, _] => flag.unwrap_or(Element::Missing),
     }
 }
 
 /// Looks up `name` among the flags, and among the attributes. A kind that `set` lacks gives `None`.
-fn kinds<'a>(set: &'a FeatureSet, name: &str) -> [Option<Element<'a>>; 2] {
+fn find_by_kind<'a>(set: &'a FeatureSet, name: &str) -> [Option<Element<'a>>; 2] {
     let flag = |present| {
         if present {
             Element::Flag
@@ -206,16 +211,16 @@ fn item(name: &str, value: Option<&str>) -> Attributes {
 
 /// Tests `matchName`: whether the name of any flag, attribute or instance attribute passes.
 fn names_satisfy<'a>(
-    expression: &'a Expression,
+    expression: &'a CompiledExpression,
     set: &FeatureSet,
-    items: Items<'_>,
+    items: MatchedItems<'_>,
 ) -> Result<bool, &'a ExpressionError> {
     let exhaustive = items.is_some() || expression.can_fail();
-    let holds = |name: &str| expression.holds(Element::Value(name));
+    let matches = |name: &str| expression.matches(Element::Value(name));
 
     let mut hits = Vec::new();
     for (name, value) in candidates(expression, set) {
-        if holds(name)? {
+        if matches(name)? {
             if !exhaustive {
                 return Ok(true);
             }
@@ -225,7 +230,7 @@ fn names_satisfy<'a>(
     let mut instances = Vec::new();
     for instance in set.instances.iter().flatten() {
         let mut names = instance.keys();
-        if names.try_fold(false, |hit, name| holds(name).map(|this| hit || this))? {
+        if names.try_fold(false, |hit, name| matches(name).map(|this| hit || this))? {
             if !exhaustive {
                 return Ok(true);
             }
@@ -245,7 +250,7 @@ fn names_satisfy<'a>(
 /// The flags and attributes whose names may pass. If the expression lists names, they are looked up
 /// directly, to avoid scanning the thousands in `kernel.config`.
 fn candidates<'a>(
-    expression: &'a Expression,
+    expression: &'a CompiledExpression,
     set: &'a FeatureSet,
 ) -> Box<dyn Iterator<Item = (&'a str, Option<&'a str>)> + 'a> {
     let flag = |name: &'a String| (name.as_str(), None);

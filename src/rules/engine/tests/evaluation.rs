@@ -5,7 +5,7 @@ use crate::features::{FeatureSet, SetState};
 
 const UNKNOWN: &str = "{feature: k.unknown}";
 
-fn unsure_node() -> Features {
+fn node_with_unknown_set() -> Features {
     let mut features = node();
     features.insert("k.unknown", SetState::Unknown("permission denied".into()));
     features
@@ -130,7 +130,7 @@ fn a_rule_that_reads_an_unknown_set_is_skipped_and_lists_its_keys() {
         "object",
         &format!("[{{name: r, {outputs}, matchFeatures: [{UNKNOWN}]}}]"),
     );
-    let evaluation = evaluate([&set], &unsure_node(), true);
+    let evaluation = evaluate([&set], &node_with_unknown_set(), true);
     assert_eq!((evaluation.labels.len(), evaluation.errors.len()), (0, 0));
     let [hold] = evaluation.holds.as_slice() else {
         panic!("{evaluation:?}");
@@ -153,12 +153,12 @@ fn a_rule_that_is_decided_before_it_reaches_an_unknown_set_is_not_skipped() {
     assert_eq!(
         matches(
             &format!("matchFeatures: [{FALSE}, {UNKNOWN}]"),
-            &unsure_node()
+            &node_with_unknown_set()
         ),
         Ok(false)
     );
     let any = format!("matchAny: [matchFeatures: [{TRUE}], matchFeatures: [{UNKNOWN}]]");
-    assert_eq!(matches(&any, &unsure_node()), Ok(true));
+    assert_eq!(matches(&any, &node_with_unknown_set()), Ok(true));
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn a_skip_spreads_to_the_rules_that_would_see_its_output() {
 - {{name: by-name, matchFeatures: [{{feature: rule.matched, matchName: {{op: InRegexp, value: [q]}}}}]}}
 - {{name: apart, labels: {{d: x}}, matchFeatures: [{{feature: rule.matched, matchExpressions: {{a: {{op: Exists}}}}}}]}}"
     );
-    let evaluation = run(&rules, &unsure_node());
+    let evaluation = run(&rules, &node_with_unknown_set());
     assert_eq!(
         skipped(&evaluation),
         ["looks-up-last", "unknown", "after", "by-name"]
@@ -191,7 +191,7 @@ fn a_matching_rule_whose_at_value_is_unknown_is_skipped_alone() {
 - {{name: miss, labels: {{d: '@k.unknown.e'}}, matchFeatures: [{FALSE}]}}
 - {{name: after, labels: {{e: x}}, matchFeatures: [feature: rule.matched]}}"
     );
-    let evaluation = run(&rules, &unsure_node());
+    let evaluation = run(&rules, &node_with_unknown_set());
     assert_eq!(skipped(&evaluation), ["label", "resource", "printed"]);
     assert!(holds_label(&evaluation.holds[2], "c"));
     assert_eq!(shown(&evaluation.labels), "e=x");
@@ -199,7 +199,7 @@ fn a_matching_rule_whose_at_value_is_unknown_is_skipped_alone() {
 
 #[test]
 fn an_at_value_stands_for_an_attribute_and_nothing_else() {
-    let features = unsure_node();
+    let features = node_with_unknown_set();
     for (value, expected) in [
         ("@k.values.dotted.name", "3"),
         ("@K.Capitals.a", "1"),
@@ -241,7 +241,7 @@ fn a_node_is_in_a_group_if_any_rule_matches_and_unknown_only_if_none_does() {
     ] {
         let rule = |term| serde_saphyr::from_str(&format!("{{name: r, matchFeatures: [{term}]}}"));
         let group = RuleSet::compile_group("group", &terms.map(|term| rule(term).unwrap()));
-        let found = membership(&group, &unsure_node());
+        let found = membership(&group, &node_with_unknown_set());
         assert_eq!(
             (found.verdict, found.errors.len()),
             (verdict, errors),

@@ -46,16 +46,16 @@ fn sets_that_come_and_go_each_get_their_own_result() {
 }
 
 #[test]
-fn a_shared_set_is_worked_out_once_and_a_leash_stops_the_rest() {
-    let leash = CancellationToken::new();
+fn a_shared_set_is_evaluated_once_and_cancellation_stops_the_rest() {
+    let cancel = CancellationToken::new();
     let rules: Vec<nfd::Rule> = serde_saphyr::from_str(ECHO).unwrap();
-    let set = RuleSet::compile_on_leash("object", &rules, &leash);
+    let set = RuleSet::compile_on_leash("object", &rules, &cancel);
     let fleet = vec![with_value("1"); 3];
     evaluate([&set], &fleet[0], false);
-    leash.cancel();
+    cancel.cancel();
     assert_eq!(shown(&evaluate([&set], &fleet[1], false).labels), "a=1");
     let other = evaluate([&set], &with_value("1"), false);
-    assert_eq!(other.errors[0].cause, "it was called off");
+    assert_eq!(other.errors[0].cause, "the evaluation was cancelled");
 }
 
 #[test]

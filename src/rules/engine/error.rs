@@ -2,7 +2,7 @@
 
 /// Why a rule could not be evaluated on a node.
 #[derive(Clone, Debug)]
-pub enum Stop {
+pub enum EvalError {
     /// The rule is valid, but the node has data that it cannot use, such as text where it compares
     /// numbers. The rule produces nothing on that node, as in NFD.
     UnusableData(String),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::stop::Stop;
+use super::error::EvalError;
 use crate::{
     features::{Attributes, key_pattern::KeyPattern},
     gocompat::template::{Data, Template, TemplateError},
@@ -11,7 +11,7 @@ use crate::{
 
 /// A rule's `labels` with its `labelsTemplate`, or its `vars` with its `varsTemplate`.
 #[derive(Debug)]
-pub struct Pairs {
+pub struct TemplatedMap {
     pub fixed: Attributes,
     /// The name of the template's field in the rule, for error messages.
     field: &'static str,
@@ -21,7 +21,7 @@ pub struct Pairs {
     template: Option<Result<Template, TemplateError>>,
 }
 
-impl Pairs {
+impl TemplatedMap {
     pub fn compile(field: &'static str, source: &str, fixed: &Attributes) -> Self {
         let template = (!source.is_empty()).then(|| Template::compile(source));
         Self {
@@ -58,14 +58,14 @@ impl Pairs {
     }
 
     /// Renders the template, and adds each `key=value` line of its output to `pairs`.
-    pub fn print(&self, data: &Data, pairs: &mut Attributes) -> Result<(), Stop> {
+    pub fn render_into(&self, data: &Data, pairs: &mut Attributes) -> Result<(), EvalError> {
         let field = self.field;
         let printed = match &self.template {
             None => return Ok(()),
             Some(Ok(template)) => template.render(data),
             Some(Err(error)) => Err(error.clone()),
         };
-        let printed = printed.map_err(|error| Stop::Broken(format!("{field}: {error}")))?;
+        let printed = printed.map_err(|error| EvalError::Broken(format!("{field}: {error}")))?;
         for line in printed
             .lines()
             .map(str::trim)
@@ -73,7 +73,7 @@ impl Pairs {
         {
             let (key, value) = line.split_once('=').ok_or_else(|| {
                 let line = text::shorten(line, 100);
-                Stop::Broken(format!(
+                EvalError::Broken(format!(
                     "{field}: it printed \"{line}\", which is not key=value"
                 ))
             })?;

@@ -17,48 +17,47 @@ use crate::{api::nfd, features::Attributes, files::yaml::Spellings};
 /// A condition on the node's features, and the labels that the node gets if it holds.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(rename = "CustomRule")]
-pub struct Rule {
+pub struct CustomRule {
     name: String,
     labels: Attributes,
     labels_template: String,
     vars: Attributes,
     vars_template: String,
-    match_features: Vec<Term>,
-    match_any: Vec<Alternative>,
+    match_features: Vec<CustomTerm>,
+    match_any: Vec<CustomAlternative>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Alternative {
-    match_features: Vec<Term>,
+struct CustomAlternative {
+    match_features: Vec<CustomTerm>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Term {
+struct CustomTerm {
     feature: String,
     #[schemars(with = "Value")]
-    match_expressions: Option<Forms<BTreeMap<String, Option<Expression>>>>,
+    match_expressions: Option<ShortOrLong<BTreeMap<String, Option<CustomExpression>>>>,
     #[schemars(with = "Value")]
-    match_name: Option<Expression>,
+    match_name: Option<CustomExpression>,
 }
 
-type Expression = Forms<LongExpression>;
+type CustomExpression = ShortOrLong<LongExpression>;
 
 #[derive(Default)]
 struct LongExpression(nfd::Expression);
 
 /// A value in short form (a scalar, or a list of scalars) or in long form (a map).
-enum Forms<T> {
+enum ShortOrLong<T> {
     Short(Vec<String>),
     Long(T),
 }
 
-impl From<Rule> for nfd::Rule {
-    fn from(rule: Rule) -> Self {
-        let terms = |terms: Vec<Term>| terms.into_iter().map(Into::into).collect();
-        let alternative = |one: Alternative| nfd::Alternative {
+impl From<CustomRule> for nfd::Rule {
+    fn from(rule: CustomRule) -> Self {
+        let terms = |terms: Vec<CustomTerm>| terms.into_iter().map(Into::into).collect();
+        let alternative = |one: CustomAlternative| nfd::Alternative {
             match_features: terms(one.match_features),
         };
         Self {
@@ -74,35 +73,33 @@ impl From<Rule> for nfd::Rule {
     }
 }
 
-impl From<Term> for nfd::Term {
-    fn from(term: Term) -> Self {
+impl From<CustomTerm> for nfd::Term {
+    fn from(term: CustomTerm) -> Self {
         let listed = |entry: String| match entry.split_once('=') {
-            Some((name, value)) => (name.into(), Some(Forms::Short(vec![value.into()]))),
+            Some((name, value)) => (name.into(), Some(ShortOrLong::Short(vec![value.into()]))),
             None => (entry, None),
         };
         let expressions = term.match_expressions.map(|forms| {
             let map = match forms {
-                Forms::Short(entries) => entries.into_iter().map(listed).collect(),
-                Forms::Long(map) => map,
+                ShortOrLong::Short(entries) => entries.into_iter().map(listed).collect(),
+                ShortOrLong::Long(map) => map,
             };
-            map.into_iter()
-                .map(|(name, e)| (name, lengthen(e)))
-                .collect()
+            map.into_iter().map(|(name, e)| (name, expand(e))).collect()
         });
         Self {
             feature: term.feature,
             match_expressions: expressions,
-            match_name: term.match_name.map(|name| lengthen(Some(name))),
+            match_name: term.match_name.map(|name| expand(Some(name))),
         }
     }
 }
 
 /// Expands a short form: no value means `Exists`, and a scalar or a list means `In`.
-fn lengthen(expression: Option<Expression>) -> nfd::Expression {
+fn expand(expression: Option<CustomExpression>) -> nfd::Expression {
     let (op, value) = match expression {
         None => ("Exists", Vec::new()),
-        Some(Forms::Short(values)) => ("In", values),
-        Some(Forms::Long(LongExpression(expression))) => return expression,
+        Some(ShortOrLong::Short(values)) => ("In", values),
+        Some(ShortOrLong::Long(LongExpression(expression))) => return expression,
     };
     nfd::Expression {
         op: op.into(),
@@ -128,10 +125,10 @@ impl<'de> Visitor<'de> for LongExpression {
         while let Some(key) = map.next_key::<String>()? {
             match key.to_ascii_lowercase().as_str() {
                 "op" => self.0.op = map.next_value()?,
-                "value" => match map.next_value::<Option<Forms<de::IgnoredAny>>>()? {
+                "value" => match map.next_value::<Option<ShortOrLong<de::IgnoredAny>>>()? {
                     None => {}
-                    Some(Forms::Short(values)) => self.0.value = values,
-                    Some(Forms::Long(_)) => {
+                    Some(ShortOrLong::Short(values)) => self.0.value = values,
+                    Some(ShortOrLong::Long(_)) => {
                         return Err(de::Error::custom("value must be a scalar or a list"));
                     }
                 },
@@ -150,23 +147,23 @@ impl<'de> Visitor<'de> for LongExpression {
     }
 }
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Forms<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for ShortOrLong<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(FormsVisitor(PhantomData))
+        deserializer.deserialize_any(ShortOrLongVisitor(PhantomData))
     }
 }
 
-struct FormsVisitor<T>(PhantomData<T>);
+struct ShortOrLongVisitor<T>(PhantomData<T>);
 
-impl<'de, T: Deserialize<'de>> Visitor<'de> for FormsVisitor<T> {
-    type Value = Forms<T>;
+impl<'de, T: Deserialize<'de>> Visitor<'de> for ShortOrLongVisitor<T> {
+    type Value = ShortOrLong<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a scalar, a list or a map")
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(Forms::Short(vec![text.into()]))
+        Ok(ShortOrLong::Short(vec![text.into()]))
     }
 
     /// Items are taken as written. NFD refuses a list with an unquoted number or boolean, so no
@@ -176,10 +173,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for FormsVisitor<T> {
         let written = items
             .into_iter()
             .filter_map(|item| item.0.into_iter().next());
-        Ok(Forms::Short(written.collect()))
+        Ok(ShortOrLong::Short(written.collect()))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-        T::deserialize(MapAccessDeserializer::new(map)).map(Forms::Long)
+        T::deserialize(MapAccessDeserializer::new(map)).map(ShortOrLong::Long)
     }
 }

@@ -21,7 +21,7 @@ type Pair = Arc<(String, String)>;
 /// Roughly the memory that a pair takes in addition to its text.
 const OVERHEAD_BYTES: usize = 100;
 
-static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
+static INTERNER: LazyLock<Mutex<PairInterner>> = LazyLock::new(Mutex::default);
 
 /// An immutable map of interned pairs, sorted by key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,12 +35,12 @@ impl SharedMap {
     /// Like [`Self::get`], but tries the index `next` first and then advances it. Looking up keys
     /// in sorted order therefore needs no search.
     pub fn get_near(&self, key: &str, next: &mut usize) -> Option<&String> {
-        let place = match self.0.get(*next) {
+        let index = match self.0.get(*next) {
             Some(pair) if pair.0 == key => *next,
             _ => (self.0.binary_search_by(|pair| pair.0.as_str().cmp(key))).ok()?,
         };
-        *next = place + 1;
-        Some(&self.0[place].1)
+        *next = index + 1;
+        Some(&self.0[index].1)
     }
 
     pub fn contains_key(&self, key: &str) -> bool {
@@ -59,8 +59,12 @@ impl SharedMap {
 
 impl From<Attributes> for SharedMap {
     fn from(map: Attributes) -> Self {
-        let mut pool = POOL.lock();
-        Self(map.iter().map(|pair| pool.share(pair.0, pair.1)).collect())
+        let mut interner = INTERNER.lock();
+        Self(
+            map.iter()
+                .map(|pair| interner.intern(pair.0, pair.1))
+                .collect(),
+        )
     }
 }
 
@@ -68,16 +72,16 @@ impl From<Attributes> for SharedMap {
 /// that are not interned yet.
 impl<'de> Deserialize<'de> for SharedMap {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Reader)
+        deserializer.deserialize_map(SharedMapVisitor)
     }
 }
 
-struct Reader;
+struct SharedMapVisitor;
 
 #[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+struct BorrowedStr<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'de> Visitor<'de> for Reader {
+impl<'de> Visitor<'de> for SharedMapVisitor {
     type Value = SharedMap;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -86,8 +90,8 @@ impl<'de> Visitor<'de> for Reader {
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<SharedMap, M::Error> {
         let mut pairs = Vec::new();
-        while let Some((Text(key), Text(value))) = map.next_entry()? {
-            pairs.push(POOL.lock().share(&key, &value));
+        while let Some((BorrowedStr(key), BorrowedStr(value))) = map.next_entry()? {
+            pairs.push(INTERNER.lock().intern(&key, &value));
         }
         // The API server sends keys sorted and without duplicates, so this is rarely needed.
         if !pairs.is_sorted_by(|a, b| a.0 < b.0) {
@@ -104,21 +108,21 @@ impl<'de> Visitor<'de> for Reader {
 /// It holds `Arc`s because a `Weak` cannot be hashed by its contents, and because the pairs that a
 /// caller filters out of every Node would otherwise be allocated again on each heartbeat.
 #[derive(Default)]
-struct Pool {
+struct PairInterner {
     pairs: HashSet<Pair>,
     bytes_until_sweep: usize,
     /// A reusable buffer for the pair that is being looked up, so that a lookup does not allocate.
-    sought: (String, String),
+    lookup: (String, String),
 }
 
-impl Pool {
-    fn share(&mut self, key: &str, value: &str) -> Pair {
-        key.clone_into(&mut self.sought.0);
-        value.clone_into(&mut self.sought.1);
-        if let Some(known) = self.pairs.get(&self.sought) {
+impl PairInterner {
+    fn intern(&mut self, key: &str, value: &str) -> Pair {
+        key.clone_into(&mut self.lookup.0);
+        value.clone_into(&mut self.lookup.1);
+        if let Some(known) = self.pairs.get(&self.lookup) {
             return known.clone();
         }
-        let pair = Arc::new(self.sought.clone());
+        let pair = Arc::new(self.lookup.clone());
         self.pairs.insert(pair.clone());
         let left = self.bytes_until_sweep.checked_sub(bytes(&pair));
         self.bytes_until_sweep = left.unwrap_or_else(|| {
@@ -164,12 +168,12 @@ mod tests {
 
     #[test]
     fn a_pair_is_held_once_and_values_that_keep_changing_do_not_pile_up() {
-        let mut pool = Pool::default();
-        let held = pool.share("zone", "a");
+        let mut interner = PairInterner::default();
+        let held = interner.intern("zone", "a");
         for beat in 0..1000 {
-            pool.share("heartbeat", &beat.to_string());
-            assert!(pool.pairs.len() <= 5);
+            interner.intern("heartbeat", &beat.to_string());
+            assert!(interner.pairs.len() <= 5);
         }
-        assert!(Arc::ptr_eq(&held, &pool.share("zone", "a")));
+        assert!(Arc::ptr_eq(&held, &interner.intern("zone", "a")));
     }
 }

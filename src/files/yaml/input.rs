@@ -35,39 +35,20 @@ fn read_start(path: &Path, length: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// `bytes` as UTF-8, or as UTF-16 if they start with its byte order mark.
+/// Decodes `bytes` as UTF-8, or as UTF-16 if they start with its byte order mark. Malformed bytes
+/// are an error, and so is a NUL, which is what UTF-16 without the mark and UTF-32 decode to.
 pub(super) fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Flaw> {
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => Cow::Owned(from_utf16(rest, u16::from_le_bytes)?),
-        [0xFE, 0xFF, rest @ ..] => Cow::Owned(from_utf16(rest, u16::from_be_bytes)?),
-        _ => Cow::Borrowed(
-            str::from_utf8(bytes).map_err(|error| not_text(&bytes[..error.valid_up_to()]))?,
-        ),
-    };
-    match text.split_once('\0') {
-        Some((before, _)) => Err(not_text(before.as_bytes())),
-        // Files that were joined with `cat` have a byte order mark each.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // The decoder marks each malformed sequence with U+FFFD, which a valid file may hold too.
+    let is_bad = |c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER);
+    match text.split_once(is_bad) {
+        Some((before, _)) => Err(Flaw {
+            line: before.split('\n').count(),
+            cause: "this is not text; save the file as UTF-8".to_owned(),
+        }),
+        // Files that were joined with `cat` have a byte order mark each. The decoder removes only
+        // the first, and the others would become part of a key.
         None if text.contains("\n\u{feff}") => Ok(text.replace("\n\u{feff}", "\n").into()),
         None => Ok(text),
-    }
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Flaw> {
-    let (pairs, odd) = bytes.as_chunks();
-    let mut text = String::with_capacity(pairs.len());
-    for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        text.push(character.map_err(|_| not_text(text.as_bytes()))?);
-    }
-    if odd.is_empty() {
-        Ok(text)
-    } else {
-        Err(not_text(text.as_bytes()))
-    }
-}
-
-fn not_text(before: &[u8]) -> Flaw {
-    Flaw {
-        line: before.split(|&byte| byte == b'\n').count(),
-        cause: "this is not text; save the file as UTF-8".to_owned(),
     }
 }

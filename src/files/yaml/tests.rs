@@ -222,6 +222,23 @@ fn an_error_is_one_line_with_file_line_path_and_cause() {
 }
 
 #[test]
+fn bad_bytes_are_refused_in_every_encoding_and_never_replaced() {
+    let cases: [(&str, &[u8], usize); 6] = [
+        ("Latin-1 after a UTF-8 mark", b"\xef\xbb\xbfa:\n\xe9", 2),
+        ("UTF-8 cut short", b"a:\n\xc3", 2),
+        ("UTF-16 with an odd length", b"\xff\xfea\0\n\0b", 2),
+        ("UTF-16 with a lone surrogate", b"\xfe\xff\0\n\xd8\0\0a", 2),
+        ("UTF-16 without a mark", b"a\0:\0", 1),
+        ("UTF-32", b"\xff\xfe\0\0a\0\0\0", 1),
+    ];
+    for (name, bytes, line) in cases {
+        let expected = format!("f:{line}: this is not text; save the file as UTF-8");
+        assert_eq!(error(bytes), expected, "{name}");
+    }
+    assert_eq!(value::<Strings>("a: \u{fffd}")["a"], "\u{fffd}");
+}
+
+#[test]
 fn a_syntax_error_points_to_a_no_break_space_above_it() {
     assert!(error("# \u{a0}\ncount:\u{a0}1\nlabels: {}").ends_with("line 2 has a no-break space"));
     assert!(!error("a: b\n c: d\ne: \u{a0}").contains("no-break"));

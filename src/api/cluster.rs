@@ -6,6 +6,7 @@ use http::{Request, header::RETRY_AFTER};
 use http_body_util::BodyExt;
 use kube::{
     Client, Config,
+    api::{ListParams, ObjectList},
     config::{KubeConfigOptions, Kubeconfig},
     core::Status,
 };
@@ -192,6 +193,27 @@ pub async fn call<T, E: Into<CallError>>(
     }
 }
 
+/// Lists a collection in pages of `page_size`, each with its own deadline, and returns what `keep`
+/// makes of the objects. Only one page of whole objects is in memory at a time.
+///
+/// `list_page` is [`kube::Api::list`] or [`kube::Api::list_metadata`].
+pub async fn list_all<K: Clone, T>(
+    page_size: u32,
+    list_page: impl AsyncFn(&ListParams) -> kube::Result<ObjectList<K>>,
+    mut keep: impl FnMut(K) -> Option<T>,
+) -> Result<Vec<T>, CallError> {
+    let mut params = ListParams::default().limit(page_size);
+    let mut kept = Vec::new();
+    loop {
+        let page = call(list_page(&params)).await?;
+        kept.extend(page.items.into_iter().filter_map(&mut keep));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(kept);
+        }
+    }
+}
+
 /// As `kube::core::Request` builds it.
 pub type WriteRequest = Result<Request<Vec<u8>>, kube::core::request::Error>;
 
@@ -248,4 +270,32 @@ pub fn unreachable() -> Client {
         Err::<http::Response<kube::client::Body>, _>(std::io::Error::other("no cluster"))
     };
     Client::new(tower::service_fn(refuse), "default")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_list_follows_continue_tokens_until_one_is_empty() {
+        let list_page = async |params: &ListParams| {
+            assert_eq!(params.limit, Some(2));
+            let (items, next) = match params.continue_token.as_deref() {
+                None => (vec![1, 2], "second"),
+                Some("second") => (vec![], "third"),
+                Some("third") => (vec![3], ""),
+                Some(other) => panic!("no page has the token {other:?}"),
+            };
+            Ok(ObjectList {
+                types: kube::core::TypeMeta::default(),
+                metadata: kube::core::ListMeta {
+                    continue_: Some(next.into()),
+                    ..Default::default()
+                },
+                items,
+            })
+        };
+        let odd = list_all(2, list_page, |n| (n % 2 == 1).then_some(n)).await;
+        assert_eq!(odd.unwrap(), [1, 3]);
+    }
 }

@@ -18,17 +18,27 @@ use crate::{
 /// NFD does, and an edit that brings it in is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {
-    /// The same for the same mistake in two versions of a file, so it has no line or list index.
-    id: String,
+    /// Identifies the same mistake in two versions of a file: its kind, and the key's path or the
+    /// problem's text. It holds no line number or list index, since edits move those.
+    id: (MistakeKind, String),
     pub message: String,
     /// What to do, for a refusal, if `message` does not say it.
     advice: Option<&'static str>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum MistakeKind {
+    UnknownKey,
+    RepeatedKey,
+    BlankKey,
+    SecondDocument,
+    BadValue,
+}
+
 impl Mistake {
-    fn at(place: &Place, kind: &str, message: String) -> Self {
+    fn at(place: &Place, kind: MistakeKind, message: String) -> Self {
         Self {
-            id: format!("{kind} {}", without_indexes(&place.path)),
+            id: (kind, without_indexes(&place.path)),
             message,
             advice: None,
         }
@@ -37,7 +47,7 @@ impl Mistake {
     /// A value that decodes and cannot be meant. `problem` names it, without a line number.
     pub fn in_value(file: &str, problem: &str) -> Self {
         Self {
-            id: problem.to_owned(),
+            id: (MistakeKind::BadValue, problem.to_owned()),
             message: escape(&format!("{file}: {problem}")),
             advice: Some("correct or remove it"),
         }
@@ -47,24 +57,24 @@ impl Mistake {
     pub fn in_structure<T>(decoded: &Decoded<T>, documents: &[Document]) -> Vec<Self> {
         let unknown = decoded.unknown_keys.iter().map(|key| Self {
             advice: Some("correct or remove the key"),
-            ..Self::at(&key.place, "unknown", key.to_string())
+            ..Self::at(&key.place, MistakeKind::UnknownKey, key.to_string())
         });
         let repeated = decoded.repeated_keys.iter().map(|place| {
             let message = format!("{place}: is written twice, and only this one counts; keep one");
-            Self::at(place, "repeated", message)
+            Self::at(place, MistakeKind::RepeatedKey, message)
         });
         let extra = documents.get(1).map(|second| {
             let place = second.place();
             let message =
                 format!("{place}: only the first document is read; remove the --- above this line");
-            Self::at(&place, "document", message)
+            Self::at(&place, MistakeKind::SecondDocument, message)
         });
         unknown.chain(repeated).chain(extra).collect()
     }
 
     /// Why an edit is refused: the first of `new` that `earlier` does not have as many times.
     pub fn first_new(new: &[Self], earlier: &[Self]) -> Option<String> {
-        let mut tolerated = BTreeMap::<&str, usize>::new();
+        let mut tolerated = BTreeMap::<_, usize>::new();
         for mistake in earlier {
             *tolerated.entry(&mistake.id).or_default() += 1;
         }
@@ -115,7 +125,7 @@ pub(super) fn parse_with_mistakes<T: DeserializeOwned + JsonSchema>(
             return None;
         };
         let message = format!("{place}: has no value, so it {effect}");
-        Some(Mistake::at(place, "blank", message))
+        Some(Mistake::at(place, MistakeKind::BlankKey, message))
     }));
     let messages = mistakes.iter().map(|mistake| mistake.message.clone());
     let readings = decoded.readings.iter().map(ToString::to_string);

@@ -3,7 +3,7 @@
 pub mod topology;
 
 use futures::{StreamExt, stream};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{Api, Client, ResourceExt};
 
 use super::cache::{NodeObject, find_node};
 use crate::{
@@ -34,21 +34,14 @@ pub async fn prune(
 ) -> Result<(), CallError> {
     let tracking = &Tracking::new(instance);
     let api = &Api::<NodeObject>::all(client.clone());
-    let mut page = ListParams::default().limit(PAGE_SIZE);
-    // Every page is read before any write, since the list expires within minutes.
-    let mut nodes = Vec::new();
-    loop {
-        let listed = cluster::call(api.list(&page)).await?;
-        let views = listed
-            .items
-            .into_iter()
-            .map(|node| (node.name_any(), node.into_view()));
-        nodes.extend(views.filter(|(_, view)| node::prune(view, tracking).is_some()));
-        page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            break;
-        }
-    }
+    let if_owned = |node: NodeObject| {
+        let (name, view) = (node.name_any(), node.into_view());
+        node::prune(&view, tracking)
+            .is_some()
+            .then_some((name, view))
+    };
+    // Every page is read before any write, since a continue token expires within minutes.
+    let nodes = cluster::list_all(PAGE_SIZE, async |page| api.list(page).await, if_owned).await?;
 
     let prune = async |(name, view): (String, NodeView)| {
         let owned = |kind| {

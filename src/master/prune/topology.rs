@@ -25,28 +25,17 @@ pub async fn prune(
     mut report: impl FnMut(&str, Result<(), CallError>),
 ) -> Result<(), CallError> {
     let api = Api::<NodeResourceTopology>::all(client.clone());
-    let mut page = ListParams::default().limit(PAGE_SIZE);
-    let mut ours = Vec::new();
-    loop {
-        let listed = match cluster::call(api.list_metadata(&page)).await {
-            // There is no CRD.
-            Err(error) if error.is_not_found() => return Ok(()),
-            listed => listed?,
-        };
-        for object in listed.items {
-            if object.annotations().get(PUBLISHER).map(String::as_str) == Some(publisher(instance))
-            {
-                ours.push((
-                    object.name_any(),
-                    object.resource_version().unwrap_or_default(),
-                ));
-            }
-        }
-        match listed.metadata.continue_.filter(|it| !it.is_empty()) {
-            Some(token) => page.continue_token = Some(token),
-            None => break,
-        }
-    }
+    let list_page = async |page: &ListParams| api.list_metadata(page).await;
+    let listed = cluster::list_all(PAGE_SIZE, list_page, |object| {
+        let is_ours = object.annotations().get(PUBLISHER)? == publisher(instance);
+        let version = object.resource_version().unwrap_or_default();
+        is_ours.then(|| (object.name_any(), version))
+    });
+    let ours = match listed.await {
+        // The CRD is not installed.
+        Err(error) if error.is_not_found() => return Ok(()),
+        listed => listed?,
+    };
 
     let remove = async |(name, version): (String, String)| {
         if dry_run {
@@ -67,19 +56,18 @@ pub async fn prune(
     reason = "no master runs, so there is no gate"
 )]
 async fn insist(client: &Client, name: &str, version: &str) -> Result<(), CallError> {
-    let mut errors = 0;
-    loop {
-        match cluster::write::<IgnoredAny>(client, delete_request(name, version))
-            .await
-            .map(drop)
-        {
-            Err(error) if error.is_not_found() => return Ok(()),
-            // After a conflict the object may be someone else's.
-            Err(error) if errors < RETRIES && !error.is_conflict() => {
-                tokio::time::sleep(retry_delay(errors, error.retry_after)).await;
+    let delete = async || match cluster::write(client, delete_request(name, version)).await {
+        Err(error) if !error.is_not_found() => Err(error),
+        Ok(IgnoredAny) | Err(_) => Ok(()),
+    };
+    for attempt in 0..RETRIES {
+        match delete().await {
+            // A conflict is not retried: the object has changed, and may be someone else's now.
+            Err(error) if !error.is_conflict() => {
+                tokio::time::sleep(retry_delay(attempt, error.retry_after)).await;
             }
             result => return result,
         }
-        errors += 1;
     }
+    delete().await
 }

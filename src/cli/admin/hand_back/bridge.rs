@@ -17,25 +17,54 @@ use crate::{
     },
 };
 
-/// The values of [`HAND_BACK_LABEL`].
-pub const BRIDGE: &str = "bridge";
-pub const STAND_IN: &str = "stand-in";
+/// What a NodeFeature is for in a hand-back: the value of its [`HAND_BACK_LABEL`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum HandBackRole {
+    /// See [`bridge`].
+    Bridge,
+    /// See [`stand_in`].
+    StandIn,
+}
+
+impl HandBackRole {
+    /// Returns `None` if `object` is not from a hand-back. An unknown value counts as a bridge.
+    pub fn of(object: &impl ResourceExt) -> Option<Self> {
+        let value = object.labels().get(HAND_BACK_LABEL)?;
+        Some(if value == Self::StandIn.label_value() {
+            Self::StandIn
+        } else {
+            Self::Bridge
+        })
+    }
+
+    fn label_value(self) -> &'static str {
+        match self {
+            Self::Bridge => "bridge",
+            Self::StandIn => "stand-in",
+        }
+    }
+}
 
 /// The node's labels, and the one set that NFD's worker never gives. NFD merges objects in the
 /// order of their names, so whatever its worker and GFD say wins over this one.
 pub fn bridge(name: &str, node: &v1::NodeDetail) -> NodeFeature {
-    object(&format!("0-nodemark-{name}"), BRIDGE, name, node)
+    object(
+        &format!("0-nodemark-{name}"),
+        HandBackRole::Bridge,
+        name,
+        node,
+    )
 }
 
 /// Our worker's features, for rules. It has the name of the object of NFD's worker, which therefore
 /// replaces it in one write. Beside that object, rules would see every device twice.
 pub fn stand_in(name: &str, node: &v1::NodeDetail) -> NodeFeature {
-    object(name, STAND_IN, name, node)
+    object(name, HandBackRole::StandIn, name, node)
 }
 
-fn object(name: &str, role: &str, node_name: &str, node: &v1::NodeDetail) -> NodeFeature {
+fn object(name: &str, role: HandBackRole, node_name: &str, node: &v1::NodeDetail) -> NodeFeature {
     let features: Features = (node.features.iter())
-        .filter(|(set, _)| (*set == GPU_SET) == (role == BRIDGE))
+        .filter(|(set, _)| (*set == GPU_SET) == (role == HandBackRole::Bridge))
         .map(|(set, found)| (set.clone(), FeatureSet::from(found.clone()).into()))
         .collect();
     let spec = NodeFeatureSpec {
@@ -46,14 +75,14 @@ fn object(name: &str, role: &str, node_name: &str, node: &v1::NodeDetail) -> Nod
     let mut object = NodeFeature::new(name, spec);
     object.metadata.labels = Some(BTreeMap::from([
         (NODE_NAME_LABEL.into(), node_name.into()),
-        (HAND_BACK_LABEL.into(), role.into()),
+        (HAND_BACK_LABEL.into(), role.label_value().into()),
     ]));
     object
 }
 
 /// What a node with these objects would lose, were those of a hand-back deleted.
 pub fn at_stake(mut objects: Vec<NodeFeature>, rules: &[RuleSet]) -> BTreeSet<(ItemKind, String)> {
-    let is_ours = |object: &NodeFeature| object.labels().contains_key(HAND_BACK_LABEL);
+    let is_ours = |object: &NodeFeature| HandBackRole::of(object).is_some();
     // NFD's order, if its namespace is the one that was handed back to.
     let home = objects.iter().find(|it| is_ours(it));
     let home = home.and_then(ResourceExt::namespace);

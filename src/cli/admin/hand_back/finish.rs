@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{
     Options, PARALLELISM,
-    bridge::{self, STAND_IN},
+    bridge::{self, HandBackRole},
     objects::{Entry, Objects},
 };
 use crate::{
@@ -84,7 +84,7 @@ async fn release(
     rules: &[RuleSet],
     may_go: &BTreeSet<String>,
 ) -> Result<Verdict, CallError> {
-    if (entries.iter()).any(|entry| entry.role.as_deref() == Some(STAND_IN)) {
+    if (entries.iter()).any(|entry| entry.role == Some(HandBackRole::StandIn)) {
         return Ok(Verdict::Unpublished);
     }
     let mut whole = Vec::new();

@@ -8,13 +8,11 @@ use kube::{
     api::{DeleteParams, ListParams, PostParams},
 };
 
+use super::bridge::HandBackRole;
 use crate::{
     api::{
         cluster::{self, CallError},
-        nfd::{
-            HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureRule,
-            WORKER_VERSION_ANNOTATION,
-        },
+        nfd::{NODE_NAME_LABEL, NodeFeature, NodeFeatureRule, WORKER_VERSION_ANNOTATION},
     },
     rules::RuleSet,
 };
@@ -27,7 +25,7 @@ pub struct Entry {
     pub namespace: String,
     pub name: String,
     /// Its part in a hand-back, if it has one.
-    pub role: Option<String>,
+    pub role: Option<HandBackRole>,
     pub is_from_nfd_worker: bool,
 }
 
@@ -37,28 +35,22 @@ impl Objects {
     /// Every NodeFeature, by its node.
     pub async fn by_node(&self) -> anyhow::Result<BTreeMap<String, Vec<Entry>>> {
         let api = Api::<NodeFeature>::all(self.0.clone());
-        let mut page = ListParams::default().limit(PAGE_SIZE);
+        let list_page = async |page: &ListParams| api.list_metadata(page).await;
+        let listed = cluster::list_all(PAGE_SIZE, list_page, |object| {
+            let node = object.labels().get(NODE_NAME_LABEL)?.clone();
+            let entry = Entry {
+                namespace: object.namespace().unwrap_or_default(),
+                name: object.name_any(),
+                role: HandBackRole::of(&object),
+                is_from_nfd_worker: (object.annotations()).contains_key(WORKER_VERSION_ANNOTATION),
+            };
+            Some((node, entry))
+        });
         let mut nodes = BTreeMap::<_, Vec<_>>::new();
-        loop {
-            let listed = cluster::call(api.list_metadata(&page)).await;
-            let listed = listed.context("cannot list the NodeFeatures")?;
-            for object in &listed.items {
-                let Some(node) = object.labels().get(NODE_NAME_LABEL) else {
-                    continue;
-                };
-                nodes.entry(node.clone()).or_default().push(Entry {
-                    namespace: object.namespace().unwrap_or_default(),
-                    name: object.name_any(),
-                    role: object.labels().get(HAND_BACK_LABEL).cloned(),
-                    is_from_nfd_worker: (object.annotations())
-                        .contains_key(WORKER_VERSION_ANNOTATION),
-                });
-            }
-            page.continue_token = listed.metadata.continue_.filter(|it| !it.is_empty());
-            if page.continue_token.is_none() {
-                return Ok(nodes);
-            }
+        for (node, entry) in listed.await.context("cannot list the NodeFeatures")? {
+            nodes.entry(node).or_default().push(entry);
         }
+        Ok(nodes)
     }
 
     /// In the order in which they run.

@@ -6,7 +6,7 @@ mod route;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::anyhow;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tonic::{Code, Request, Response, Status, metadata::MetadataValue, transport::Channel};
 
 use self::{credentials::Credentials, route::Miss};
@@ -18,7 +18,7 @@ use crate::{
     },
     cli::output,
     features::names,
-    queue::Backoff,
+    queue::{Backoff, Retries},
 };
 
 const RENEW_AFTER: Duration = Duration::from_mins(5);
@@ -160,7 +160,7 @@ impl Session {
         if self.minted.elapsed() > RENEW_AFTER {
             (self.token, self.minted) = (self.credentials.token().await?, Instant::now());
         }
-        let (started, mut failures, mut explained) = (Instant::now(), 0, false);
+        let (started, mut retries, mut has_warned) = (Instant::now(), Retries::new(RETRY), false);
         // A try follows one standby's word at most, so masters that name each other cause no spin.
         let mut named = None;
         loop {
@@ -194,11 +194,10 @@ impl Session {
             if started.elapsed() > effort.patience {
                 return Err(cause);
             }
-            if started.elapsed() > SILENCE && !std::mem::replace(&mut explained, true) {
+            if started.elapsed() > SILENCE && !std::mem::replace(&mut has_warned, true) {
                 output::warn(format_args!("{cause}; trying again"));
             }
-            sleep(RETRY.delay(failures)).await;
-            failures += 1;
+            retries.wait().await;
         }
     }
 

@@ -1,7 +1,5 @@
 //! `nodemark admin pause`.
 
-use anyhow::ensure;
-
 use super::session::Session;
 use crate::{api::v1, cli::output, gocompat::duration::GoDuration};
 
@@ -40,14 +38,7 @@ pub async fn run(master: &mut Session, options: Options) -> anyhow::Result<v1::S
         seconds: options.seconds.unwrap_or(0),
         allow_new_nodes: options.allow_new_nodes,
     };
-    let status = master
+    master
         .call(request, async |client, request| client.pause(request).await)
-        .await?;
-    let is_ignored = (options.seconds.is_some() && status.paused_until.is_empty())
-        || (options.allow_new_nodes && !status.pause_allows_new_nodes);
-    ensure!(
-        !(status.paused && is_ignored),
-        "the master is too old for --for and --allow-new-nodes, so all writes are paused until `nodemark admin resume`"
-    );
-    Ok(status)
+        .await
 }

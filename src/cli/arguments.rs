@@ -10,10 +10,7 @@ use clap::{
 use clap_complete::Shell;
 
 use super::{admin, gpu, logging, offline, prune};
-use crate::{
-    devices::nvidia::{mps, nvml},
-    master, text, worker,
-};
+use crate::{devices::ProviderCommand, master, text, worker};
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), env!("NODEMARK_VERSION_SUFFIX"));
 /// The file name under which kubectl finds a plugin.
@@ -59,11 +56,8 @@ pub enum Command {
     Labels(offline::LabelsOptions),
     /// Look at this machine's GPUs, and clear their faults; needs no cluster
     Gpu(gpu::Options),
-    /// Keep NVIDIA's MPS control daemons running; this is a pod of its own
-    Mps(mps::Options),
-    /// Make the worker's calls into NVML; the worker starts this itself, except under the GPU Operator
-    #[command(name = nvml::SUBCOMMAND)]
-    NvmlHelper(nvml::HelperFlags),
+    #[command(flatten)]
+    Provider(ProviderCommand),
     /// Remove all that nodemark owns from every Node; stop the master first
     Prune(prune::Options),
     /// Print a script that completes nodemark's commands and flags in a shell

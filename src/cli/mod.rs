@@ -3,7 +3,6 @@
 mod admin;
 mod arguments;
 mod gpu;
-
 mod logging;
 mod objects;
 mod offline;
@@ -14,7 +13,7 @@ mod reference;
 
 use std::{io::Write, process::ExitCode};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use tokio::{
     runtime,
     signal::unix::{SignalKind, signal},
@@ -22,10 +21,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::arguments::Command;
-use crate::{
-    devices::nvidia::{mps, nvml},
-    master, text, worker,
-};
+use crate::{master, text, worker};
 
 /// Runs the command that the process's arguments name. The exit code is 0 for success, 1 for
 /// failure and 2 for wrong usage.
@@ -64,8 +60,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Features(options) => offline::features(&options).await,
             Command::Labels(options) => offline::labels(options).await,
             Command::Gpu(options) => gpu::run(options).await,
-            Command::Mps(options) => Ok(mps::run(options, stop_signal()?).await?),
-            Command::NvmlHelper(location) => Ok(nvml::serve(location)?),
+            Command::Provider(command) => (command.run(stop_signal).await).map_err(|e| anyhow!(e)),
             Command::Prune(options) => prune::run(options).await,
             Command::Completions { shell } => output::print(&arguments::completions(shell)),
         }

@@ -36,3 +36,6 @@ const PROVIDERS: &[Registration] = &[
     Registration::plugin::<volumes::VolumeProvider>("volumes"),
     Registration::plugin::<fpga::FpgaProvider>("fpga"),
 ];
+
+/// The subcommands that providers add to `nodemark`, for processes that run beside the worker.
+pub type ProviderCommand = nvidia::NvidiaCommand;

@@ -1,20 +1,12 @@
 //! The worker's readiness and metrics.
 
-use std::sync::Arc;
-
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
-use tokio::sync::watch;
 
-use super::{config::WorkerConfig, reporter, topology};
+use super::{config::ConfigUpdates, discovery::ReportUpdates, reporter, topology};
 use crate::{
     devices::{self, WorkerProviders},
-    features::Report,
-    files::config::LiveConfig,
     ops::http::{self, Probe, register},
 };
-
-type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
-type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 
 pub struct Health {
     pub reporter: reporter::ReporterMetrics,

@@ -5,6 +5,7 @@
 
 mod cdi;
 mod choice;
+mod command;
 pub mod config;
 mod facts;
 mod flags;
@@ -14,8 +15,8 @@ mod host_scan;
 mod inventory;
 mod labels;
 mod monitor;
-pub mod mps;
-pub mod nvml;
+mod mps;
+mod nvml;
 mod observed;
 mod operator;
 mod plan;
@@ -33,6 +34,7 @@ use std::path::Path;
 use jiff::Timestamp;
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 
+pub use self::command::NvidiaCommand;
 use self::{
     facts::HostFacts, flags::NvidiaFlags, health::HealthPolicy, observed::GpuPresence,
     report::Reported,

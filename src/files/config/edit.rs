@@ -8,10 +8,46 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConfigFile, ConfigSource, Error, LiveConfig, Loaded,
+    ConfigFile, ConfigSource, Error, Loaded,
     parse::{Mistake, parse_with_mistakes},
 };
 use crate::text::escape;
+
+/// The config in force.
+#[derive(Debug, PartialEq, Eq)]
+pub struct LiveConfig<T> {
+    /// The last good value. It is the same `Arc` for as long as it is equal.
+    pub value: Arc<T>,
+    /// The warnings of the file that `value` came from.
+    pub warnings: Vec<String>,
+    /// Why the file as it is now is not in force.
+    pub error: Option<String>,
+    /// The text that `value` came from, to store for [`super::load_or_last_good`]. `None` if it came
+    /// from no regular file.
+    pub last_good: Option<LastGood>,
+}
+
+impl<T> Clone for LiveConfig<T> {
+    fn clone(&self) -> Self {
+        Self {
+            value: Arc::clone(&self.value),
+            warnings: self.warnings.clone(),
+            error: self.error.clone(),
+            last_good: self.last_good.clone(),
+        }
+    }
+}
+
+impl<T> From<Loaded<T>> for LiveConfig<T> {
+    fn from(loaded: Loaded<T>) -> Self {
+        Self {
+            value: Arc::new(loaded.value),
+            warnings: loaded.warnings,
+            error: None,
+            last_good: None,
+        }
+    }
+}
 
 /// The text of a config that was in force, for whoever stores it across restarts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

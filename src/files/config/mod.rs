@@ -21,8 +21,8 @@ use serde::{
 };
 
 pub use self::{
-    edit::{LastGood, TRUNCATED, is_truncated},
-    follow::{LiveConfig, follow},
+    edit::{LastGood, LiveConfig, TRUNCATED, is_truncated},
+    follow::follow,
     parse::{Mistake, parse},
 };
 pub use super::yaml::Error;

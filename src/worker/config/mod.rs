@@ -10,6 +10,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::sync::watch;
 
 use self::{bus::BusConfig, fake::FakeConfig, kernel::KernelConfig};
 pub use self::{
@@ -18,13 +19,16 @@ pub use self::{
     mistakes::check_label,
 };
 use crate::{
-    files::config::{ConfigFile, Ignored},
+    files::config::{ConfigFile, Ignored, LiveConfig},
     gocompat::{duration::GoDuration, pattern::Pattern},
     rules::custom::CustomRules,
 };
 
 /// The shortest time between two scans by the clock.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The config in force, which changes as its file is edited.
+pub type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]

@@ -24,14 +24,15 @@ use super::{
 use crate::{
     devices::DeviceFindings,
     features::Report,
-    files::{blocking, config::LiveConfig},
-    worker::config::WorkerConfig,
+    files::blocking,
+    worker::config::{ConfigUpdates, WorkerConfig},
 };
 
 /// Sources that are woken together get this long to land in one report.
 const GATHER: Duration = Duration::from_millis(15);
 
-type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
+/// The newest report. It is `None` until the first scan is over.
+pub type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
 /// `None` until every provider has a first result, which the first report waits for.
 type DeviceUpdates = watch::Receiver<Option<Vec<DeviceFindings>>>;
 type ReportSender = watch::Sender<Option<Arc<Report>>>;
@@ -43,7 +44,7 @@ pub fn follow(
     state_dir: PathBuf,
     config: ConfigUpdates,
     devices: DeviceUpdates,
-) -> watch::Receiver<Option<Arc<Report>>> {
+) -> ReportUpdates {
     follow_with(
         SOURCES,
         Uevents::kernel_socket(),
@@ -61,7 +62,7 @@ pub(super) fn follow_with(
     state_dir: PathBuf,
     config: ConfigUpdates,
     devices: DeviceUpdates,
-) -> watch::Receiver<Option<Arc<Report>>> {
+) -> ReportUpdates {
     let (reports, receiver) = watch::channel(None);
     tokio::spawn(async move {
         let host = Arc::new(host);

@@ -49,7 +49,7 @@ use crate::{
     features::{Features, Report},
 };
 
-pub use self::follow::follow;
+pub use self::follow::{ReportUpdates, follow};
 
 /// The sources that are built in, unlike `local` and `custom`, which read users' files.
 const SOURCES: &[FeatureSource] = &[

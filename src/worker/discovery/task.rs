@@ -11,7 +11,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{Notify, mpsc, watch},
+    sync::{Notify, mpsc},
     time::{Instant, sleep},
 };
 
@@ -28,11 +28,10 @@ use super::{
 use crate::{
     files::{
         blocking::{self, BlockingTask},
-        config::LiveConfig,
         state::StateFile,
         watch::Writer,
     },
-    worker::config::WorkerConfig,
+    worker::config::{ConfigUpdates, WorkerConfig},
 };
 
 /// What a source found, and the config under which it did.
@@ -46,7 +45,7 @@ pub struct SourceUpdate {
 pub struct SourceTask {
     pub host: Arc<Host>,
     pub state_dir: PathBuf,
-    pub config: watch::Receiver<LiveConfig<WorkerConfig>>,
+    pub config: ConfigUpdates,
     /// Notified when the source should be read again.
     pub wake: Arc<Notify>,
     pub updates: mpsc::Sender<SourceUpdate>,

@@ -20,14 +20,13 @@ use tracing::{debug, info, warn};
 
 pub use self::metrics::ReporterMetrics;
 use self::stream::{Delivery, ReportStream};
-use super::config::WorkerConfig;
+use super::{config::ConfigUpdates, discovery::ReportUpdates};
 use crate::{
     api::{
         dial::{self, Address, DialError},
         v1::{self, worker_message},
     },
     features::Report,
-    files::config::LiveConfig,
     queue::{Backoff, Retries},
 };
 
@@ -37,10 +36,6 @@ const STEADY: Duration = Duration::from_secs(5);
 const SPREAD: Duration = Duration::from_secs(4);
 /// How long new settings may take to show in a report.
 const SETTINGS_EFFECT: Duration = Duration::from_secs(5);
-
-/// `None` until the first scan is over.
-type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
-type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 
 /// A message beside the reports. Its newest value, if any, is sent on each new stream and on change.
 pub type SideChannel = watch::Receiver<Option<worker_message::Kind>>;

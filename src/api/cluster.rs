@@ -14,9 +14,10 @@ use serde::de::DeserializeOwned;
 
 use crate::text;
 
-/// When the API server is told to give up on a write.
+/// The timeout that the API server is given for each write.
 const SERVER_DEADLINE: Duration = Duration::from_secs(15);
-/// When we give up on a call: later than the server, so that a write we gave up on is over.
+/// Our own timeout for each call. It is longer than the server's, so a write that has timed out
+/// here can no longer take effect.
 const DEADLINE: Duration = Duration::from_secs(17);
 
 /// The name under which our changes show in `managedFields`.
@@ -42,16 +43,18 @@ pub struct OwnNamespace {
 }
 
 impl OwnNamespace {
+    /// Returns the namespace from the flag, else the pod's own, else `nodemark`.
     pub fn resolve(self) -> String {
-        let own = || {
+        let from_pod = || {
             std::fs::read_to_string("/var/run/secrets/kubernetes.io/serviceaccount/namespace").ok()
         };
         self.namespace
-            .or_else(own)
+            .or_else(from_pod)
             .map_or_else(|| "nodemark".into(), |name| name.trim().into())
     }
 }
 
+/// Why there is no client for the cluster. Each message says what to check.
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
     #[error("no usable kubeconfig ({0}); set --kubeconfig or KUBECONFIG to a valid one")]
@@ -66,15 +69,15 @@ pub enum ConnectError {
     Rejected { url: String, cause: CallError },
 }
 
-/// A client for a cluster that has just answered.
+/// Builds a client, and checks that the API server answers and accepts the credential.
 pub async fn connect(location: &Location) -> Result<Client, ConnectError> {
     Ok(connect_and_locate(location).await?.0)
 }
 
-/// As [`connect`], with what the client was made from.
+/// As [`connect`], but also returns the config that the client was built from.
 pub async fn connect_and_locate(location: &Location) -> Result<(Client, Config), ConnectError> {
     let mut config = configure(location).await?;
-    // Retries are the queue's business.
+    // The work queue does the retrying, so the client must not.
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(10));
     let url = config.cluster_url.to_string();
@@ -94,7 +97,7 @@ async fn configure(location: &Location) -> Result<Config, ConnectError> {
         context: location.context.clone(),
         ..Default::default()
     };
-    let named = location.kubeconfig.is_some()
+    let is_explicit = location.kubeconfig.is_some()
         || location.context.is_some()
         || env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
     let from_file = async {
@@ -105,15 +108,16 @@ async fn configure(location: &Location) -> Result<Config, ConnectError> {
         Config::from_custom_kubeconfig(file, &options).await
     };
     from_file.await.or_else(|error| {
-        // A kubeconfig that was asked for never gives way to another cluster.
-        let own = if named {
+        // If the user named a kubeconfig, its failure must not fall back to the pod's own cluster.
+        let from_pod = if is_explicit {
             None
         } else {
             Config::incluster().ok()
         };
-        // The parser's message goes on to quote the file, which holds credentials.
+        // Only the first line of the parser's message is shown. The rest quotes the file, which
+        // holds credentials.
         let cause = error.to_string();
-        own.ok_or_else(|| {
+        from_pod.ok_or_else(|| {
             ConnectError::Config(text::escape(cause.lines().next().unwrap_or_default()))
         })
     })
@@ -125,8 +129,10 @@ async fn configure(location: &Location) -> Result<Config, ConnectError> {
 pub struct CallError {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
+    /// The delay that the server asked for in its `Retry-After` header.
     pub retry_after: Option<Duration>,
-    /// The answer tells of the object in storage. A webhook or a proxy may give any status too.
+    /// Whether the status is about the stored object. A webhook or a proxy can answer 404 or 409
+    /// too, and that says nothing about the object.
     is_from_storage: bool,
     message: String,
 }
@@ -157,16 +163,17 @@ impl CallError {
         Self::new(None, message)
     }
 
+    /// Whether the answer was 404, for any reason. A missing CRD gives that too.
     pub fn is_not_found(&self) -> bool {
         self.code == Some(404)
     }
 
-    /// The object has been deleted.
+    /// Whether the object itself has been deleted.
     pub fn is_gone(&self) -> bool {
         self.is_not_found() && self.is_from_storage
     }
 
-    /// The object has changed, or is there already.
+    /// Whether the object has changed since it was read, or exists already.
     pub fn is_conflict(&self) -> bool {
         self.code == Some(409) && self.is_from_storage
     }
@@ -181,7 +188,7 @@ impl From<kube::Error> for CallError {
     }
 }
 
-/// Runs a call of `kube`'s, which has no deadline of its own.
+/// Runs a `kube` call with our deadline, since `kube` has none of its own.
 pub async fn call<T, E: Into<CallError>>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, CallError> {
@@ -214,7 +221,7 @@ pub async fn list_all<K: Clone, T>(
     }
 }
 
-/// As `kube::core::Request` builds it.
+/// A write request, as `kube::core::Request` builds it.
 pub type WriteRequest = Result<Request<Vec<u8>>, kube::core::request::Error>;
 
 /// Sends a write from `kube::core::Request`. Unlike `kube::Api`, this passes our deadline on to the
@@ -223,25 +230,25 @@ pub async fn write<T: DeserializeOwned>(
     client: &Client,
     request: WriteRequest,
 ) -> Result<T, CallError> {
-    let local = |error: &dyn std::error::Error| CallError::other(&error.to_string());
-    let mut request = request.map_err(|error| local(&error))?;
-    let joint = if request.uri().query().is_some() {
+    let local_error = |error: &dyn std::error::Error| CallError::other(&error.to_string());
+    let mut request = request.map_err(|error| local_error(&error))?;
+    let separator = if request.uri().query().is_some() {
         '&'
     } else {
         '?'
     };
     let uri = format!(
-        "{}{joint}timeout={}s",
+        "{}{separator}timeout={}s",
         request.uri(),
         SERVER_DEADLINE.as_secs()
     );
-    *request.uri_mut() = uri.parse().map_err(|error| local(&error))?;
+    *request.uri_mut() = uri.parse().map_err(|error| local_error(&error))?;
 
     call(async {
         let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
         let body = body.collect().await?.to_bytes();
         if head.status.is_success() {
-            return serde_json::from_slice(&body).map_err(|error| local(&error));
+            return serde_json::from_slice(&body).map_err(|error| local_error(&error));
         }
         let code = head.status.as_u16();
         let error = match serde_json::from_slice::<Status>(&body) {

@@ -1,4 +1,4 @@
-//! The command line, and the variable behind each flag.
+//! Parses the command line, and gives each flag an environment variable.
 
 use std::{env, io::Write, path::Path, process::ExitCode};
 
@@ -20,14 +20,14 @@ const PLUGIN_COMMAND: &str = "kubectl nodemark";
 /// Keeps every Kubernetes Node's labels true to its hardware
 #[derive(Debug, Parser)]
 #[command(name = "nodemark", version = VERSION, max_term_width = 110)]
-pub struct Arguments {
+pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,
     #[command(flatten)]
     pub logging: logging::Options,
 }
 
-/// Look at nodemark's master, and steer it
+/// Inspect and control nodemark's master
 #[derive(Debug, Parser)]
 #[command(
     name = "nodemark",
@@ -35,7 +35,7 @@ pub struct Arguments {
     max_term_width = 110,
     after_help = "nodemark's other commands work too, such as `kubectl nodemark labels`."
 )]
-struct PluginArguments {
+struct KubectlCommandLine {
     #[command(flatten)]
     admin: admin::Options,
     #[command(flatten)]
@@ -44,17 +44,17 @@ struct PluginArguments {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Take workers' reports, and label the Nodes
+    /// Receive workers' reports, and label the Nodes
     Master(Box<master::Options>),
-    /// Find out what this machine has, and tell the master
+    /// Discover this machine's features, and report them to the master
     Worker(Box<worker::Options>),
-    /// Look at a running master, and steer it
+    /// Inspect and control a running master
     Admin(admin::Options),
     /// Print this machine's features; needs no cluster
     Features(offline::FeaturesOptions),
     /// Print the labels that this machine would get; needs no cluster
     Labels(offline::LabelsOptions),
-    /// Look at this machine's GPUs, and clear their faults; needs no cluster
+    /// Inspect this machine's GPUs, and clear their faults; needs no cluster
     Gpu(gpu::Options),
     #[command(flatten)]
     Provider(ProviderCommand),
@@ -67,8 +67,8 @@ pub enum Command {
     },
 }
 
-/// On `Err` the help or the mistake has been printed.
-pub fn parse() -> Result<Arguments, ExitCode> {
+/// Parses the process's arguments. On `Err`, the help or the usage error has been printed already.
+pub fn parse() -> Result<CommandLine, ExitCode> {
     let program = env::args_os().next().unwrap_or_default();
     let parsed = if Path::new(&program).ends_with(PLUGIN_FILE) {
         parse_as_plugin()
@@ -82,10 +82,10 @@ pub fn parse() -> Result<Arguments, ExitCode> {
         ) {
             // The first paragraph names the flag and what it takes. The usage would only bury that.
             let rendered = error.render().to_string();
-            let mistake = rendered
+            let message = rendered
                 .rsplit_once("\n\n")
-                .map_or(rendered.as_str(), |(mistake, _)| mistake);
-            let words: Vec<_> = mistake.split_whitespace().collect();
+                .map_or(rendered.as_str(), |(message, _)| message);
+            let words: Vec<_> = message.split_whitespace().collect();
             let _ = writeln!(std::io::stderr(), "{}", text::escape(&words.join(" ")));
         } else {
             let _ = error.print();
@@ -98,9 +98,9 @@ pub fn parse() -> Result<Arguments, ExitCode> {
     })
 }
 
-/// Every command and flag.
+/// The clap definition of every command and flag.
 pub fn command() -> clap::Command {
-    with_variables(Arguments::command())
+    with_env_vars(CommandLine::command())
 }
 
 pub fn completions(shell: Shell) -> String {
@@ -109,17 +109,18 @@ pub fn completions(shell: Shell) -> String {
     String::from_utf8_lossy(&script).into_owned()
 }
 
-/// Under kubectl the admin's commands come first, and the word `admin` may be left out.
-fn parse_as_plugin() -> Result<Arguments, clap::Error> {
-    match parse_with(with_variables(PluginArguments::command()).bin_name(PLUGIN_COMMAND)) {
-        Ok(PluginArguments { admin, logging }) => Ok(Arguments {
+/// Parses the arguments of `kubectl nodemark`. They are tried as an admin command first, so the
+/// word `admin` may be left out.
+fn parse_as_plugin() -> Result<CommandLine, clap::Error> {
+    match parse_with(with_env_vars(KubectlCommandLine::command()).bin_name(PLUGIN_COMMAND)) {
+        Ok(KubectlCommandLine { admin, logging }) => Ok(CommandLine {
             command: Command::Admin(admin),
             logging,
         }),
         Err(error) => match error.get(ContextKind::InvalidSubcommand) {
-            Some(word)
+            Some(name)
                 if error.kind() == ErrorKind::InvalidSubcommand
-                    && Command::has_subcommand(&word.to_string()) =>
+                    && Command::has_subcommand(&name.to_string()) =>
             {
                 parse_with(command().bin_name(PLUGIN_COMMAND))
             }
@@ -133,18 +134,18 @@ fn parse_with<T: FromArgMatches>(command: clap::Command) -> Result<T, clap::Erro
 }
 
 /// Gives `--some-flag` the variable `NODEMARK_SOME_FLAG`, in every command.
-fn with_variables(command: clap::Command) -> clap::Command {
+fn with_env_vars(command: clap::Command) -> clap::Command {
     command
-        .mut_args(with_variable)
-        .mut_subcommands(with_variables)
+        .mut_args(with_env_var)
+        .mut_subcommands(with_env_vars)
 }
 
-fn with_variable(flag: Arg) -> Arg {
+fn with_env_var(flag: Arg) -> Arg {
     let Some(long) = flag.get_long() else {
         return flag;
     };
     let mut variable = format!("NODEMARK_{}", long.to_uppercase().replace('-', "_"));
-    // NFD's manifests set this one.
+    // NFD's manifests set `NODE_NAME`, so that is accepted too.
     if long == "node-name" && env::var_os(&variable).is_none() && env::var_os("NODE_NAME").is_some()
     {
         variable = "NODE_NAME".into();

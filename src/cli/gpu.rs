@@ -17,11 +17,11 @@ use crate::{
 #[derive(Debug, clap::Args)]
 pub struct Options {
     #[command(subcommand)]
-    command: Command,
+    command: GpuCommand,
     /// Folder that stands for the machine's /, in front of every default host path
     #[arg(long, value_name = "DIR", default_value = "/", global = true)]
     host_root: PathBuf,
-    /// As for the worker [default: /var/lib/nodemark, under --host-root]
+    /// The worker's --state-dir [default: /var/lib/nodemark, under --host-root]
     #[arg(long, value_name = "DIR", global = true)]
     state_dir: Option<PathBuf>,
     /// The node whose state to use [default: the only one in --state-dir]
@@ -39,12 +39,12 @@ pub struct Options {
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum GpuCommand {
     /// Probe the GPUs, and show their health and their faults
     Status(GpuProviders),
     /// Clear recorded faults, and forget GPUs that were taken out
     Clear {
-        /// Of a GPU or a MIG device [default: all]
+        /// The UUID of a GPU or a MIG device [default: all]
         uuid: Option<String>,
     },
 }
@@ -53,7 +53,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let host_root = &options.host_root;
     check_host_root(host_root)?;
     match &options.command {
-        Command::Status(providers) => {
+        GpuCommand::Status(providers) => {
             let state_dir = options.state_dir(providers)?;
             let status = providers.status(host_root, &state_dir).await;
             let status = status.map_err(|error| anyhow!(error))?;
@@ -65,7 +65,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             }
             print_status(status, options.output)
         }
-        Command::Clear { uuid } => {
+        GpuCommand::Clear { uuid } => {
             let providers = GpuProviders::with_default_flags()?;
             let state_dir = options.state_dir(&providers)?;
             ensure!(
@@ -82,7 +82,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 impl Options {
-    /// The node's own folder.
+    /// Finds this node's folder in the state folder, which has one for each node.
     fn state_dir(&self, providers: &GpuProviders) -> anyhow::Result<PathBuf> {
         let all = self
             .state_dir

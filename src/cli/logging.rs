@@ -6,7 +6,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Format {
+enum LogFormat {
     Text,
     Json,
 }
@@ -17,14 +17,16 @@ enum Format {
 pub struct Options {
     /// How log lines look
     #[arg(long, value_name = "FORMAT", default_value = "text", global = true)]
-    log_format: Format,
+    log_format: LogFormat,
     /// error, warn, info, debug, or trace, which adds the libraries' lines
     #[arg(long, value_name = "LEVEL", default_value = "info", global = true)]
     log_level: LevelFilter,
 }
 
+/// Installs the process's logger.
 pub fn start(options: &Options) {
-    // What goes wrong in a library comes back to us as an error, and is logged once, with context.
+    // Libraries log only at `trace`. Their failures come back to us as errors, which we log once,
+    // with context.
     let libraries = if options.log_level == LevelFilter::TRACE {
         LevelFilter::DEBUG
     } else {
@@ -39,7 +41,7 @@ pub fn start(options: &Options) {
         .log_internal_errors(false);
     let log = tracing_subscriber::registry().with(filter);
     match options.log_format {
-        Format::Text => log.with(lines.with_ansi(io::stderr().is_terminal())).init(),
-        Format::Json => log.with(lines.json().flatten_event(true)).init(),
+        LogFormat::Text => log.with(lines.with_ansi(io::stderr().is_terminal())).init(),
+        LogFormat::Json => log.with(lines.json().flatten_event(true)).init(),
     }
 }

@@ -65,12 +65,13 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Completions { shell } => output::print(&arguments::completions(shell)),
         }
     });
-    // A read of sysfs can hang for good, and must not keep the process from ending.
+    // A read of sysfs can hang forever, and must not keep the process from ending.
     runtime.shutdown_background();
     result
 }
 
-/// The first SIGTERM or SIGINT asks for an orderly end. The second ends the process.
+/// Returns a token that the first SIGTERM or SIGINT cancels, for a graceful shutdown. The second
+/// signal exits the process.
 fn stop_signal() -> anyhow::Result<CancellationToken> {
     let listen = |kind| signal(kind).context("cannot listen for signals");
     let (mut terminate, mut interrupt) = (
@@ -78,17 +79,17 @@ fn stop_signal() -> anyhow::Result<CancellationToken> {
         listen(SignalKind::interrupt())?,
     );
     let stop = CancellationToken::new();
-    let asked = stop.clone();
+    let requested = stop.clone();
     tokio::spawn(async move {
         loop {
             tokio::select! {
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}
             }
-            if asked.is_cancelled() {
+            if requested.is_cancelled() {
                 std::process::exit(1);
             }
-            asked.cancel();
+            requested.cancel();
         }
     });
     Ok(stop)

@@ -13,19 +13,20 @@ use crate::{
     features::{Attributes, FeaturesSpec, Report},
     files::{
         config::Ignored,
-        yaml::{self, Decoded, Document, Place, UnknownKey},
+        yaml::{self, Decoded, Document, FilePosition, UnknownKey},
     },
     rules::RuleSet,
 };
 
-/// Only unknown keys under `spec` are worth a warning: exported objects have much else.
+/// A Kubernetes object of which only `spec` is read. The rest is accepted as it is, since exported
+/// objects have many keys there that deserve no warning.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[expect(
     dead_code,
     reason = "the ignored keys are listed so that they are not called unknown"
 )]
-struct Object<Spec> {
+struct WithSpec<Spec> {
     #[serde(default)]
     api_version: Ignored,
     #[serde(default)]
@@ -37,15 +38,16 @@ struct Object<Spec> {
     status: Ignored,
 }
 
+/// A Kubernetes object of which only `metadata` is read.
 #[derive(Deserialize)]
-struct Head {
+struct WithMetadata {
     #[serde(default)]
-    metadata: Metadata,
+    metadata: FileMetadata,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Metadata {
+struct FileMetadata {
     name: String,
     namespace: String,
     labels: Attributes,
@@ -53,56 +55,57 @@ struct Metadata {
 }
 
 /// A NodeFeatureRule in a file.
-pub struct WrittenRules {
+pub struct RuleManifest {
     pub name: String,
-    pub place: Place,
+    pub position: FilePosition,
     pub spec: NodeFeatureRuleSpec,
-    /// They are among the warnings too.
+    /// Keys that the spec's type does not have. Each is among the warnings too.
     pub unknown_keys: Vec<UnknownKey>,
 }
 
-/// What one party says of a node.
+/// The features and labels that one NodeFeature, or one scan of this machine, gives a node.
 pub struct Said {
     pub name: String,
-    /// It is not the node's worker, ours or NFD's.
+    /// Whether it comes from another program than the node's worker, be that ours or NFD's.
     pub is_third_party: bool,
     pub report: Report,
 }
 
+/// Reads and compiles the NodeFeatureRules in `paths`, in the order in which they run.
 pub fn rules(paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Vec<RuleSet>> {
-    let compile = |object: &WrittenRules| RuleSet::compile(&object.name, &object.spec.rules);
-    Ok(written_rules(paths, warnings)?
+    let compile = |object: &RuleManifest| RuleSet::compile(&object.name, &object.spec.rules);
+    Ok(rule_manifests(paths, warnings)?
         .iter()
         .map(compile)
         .collect())
 }
 
-/// In the order in which the master runs them. Of two with one name the later counts, as it would
-/// after `kubectl apply`.
-pub fn written_rules(
+/// Reads the NodeFeatureRules in `paths`, in the order in which the master runs them. Of two with
+/// the same name the later wins, as it would after `kubectl apply`.
+pub fn rule_manifests(
     paths: &[PathBuf],
     warnings: &mut Vec<String>,
-) -> anyhow::Result<Vec<WrittenRules>> {
+) -> anyhow::Result<Vec<RuleManifest>> {
     let mut by_name = BTreeMap::new();
     for document in documents(paths, warnings)? {
-        let Some((Metadata { name, .. }, decoded)) =
+        let Some((FileMetadata { name, .. }, decoded)) =
             object::<NodeFeatureRuleSpec>(&document, "NodeFeatureRule", warnings)?
         else {
             continue;
         };
-        let place = document.place();
+        let position = document.position();
         ensure!(
             !name.is_empty(),
-            "{place}: the object has no metadata.name, which decides the order of rules"
+            "{position}: the object has no metadata.name, which decides the order of rules"
         );
         if by_name.contains_key(&name) {
             warnings.push(format!(
-                "{place}: this replaces an earlier object named {name}"
+                "{position}: this replaces an earlier object named {name}"
             ));
         }
-        let object = WrittenRules {
+        let object = RuleManifest {
             name: name.clone(),
-            place,
+            position,
             spec: decoded.value.spec,
             unknown_keys: decoded.unknown_keys,
         };
@@ -111,20 +114,20 @@ pub fn written_rules(
     Ok(by_name.into_values().collect())
 }
 
-/// What the files say of one node, in the order in which it applies: an NFD worker's object first,
-/// then by name and namespace.
+/// Reads the NodeFeatures of one node from `paths`, in the order in which they apply: the object of
+/// NFD's worker first, then by name and namespace.
 pub fn reports(
     paths: &[PathBuf],
     node: Option<&str>,
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<Vec<Said>> {
     let mut objects = Vec::new();
-    let earlier = warnings.len();
+    let earlier_warnings = warnings.len();
     for document in documents(paths, warnings)? {
         if document.kind().is_none() && is_bare_features(&document) {
             let features = decode::<FeaturesSpec>(&document, warnings)?.value;
             objects.push((
-                Metadata::default(),
+                FileMetadata::default(),
                 NodeFeatureSpec {
                     features,
                     ..NodeFeatureSpec::default()
@@ -136,8 +139,9 @@ pub fn reports(
         }
     }
     if objects.is_empty() {
-        // An error is shown without the warnings, and here they are its cause.
-        let why = warnings.get(earlier).map_or("", String::as_str);
+        // Warnings are not printed after an error, so this one includes the warning that explains
+        // it.
+        let why = warnings.get(earlier_warnings).map_or("", String::as_str);
         bail!("--from names no NodeFeature: {why}");
     }
 
@@ -147,11 +151,11 @@ pub fn reports(
         .collect();
     if nodes.len() > 1 {
         let Some(node) = node.filter(|&node| nodes.contains(node)) else {
-            let some: Vec<_> = nodes.iter().take(3).map(String::as_str).collect();
+            let examples: Vec<_> = nodes.iter().take(3).map(String::as_str).collect();
             bail!(
                 "the NodeFeatures are about {} nodes, such as {}; pick one of them with --node-name",
                 nodes.len(),
-                some.join(", ")
+                examples.join(", ")
             );
         };
         objects.retain(|(metadata, _)| {
@@ -168,11 +172,11 @@ pub fn reports(
             metadata.namespace.clone(),
         )
     });
-    Ok(objects.into_iter().map(said).collect())
+    Ok(objects.into_iter().map(to_report).collect())
 }
 
-fn said((metadata, spec): (Metadata, NodeFeatureSpec)) -> Said {
-    let Metadata {
+fn to_report((metadata, spec): (FileMetadata, NodeFeatureSpec)) -> Said {
+    let FileMetadata {
         name,
         namespace,
         labels,
@@ -203,6 +207,7 @@ fn documents(paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Ve
     Ok(documents)
 }
 
+/// Whether `document` has features at its top level, as `nodemark features` prints them.
 fn is_bare_features(document: &Document) -> bool {
     let keys = document.decode::<BTreeMap<String, Option<Ignored>>>();
     keys.is_ok_and(|keys| {
@@ -212,27 +217,28 @@ fn is_bare_features(document: &Document) -> bool {
     })
 }
 
-/// `None` for an object of another kind: manifests often hold several.
+/// Decodes an object of this `kind`. Another kind gives a warning and `None`, since manifests often
+/// hold several.
 fn object<Spec: DeserializeOwned>(
     document: &Document,
     kind: &str,
     warnings: &mut Vec<String>,
-) -> anyhow::Result<Option<(Metadata, Decoded<Object<Spec>>)>> {
+) -> anyhow::Result<Option<(FileMetadata, Decoded<WithSpec<Spec>>)>> {
     match document.kind() {
         None => bail!(
             "{}: this is not a Kubernetes object; it should have `kind: {kind}`",
-            document.place()
+            document.position()
         ),
         Some(other) if other != kind => {
             warnings.push(format!(
                 "{}: skipped an object whose kind is \"{other}\", not {kind}",
-                document.place()
+                document.position()
             ));
             Ok(None)
         }
         Some(_) => Ok(Some((
-            document.decode::<Head>()?.value.metadata,
-            decode::<Object<Spec>>(document, warnings)?,
+            document.decode::<WithMetadata>()?.value.metadata,
+            decode::<WithSpec<Spec>>(document, warnings)?,
         ))),
     }
 }

@@ -11,14 +11,15 @@ use serde::Serialize;
 
 use crate::text;
 
-/// For commands that people read and scripts parse.
+/// The value of `--output`: text for people, or JSON for scripts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
 }
 
-/// A reader that has had enough, as `head` does, is no error.
+/// Prints `text` and a line break. It is no error if the reader has closed the pipe, as `head`
+/// does.
 pub fn print(text: &str) -> anyhow::Result<()> {
     match writeln!(io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -32,6 +33,7 @@ pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
     print(&serde_json::to_string_pretty(value)?)
 }
 
+/// Prints a warning to standard error, with control characters escaped.
 pub fn warn(warning: impl Display) {
     let _ = writeln!(
         io::stderr(),

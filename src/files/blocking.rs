@@ -1,6 +1,7 @@
 //! Runs blocking calls that may hang forever or panic, off the runtime and with a deadline.
 //!
-//! Each job has a plain thread. One from tokio's pool would, if it hung, stop the process exiting.
+//! Each job has a thread of its own. If a thread from tokio's pool hung, it would keep the process
+//! from exiting.
 
 use std::{future, io, thread, time::Duration};
 
@@ -9,6 +10,7 @@ use tokio::{sync::oneshot, time::timeout};
 /// How long the caller waits for a job. The job itself cannot be stopped.
 pub const DEADLINE: Duration = Duration::from_secs(5);
 
+/// Why a blocking job has no result.
 #[derive(Debug, thiserror::Error)]
 pub enum BlockingError {
     #[error("no answer within {DEADLINE:?}")]
@@ -25,7 +27,9 @@ pub enum BlockingError {
 pub enum BlockingTask<T> {
     #[default]
     Idle,
+    /// A job has missed its deadline, and is still running.
     Overdue(oneshot::Receiver<T>),
+    /// An overdue job has ended, and its result has not been taken yet.
     Late(Result<T, BlockingError>),
 }
 
@@ -51,7 +55,8 @@ impl<T: Send + 'static> BlockingTask<T> {
         matches!(self, Self::Overdue(_))
     }
 
-    /// Drops a result that nobody wants any more.
+    /// Drops the result of an overdue job that has ended, so that the next [`Self::run`] starts a
+    /// new job.
     pub fn discard_late(&mut self) {
         if matches!(self, Self::Late(_)) {
             *self = Self::Idle;

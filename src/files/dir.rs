@@ -32,14 +32,15 @@ impl ReadError {
         }
     }
 
-    /// Whether the file is not there. sysfs says `ENODEV` of one that goes while it is open.
+    /// Whether the file is not there. sysfs returns `ENODEV` for a file that is removed while it is
+    /// open.
     pub fn is_not_found(&self) -> bool {
         self.cause.kind() == io::ErrorKind::NotFound
             || Errno::from_io_error(&self.cause) == Some(Errno::NODEV)
     }
 }
 
-/// `None` for what is not there; every other error stays one.
+/// Turns "not found" into `None`, and keeps every other error.
 pub fn optional<T>(result: Result<T, ReadError>) -> Result<Option<T>, ReadError> {
     match result {
         Err(error) if error.is_not_found() => Ok(None),
@@ -51,9 +52,10 @@ pub fn optional<T>(result: Result<T, ReadError>) -> Result<Option<T>, ReadError>
 #[derive(Clone, Debug)]
 pub struct Dir<'a> {
     root: &'a Path,
-    /// Relative to `root`, and free of links unless the kernel resolves them for us.
+    /// The path relative to `root`, with links resolved. If `root` is `/`, the kernel resolves them
+    /// instead.
     real: PathBuf,
-    /// As it was asked for, which is how messages name it.
+    /// The path as the caller gave it, for messages.
     shown: PathBuf,
 }
 
@@ -66,17 +68,19 @@ impl<'a> Dir<'a> {
         }
     }
 
+    /// The path at which this process finds the folder.
     pub fn path(&self) -> PathBuf {
         self.root.join(&self.real)
     }
 
-    /// `name`, as messages show it.
+    /// The path of `name` in this folder, for messages.
     pub fn show(&self, name: &str) -> PathBuf {
         self.shown.join(name)
     }
 
+    /// Descends to `name`, which must exist. It may have several components, and may be a file.
     pub fn enter(&self, name: &str) -> Result<Self, ReadError> {
-        let real = self.with(name, |real| {
+        let real = self.with_resolved(name, |real| {
             fs::metadata(self.root.join(&real)).map(|_| real)
         })?;
         Ok(Self {
@@ -119,18 +123,19 @@ impl<'a> Dir<'a> {
     }
 
     pub fn open(&self, name: &str) -> Result<File, ReadError> {
-        self.with(name, |real| open_file(&self.root.join(real)))
+        self.with_resolved(name, |real| open_file(&self.root.join(real)))
     }
 
-    /// The file's text, trimmed.
+    /// Reads the text of the file `name`, and trims it.
     pub fn text(&self, name: &str) -> Result<String, ReadError> {
-        let bytes = self.with(name, |real| {
+        let bytes = self.with_resolved(name, |real| {
             read_file(&self.root.join(real), MAX_FILE_BYTES)
         })?;
         Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
     }
 
-    fn with<T>(
+    /// Runs `action` on the resolved path of `name`, and adds the path to its error.
+    fn with_resolved<T>(
         &self,
         name: &str,
         action: impl FnOnce(PathBuf) -> io::Result<T>,
@@ -140,20 +145,21 @@ impl<'a> Dir<'a> {
             .map_err(|cause| ReadError::new(self.show(name), cause))
     }
 
-    /// `openat2` would do this, but kernels before 5.6 and older seccomp profiles lack it.
+    /// Resolves the links in `name` without leaving the root. `openat2` would do this, but kernels
+    /// before 5.6 and older seccomp profiles lack it.
     fn resolve(&self, name: &Path) -> io::Result<PathBuf> {
         if self.root == Path::new("/") {
             return Ok(self.real.join(name));
         }
         let mut real = self.real.clone();
-        let mut ahead: Vec<OsString> = steps_backwards(name).collect();
+        let mut remaining: Vec<OsString> = components_reversed(name).collect();
         let mut links = 0;
-        while let Some(step) = ahead.pop() {
-            if step == ".." {
+        while let Some(component) = remaining.pop() {
+            if component == ".." {
                 real.pop();
                 continue;
             }
-            real.push(step);
+            real.push(component);
             let target = match fs::read_link(self.root.join(&real)) {
                 Ok(target) => target,
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => continue,
@@ -167,15 +173,15 @@ impl<'a> Dir<'a> {
             if target.is_absolute() {
                 real.clear();
             }
-            ahead.extend(steps_backwards(&target));
+            remaining.extend(components_reversed(&target));
         }
         Ok(real)
     }
 }
 
-fn steps_backwards(path: &Path) -> impl Iterator<Item = OsString> {
+fn components_reversed(path: &Path) -> impl Iterator<Item = OsString> {
     path.components()
         .rev()
-        .filter(|step| matches!(step, Component::Normal(_) | Component::ParentDir))
-        .map(|step| step.as_os_str().to_owned())
+        .filter(|component| matches!(component, Component::Normal(_) | Component::ParentDir))
+        .map(|component| component.as_os_str().to_owned())
 }

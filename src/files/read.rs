@@ -8,7 +8,7 @@ use std::{
 
 use rustix::fs::{Mode, OFlags};
 
-/// Opens a regular file. A pipe is refused, not waited for.
+/// Opens a regular file. A pipe is refused at once, where a plain `open` would wait for its writer.
 pub fn open_file(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
@@ -30,6 +30,7 @@ pub fn read_file(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The error for a file of more than `limit` bytes.
 pub fn too_large(limit: usize) -> io::Error {
     let message = format!("larger than {limit} bytes");
     io::Error::new(io::ErrorKind::FileTooLarge, message)

@@ -1,11 +1,12 @@
-//! A folder that is `/` to someone else: the host, or a driver's container.
+//! Looks up paths below the root folder of the host, or of a driver's container.
 
 use std::path::{Path, PathBuf};
 
 use super::dir::Dir;
 
-/// It takes absolute paths, as its owner writes them, and follows links within itself. The kernel
-/// would take `/host/var/run`, a link to `/run`, to this container's own `/run`.
+/// A folder that stands for `/`. Its methods take absolute paths as the host or the container would
+/// write them, and resolve links inside the folder. The kernel would instead resolve
+/// `/host/var/run`, a link to `/run`, to this container's own `/run`.
 ///
 /// What cannot be read counts as not there.
 #[derive(Clone, Debug)]
@@ -15,7 +16,7 @@ pub struct Root(pub PathBuf);
 #[error("{} is not a folder; set --host-root to where the machine's / is mounted", .0.display())]
 pub struct HostRootError(PathBuf);
 
-/// A root that is missing would read as a machine that has nothing, so it is an error.
+/// Checks that `--host-root` is a folder. A missing one would look like a machine with no hardware.
 pub fn check_host_root(path: &Path) -> Result<(), HostRootError> {
     path.is_dir()
         .then_some(())
@@ -31,17 +32,17 @@ impl Root {
         self.enter(path).is_some()
     }
 
-    /// Where this process finds `path`, or would make it.
+    /// Returns where this process finds `path`, or would create it.
     pub fn locate(&self, path: &str) -> PathBuf {
-        let (mut there, mut missing) = (Path::new(path), Vec::new());
+        let (mut ancestor, mut missing) = (Path::new(path), Vec::new());
         loop {
             let found = self
-                .enter(&there.to_string_lossy())
+                .enter(&ancestor.to_string_lossy())
                 .map(|found| found.path());
-            match (found, there.parent().zip(there.file_name())) {
+            match (found, ancestor.parent().zip(ancestor.file_name())) {
                 (None, Some((parent, name))) => {
                     missing.push(name);
-                    there = parent;
+                    ancestor = parent;
                 }
                 (found, _) => {
                     let mut located = found.unwrap_or_else(|| self.0.clone());
@@ -52,7 +53,7 @@ impl Root {
         }
     }
 
-    /// `path` without links.
+    /// Returns `path` with its links resolved, still relative to this root.
     pub fn resolve(&self, path: &str) -> Option<String> {
         let mut real = self.enter(path)?.path();
         // Under the real root, `Dir` does not resolve links itself.
@@ -68,6 +69,7 @@ impl Root {
         names.unwrap_or_default()
     }
 
+    /// Reads the text of `file`, and trims it. It is empty if the file cannot be read.
     pub fn text(&self, file: &str) -> String {
         let text = Dir::root(&self.0).text(file.trim_start_matches('/'));
         text.unwrap_or_default()

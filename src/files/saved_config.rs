@@ -15,9 +15,11 @@ use super::{
 /// How often a save that failed is tried again.
 const RETRY: Duration = Duration::from_mins(1);
 
+/// The state file that holds one config's last good text.
 pub type SavedConfig = StateFile<Option<LastGood>>;
 
-/// The store of the config called `name`, and what an earlier run left there.
+/// Opens the store of the config called `name`, and returns it with what an earlier run saved
+/// there.
 pub async fn open(state_dir: &Path, name: &str) -> (SavedConfig, Option<LastGood>) {
     StateFile::open(state_dir.join(format!("config/{name}.json"))).await
 }
@@ -32,33 +34,34 @@ pub async fn follow<T: ConfigFile>(
     let (mut store, saved) = open(state_dir, name).await;
     let first = config::load_or_last_good::<T>(&source, saved.as_ref())?;
     let mut file = config::follow(source, first.clone());
-    let mut problems = Vec::new();
-    let (sender, receiver) = watch::channel(save(&mut store, first, &mut problems).await);
+    let mut save_warnings = Vec::new();
+    let (sender, receiver) = watch::channel(save(&mut store, first, &mut save_warnings).await);
     tokio::spawn(async move {
         loop {
             tokio::select! {
                 () = sender.closed() => return,
                 Ok(()) = file.changed() => {}
-                () = sleep(RETRY), if !problems.is_empty() => {}
+                () = sleep(RETRY), if !save_warnings.is_empty() => {}
             }
             let live = file.borrow_and_update().clone();
-            send_if_changed(&sender, save(&mut store, live, &mut problems).await);
+            send_if_changed(&sender, save(&mut store, live, &mut save_warnings).await);
         }
     });
     Ok(receiver)
 }
 
-/// Returns `live` with the store's warnings added. They replace `problems`, and new ones are logged.
+/// Saves the text of `live`, and returns `live` with the store's warnings added. Those replace
+/// `save_warnings`, and the new ones are logged.
 async fn save<T>(
     store: &mut SavedConfig,
     mut live: LiveConfig<T>,
-    problems: &mut Vec<String>,
+    save_warnings: &mut Vec<String>,
 ) -> LiveConfig<T> {
     let warnings = store.save(live.last_good.clone()).await;
-    for warning in warnings.iter().filter(|it| !problems.contains(it)) {
+    for warning in warnings.iter().filter(|it| !save_warnings.contains(it)) {
         warn!("{warning}");
     }
     live.warnings.extend_from_slice(&warnings);
-    *problems = warnings;
+    *save_warnings = warnings;
     live
 }

@@ -19,13 +19,14 @@ use super::{
 /// The default state folder, below the host's root. It has a folder for each node.
 pub const STATE_DIR: &str = "var/lib/nodemark";
 
-/// Raised when an older worker would misread the file. Fields may be added without that.
+/// The format's version. Raise it when an older worker would misread the file. Adding a field does
+/// not need that.
 const VERSION: u32 = 1;
 /// The largest state file that is read, in bytes: far above what fits in a report.
 const MAX_STATE_BYTES: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Envelope<T> {
+struct VersionedState<T> {
     version: u32,
     #[serde(default)]
     saved: T,
@@ -43,6 +44,7 @@ enum StateFileError {
     Blocking(#[from] BlockingError),
 }
 
+/// A file in the state folder that holds one value. The default value is stored as no file.
 pub struct StateFile<T> {
     file: PathBuf,
     /// What the file holds. `None` if it cannot be read.
@@ -56,7 +58,7 @@ impl<T> StateFile<T>
 where
     T: Clone + Default + PartialEq + Serialize + DeserializeOwned + Send + 'static,
 {
-    /// The store, and what an earlier run left in `file`.
+    /// Opens `file`, and returns it with the value that an earlier run saved, or else the default.
     pub async fn open(file: PathBuf) -> (Self, T) {
         let mut store = Self {
             file,
@@ -116,11 +118,11 @@ where
 
 fn load<T: Default + DeserializeOwned>(file: &Path) -> Result<T, StateFileError> {
     let bytes = match read_file(file, MAX_STATE_BYTES) {
-        Err(error) if is_not_there(&error) => return Ok(T::default()),
+        Err(error) if is_not_found(&error) => return Ok(T::default()),
         bytes => bytes?,
     };
-    match serde_json::from_slice::<Envelope<IgnoredAny>>(&bytes)?.version {
-        VERSION => Ok(serde_json::from_slice::<Envelope<T>>(&bytes)?.saved),
+    match serde_json::from_slice::<VersionedState<IgnoredAny>>(&bytes)?.version {
+        VERSION => Ok(serde_json::from_slice::<VersionedState<T>>(&bytes)?.saved),
         other => Err(StateFileError::Version(other)),
     }
 }
@@ -128,16 +130,16 @@ fn load<T: Default + DeserializeOwned>(file: &Path) -> Result<T, StateFileError>
 fn write<T: Default + PartialEq + Serialize>(file: &Path, saved: &T) -> Result<(), StateFileError> {
     if *saved == T::default() {
         return match fs::remove_file(file) {
-            Err(error) if !is_not_there(&error) => Err(error.into()),
+            Err(error) if !is_not_found(&error) => Err(error.into()),
             _ => Ok(()),
         };
     }
     let version = VERSION;
-    let content = serde_json::to_vec(&Envelope { version, saved })?;
+    let content = serde_json::to_vec(&VersionedState { version, saved })?;
     Ok(replace_file(file, &content)?)
 }
 
-fn is_not_there(error: &io::Error) -> bool {
+fn is_not_found(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory

@@ -6,7 +6,7 @@ use super::{explain::titled, session::Session};
 use crate::{api::v1, cli::output::Format, text};
 
 #[derive(Debug, clap::Subcommand)]
-pub enum Command {
+pub enum AdminGpuCommand {
     /// List the GPUs, each with its node, model, health, last fault and cordon
     List {
         /// Only those of this node
@@ -16,17 +16,17 @@ pub enum Command {
     /// Take one GPU out of scheduling; pods that have it keep it
     Cordon {
         #[command(flatten)]
-        gpu: Gpu,
-        /// Why, for whoever finds it cordoned
+        gpu: GpuArgs,
+        /// The reason, which `gpu list` shows
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },
     /// Put a cordoned GPU back into scheduling
-    Uncordon(Gpu),
+    Uncordon(GpuArgs),
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Gpu {
+pub struct GpuArgs {
     /// The node's name
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     node: String,
@@ -35,9 +35,13 @@ pub struct Gpu {
     uuid: String,
 }
 
-pub async fn run(master: &mut Session, command: Command, format: Format) -> anyhow::Result<()> {
+pub async fn run(
+    master: &mut Session,
+    command: AdminGpuCommand,
+    format: Format,
+) -> anyhow::Result<()> {
     let gpu = match command {
-        Command::List { node } => {
+        AdminGpuCommand::List { node } => {
             let node = node.unwrap_or_default();
             let list = master
                 .call(v1::ListGpusRequest { node }, async |client, request| {
@@ -46,8 +50,8 @@ pub async fn run(master: &mut Session, command: Command, format: Format) -> anyh
                 .await?;
             return super::show(format, &list, &render(&list.gpus));
         }
-        Command::Cordon {
-            gpu: Gpu { node, uuid },
+        AdminGpuCommand::Cordon {
+            gpu: GpuArgs { node, uuid },
             reason,
         } => {
             let reason = reason.unwrap_or_default();
@@ -58,7 +62,7 @@ pub async fn run(master: &mut Session, command: Command, format: Format) -> anyh
                 })
                 .await?
         }
-        Command::Uncordon(Gpu { node, uuid }) => {
+        AdminGpuCommand::Uncordon(GpuArgs { node, uuid }) => {
             let request = v1::UncordonGpuRequest { node, uuid };
             master
                 .call(request, async |client, request| {
@@ -67,7 +71,7 @@ pub async fn run(master: &mut Session, command: Command, format: Format) -> anyh
                 .await?
         }
     };
-    let deed = match gpu.cordon {
+    let verb = match gpu.cordon {
         Some(_) => "Cordoned",
         None => "Uncordoned",
     };
@@ -75,15 +79,15 @@ pub async fn run(master: &mut Session, command: Command, format: Format) -> anyh
         "unknown" => " It takes effect when a worker that has this GPU connects.",
         _ => "",
     };
-    let done = format!("{deed} {} of {}.{delay}", gpu.uuid, gpu.node);
+    let done = format!("{verb} {} of {}.{delay}", gpu.uuid, gpu.node);
     super::show(format, &gpu, &text::escape(&done))
 }
 
 fn render(gpus: &[v1::Gpu]) -> String {
     if gpus.is_empty() {
-        return "No worker has told of a GPU.".into();
+        return "No worker has reported a GPU.".into();
     }
-    let with = |head: String, detail: &str| match detail {
+    let with_detail = |head: String, detail: &str| match detail {
         "" => head,
         _ => format!("{head}: {}", text::shorten(detail, 80)),
     };
@@ -95,15 +99,15 @@ fn render(gpus: &[v1::Gpu]) -> String {
                 " (not in force)"
             };
             let head = format!("{} by {}{pending}", cordon.since, cordon.by);
-            with(head, &cordon.reason)
+            with_detail(head, &cordon.reason)
         });
         [
             gpu.node,
             gpu.index.map(|index| index.to_string()).unwrap_or_default(),
             gpu.uuid,
             gpu.model,
-            with(gpu.health, &gpu.ailment),
-            with(gpu.last_fault_at, &gpu.last_fault),
+            with_detail(gpu.health, &gpu.ailment),
+            with_detail(gpu.last_fault_at, &gpu.last_fault),
             cordon.unwrap_or_default(),
         ]
         .map(|cell| if cell.is_empty() { "-".into() } else { cell })

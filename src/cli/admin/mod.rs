@@ -13,14 +13,14 @@ mod wait;
 use serde::Serialize;
 use serde_json::json;
 
-use self::session::{Access, Session};
+use self::session::{AccessFlags, Session};
 use super::output::{self, Format};
 use crate::{api::v1, gocompat::duration::GoDuration, master::config::Parallelism};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
     #[command(subcommand)]
-    command: Command,
+    command: AdminCommand,
     /// How to print
     #[arg(
         long,
@@ -31,11 +31,11 @@ pub struct Options {
     )]
     output: Format,
     #[command(flatten)]
-    access: Access,
+    access: AccessFlags,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum AdminCommand {
     /// Show the pool, the queue, and what needs attention
     Status {
         /// First wait until the queue is empty
@@ -45,7 +45,7 @@ enum Command {
         #[arg(long, value_name = "DURATION", requires = "wait")]
         timeout: Option<GoDuration>,
     },
-    /// Stop all writes; returns when none is in flight, and outlives a restart
+    /// Stop all writes; returns when none is in flight, and the pause survives a restart
     Pause(pause::Options),
     /// End a pause, and try failed nodes again
     Resume,
@@ -65,7 +65,7 @@ enum Command {
     Explain(explain::Options),
     /// Show what would change on the Nodes under other rules, or now; writes nothing
     Plan(plan::Options),
-    /// Let changes go that are held by the brake, or because the rules' CRD has gone
+    /// Release changes that are held by the brake, or because the rules' CRD has gone
     Approve {
         /// A key that `status` names
         #[arg(value_name = "KEY", required_unless_present = "all", value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -76,13 +76,13 @@ enum Command {
     },
     /// List the cluster's GPUs, and take one out of scheduling
     #[command(subcommand)]
-    Gpu(gpu::Command),
+    Gpu(gpu::AdminGpuCommand),
     /// Queue one node, or all
     Requeue {
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         name: Option<String>,
     },
-    /// Drop what a worker that is gone for good reported, and the labels that came from it
+    /// Drop the report of a worker that will not return, and the labels that came from it
     Forget {
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         name: String,
@@ -98,27 +98,27 @@ pub async fn run(
         access,
     }: Options,
 ) -> anyhow::Result<()> {
-    if let Command::HandBack(options) = &command
+    if let AdminCommand::HandBack(options) = &command
         && options.finish
     {
         return hand_back::finish(&access, options, output).await;
     }
     let mut master = Session::open(access).await?;
     let status = match command {
-        Command::Status {
+        AdminCommand::Status {
             wait: true,
             timeout,
         } => wait::until_idle(&mut master, timeout.and_then(GoDuration::positive)).await?,
-        Command::Status { .. } => master.status().await?,
-        Command::Pause(options) => pause::run(&mut master, options).await?,
-        Command::Resume => {
+        AdminCommand::Status { .. } => master.status().await?,
+        AdminCommand::Pause(options) => pause::run(&mut master, options).await?,
+        AdminCommand::Resume => {
             master
                 .call(v1::ResumeRequest {}, async |client, request| {
                     client.resume(request).await
                 })
                 .await?
         }
-        Command::Resize { parallelism } => {
+        AdminCommand::Resize { parallelism } => {
             let request = v1::ResizeRequest {
                 parallelism: parallelism.0.get().try_into()?,
             };
@@ -128,9 +128,9 @@ pub async fn run(
                 })
                 .await?
         }
-        Command::Nodes(options) => return nodes::run(&mut master, options, output).await,
-        Command::Gpu(command) => return gpu::run(&mut master, command, output).await,
-        Command::Approve { keys, all } => {
+        AdminCommand::Nodes(options) => return nodes::run(&mut master, options, output).await,
+        AdminCommand::Gpu(command) => return gpu::run(&mut master, command, output).await,
+        AdminCommand::Approve { keys, all } => {
             let reply = master
                 .call(v1::ApproveRequest { keys, all }, async |client, request| {
                     client.approve(request).await
@@ -138,7 +138,7 @@ pub async fn run(
                 .await?;
             return show(output, &reply, &render::approval(&reply));
         }
-        Command::Node { name } => {
+        AdminCommand::Node { name } => {
             let request = v1::GetNodeRequest {
                 name,
                 report_only: false,
@@ -150,10 +150,12 @@ pub async fn run(
                 .await?;
             return show(output, &render::NodeJson::from(&node), &render::node(&node));
         }
-        Command::Explain(options) => return explain::run(&mut master, options, output).await,
-        Command::Plan(options) => return plan::run(&mut master, options, output).await,
-        Command::HandBack(options) => return hand_back::start(&mut master, options, output).await,
-        Command::Requeue { name } => {
+        AdminCommand::Explain(options) => return explain::run(&mut master, options, output).await,
+        AdminCommand::Plan(options) => return plan::run(&mut master, options, output).await,
+        AdminCommand::HandBack(options) => {
+            return hand_back::start(&mut master, options, output).await;
+        }
+        AdminCommand::Requeue { name } => {
             let request = v1::RequeueRequest {
                 name: name.unwrap_or_default(),
             };
@@ -164,7 +166,7 @@ pub async fn run(
                 .await?;
             return show(output, &reply, &format!("Nodes queued: {}", reply.requeued));
         }
-        Command::Forget { name } => {
+        AdminCommand::Forget { name } => {
             let request = v1::ForgetRequest { name: name.clone() };
             master
                 .call(request, async |client, request| {
@@ -172,7 +174,7 @@ pub async fn run(
                 })
                 .await?;
             let done = format!(
-                "Forgot the worker of {name}. Its labels go with the node's next update, which is queued; if the master restarts before that, say this again."
+                "Forgot the worker of {name}. Its labels are removed in the node's next update, which is queued; if the master restarts before that, run this again."
             );
             return show(output, &json!({"forgotten": name}), &done);
         }
@@ -180,6 +182,7 @@ pub async fn run(
     show(output, &status, &render::status(&status))
 }
 
+/// Prints `value` as JSON, or else `text`, as `format` asks.
 fn show(format: Format, value: &impl Serialize, text: &str) -> anyhow::Result<()> {
     match format {
         Format::Json => output::print_json(value),

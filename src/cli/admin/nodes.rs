@@ -9,13 +9,13 @@ use crate::{api::v1, cli::output::Format, master::STATES, text};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Only nodes in one of these states, be it the one that is shown or not
+    /// Only nodes in one of these states, even if their STATE column shows another
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = PossibleValuesParser::new(STATES))]
     state: Vec<String>,
     /// Only nodes with these labels, as in kubectl
     #[arg(long, short = 'l', value_name = "SELECTOR")]
     selector: Option<String>,
-    /// At most so many [default: all]
+    /// The most nodes to list [default: all]
     #[arg(long, value_name = "N")]
     limit: Option<NonZeroU32>,
     /// Only nodes whose names sort after this one, for the next page

@@ -5,7 +5,7 @@ use crate::{api::v1, cli::output, gocompat::duration::GoDuration};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Why, for whoever finds it paused
+    /// The reason, which `status` shows
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
     /// Resume by itself after this long, such as 30m [default: never]
@@ -16,7 +16,7 @@ pub struct Options {
     allow_new_nodes: bool,
 }
 
-/// Rounds up.
+/// Parses a duration, and rounds it up to whole seconds.
 fn whole_seconds(text: &str) -> Result<u32, String> {
     let length = (text.parse::<GoDuration>()).map_err(|error| error.to_string())?;
     let seconds = (length.positive()).map(|length| length.as_nanos().div_ceil(1_000_000_000));

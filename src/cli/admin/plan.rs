@@ -16,7 +16,7 @@ use crate::{
         v1::{self, NodeSample},
     },
     cli::{
-        objects::{self, WrittenRules},
+        objects::{self, RuleManifest},
         output::{self, Format},
     },
     features::names,
@@ -39,7 +39,7 @@ pub struct Options {
 
 pub async fn run(master: &mut Session, options: Options, format: Format) -> anyhow::Result<()> {
     let request = v1::PlanRequest {
-        apply: read(&options.filename)?,
+        apply: read_rules(&options.filename)?,
         delete: options.delete,
     };
     ensure!(
@@ -61,59 +61,66 @@ pub async fn run(master: &mut Session, options: Options, format: Format) -> anyh
             "nodes would change, and --exit-code is set"
         );
         ensure!(
-            !plan.shadow || uncertain(&plan) == 0,
+            !plan.shadow || incomplete_nodes(&plan) == 0,
             "the comparison is incomplete, and --exit-code is set"
         );
     }
     Ok(())
 }
 
-fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<v1::RuleObject>> {
+/// Reads the NodeFeatureRules in `paths`, and encodes them for the master.
+fn read_rules(paths: &[PathBuf]) -> anyhow::Result<Vec<v1::RuleObject>> {
     let mut warnings = Vec::new();
-    let written = objects::written_rules(paths, &mut warnings)?;
-    for object in &written {
-        check(object)?;
+    let rule_objects = objects::rule_manifests(paths, &mut warnings)?;
+    for object in &rule_objects {
+        validate(object)?;
     }
-    // With no rules the plan would still look like an answer.
-    if written.is_empty() && !paths.is_empty() {
+    // A plan for no rules would show no changes, and so look like a good result.
+    if rule_objects.is_empty() && !paths.is_empty() {
         let why = warnings.first().map_or("", String::as_str);
         bail!("--filename names no NodeFeatureRule: {why}");
     }
     warnings.into_iter().for_each(output::warn);
-    let encode = |object: WrittenRules| {
+    let encode = |object: RuleManifest| {
         Ok(v1::RuleObject {
             name: object.name,
             spec: serde_json::to_string(&object.spec)?,
         })
     };
-    written.into_iter().map(encode).collect()
+    rule_objects.into_iter().map(encode).collect()
 }
 
-/// What `kubectl apply` would refuse must not get a plan.
-fn check(object: &WrittenRules) -> anyhow::Result<()> {
+/// Refuses an object that `kubectl apply` would refuse, since a plan for it would mislead.
+fn validate(object: &RuleManifest) -> anyhow::Result<()> {
     if let Some(unknown) = object.unknown_keys.first() {
         bail!("{unknown}");
     }
     for rule in &object.spec.rules {
-        let mut tests = rules::expressions(rule);
-        if let Some(test) = tests.find(|test| !OPERATORS.contains(&test.op.as_str())) {
-            let hint = match names::hint(&test.op, OPERATORS) {
-                hint if hint.is_empty() || test.op.is_empty() => {
+        let mut expressions = rules::expressions(rule);
+        if let Some(expression) =
+            expressions.find(|expression| !OPERATORS.contains(&expression.op.as_str()))
+        {
+            let hint = match names::hint(&expression.op, OPERATORS) {
+                hint if hint.is_empty() || expression.op.is_empty() => {
                     format!("; use one of {}", OPERATORS.join(", "))
                 }
                 hint => hint,
             };
-            let (name, op) = (text::shorten(&rule.name, 120), text::shorten(&test.op, 120));
+            let (name, op) = (
+                text::shorten(&rule.name, 120),
+                text::shorten(&expression.op, 120),
+            );
             bail!(
                 "{}: rule \"{name}\": unknown op \"{op}\"{hint}",
-                object.place
+                object.position
             );
         }
     }
     Ok(())
 }
 
-fn uncertain(plan: &v1::PlanResponse) -> u32 {
+/// How many nodes cannot be compared in full, because they are silent or have unknown inputs.
+fn incomplete_nodes(plan: &v1::PlanResponse) -> u32 {
     (sample(plan.silent.as_ref()).count).saturating_add(sample(plan.in_doubt.as_ref()).count)
 }
 
@@ -180,7 +187,7 @@ fn render(plan: &v1::PlanResponse) -> String {
         lines(errors),
         remarks(&warnings, &plan.notes),
         match sample(plan.changed.as_ref()).count {
-            0 if plan.shadow => match uncertain(plan) {
+            0 if plan.shadow => match incomplete_nodes(plan) {
                 0 => format!("No differences on {} nodes.", plan.nodes),
                 count => format!(
                     "Incomplete: {count} of {} nodes cannot be compared in full.",

@@ -1,4 +1,4 @@
-//! The master's answers, for people. Whatever a worker or a user wrote is escaped here.
+//! Formats the master's replies as text. Whatever a worker or a user wrote is escaped here.
 
 use std::fmt::Display;
 
@@ -24,21 +24,21 @@ fn pool(status: &v1::Status) -> String {
     if status.pause_allows_new_nodes {
         pool += ", but for new nodes,";
     }
-    for (lead, part) in [
+    for (prefix, part) in [
         (" since ", &status.paused_since),
         (" until ", &status.paused_until),
         (" by ", &status.paused_by),
         (": ", &status.pause_reason),
     ] {
         if !part.is_empty() {
-            pool.extend([lead, part]);
+            pool.extend([prefix, part]);
         }
     }
     pool
 }
 
-/// The rows that most clusters do without.
-fn particulars(status: &v1::Status) -> Vec<(&'static str, String)> {
+/// The rows of the status that are shown only when they apply.
+fn optional_rows(status: &v1::Status) -> Vec<(&'static str, String)> {
     let mut rows = Vec::new();
     if status.shadow {
         let (differing, nodes) = (status.shadow_differences, status.nodes);
@@ -101,7 +101,10 @@ pub fn status(status: &v1::Status) -> String {
         ),
     ];
     let version = ("Version", status.version.clone());
-    let rows = rows.into_iter().chain(particulars(status)).chain([version]);
+    let rows = rows
+        .into_iter()
+        .chain(optional_rows(status))
+        .chain([version]);
     fields(rows) + &section("Warnings", status.warnings.iter().cloned())
 }
 
@@ -205,7 +208,7 @@ fn set_lines(name: &str, set: FeatureSet) -> Vec<String> {
         )];
     }
     let flags: Vec<_> = flags.into_iter().collect();
-    let lines = (flags.chunks(8).map(|some| some.join(" ")))
+    let lines = (flags.chunks(8).map(|chunk| chunk.join(" ")))
         .chain(pairs(attributes.iter()))
         .chain(
             instances
@@ -232,7 +235,7 @@ fn fields(rows: impl IntoIterator<Item = (&'static str, String)>) -> String {
     )
 }
 
-/// Nothing, if there are no lines.
+/// A title with indented lines below it. It is empty if there are no lines.
 fn section(title: &str, lines: impl Iterator<Item = String>) -> String {
     let body = lines.fold(String::new(), |body, line| {
         body + "\n  " + &text::escape(&line)
@@ -244,7 +247,7 @@ fn section(title: &str, lines: impl Iterator<Item = String>) -> String {
     }
 }
 
-/// `admin node -o json`. Its features have the shape that `nodemark features` prints.
+/// The output of `admin node -o json`. Its features have the shape that `nodemark features` prints.
 #[derive(Serialize)]
 pub struct NodeJson<'a> {
     #[serde(flatten)]
@@ -255,7 +258,7 @@ pub struct NodeJson<'a> {
     resources: &'a Attributes,
     taints: &'a [String],
     unknown: &'a Attributes,
-    /// As in the NodeResourceTopology.
+    /// It has the same shape as in the NodeResourceTopology.
     topology: Option<Content>,
     features: FeaturesSpec,
 }

@@ -41,7 +41,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         "removed"
     };
     let (mut pruned, mut failed) = (0, 0);
-    let report = |node: prune::Pruned| {
+    let report = |node: prune::PrunedNode| {
         if let Some(error) = node.error {
             failed += 1;
             return output::warn(format!("cannot prune {}: {error}", node.name));
@@ -51,7 +51,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             .owned
             .iter()
             .map(|(kind, key)| format!("\n  {} {}", kind.name(), text::escape(key)));
-        // Output that cannot be written is no reason to leave the cluster half pruned.
+        // A failure to print is ignored: it is no reason to leave the cluster half pruned.
         let _ = output::print(&format!(
             "{}: {verb} {}{}",
             node.name,
@@ -61,11 +61,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     let listed = prune::prune(&client, instance, options.dry_run, report).await;
     listed.context("cannot list the Nodes")?;
-    let mut left = 0;
+    let mut undeleted = 0;
     let report = |name: &str, result| match result {
         Ok(()) => _ = output::print(&format!("{name}: {verb} its NodeResourceTopology")),
         Err(error) => {
-            left += 1;
+            undeleted += 1;
             output::warn(format!(
                 "cannot delete NodeResourceTopology {name}: {error}"
             ));
@@ -79,8 +79,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     );
     listed.context("the Nodes are pruned, but the NodeResourceTopologies cannot be listed")?;
     ensure!(
-        left == 0,
-        "{left} NodeResourceTopologies could not be deleted; run this again"
+        undeleted == 0,
+        "{undeleted} NodeResourceTopologies could not be deleted; run this again"
     );
     output::print(&format!(
         "Nodes {}pruned: {pruned}",

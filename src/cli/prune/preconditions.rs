@@ -23,7 +23,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A standby takes a released Lease, and a leader recreates a deleted one, sooner than this.
 const TAKEOVER_TIME: Duration = Duration::from_secs(3);
 
-/// After a hand-back, what nodemark owned is NFD's to keep.
+/// Fails during a hand-back, since NFD is then taking over the keys that nodemark owned.
 pub async fn ensure_no_hand_back(client: &Client) -> anyhow::Result<()> {
     let api = Api::<NodeFeature>::all(client.clone());
     let filter = ListParams::default().labels(HAND_BACK_LABEL).limit(1);
@@ -61,10 +61,10 @@ pub async fn wait_for_masters_to_stop(
     let mut last_change = start;
     loop {
         sleep(POLL_INTERVAL).await;
-        let asked = Instant::now();
+        let read_at = Instant::now();
         let newer = read().await?;
         if (newer.iter().map(|it| &it.spec)).eq(leases.iter().map(|it| &it.spec)) {
-            if asked - last_change >= expiry(&leases) {
+            if read_at - last_change >= quiet_period(&leases) {
                 return Ok(());
             }
             continue;
@@ -81,7 +81,8 @@ pub async fn wait_for_masters_to_stop(
     }
 }
 
-/// Looks in every namespace if that is allowed, so that a forgotten `--namespace` hides no master.
+/// Finds the Leases called `name`. It looks in every namespace if that is allowed, so that a
+/// forgotten `--namespace` hides no master.
 async fn find_leases(
     client: &Client,
     namespace: &str,
@@ -109,12 +110,12 @@ fn describe_holder(leases: &[Lease]) -> Option<String> {
 }
 
 /// How long `leases` must stay unchanged to show that no master is running.
-fn expiry(leases: &[Lease]) -> Duration {
+fn quiet_period(leases: &[Lease]) -> Duration {
     let held = leases
         .iter()
         .filter(|lease| LeaseHolder::of(lease).is_some());
     held.map(|lease| lease.spec.as_ref().and_then(|it| it.lease_duration_seconds))
-        // The masters believe a stated duration within the same bounds.
+        // The masters clamp a Lease's duration to the same bounds.
         .map(|seconds| seconds.unwrap_or(0).clamp(15, 300).unsigned_abs())
         .max()
         .map_or(TAKEOVER_TIME, |seconds| Duration::from_secs(seconds.into()))

@@ -1,4 +1,4 @@
-//! The commands, as clap has them.
+//! Writes the reference's sections on commands, from clap's definitions.
 
 use clap::{Arg, Command};
 
@@ -12,19 +12,14 @@ pub fn sections(command: &Command, path: &str) -> String {
     let title = [path, &operands.join(" ")].join(" ");
     let mut text = format!("\n### `{}`\n\n{}.\n", title.trim_end(), prose(&about));
 
-    let worth_a_row =
-        |it: &&Arg| !it.is_hide_set() && (!it.is_positional() || it.get_help().is_some());
-    let rows: String = command
-        .get_arguments()
-        .filter(worth_a_row)
-        .map(flag)
-        .collect();
+    let has_row = |it: &&Arg| !it.is_hide_set() && (!it.is_positional() || it.get_help().is_some());
+    let rows: String = command.get_arguments().filter(has_row).map(flag).collect();
     if !rows.is_empty() {
         text += "\n| Flag | Variable | Default | Meaning |\n|---|---|---|---|\n";
         text += &rows;
     }
-    for below in command.get_subcommands().filter(|it| !it.is_hide_set()) {
-        text += &sections(below, &format!("{path} {}", below.get_name()));
+    for subcommand in command.get_subcommands().filter(|it| !it.is_hide_set()) {
+        text += &sections(subcommand, &format!("{path} {}", subcommand.get_name()));
     }
     text
 }
@@ -74,7 +69,7 @@ fn flag(argument: &Arg) -> String {
             meaning = format!("{meaning} ({})", choices.join(", "));
         }
     }
-    // Where the tests run, this one may have taken the place of ours.
+    // If `NODE_NAME` is set where the tests run, it has replaced the flag's own variable.
     let variable = argument
         .get_env()
         .map(|name| match name.to_string_lossy().as_ref() {

@@ -1,5 +1,6 @@
-//! The config keys. Each type's schema says which there are; its example in `config/`, which other
-//! tests hold to the defaults, says what they mean.
+//! Writes the reference's sections on config keys. Each type's schema says which keys there are.
+//! The comments of its example in `config/` say what they mean, and other tests check that the
+//! example has the defaults.
 
 use std::{collections::BTreeMap, fs};
 
@@ -10,7 +11,8 @@ use serde_json::Value;
 use super::{prose, row};
 use crate::files::config::{self, ConfigSource};
 
-/// Their insides are Kubernetes's or the rules', and have pages of their own.
+/// Keys whose sub-keys are not listed. Those are Kubernetes's or the rules', and have pages of
+/// their own.
 const OPAQUE: [&str; 2] = [
     "restrictions.nodeFeatureNamespaceSelector",
     "sources.custom",
@@ -56,7 +58,7 @@ pub fn section<T: JsonSchema>(name: &str, title: &str) -> String {
     text
 }
 
-/// The keys that have none below them, as in `a.b[].c`, each with its schema.
+/// Lists the keys that have no sub-keys, by a path such as `a.b[].c`, each with its schema.
 fn leaves<'a>(schema: &'a Value, path: &str) -> Vec<(String, &'a Value)> {
     let options = schema["anyOf"].as_array().into_iter().flatten();
     let shapes = options.chain([schema]).filter(|_| !OPAQUE.contains(&path));
@@ -76,8 +78,8 @@ fn leaves<'a>(schema: &'a Value, path: &str) -> Vec<(String, &'a Value)> {
     found
 }
 
-/// What the example says above and beside each key, be the key itself commented out or not. Keys
-/// that follow each other share what is above the first.
+/// Finds the comment above and beside each key of `example`, even a key that is commented out.
+/// Consecutive keys share the comment above the first.
 fn comments(example: &str) -> BTreeMap<String, String> {
     let key = Regex::new(r"^( *)(?:# ( *))?(- )?([a-z]\w*):(?: [^#]*)?(?:# (.*))?$").unwrap();
     let mut found = BTreeMap::new();

@@ -9,7 +9,7 @@ use std::{env, fs};
 use crate::{devices::nvidia, master::config::MasterConfig, worker::config::WorkerConfig};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference.md");
-/// From here on, the page is the other test's.
+/// From this heading on, the page is written by `tests/e2e/reference.rs`.
 const METRICS: &str = "## Metrics\n";
 const INTRODUCTION: &str = "# Reference
 
@@ -50,7 +50,7 @@ fn row(cells: &[&str]) -> String {
     format!("| {} |\n", cells.collect::<Vec<_>>().join(" | "))
 }
 
-/// Plain text, with what Markdown would take for its own escaped.
+/// Escapes the characters of plain text that Markdown would take for markup.
 fn prose(text: &str) -> String {
     let escape = |part: &str| part.replace('*', "\\*").replace('<', "\\<");
     let parts = text.split('`').enumerate();

@@ -49,10 +49,10 @@ impl<T> From<Loaded<T>> for LiveConfig<T> {
     }
 }
 
-/// The text of a config that was in force, for whoever stores it across restarts.
+/// The text of the last good config, which callers store across restarts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastGood {
-    /// Absolute.
+    /// The file's absolute path.
     path: String,
     text: Arc<str>,
 }
@@ -75,27 +75,27 @@ impl LastGood {
         Path::new(&self.path).starts_with(absolute(folder))
     }
 
-    /// The config that it holds. `None` if this release cannot read it.
+    /// Parses the stored text. Returns `None` if this release cannot read it.
     pub fn restore<T: ConfigFile>(&self) -> Option<LiveConfig<T>> {
-        let version = Version::parse(Path::new(&self.path), &self.text).ok()?;
+        let version = ConfigRevision::parse(Path::new(&self.path), &self.text).ok()?;
         Some(version.into_live(Some(self.clone())))
     }
 }
 
 fn absolute(path: &Path) -> String {
     let path = path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let tidy: PathBuf = path.components().collect();
-    tidy.to_string_lossy().into_owned()
+    let normalized: PathBuf = path.components().collect();
+    normalized.to_string_lossy().into_owned()
 }
 
 /// One version of a config file.
-struct Version<T> {
+struct ConfigRevision<T> {
     loaded: Loaded<T>,
     mistakes: Vec<Mistake>,
     has_document: bool,
 }
 
-impl<T: ConfigFile> Version<T> {
+impl<T: ConfigFile> ConfigRevision<T> {
     fn parse(path: &Path, text: &str) -> Result<Self, Error> {
         let name = path.to_string_lossy();
         let parsed = parse_with_mistakes::<T>(&name, text.as_bytes())?;
@@ -118,8 +118,8 @@ impl<T: ConfigFile> Version<T> {
     }
 }
 
-/// The config in force once `source` has been read as `text`. It is an error only if the file is bad
-/// and `last_good` is not an earlier version of it.
+/// Returns the config that is in force now that `source` has been read as `text`. A bad file is an
+/// error only if `last_good` is not an earlier version of it.
 pub(super) fn apply<T: ConfigFile>(
     source: &ConfigSource,
     text: Result<String, Error>,
@@ -127,10 +127,10 @@ pub(super) fn apply<T: ConfigFile>(
 ) -> Result<LiveConfig<T>, Error> {
     let path = &source.path;
     let earlier = (last_good.filter(|it| it.is_from(path)))
-        .and_then(|it| Some((it, Version::<T>::parse(path, &it.text).ok()?)));
-    let new = text.and_then(|text| Ok((Version::<T>::parse(path, &text)?, text)));
+        .and_then(|it| Some((it, ConfigRevision::<T>::parse(path, &it.text).ok()?)));
+    let new = text.and_then(|text| Ok((ConfigRevision::<T>::parse(path, &text)?, text)));
     let may_be_missing = |error: &Error| error.is_missing() && !source.required;
-    let accept = |new: Version<T>, text| Ok(new.into_live(Some(LastGood::new(path, text))));
+    let accept = |new: ConfigRevision<T>, text| Ok(new.into_live(Some(LastGood::new(path, text))));
 
     let Some((last_good, earlier)) = earlier else {
         return match new {
@@ -167,12 +167,13 @@ pub(super) fn apply<T: ConfigFile>(
     })
 }
 
-/// What to say of a file for which [`is_truncated`] holds.
+/// The message for a file for which [`is_truncated`] holds.
 pub const TRUNCATED: &str = "the file is the last good one, cut off in the middle of a line; if it \
                              is complete, end it with a line break";
 
-/// Whether `new` is the start of `old`, and ends inside a line. Without its last lines, or with a
-/// shorter value on a last line that never had a line break, a file is taken to be edited.
+/// Whether `new` is the start of `old`, and ends in the middle of a line. Two cases count as edits
+/// instead: whole lines missing from the end, and a shorter value on a last line that never had a
+/// line break.
 pub fn is_truncated(new: &str, old: &str) -> bool {
     let is_inside_line = !new.is_empty() && !new.ends_with('\n');
     let rest = old.strip_prefix(new).filter(|_| is_inside_line);

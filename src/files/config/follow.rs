@@ -1,5 +1,5 @@
-//! Reloads a config when its file changes. Config decides labels, so no passing state of the file
-//! is believed, and nothing that goes wrong replaces the last good value.
+//! Reloads a config when its file changes. The config decides labels, so a file is applied only
+//! once it has stopped changing, and no failure replaces the last good value.
 
 use std::{io, path::Path, sync::Arc};
 
@@ -10,15 +10,15 @@ use super::{
 };
 use crate::{
     files::{
-        watch::{Watch, Writer},
+        watch::{FileWriter, Watch},
         yaml,
     },
     text::escape,
 };
 
-/// Keeps `first`, which [`super::load_or_last_good`] gave for `source`, current until all receivers
-/// are dropped. They wake only when something differs. Each warning and each error, `first`'s
-/// included, and each reload is logged once.
+/// Starts from `first`, which [`super::load_or_last_good`] returned for `source`, and reloads it
+/// until all receivers are dropped. They wake only when something differs. Each reload, warning and
+/// error is logged once, including those of `first`.
 pub fn follow<T: ConfigFile>(
     source: ConfigSource,
     first: LiveConfig<T>,
@@ -39,10 +39,10 @@ pub fn follow<T: ConfigFile>(
 
 async fn reload<T: ConfigFile>(source: &ConfigSource, sender: &watch::Sender<LiveConfig<T>>) {
     let path = &source.path;
-    // The first read comes after this, and so covers the time since the load.
+    // The watch starts before the first read, so an edit since the initial load is not missed.
     let mut watch = Watch::new([path.clone()]);
     let owned = path.clone();
-    if let Ok(Some(writer)) = spawn_blocking(move || Writer::of(&owned)).await {
+    if let Ok(Some(writer)) = spawn_blocking(move || FileWriter::of(&owned)).await {
         watch.add_writer(path.clone(), &writer);
     }
     loop {
@@ -52,7 +52,7 @@ async fn reload<T: ConfigFile>(source: &ConfigSource, sender: &watch::Sender<Liv
         if timeout(settle, watch.changed()).await.is_ok() {
             continue;
         }
-        // The second read is for a watch that polls, and so would not have fired.
+        // The file is read again because a watch that polls would not have noticed a change yet.
         let again = read(path).await;
         let [before, now] = [&text, &again].map(|it| it.as_ref().map_err(ToString::to_string));
         if before == now && !watch.is_unsettled(path) {
@@ -89,7 +89,7 @@ fn unreadable(path: &Path, cause: io::Error) -> Error {
     Error::Read { file, cause }
 }
 
-/// Returns whether `live` has changed.
+/// Stores `applied` in `live`, and logs what is new. Returns whether `live` has changed.
 fn update<T: PartialEq>(
     live: &mut LiveConfig<T>,
     applied: Result<LiveConfig<T>, Error>,

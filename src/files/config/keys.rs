@@ -1,16 +1,18 @@
-//! Every key that a config type has, from its schema, for telling users where a stray one belongs.
+//! The keys of a config type, read from its schema, for telling users where a misplaced key
+//! belongs.
 
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::Value;
 
-use crate::files::yaml::{UnknownKey, likeness};
+use crate::files::yaml::{UnknownKey, similarity};
 
-/// How alike a key from elsewhere must be, to be suggested over one from the same section.
-const MIN_LIKENESS: f64 = 0.7;
+/// How similar a key in another section must be, to be suggested over one in the same section.
+const MIN_SIMILARITY: f64 = 0.7;
 
-pub struct Keys(Vec<Key>);
+/// Every key of a config type, at any depth.
+pub struct SchemaKeys(Vec<SchemaKey>);
 
-struct Key {
+struct SchemaKey {
     /// As in `sources.custom[].name`.
     path: String,
     /// Whether it is a list whose default is not empty.
@@ -19,7 +21,7 @@ struct Key {
     is_scalar: bool,
 }
 
-impl Keys {
+impl SchemaKeys {
     pub fn of<T: JsonSchema>() -> Self {
         // Only a type that contains itself is left as a reference, and that is not followed.
         let settings = SchemaSettings::default().with(|it| it.inline_subschemas = true);
@@ -35,7 +37,7 @@ impl Keys {
             _ => format!("{path}.{name}"),
         };
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-            self.0.push(Key {
+            self.0.push(SchemaKey {
                 path: below(name),
                 has_default_items: !property["default"][0].is_null(),
                 is_scalar: matches!(
@@ -58,15 +60,15 @@ impl Keys {
         }
     }
 
-    /// `unknown`, pointing to a key in another section if that is nearer than any in its own.
-    pub fn improve(&self, mut unknown: UnknownKey) -> UnknownKey {
-        let written = &unknown.place.path;
-        let by_name = |path: &str| likeness(name(written), name(path));
+    /// Points `unknown` to a key in another section, if that is more similar than any in its own.
+    pub fn add_best_suggestion(&self, mut unknown: UnknownKey) -> UnknownKey {
+        let written = &unknown.position.path;
+        let by_name = |path: &str| similarity(name(written), name(path));
         let to_beat = unknown.nearest.as_deref().map_or(0.0, by_name);
         let best = (self.0.iter().rev())
             .map(|key| (by_name(&key.path), &key.path))
-            .filter(|&(score, _)| score > to_beat && score >= MIN_LIKENESS)
-            .map(|(score, path)| (score, likeness(written, path), path))
+            .filter(|&(score, _)| score > to_beat && score >= MIN_SIMILARITY)
+            .map(|(score, path)| (score, similarity(written, path), path))
             .max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
         if let Some((_, _, path)) = best {
             unknown.nearest = Some(path.clone());
@@ -82,14 +84,14 @@ impl Keys {
         self.at(path).any(|key| key.is_scalar)
     }
 
-    /// `path` is that of a place, as in `sources.custom[2].name`.
-    fn at(&self, path: &str) -> impl Iterator<Item = &Key> {
+    /// Finds the keys at `path`, which may have list indexes, as in `sources.custom[2].name`.
+    fn at(&self, path: &str) -> impl Iterator<Item = &SchemaKey> {
         let path = without_indexes(path);
         (self.0.iter()).filter(move |key| key.path.eq_ignore_ascii_case(&path))
     }
 }
 
-/// `sources.custom[].name` for `sources.custom[2].name`.
+/// Turns `sources.custom[2].name` into `sources.custom[].name`.
 pub fn without_indexes(path: &str) -> String {
     let parts = path.split(['[', ']']).step_by(2);
     parts.collect::<Vec<_>>().join("[]")

@@ -26,21 +26,23 @@ pub use self::{
     parse::{Mistake, parse},
 };
 pub use super::yaml::Error;
-use super::{watch::Writer, yaml};
+use super::{watch::FileWriter, yaml};
 
 /// The largest config file, in bytes. A ConfigMap holds a quarter of this.
 pub const MAX_BYTES: usize = 4 << 20;
-/// How long new contents must stay to be believed: a script may write them in several goes.
+/// How long new contents must stay unchanged before they are applied, since a script may write them
+/// in several steps.
 const SETTLE: Duration = Duration::from_millis(200);
-/// How long a file must stay empty or missing to be believed: a save passes through both.
+/// How long a file must stay empty or missing before that counts, since saving it can pass through
+/// both states.
 const SETTLE_EMPTY: Duration = Duration::from_secs(2);
 
-/// The type of a config that is followed while it is edited.
+/// The type of a config that is reloaded when its file changes.
 pub trait ConfigFile:
     DeserializeOwned + Default + JsonSchema + PartialEq + Send + Sync + 'static
 {
-    /// Values that decode and cannot be meant, such as a misspelt name in a list, a line each. An
-    /// edit that brings one in is refused. They are not added to the warnings.
+    /// Describes each value that decodes but is surely a mistake, such as a misspelt name in a
+    /// list. An edit that adds one is refused. These are not added to the warnings.
     fn mistakes(&self) -> Vec<String> {
         Vec::new()
     }
@@ -64,7 +66,7 @@ impl ConfigSource {
     }
 }
 
-/// A config, and what the user should be told about its file, a line each.
+/// A config, and the warnings about its file, each of one line.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Loaded<T> {
     pub value: T,
@@ -83,17 +85,18 @@ pub fn load<T: DeserializeOwned + Default + JsonSchema>(
     }
 }
 
-/// The config to start on. `stored` is the [`LiveConfig::last_good`] of an earlier run, and counts only if
-/// it is from the same path. The file is then judged as an edit of it: if the file is refused,
-/// `stored` is in force and [`LiveConfig::error`] says why. Otherwise this is as [`load`].
+/// Loads the config at startup. `stored` is the [`LiveConfig::last_good`] of an earlier run, and
+/// counts only if it is from the same path. The file is then checked as an edit of it: if the file
+/// is refused, `stored` stays in force and [`LiveConfig::error`] says why. Otherwise this is the
+/// same as [`load`].
 pub fn load_or_last_good<T: ConfigFile>(
     source: &ConfigSource,
     stored: Option<&LastGood>,
 ) -> Result<LiveConfig<T>, Error> {
     wait_for_rewrite(&source.path);
-    // What a writer has put there so far means nothing. `follow` reads the file when it is done.
+    // A file that is still being written is incomplete. `follow` reads it once it is closed.
     let earlier =
-        stored.filter(|it| it.is_from(&source.path) && Writer::of(&source.path).is_some());
+        stored.filter(|it| it.is_from(&source.path) && FileWriter::of(&source.path).is_some());
     if let Some(live) = earlier.and_then(LastGood::restore) {
         return Ok(live);
     }
@@ -105,31 +108,34 @@ pub fn load_or_last_good<T: ConfigFile>(
     Ok(live)
 }
 
+/// Whether `path` is something other than a regular file, such as a pipe.
 fn is_special(path: &Path) -> bool {
     path.metadata().is_ok_and(|it| !it.is_file())
 }
 
+/// If the file has only just been truncated, blocks until it has been filled again and stopped
+/// changing, for at most [`SETTLE_EMPTY`].
 fn wait_for_rewrite(path: &Path) {
-    let is_in_flux = |or_filled: bool| {
+    let is_changing = |was_empty: bool| {
         path.metadata().is_ok_and(|file| {
             let age = file.modified().ok().and_then(|at| at.elapsed().ok());
             let settle = match file.len() {
                 0 => SETTLE_EMPTY,
-                _ if or_filled => SETTLE,
+                _ if was_empty => SETTLE,
                 _ => Duration::ZERO,
             };
             file.is_file() && age.is_some_and(|age| age < settle)
         })
     };
     for round in 0..SETTLE_EMPTY.as_millis() / SETTLE.as_millis() {
-        if !is_in_flux(round > 0) {
+        if !is_changing(round > 0) {
             return;
         }
         thread::sleep(SETTLE);
     }
 }
 
-/// Accepts anything: the type of a key that NFD has and that means nothing here.
+/// The type of a key that NFD has and that has no effect here. It accepts any value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ignored;
 

@@ -1,4 +1,4 @@
-//! From a config's text to its value, and to what its author should be told.
+//! Parses a config's text into its value, and warnings for its author.
 
 use std::collections::BTreeMap;
 
@@ -7,22 +7,22 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Error, Loaded,
-    keys::{Keys, without_indexes},
+    keys::{SchemaKeys, without_indexes},
 };
 use crate::{
-    files::yaml::{self, Decoded, Document, Place},
+    files::yaml::{self, Decoded, Document, FilePosition},
     text::escape,
 };
 
 /// Something in a file that is probably not what its author meant. A first load tolerates it, as
-/// NFD does, and an edit that brings it in is refused.
+/// NFD does, and an edit that adds it is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {
     /// Identifies the same mistake in two versions of a file: its kind, and the key's path or the
     /// problem's text. It holds no line number or list index, since edits move those.
     id: (MistakeKind, String),
     pub message: String,
-    /// What to do, for a refusal, if `message` does not say it.
+    /// How to fix it, if `message` does not say. It is shown only when an edit is refused.
     advice: Option<&'static str>,
 }
 
@@ -36,15 +36,15 @@ enum MistakeKind {
 }
 
 impl Mistake {
-    fn at(place: &Place, kind: MistakeKind, message: String) -> Self {
+    fn at(position: &FilePosition, kind: MistakeKind, message: String) -> Self {
         Self {
-            id: (kind, without_indexes(&place.path)),
+            id: (kind, without_indexes(&position.path)),
             message,
             advice: None,
         }
     }
 
-    /// A value that decodes and cannot be meant. `problem` names it, without a line number.
+    /// A value that decodes but is surely wrong. `problem` describes it, without a line number.
     pub fn in_value(file: &str, problem: &str) -> Self {
         Self {
             id: (MistakeKind::BadValue, problem.to_owned()),
@@ -57,22 +57,25 @@ impl Mistake {
     pub fn in_structure<T>(decoded: &Decoded<T>, documents: &[Document]) -> Vec<Self> {
         let unknown = decoded.unknown_keys.iter().map(|key| Self {
             advice: Some("correct or remove the key"),
-            ..Self::at(&key.place, MistakeKind::UnknownKey, key.to_string())
+            ..Self::at(&key.position, MistakeKind::UnknownKey, key.to_string())
         });
-        let repeated = decoded.repeated_keys.iter().map(|place| {
-            let message = format!("{place}: is written twice, and only this one counts; keep one");
-            Self::at(place, MistakeKind::RepeatedKey, message)
+        let repeated = decoded.repeated_keys.iter().map(|position| {
+            let message =
+                format!("{position}: is written twice, and only this one counts; keep one");
+            Self::at(position, MistakeKind::RepeatedKey, message)
         });
         let extra = documents.get(1).map(|second| {
-            let place = second.place();
-            let message =
-                format!("{place}: only the first document is read; remove the --- above this line");
-            Self::at(&place, MistakeKind::SecondDocument, message)
+            let position = second.position();
+            let message = format!(
+                "{position}: only the first document is read; remove the --- above this line"
+            );
+            Self::at(&position, MistakeKind::SecondDocument, message)
         });
         unknown.chain(repeated).chain(extra).collect()
     }
 
-    /// Why an edit is refused: the first of `new` that `earlier` does not have as many times.
+    /// Returns why an edit is refused: the first mistake that occurs more often in `new` than in
+    /// `earlier`.
     pub fn first_new(new: &[Self], earlier: &[Self]) -> Option<String> {
         let mut tolerated = BTreeMap::<_, usize>::new();
         for mistake in earlier {
@@ -93,7 +96,8 @@ impl Mistake {
 
 type WithMistakes<T> = (Loaded<T>, Vec<Mistake>);
 
-/// The config in `bytes`, or `None` if they have no document. Messages call the file `name`.
+/// Parses the config in `bytes`, or returns `None` if they hold no document. `name` is the file's
+/// name in messages.
 pub fn parse<T: DeserializeOwned + JsonSchema>(
     name: &str,
     bytes: &[u8],
@@ -101,7 +105,7 @@ pub fn parse<T: DeserializeOwned + JsonSchema>(
     Ok(parse_with_mistakes(name, bytes)?.map(|(loaded, _)| loaded))
 }
 
-/// As [`parse`]. Each mistake is among the warnings too.
+/// As [`parse`], but also returns the mistakes. Each is among the warnings too.
 pub(super) fn parse_with_mistakes<T: DeserializeOwned + JsonSchema>(
     name: &str,
     bytes: &[u8],
@@ -110,27 +114,29 @@ pub(super) fn parse_with_mistakes<T: DeserializeOwned + JsonSchema>(
     let Some(document) = documents.first() else {
         return Ok(None);
     };
-    let keys = Keys::of::<T>();
+    let keys = SchemaKeys::of::<T>();
     let mut decoded = document.decode_config::<T>(|path| keys.has_default_items(path))?;
     let unknown_keys = decoded.unknown_keys.into_iter();
-    decoded.unknown_keys = unknown_keys.map(|key| keys.improve(key)).collect();
+    decoded.unknown_keys = unknown_keys
+        .map(|key| keys.add_best_suggestion(key))
+        .collect();
 
     let mut mistakes = Mistake::in_structure(&decoded, &documents);
-    mistakes.extend(decoded.blank_keys.iter().filter_map(|place| {
-        let effect = if keys.has_default_items(&place.path) {
+    mistakes.extend(decoded.blank_keys.iter().filter_map(|position| {
+        let effect = if keys.has_default_items(&position.path) {
             "is an empty list, as in NFD; write [] to say so, or remove the key to get the default"
-        } else if keys.is_scalar(&place.path) {
+        } else if keys.is_scalar(&position.path) {
             "has its default; write a value, or remove the key"
         } else {
             return None;
         };
-        let message = format!("{place}: has no value, so it {effect}");
-        Some(Mistake::at(place, MistakeKind::BlankKey, message))
+        let message = format!("{position}: has no value, so it {effect}");
+        Some(Mistake::at(position, MistakeKind::BlankKey, message))
     }));
     let messages = mistakes.iter().map(|mistake| mistake.message.clone());
-    let readings = decoded.readings.iter().map(ToString::to_string);
+    let ambiguous = decoded.readings.iter().map(ToString::to_string);
     let loaded = Loaded {
-        warnings: messages.chain(readings).collect(),
+        warnings: messages.chain(ambiguous).collect(),
         value: decoded.value,
     };
     Ok(Some((loaded, mistakes)))

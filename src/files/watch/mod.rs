@@ -6,7 +6,7 @@
 //! - Subfolders are not entered, and reading a file is not a change.
 //! - Without inotify it polls, and goes back to inotify when it can.
 
-mod news;
+mod pending;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -26,29 +26,31 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-pub use self::writer::Writer;
-use self::{news::News, routes::Routes};
+pub use self::writer::FileWriter;
+use self::{pending::PendingChanges, routes::EventRoutes};
 use crate::text::escape;
 
 /// How often everything is reported as changed while inotify cannot be used.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
 /// Polling cannot see a file being closed, so one modified this recently counts as being written.
-const POLL_FRESH: Duration = Duration::from_millis(200);
-/// Reads of the kernel's queue in one go, so that a flood of events cannot hold the thread.
+const POLL_WRITE_WINDOW: Duration = Duration::from_millis(200);
+/// The most reads of the kernel's queue before yielding, so that a flood of events cannot block the
+/// thread.
 const MAX_READS: usize = 256;
 
 /// What changed since the last report.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileChanges {
-    /// These did. Each is a path given to [`Watch::new`], or that joined with an entry's name.
+    /// These paths changed. Each is a path given to [`Watch::new`], or an entry of such a folder.
     Paths(BTreeSet<PathBuf>),
-    /// Anything may have: a watched path came or went, events were lost, or this is a poll.
+    /// Anything may have changed: a watched path was created or removed, events were lost, or this
+    /// is a poll.
     Anything,
 }
 
 /// Watches folders, or single files. Create it before the first read, so that no change is missed.
 pub struct Watch {
-    state: Mutex<State>,
+    state: Mutex<WatchState>,
 }
 
 impl Watch {
@@ -58,16 +60,16 @@ impl Watch {
     }
 
     fn with_opener(folders: impl IntoIterator<Item = PathBuf>, open: Opener) -> Self {
-        let mut state = State {
+        let mut state = WatchState {
             roots: folders.into_iter().collect(),
             open,
             inotify: None,
-            routes: Routes::default(),
-            news: News::default(),
+            routes: EventRoutes::default(),
+            pending: PendingChanges::default(),
             next_poll: None,
         };
         state.connect();
-        state.arm();
+        state.rewatch();
         Self {
             state: Mutex::new(state),
         }
@@ -81,10 +83,10 @@ impl Watch {
             let now = Instant::now();
             if state.next_poll.is_some_and(|at| at <= now) {
                 state.connect();
-                state.arm();
-                state.news.anything(now);
+                state.rewatch();
+                state.pending.record_anything(now);
             }
-            if let Some(changes) = state.news.take(now) {
+            if let Some(changes) = state.pending.take(now) {
                 return changes;
             }
             if drained {
@@ -95,10 +97,10 @@ impl Watch {
         }
     }
 
-    /// Has `path` count as being written, by a writer that was found after the watch began.
-    pub fn add_writer(&mut self, path: PathBuf, writer: &Writer) {
+    /// Marks `path` as being written, by a writer that opened it before the watch began.
+    pub fn add_writer(&mut self, path: PathBuf, writer: &FileWriter) {
         let until = Instant::now() + writer.time_left;
-        self.state.get_mut().news.open_until(path, until);
+        self.state.get_mut().pending.mark_open_until(path, until);
     }
 
     /// Whether a writer has created or modified `path` and not yet closed it. A writer that keeps
@@ -107,38 +109,40 @@ impl Watch {
     pub fn is_being_written(&self, path: &Path) -> bool {
         let mut state = self.state.lock();
         state.drain();
-        state.news.is_being_written(path, Instant::now())
-            || (state.next_poll.is_some() && is_fresh(path))
+        state.pending.is_being_written(path, Instant::now())
+            || (state.next_poll.is_some() && is_recently_modified(path))
     }
 
     /// Whether what was just read from `path` may be half-written: the file is being written, or
-    /// has changed since [`Self::changed`] last returned. If so, that fires again.
+    /// has changed since [`Self::changed`] last returned. If so, [`Self::changed`] will return
+    /// again.
     ///
     /// Asking after the read also catches a writer that came and went during it.
     pub fn is_unsettled(&self, path: &Path) -> bool {
-        self.is_being_written(path) || self.state.lock().news.names(path)
+        self.is_being_written(path) || self.state.lock().pending.has_change_for(path)
     }
 }
 
-fn is_fresh(path: &Path) -> bool {
+fn is_recently_modified(path: &Path) -> bool {
     path.metadata()
         .and_then(|metadata| metadata.modified())
-        .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < POLL_FRESH))
+        .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < POLL_WRITE_WINDOW))
 }
 
+/// Opens an inotify instance. Tests replace it with one that fails.
 type Opener = fn() -> io::Result<Inotify>;
 
-struct State {
+struct WatchState {
     roots: Vec<PathBuf>,
     open: Opener,
     inotify: Option<AsyncFd<Inotify>>,
-    routes: Routes,
-    news: News,
+    routes: EventRoutes,
+    pending: PendingChanges,
     /// Set while some path is not covered by inotify.
     next_poll: Option<Instant>,
 }
 
-impl State {
+impl WatchState {
     #[expect(
         deprecated,
         reason = "its successor is unsafe; sound here, as `Inotify` owns its descriptor"
@@ -147,13 +151,13 @@ impl State {
         if self.inotify.is_none() {
             match (self.open)().and_then(|fd| AsyncFd::with_interest(fd, Interest::READABLE)) {
                 Ok(inotify) => self.inotify = Some(inotify),
-                Err(error) => self.poll_instead(&error),
+                Err(error) => self.fall_back_to_polling(&error),
             }
         }
     }
 
-    /// Points the watches at whatever the roots lead to now.
-    fn arm(&mut self) {
+    /// Moves the inotify watches to the inodes that the roots lead to now.
+    fn rewatch(&mut self) {
         let Some(inotify) = &self.inotify else { return };
         match self
             .routes
@@ -161,14 +165,14 @@ impl State {
         {
             Ok(()) => {
                 if self.next_poll.take().is_some() {
-                    self.news.anything(Instant::now());
+                    self.pending.record_anything(Instant::now());
                 }
             }
-            Err(error) => self.poll_instead(&error),
+            Err(error) => self.fall_back_to_polling(&error),
         }
     }
 
-    fn poll_instead(&mut self, error: &io::Error) {
+    fn fall_back_to_polling(&mut self, error: &io::Error) {
         if self.next_poll.is_none() {
             tracing::warn!(
                 paths = %escape(&format!("{:?}", self.roots)),
@@ -183,7 +187,7 @@ impl State {
         self.next_poll = waiting.or(Some(now + POLL_INTERVAL));
     }
 
-    /// Moves the kernel's events into `news`. False if some are left.
+    /// Moves the kernel's events into `pending`. Returns false if some are left to read.
     fn drain(&mut self) -> bool {
         let mut buffer = [0; 4096];
         for _ in 0..MAX_READS {
@@ -203,14 +207,14 @@ impl State {
             let mut rerouted = false;
             for event in events {
                 if event.mask.contains(EventMask::Q_OVERFLOW) {
-                    self.news.anything(now);
+                    self.pending.record_anything(now);
                     rerouted = true;
                 } else {
-                    rerouted |= self.routes.deliver(&event, &mut self.news, now);
+                    rerouted |= self.routes.deliver(&event, &mut self.pending, now);
                 }
             }
             if rerouted {
-                self.arm();
+                self.rewatch();
             }
         }
         false
@@ -218,13 +222,13 @@ impl State {
 
     fn disconnect(&mut self, error: &io::Error) {
         self.inotify = None;
-        self.routes = Routes::default();
-        self.poll_instead(error);
+        self.routes = EventRoutes::default();
+        self.fall_back_to_polling(error);
     }
 
-    /// Waits for an event or for the next thing that is due.
+    /// Waits for an inotify event, or until a report or a poll is due.
     async fn wait(&mut self) {
-        let due = self.news.due().into_iter().chain(self.next_poll).min();
+        let due = self.pending.due().into_iter().chain(self.next_poll).min();
         let timer = async {
             match due {
                 Some(at) => sleep_until(at).await,

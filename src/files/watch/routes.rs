@@ -15,49 +15,54 @@ use std::{
 use inotify::{Event, EventMask, WatchDescriptor, WatchMask, Watches};
 use tokio::time::Instant;
 
-use super::news::News;
+use super::pending::PendingChanges;
 
 /// Symbolic links followed in one path, as in the kernel.
 const MAX_HOPS: usize = 40;
 /// Symbolic links in one folder whose targets are watched too.
 const MAX_LINKS: usize = 1024;
 
-const NAMES: WatchMask = WatchMask::CREATE
+const NAME_EVENTS: WatchMask = WatchMask::CREATE
     .union(WatchMask::DELETE)
     .union(WatchMask::MOVE)
     .union(WatchMask::ATTRIB)
     .union(WatchMask::EXCL_UNLINK)
-    // One inode may serve several routes.
+    // One inode may serve several routes, so masks are added together and not replaced.
     .union(WatchMask::MASK_ADD);
-const CONTENTS: WatchMask = NAMES.union(WatchMask::MODIFY).union(WatchMask::CLOSE_WRITE);
+const CONTENT_EVENTS: WatchMask = NAME_EVENTS
+    .union(WatchMask::MODIFY)
+    .union(WatchMask::CLOSE_WRITE);
 
-/// A name leads to another inode than before, or to none.
+/// The events after which a name leads to another inode, or to none.
 const RENAMED: EventMask = EventMask::CREATE
     .union(EventMask::DELETE)
     .union(EventMask::MOVED_FROM)
     .union(EventMask::MOVED_TO);
 
+/// For each watched inode, the caller's paths that its events affect.
 #[derive(Default)]
-pub struct Routes(HashMap<WatchDescriptor, Vec<Route>>);
+pub struct EventRoutes(HashMap<WatchDescriptor, Vec<EventRoute>>);
 
-/// Why an inode is watched.
-struct Route {
+/// One reason for which an inode is watched.
+struct EventRoute {
     /// The path as the caller knows it.
     path: PathBuf,
-    /// Whether the caller named `path`. Otherwise it is a link inside a folder that the caller did.
+    /// Whether the caller named `path` itself. Otherwise it is a link inside a folder that the
+    /// caller named.
     is_root: bool,
-    role: Role,
+    role: InodeRole,
 }
 
-enum Role {
+enum InodeRole {
     /// The inode is what the path leads to.
     Target,
     /// The inode is a folder, and the path goes through this entry of it.
     Step(PathBuf),
 }
 
-impl Routes {
-    /// Walks `roots` afresh. After an error, the paths that could be watched still are.
+impl EventRoutes {
+    /// Walks `roots` again, and replaces all watches. After an error, the paths that could be
+    /// watched still are.
     pub fn rebuild(&mut self, watches: Watches, roots: &[PathBuf]) -> io::Result<()> {
         let mut walker = Walker {
             watches,
@@ -83,39 +88,45 @@ impl Routes {
         walker.result
     }
 
-    /// Records what `event` means. True if a path may lead elsewhere now, which needs a rebuild.
-    pub fn deliver(&self, event: &Event<&OsStr>, news: &mut News, now: Instant) -> bool {
+    /// Records `event` in `pending`. Returns true if a path may now lead to another inode, which
+    /// needs a rebuild.
+    pub fn deliver(
+        &self,
+        event: &Event<&OsStr>,
+        pending: &mut PendingChanges,
+        now: Instant,
+    ) -> bool {
         let renamed = event.mask.intersects(RENAMED);
         let gone = (event.mask).intersects(EventMask::IGNORED | EventMask::UNMOUNT);
         let mut rerouted = false;
         for route in self.0.get(&event.wd).into_iter().flatten() {
             let (path, moved) = match (&route.role, event.name) {
-                (Role::Target, Some(name)) => {
+                (InodeRole::Target, Some(name)) => {
                     rerouted |= renamed;
                     (route.path.join(name), false)
                 }
-                (Role::Step(entry), Some(name)) if entry.ends_with(name) => {
+                (InodeRole::Step(entry), Some(name)) if entry.ends_with(name) => {
                     (route.path.clone(), renamed)
                 }
-                (Role::Target, None) => (route.path.clone(), gone),
-                (Role::Step(_), None) if gone => (route.path.clone(), true),
-                (Role::Step(_), _) => continue,
+                (InodeRole::Target, None) => (route.path.clone(), gone),
+                (InodeRole::Step(_), None) if gone => (route.path.clone(), true),
+                (InodeRole::Step(_), _) => continue,
             };
-            // New permissions may open or close the way, too.
+            // A change of a folder's permissions may also make a path reachable or unreachable.
             rerouted |= moved || event.mask.contains(EventMask::ATTRIB | EventMask::ISDIR);
             if moved && route.is_root {
-                news.anything(now);
+                pending.record_anything(now);
             }
             let entry = match &route.role {
-                Role::Step(entry) => entry,
-                Role::Target => &path,
+                InodeRole::Step(entry) => entry,
+                InodeRole::Target => &path,
             };
             if is_write(event.mask, entry) {
-                news.written(path, now);
+                pending.record_write(path, now);
             } else if renamed || event.mask.contains(EventMask::CLOSE_WRITE) {
-                news.finished(path, now);
+                pending.record_close(path, now);
             } else {
-                news.touched(path, now);
+                pending.record_change(path, now);
             }
         }
         rerouted
@@ -131,24 +142,28 @@ fn is_write(mask: EventMask, entry: &Path) -> bool {
         || (mask == EventMask::CREATE && entry.symlink_metadata().is_ok_and(is_blank))
 }
 
+/// Adds the watches for one rebuild.
 struct Walker {
     watches: Watches,
-    routes: Routes,
+    routes: EventRoutes,
     result: io::Result<()>,
 }
 
 impl Walker {
-    /// Each folder is watched before its entry is looked at, so no change falls between the two.
+    /// Watches every folder on the way to `path`, and then its target. Each folder is watched
+    /// before its entry is looked up, so no change falls between the two.
     fn walk(&mut self, path: &Path, is_root: bool) {
-        let route = |role| Route {
+        let route = |role| EventRoute {
             path: path.to_owned(),
             is_root,
             role,
         };
-        let mut ahead = steps(&std::path::absolute(Path::new(".").join(path)).unwrap_or_default());
+        let mut remaining = components_reversed(
+            &std::path::absolute(Path::new(".").join(path)).unwrap_or_default(),
+        );
         let mut here = PathBuf::new();
         let mut hops = 0;
-        while let Some(name) = ahead.pop() {
+        while let Some(name) = remaining.pop() {
             if name == ".." {
                 here.pop();
                 continue;
@@ -158,13 +173,19 @@ impl Walker {
                 here = next;
                 continue;
             }
-            // A file's first writes come before it can have a watch of its own.
-            let may_be_file = ahead.is_empty() && !next.is_dir();
-            let mask = if may_be_file { CONTENTS } else { NAMES };
-            let watched = self.add(&here, mask, route(Role::Step(next.clone())));
+            // A new file is written to before it can have a watch of its own, so its folder's watch
+            // must report writes.
+            let may_be_file = remaining.is_empty() && !next.is_dir();
+            let mask = if may_be_file {
+                CONTENT_EVENTS
+            } else {
+                NAME_EVENTS
+            };
+            let watched = self.add(&here, mask, route(InodeRole::Step(next.clone())));
             let found = next.symlink_metadata();
             match watched {
-                // A folder that can be crossed but not read hides only the rare rename within it.
+                // A folder that can be searched but not read cannot be watched. That is ignored,
+                // since it only hides a rare rename in it.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied && found.is_ok() => {}
                 Err(error) => self.result = Err(error),
                 Ok(()) => {}
@@ -174,22 +195,22 @@ impl Walker {
                 Ok(_) if hops < MAX_HOPS => {
                     hops += 1;
                     let Ok(target) = next.read_link() else { return };
-                    ahead.extend(steps(&target));
+                    remaining.extend(components_reversed(&target));
                 }
                 _ => return,
             }
         }
         // Only the file's own inode shows writes made through a bind mount or a hard link.
         let wanted = here.is_file() || (is_root && here.is_dir());
-        if wanted && let Err(error) = self.add(&here, CONTENTS, route(Role::Target)) {
+        if wanted && let Err(error) = self.add(&here, CONTENT_EVENTS, route(InodeRole::Target)) {
             self.result = Err(error);
         }
     }
 
-    fn add(&mut self, inode: &Path, mask: WatchMask, route: Route) -> io::Result<()> {
+    fn add(&mut self, inode: &Path, mask: WatchMask, route: EventRoute) -> io::Result<()> {
         match self.watches.add(inode, mask) {
             Ok(watch) => self.routes.0.entry(watch).or_default().push(route),
-            // It went just now, and the step before it has an event that says so.
+            // The inode has just been removed. The watch on its parent reports that.
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
             Err(error) => return Err(error),
@@ -199,6 +220,6 @@ impl Walker {
 }
 
 /// The components of `path`, last first.
-fn steps(path: &Path) -> Vec<OsString> {
+fn components_reversed(path: &Path) -> Vec<OsString> {
     path.iter().rev().map(OsStr::to_owned).collect()
 }

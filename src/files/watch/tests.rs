@@ -12,7 +12,7 @@ use tempfile::{TempDir, tempdir};
 use tokio::time::timeout;
 
 use super::{
-    news::{MAX_DELAY, QUIET, WRITE_PATIENCE},
+    pending::{MAX_DELAY, QUIET, WRITE_TIMEOUT},
     *,
 };
 
@@ -119,7 +119,7 @@ async fn a_config_map_swap_changes_the_files_behind_it() {
 async fn writes_through_another_name_are_seen() {
     let (folder, link, mut watch) = watched();
     let elsewhere = tempdir().unwrap();
-    let (target, twin) = (elsewhere.path().join("a"), elsewhere.path().join("b"));
+    let (target, hard_link) = (elsewhere.path().join("a"), elsewhere.path().join("b"));
     symlink("loop", folder.path().join("loop")).unwrap();
     symlink(&target, &link).unwrap();
     next(&mut watch).await.unwrap();
@@ -127,9 +127,9 @@ async fn writes_through_another_name_are_seen() {
     let writer = File::create(&target).unwrap();
     assert!(watch.is_being_written(&link));
     drop(writer);
-    fs::hard_link(&target, &twin).unwrap();
+    fs::hard_link(&target, &hard_link).unwrap();
     assert_eq!(next(&mut watch).await, Some(only(&link)));
-    fs::write(&twin, "a").unwrap();
+    fs::write(&hard_link, "a").unwrap();
     assert_eq!(next(&mut watch).await, Some(only(&link)));
 }
 
@@ -157,7 +157,7 @@ async fn a_writer_that_never_closes_is_waited_for_only_so_long() {
     let start = Instant::now();
     next(&mut watch).await.unwrap();
     assert_eq!(next(&mut watch).await, Some(only(&file)));
-    assert!(start.elapsed() >= WRITE_PATIENCE);
+    assert!(start.elapsed() >= WRITE_TIMEOUT);
     assert!(!watch.is_being_written(&file));
 }
 
@@ -180,15 +180,15 @@ async fn what_arrives_whole_is_never_being_written() {
 
 #[tokio::test(start_paused = true)]
 async fn an_overflow_says_that_anything_may_have_changed() {
-    let room = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
-    let room: usize = room.trim().parse().unwrap();
-    if room > 100_000 {
+    let capacity = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    let capacity: usize = capacity.trim().parse().unwrap();
+    if capacity > 100_000 {
         return eprintln!("skipped: the inotify queue is too long to fill");
     }
     let (folder, file, mut watch) = watched();
-    // The kernel merges repeats, so two files take turns.
+    // The kernel merges repeats, so the writes alternate between two files.
     let writers = ["a", "b"].map(|name| File::create(folder.path().join(name)).unwrap());
-    for mut writer in writers.iter().cycle().take(room) {
+    for mut writer in writers.iter().cycle().take(capacity) {
         writer.write_all(b"a").unwrap();
     }
     fs::write(&file, "lost").unwrap();

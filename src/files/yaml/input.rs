@@ -1,4 +1,4 @@
-//! From a path to bytes, and from bytes to text.
+//! Reads a file's bytes, and decodes them as text.
 
 use std::{
     borrow::Cow,
@@ -10,20 +10,21 @@ use std::{
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{Error, Flaw};
+use super::{Error, ParseFailure};
 
-/// The contents of `path`, which may be a pipe, if they are at most `limit` bytes.
+/// Reads `path`, which may be a pipe. More than `limit` bytes is an error.
 pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
     let file = path.to_string_lossy().into();
-    match read_start(path, limit + 1) {
+    match read_at_most(path, limit + 1) {
         Ok(bytes) if bytes.len() > limit => Err(Error::TooLarge { file, limit }),
         Ok(bytes) => Ok(bytes),
         Err(cause) => Err(Error::Read { file, cause }),
     }
 }
 
-fn read_start(path: &Path, length: usize) -> io::Result<Vec<u8>> {
-    // A plain open of a FIFO waits for a writer, who may never come. One who is there is waited for.
+fn read_at_most(path: &Path, length: usize) -> io::Result<Vec<u8>> {
+    // A plain `open` of a FIFO waits for a writer that may never come, so this one does not block.
+    // The reads then do, so that a writer that has it open is waited for.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
@@ -37,12 +38,12 @@ fn read_start(path: &Path, length: usize) -> io::Result<Vec<u8>> {
 
 /// Decodes `bytes` as UTF-8, or as UTF-16 if they start with its byte order mark. Malformed bytes
 /// are an error, and so is a NUL, which is what UTF-16 without the mark and UTF-32 decode to.
-pub(super) fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Flaw> {
+pub(super) fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, ParseFailure> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // The decoder marks each malformed sequence with U+FFFD, which a valid file may hold too.
     let is_bad = |c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER);
     match text.split_once(is_bad) {
-        Some((before, _)) => Err(Flaw {
+        Some((before, _)) => Err(ParseFailure {
             line: before.split('\n').count(),
             cause: "this is not text; save the file as UTF-8".to_owned(),
         }),

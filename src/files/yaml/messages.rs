@@ -1,4 +1,4 @@
-//! What a user is told about a file. Each message is one line, with the user's text escaped.
+//! Errors and warnings about a file. Each message is one line, with the user's text escaped.
 
 use std::{fmt, io, sync::Arc};
 
@@ -11,14 +11,18 @@ fn shown(text: &str) -> String {
     escape(&shorten(text, MAX_SHOWN))
 }
 
+/// Why a file cannot be read or decoded.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}: cannot read it: {cause}", shown(.file))]
     Read { file: Arc<str>, cause: io::Error },
     #[error("{}: larger than the limit of {} MiB", shown(.file), .limit >> 20)]
     TooLarge { file: Arc<str>, limit: usize },
-    #[error("{place}: {}", shown(.cause))]
-    Invalid { place: Place, cause: String },
+    #[error("{position}: {}", shown(.cause))]
+    Invalid {
+        position: FilePosition,
+        cause: String,
+    },
 }
 
 impl Error {
@@ -28,23 +32,23 @@ impl Error {
     }
 }
 
-/// A spot in a file. Displays as `FILE:LINE: path.to.key`.
+/// A position in a file. Displays as `FILE:LINE: path.to.key`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct FilePosition {
     pub file: Arc<str>,
     pub line: usize,
     /// As in `spec.rules[2].name`; empty for a whole document.
     pub path: String,
 }
 
-impl Place {
+impl FilePosition {
     pub(super) fn new(file: &Arc<str>, line: usize, path: String) -> Self {
         let file = Arc::clone(file);
         Self { file, line, path }
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for FilePosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", shown(&self.file), self.line)?;
         if !self.path.is_empty() {
@@ -54,19 +58,19 @@ impl fmt::Display for Place {
     }
 }
 
-/// A key that means nothing where it stands.
+/// A key that the decoded type does not have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnknownKey {
-    pub place: Place,
-    /// The path of the real key that is most like it.
+    pub position: FilePosition,
+    /// The path of the known key that is most similar to it.
     pub nearest: Option<String>,
 }
 
 impl fmt::Display for UnknownKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: unknown key", self.place)?;
+        write!(f, "{}: unknown key", self.position)?;
         match &self.nearest {
-            Some(nearest) if nearest.eq_ignore_ascii_case(&self.place.path) => {
+            Some(nearest) if nearest.eq_ignore_ascii_case(&self.position.path) => {
                 write!(f, "; write {} once, as nested keys", shown(nearest))
             }
             Some(nearest) => write!(f, "; the nearest real one is {}", shown(nearest)),
@@ -75,8 +79,8 @@ impl fmt::Display for UnknownKey {
     }
 }
 
-/// How alike two keys are, from 0 to 1, whatever their case.
-pub fn likeness(a: &str, b: &str) -> f64 {
+/// How similar two keys are, from 0 to 1, ignoring case.
+pub fn similarity(a: &str, b: &str) -> f64 {
     let [a, b] = [a, b].map(|key| shorten(key, MAX_SHOWN).to_ascii_lowercase());
     strsim::normalized_damerau_levenshtein(&a, &b)
 }
@@ -85,7 +89,7 @@ pub fn likeness(a: &str, b: &str) -> f64 {
 /// differently.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AmbiguousScalar {
-    pub place: Place,
+    pub position: FilePosition,
     pub written: String,
     pub by_nfd: String,
     /// Whether it was taken as written, and not as NFD takes it.
@@ -95,7 +99,7 @@ pub struct AmbiguousScalar {
 impl fmt::Display for AmbiguousScalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (written, by_nfd) = (shown(&self.written), shown(&self.by_nfd));
-        write!(f, "{}: {written} ", self.place)?;
+        write!(f, "{}: {written} ", self.position)?;
         if self.as_written {
             write!(f, "is taken as written, but NFD reads it as {by_nfd}")?;
         } else {

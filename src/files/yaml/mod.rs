@@ -1,4 +1,4 @@
-//! Reads YAML or JSON as people save it, and decodes it as Go's Kubernetes libraries do.
+//! Reads YAML or JSON files, and decodes them as Go's Kubernetes libraries do.
 //!
 //! - A struct's keys match in any case; a map's keys are exact. Of repeated keys the last wins.
 //! - A struct's key with no value has its default, if there is one. Any other null is `None`,
@@ -19,28 +19,29 @@ use std::{path::Path, sync::Arc};
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use self::tree::{Node, Value};
+use self::tree::{YamlNode, YamlValue};
 pub use self::{
     input::read_bytes,
-    messages::{AmbiguousScalar, Error, Place, UnknownKey, likeness},
+    messages::{AmbiguousScalar, Error, FilePosition, UnknownKey, similarity},
 };
 
 /// The largest file, in bytes: room for the NodeFeatures of some hundreds of nodes.
 pub const MAX_BYTES: usize = 64 << 20;
 
-/// The documents in the file at `path`, without the empty ones.
+/// Reads the documents in the file at `path`, without the empty ones.
 pub fn read(path: &Path) -> Result<Vec<Document>, Error> {
     parse(&path.to_string_lossy(), &read_bytes(path, MAX_BYTES)?)
 }
 
-/// The text of the file at `path`, which may be a pipe, if it has at most `limit` bytes.
+/// Reads the text of `path`, which may be a pipe. More than `limit` bytes is an error.
 pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
     let bytes = read_bytes(path, limit)?;
-    let text = input::to_text(&bytes).map_err(|flaw| flaw.in_file(&path.to_string_lossy().into()));
+    let text =
+        input::to_text(&bytes).map_err(|error| error.in_file(&path.to_string_lossy().into()));
     Ok(text?.into_owned())
 }
 
-/// The documents in `bytes`, without the empty ones. Messages call the file `name`.
+/// Parses the documents in `bytes`, without the empty ones. `name` is the file's name in messages.
 pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Document>, Error> {
     let file = Arc::from(name);
     if bytes.len() > MAX_BYTES {
@@ -49,7 +50,7 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Document>, Error> {
     }
     let roots = input::to_text(bytes)
         .and_then(|text| tree::build(&text))
-        .map_err(|flaw| flaw.in_file(&file))?;
+        .map_err(|error| error.in_file(&file))?;
     let document = |root| Document {
         file: Arc::clone(&file),
         root,
@@ -58,8 +59,8 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Document>, Error> {
     Ok(roots.into_iter().map(document).collect())
 }
 
-/// `documents`, with every Kubernetes list, such as a `List` or a `NodeFeatureList`, replaced by
-/// its items.
+/// Replaces each Kubernetes list in `documents`, such as a `List` or a `NodeFeatureList`, by its
+/// items.
 pub fn objects(documents: Vec<Document>) -> Vec<Document> {
     let mut objects = Vec::new();
     for document in documents {
@@ -71,16 +72,16 @@ pub fn objects(documents: Vec<Document>) -> Vec<Document> {
     objects
 }
 
-/// Why some text is not YAML that can be used.
-struct Flaw {
+/// An error in a file's encoding, syntax or size, before the file's name is added to it.
+struct ParseFailure {
     line: usize,
     cause: String,
 }
 
-impl Flaw {
+impl ParseFailure {
     fn in_file(self, file: &Arc<str>) -> Error {
         Error::Invalid {
-            place: Place::new(file, self.line, String::new()),
+            position: FilePosition::new(file, self.line, String::new()),
             cause: self.cause,
         }
     }
@@ -90,13 +91,13 @@ impl Flaw {
 #[derive(Clone, Debug)]
 pub struct Document {
     file: Arc<str>,
-    root: Node,
+    root: YamlNode,
     /// The kind that the enclosing list implies.
     kind: Option<String>,
 }
 
-/// A value, and what in its document the user should look at. Each list holds at most
-/// [`decode::MAX_REMARKS`] entries.
+/// A decoded value, and the parts of its document that may deserve a warning. Each list holds at
+/// most [`decode::MAX_WARNINGS`] entries.
 #[derive(Debug)]
 pub struct Decoded<T> {
     pub value: T,
@@ -105,23 +106,25 @@ pub struct Decoded<T> {
     /// Unquoted text that NFD does not take as written.
     pub readings: Vec<AmbiguousScalar>,
     /// Keys of `T` that were given no value.
-    pub blank_keys: Vec<Place>,
+    pub blank_keys: Vec<FilePosition>,
     /// Keys that replace an earlier one in the same map.
-    pub repeated_keys: Vec<Place>,
+    pub repeated_keys: Vec<FilePosition>,
 }
 
-/// A scalar as it is written, and then as NFD spells it if that differs.
+/// A scalar as it is written, followed by the string that NFD makes of it if that differs. The
+/// deserializer recognizes this type by its name.
 #[derive(Debug, Deserialize)]
 pub struct Spellings(pub Vec<String>);
 
 impl Document {
+    /// Decodes the document, taking unquoted text as it is written.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<Decoded<T>, Error> {
         decode::decode(&self.file, &self.root, None)
     }
 
-    /// For a file that a Go program may have read until now, and that must give what it gave there.
-    /// Unquoted booleans and numbers are respelled as Go does, in values and in the keys of maps. A
-    /// key with no value is empty, and not at its default, if `is_list` holds for its path.
+    /// Decodes a config that a Go program may have read until now, and that must mean the same
+    /// here. Unquoted booleans and numbers are respelled as Go does, in values and in the keys of
+    /// maps. A key with no value is empty, and not at its default, if `is_list` holds for its path.
     pub fn decode_config<T: DeserializeOwned>(
         &self,
         is_list: impl Fn(&str) -> bool,
@@ -132,31 +135,31 @@ impl Document {
     /// The Kubernetes `kind`, if this is an object that has one.
     pub fn kind(&self) -> Option<&str> {
         match self.root.get("kind") {
-            Some(Value::Text { text, .. }) => Some(text),
+            Some(YamlValue::Text { text, .. }) => Some(text),
             _ => self.kind.as_deref(),
         }
     }
 
     /// Where the document starts. Displays as `FILE:LINE`.
-    pub fn place(&self) -> Place {
-        Place::new(&self.file, self.root.line, String::new())
+    pub fn position(&self) -> FilePosition {
+        FilePosition::new(&self.file, self.root.line, String::new())
     }
 
     fn items(&self) -> Option<Vec<Self>> {
         // The API server leaves `kind` out of the items of some typed lists.
         let kind = self.kind()?.strip_suffix("List")?;
-        let item = |root: &Node| Self {
+        let item = |root: &YamlNode| Self {
             file: Arc::clone(&self.file),
             root: root.clone(),
             kind: (!kind.is_empty()).then(|| kind.to_owned()),
         };
         match self.root.get("items") {
-            Some(Value::List(items)) => Some(
+            Some(YamlValue::List(items)) => Some(
                 (items.iter().filter(|item| !item.is_null()))
                     .map(item)
                     .collect(),
             ),
-            Some(Value::Null) => Some(Vec::new()),
+            Some(YamlValue::Null) => Some(Vec::new()),
             _ => None,
         }
     }

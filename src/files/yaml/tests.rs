@@ -17,15 +17,15 @@ type Strings = BTreeMap<String, String>;
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Settings {
+struct TestSettings {
     no_publish: bool,
     count: u8,
     classes: Vec<String>,
     labels: Strings,
-    rules: Vec<Rule>,
+    rules: Vec<TestRule>,
 }
 
-impl Default for Settings {
+impl Default for TestSettings {
     fn default() -> Self {
         Self {
             no_publish: false,
@@ -38,7 +38,7 @@ impl Default for Settings {
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
-struct Rule {
+struct TestRule {
     name: String,
     terms: Vec<String>,
 }
@@ -52,11 +52,11 @@ fn value<T: DeserializeOwned>(text: impl AsRef<[u8]>) -> T {
 }
 
 fn error(text: impl AsRef<[u8]>) -> String {
-    decoded::<Settings>(text).unwrap_err().to_string()
+    decoded::<TestSettings>(text).unwrap_err().to_string()
 }
 
-fn lines(remarks: &[impl ToString]) -> Vec<String> {
-    remarks.iter().map(ToString::to_string).collect()
+fn lines(warnings: &[impl ToString]) -> Vec<String> {
+    warnings.iter().map(ToString::to_string).collect()
 }
 
 #[test]
@@ -76,11 +76,11 @@ fn a_file_reads_the_same_however_it_was_saved() {
         utf16(u16::to_be_bytes),
         b"{\n\t\"count\":3,\n\t\"labels\":{\"a\":\"\\u00e9\\n\\ud83d\\ude00\\n\"}\n}".to_vec(),
     ];
-    let expected: Settings = value(clean);
+    let expected: TestSettings = value(clean);
     assert_eq!(expected.labels["a"], "é\n😀\n");
     for form in forms {
         assert_eq!(parse("f", &form).unwrap().len(), 1);
-        assert_eq!(value::<Settings>(&form), expected);
+        assert_eq!(value::<TestSettings>(&form), expected);
     }
     for empty in ["", "\u{feff}", "# a\r\n", "---\n---\n", "null"] {
         assert!(parse("f", empty.as_bytes()).unwrap().is_empty());
@@ -89,14 +89,14 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn struct_keys_match_in_any_case_and_map_keys_are_exact() {
-    let settings: Settings = value("NOPUBLISH: true\nLabels: {a: x, A: z}");
+    let settings: TestSettings = value("NOPUBLISH: true\nLabels: {a: x, A: z}");
     assert!(settings.no_publish);
     assert_eq!(json!(settings.labels), json!({"a": "x", "A": "z"}));
 }
 
 #[test]
 fn of_repeated_keys_the_one_that_go_takes_wins() {
-    let settings: Settings = value("labels: {a: x}\nlabels: {b: x, b: z}\ncount: 1\nCount: 2");
+    let settings: TestSettings = value("labels: {a: x}\nlabels: {b: x, b: z}\ncount: 1\nCount: 2");
     assert_eq!(json!(settings.labels), json!({"b": "z"}));
     assert_eq!(settings.count, 1);
 }
@@ -114,10 +114,11 @@ fn merges_apply_where_they_are_written_and_the_first_of_a_list_wins() {
 #[test]
 fn null_is_the_default_or_else_empty() {
     let blank = "noPublish:\ncount: ~\nclasses:\n#  - a\nlabels: null\nrules:";
-    assert_eq!(value::<Settings>(blank), Settings::default());
-    assert!(value::<Settings>("classes: []").classes.is_empty());
+    assert_eq!(value::<TestSettings>(blank), TestSettings::default());
+    assert!(value::<TestSettings>("classes: []").classes.is_empty());
 
-    let settings: Settings = value("count:\nrules: [{name: , terms: }]\nlabels: {a: , b: 'null'}");
+    let settings: TestSettings =
+        value("count:\nrules: [{name: , terms: }]\nlabels: {a: , b: 'null'}");
     assert_eq!((settings.count, &*settings.rules[0].name), (10, ""));
     assert_eq!(json!(settings.labels), json!({"a": "", "b": "null"}));
     let optional: BTreeMap<String, Option<String>> = value("{a: , b: '', c: !!str null}");
@@ -163,7 +164,7 @@ fn in_a_config_unquoted_text_is_spelled_as_go_spells_it() {
 fn text_that_nfd_reads_otherwise_is_pointed_out() {
     let text =
         "noPublish: yes\nclasses: [0300, '0300', 0b40, 12, true, 1.10, y, 0280]\nlabels: {off: a}";
-    let readings = decoded::<Settings>(text).unwrap().readings;
+    let readings = decoded::<TestSettings>(text).unwrap().readings;
     let by_nfd: Vec<_> = readings.iter().map(|it| &it.by_nfd).collect();
     assert_eq!(by_nfd, ["192", "1.1", "true", "280", "false"]);
     let first = readings[0].to_string();
@@ -173,10 +174,10 @@ fn text_that_nfd_reads_otherwise_is_pointed_out() {
 }
 
 #[test]
-fn an_unknown_key_is_told_with_its_place_and_the_nearest_real_key() {
+fn an_unknown_key_is_reported_with_its_position_and_the_nearest_real_key() {
     let text = "noPublsh: 1\nrules:\n- name: a\n  terms: []\n  \"Term\\e\": {a: b}";
     assert_eq!(
-        lines(&decoded::<Settings>(text).unwrap().unknown_keys),
+        lines(&decoded::<TestSettings>(text).unwrap().unknown_keys),
         [
             "f:1: noPublsh: unknown key; the nearest real one is noPublish",
             r"f:5: rules[0].Term\u{1b}: unknown key; the nearest real one is rules[0].terms",
@@ -270,7 +271,7 @@ fn lists_are_flattened_into_their_objects() {
         kinds,
         [Some("A"), Some("B"), Some("C"), Some("AllowList"), None]
     );
-    assert_eq!(objects[1].place().to_string(), "f:5");
+    assert_eq!(objects[1].position().to_string(), "f:5");
 }
 
 #[test]
@@ -326,7 +327,7 @@ proptest! {
         let documents = parse("f", text.as_bytes());
         prop_assert!(is_one_line(&documents));
         for document in documents.into_iter().flatten() {
-            prop_assert!(is_one_line(&document.decode::<Settings>()));
+            prop_assert!(is_one_line(&document.decode::<TestSettings>()));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Builds trees of located nodes from the parser's events, within limits.
+//! Builds a tree for each document from the parser's events, and enforces the limits on size and
+//! depth.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,55 +8,56 @@ use std::{
 
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, Tag};
 
-use super::Flaw;
+use super::ParseFailure;
 use crate::gocompat::yaml_scalar;
 
 /// The deepest nesting of lists and maps, counting what aliases bring.
 pub const MAX_DEPTH: usize = 64;
 /// The most keys and values in one file.
 pub const MAX_NODES: usize = 5_000_000;
-/// The most that a file's aliases may stand for, in bytes of text plus [`NODE_BYTES`] a node.
+/// The most that a file's aliases may expand to, counted as bytes of text plus [`NODE_BYTES`] for
+/// each node.
 pub const MAX_ALIASED_BYTES: usize = 16 << 20;
 const NODE_BYTES: usize = 32;
 
-/// Cheap to clone, which is what an alias does.
+/// A value and its line. An alias clones one, which is cheap.
 #[derive(Clone, Debug)]
-pub struct Node {
+pub struct YamlNode {
     pub line: usize,
-    pub value: Value,
+    pub value: YamlValue,
 }
 
 #[derive(Clone, Debug)]
-pub enum Value {
+pub enum YamlValue {
     Null,
     Text {
         text: Arc<str>,
         /// Written with no quotes and no tag.
         bare: bool,
     },
-    List(Arc<[Node]>),
+    List(Arc<[YamlNode]>),
     /// No two keys are the same. Each node has its key's line.
-    Map(Arc<[Entry]>),
+    Map(Arc<[MapEntry]>),
 }
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct MapEntry {
     pub key: Arc<str>,
     /// Whether the key is written with no quotes and no tag.
     pub bare: bool,
     /// Whether the map has this key written out earlier too. Overriding a merged key is no repeat.
     pub is_repeated: bool,
-    pub node: Node,
+    pub node: YamlNode,
 }
 
-impl Node {
+impl YamlNode {
     pub fn is_null(&self) -> bool {
-        matches!(self.value, Value::Null)
+        matches!(self.value, YamlValue::Null)
     }
 
     /// The value of `key`, in any case, if this is a map that has it.
-    pub fn get(&self, key: &str) -> Option<&Value> {
-        let Value::Map(entries) = &self.value else {
+    pub fn get(&self, key: &str) -> Option<&YamlValue> {
+        let YamlValue::Map(entries) = &self.value else {
             return None;
         };
         let spellings = entries.iter().filter(|it| it.key.eq_ignore_ascii_case(key));
@@ -63,12 +65,12 @@ impl Node {
     }
 }
 
-/// The root of each document that is not empty.
-pub(super) fn build(text: &str) -> Result<Vec<Node>, Flaw> {
+/// Parses `text`, and returns the root of each document that is not empty.
+pub(super) fn build(text: &str) -> Result<Vec<YamlNode>, ParseFailure> {
     let mut options = Options::default();
     options.set_emit_comments(false);
     options.block_scalar_eof_without_line_feed = true;
-    let mut builder = Builder::default();
+    let mut builder = TreeBuilder::default();
     for event in Parser::new_from_str_with_options(text, options) {
         let (event, span) =
             event.map_err(|error| bad_syntax(text, error.marker().line(), error.info()))?;
@@ -78,9 +80,9 @@ pub(super) fn build(text: &str) -> Result<Vec<Node>, Flaw> {
     Ok(builder.roots)
 }
 
-/// Text pasted from a web page has no-break spaces, which nobody can see, and which the parser
-/// trips over only further down.
-fn bad_syntax(text: &str, line: usize, cause: String) -> Flaw {
+/// Adds a hint to a syntax error if there is a no-break space above it. Text pasted from a web page
+/// has those, they are invisible, and the parser fails only on a later line.
+fn bad_syntax(text: &str, line: usize, cause: String) -> ParseFailure {
     let is_pasted = |line: &str| {
         line.split('#')
             .next()
@@ -90,76 +92,78 @@ fn bad_syntax(text: &str, line: usize, cause: String) -> Flaw {
         Some(index) => format!("{cause}; line {} has a no-break space", index + 1),
         None => cause,
     };
-    Flaw { line, cause }
+    ParseFailure { line, cause }
 }
 
 #[derive(Default)]
-struct Builder {
-    roots: Vec<Node>,
+struct TreeBuilder {
+    roots: Vec<YamlNode>,
     /// The lists and maps that have begun and not ended, outermost first.
-    open: Vec<Open>,
-    anchors: HashMap<usize, (Node, Size)>,
+    open: Vec<OpenCollection>,
+    anchors: HashMap<usize, (YamlNode, ExpandedSize)>,
     nodes: usize,
     aliased_bytes: usize,
 }
 
-struct Open {
+/// A list or a map whose end has not been parsed yet.
+struct OpenCollection {
     line: usize,
     anchor: usize,
-    /// In a map, keys and values take turns.
-    children: Vec<Node>,
-    size: Size,
+    /// In a map, keys and values alternate.
+    children: Vec<YamlNode>,
+    size: ExpandedSize,
 }
 
-/// What a node comes to with its aliases written out.
+/// The size of a node with its aliases expanded.
 #[derive(Clone, Copy)]
-struct Size {
+struct ExpandedSize {
     bytes: usize,
     depth: usize,
 }
 
-impl Builder {
-    fn accept(&mut self, event: Event<'_>, line: usize) -> Result<(), Flaw> {
-        let flaw = |cause| Err(Flaw { line, cause });
-        let too_deep = || flaw(format!("nested deeper than the limit of {MAX_DEPTH}"));
+impl TreeBuilder {
+    fn accept(&mut self, event: Event<'_>, line: usize) -> Result<(), ParseFailure> {
+        let invalid = |cause| Err(ParseFailure { line, cause });
+        let too_deep = || invalid(format!("nested deeper than the limit of {MAX_DEPTH}"));
         self.nodes += usize::from(event.is_node());
         if self.nodes > MAX_NODES {
-            return flaw(format!(
+            return invalid(format!(
                 "more keys and values than the limit of {MAX_NODES}"
             ));
         }
         match event {
             Event::Scalar(text, style, anchor, tag) => {
-                let size = Size {
+                let size = ExpandedSize {
                     bytes: NODE_BYTES + text.len(),
                     depth: 0,
                 };
                 let value = leaf(&text, style, tag.as_deref());
-                self.add(Node { line, value }, size, anchor);
+                self.add(YamlNode { line, value }, size, anchor);
             }
             Event::Alias(anchor) => {
-                let Some((Node { value, .. }, size)) = self.anchors.get(&anchor).cloned() else {
-                    return flaw("an alias is inside the value that it names".to_owned());
+                let Some((YamlNode { value, .. }, size)) = self.anchors.get(&anchor).cloned()
+                else {
+                    return invalid("an alias is inside the value that it names".to_owned());
                 };
                 self.aliased_bytes += size.bytes;
                 if self.aliased_bytes > MAX_ALIASED_BYTES {
                     let limit = MAX_ALIASED_BYTES >> 20;
-                    return flaw(format!("aliases expand past the limit of {limit} MiB"));
+                    return invalid(format!("aliases expand past the limit of {limit} MiB"));
                 }
                 if self.open.len() + size.depth > MAX_DEPTH {
                     return too_deep();
                 }
-                self.add(Node { line, value }, size, 0);
+                self.add(YamlNode { line, value }, size, 0);
             }
             Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
                 if self.open.len() == MAX_DEPTH {
                     return too_deep();
                 }
-                self.open.push(Open {
+                self.open.push(OpenCollection {
                     line,
                     anchor,
                     children: Vec::new(),
-                    size: Size {
+                    size: ExpandedSize {
                         bytes: NODE_BYTES,
                         depth: 1,
                     },
@@ -169,10 +173,10 @@ impl Builder {
                 if let Some(open) = self.open.pop() {
                     let value = match event {
                         Event::MappingEnd => map(&open.children)?,
-                        _ => Value::List(open.children.into()),
+                        _ => YamlValue::List(open.children.into()),
                     };
                     let line = open.line;
-                    self.add(Node { line, value }, open.size, open.anchor);
+                    self.add(YamlNode { line, value }, open.size, open.anchor);
                 }
             }
             _ => {}
@@ -180,8 +184,8 @@ impl Builder {
         Ok(())
     }
 
-    /// `anchor` is 0 for a node that has none.
-    fn add(&mut self, node: Node, size: Size, anchor: usize) {
+    /// Adds a finished node to its parent. `anchor` is 0 for a node that has none.
+    fn add(&mut self, node: YamlNode, size: ExpandedSize, anchor: usize) {
         if anchor != 0 {
             self.anchors.insert(anchor, (node.clone(), size));
         }
@@ -196,44 +200,45 @@ impl Builder {
     }
 }
 
-fn leaf(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Value {
+fn leaf(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> YamlValue {
     let bare = style == ScalarStyle::Plain && tag.is_none();
     if (bare && yaml_scalar::is_null(text))
         || tag.is_some_and(|it| it.is_yaml_core_schema_tag("null"))
     {
-        return Value::Null;
+        return YamlValue::Null;
     }
     let text = text.into();
-    Value::Text { text, bare }
+    YamlValue::Text { text, bare }
 }
 
-/// As in Go, a later key replaces an earlier one, and a merge counts where it is written.
-fn map(children: &[Node]) -> Result<Value, Flaw> {
+/// Builds a map from alternating keys and values. As in Go, a later key replaces an earlier one,
+/// and a merge (`<<`) applies at the point where it is written.
+fn map(children: &[YamlNode]) -> Result<YamlValue, ParseFailure> {
     let mut entries = Vec::with_capacity(children.len() / 2);
     let mut written = HashSet::with_capacity(children.len() / 2);
-    for [Node { line, value: key }, Node { value, .. }] in children.as_chunks().0 {
+    for [YamlNode { line, value: key }, YamlNode { value, .. }] in children.as_chunks().0 {
         let line = *line;
-        let flaw = |cause: &str| Flaw {
+        let invalid = |cause: &str| ParseFailure {
             line,
             cause: cause.to_owned(),
         };
         match key {
-            Value::Text { text, bare: true } if &**text == "<<" => {
+            YamlValue::Text { text, bare: true } if &**text == "<<" => {
                 merge(value, &mut entries)
-                    .ok_or_else(|| flaw("<< takes a map or a list of maps"))?;
+                    .ok_or_else(|| invalid("<< takes a map or a list of maps"))?;
             }
-            Value::Text { text, bare } => entries.push(Entry {
+            YamlValue::Text { text, bare } => entries.push(MapEntry {
                 bare: *bare,
                 is_repeated: !written.insert(text),
                 key: Arc::clone(text),
-                node: Node {
+                node: YamlNode {
                     line,
                     value: value.clone(),
                 },
             }),
-            Value::Null => return Err(flaw("a key is empty or null; put it in quotes")),
-            Value::List(_) | Value::Map(_) => {
-                return Err(flaw(
+            YamlValue::Null => return Err(invalid("a key is empty or null; put it in quotes")),
+            YamlValue::List(_) | YamlValue::Map(_) => {
+                return Err(invalid(
                     "a key is a list or a map; text that starts with { or [ needs quotes",
                 ));
             }
@@ -242,12 +247,13 @@ fn map(children: &[Node]) -> Result<Value, Flaw> {
     let mut seen = HashSet::with_capacity(entries.len());
     entries.reverse();
     entries.retain(|entry| seen.insert(Arc::clone(&entry.key)));
-    Ok(Value::Map(entries.into_iter().rev().collect()))
+    Ok(YamlValue::Map(entries.into_iter().rev().collect()))
 }
 
-fn merge(source: &Value, entries: &mut Vec<Entry>) -> Option<()> {
-    let mut add = |source: &Value| {
-        let Value::Map(more) = source else {
+/// Adds the entries of a merge key's value. Returns `None` unless that is a map or a list of maps.
+fn merge(source: &YamlValue, entries: &mut Vec<MapEntry>) -> Option<()> {
+    let mut add = |source: &YamlValue| {
+        let YamlValue::Map(more) = source else {
             return None;
         };
         entries.extend_from_slice(more);
@@ -255,7 +261,7 @@ fn merge(source: &Value, entries: &mut Vec<Entry>) -> Option<()> {
     };
     match source {
         // The first map in a list wins.
-        Value::List(maps) => maps.iter().rev().try_for_each(|map| add(&map.value)),
+        YamlValue::List(maps) => maps.iter().rev().try_for_each(|map| add(&map.value)),
         _ => add(source),
     }
 }

@@ -18,19 +18,21 @@ use crate::{
 const PAGE_SIZE: u32 = 500;
 const PARALLELISM: usize = 10;
 
-/// A Node that had something of ours.
-pub struct Pruned {
+/// The result of pruning one Node.
+pub struct PrunedNode {
     pub name: String,
+    /// The keys that were removed, or would have been.
     pub owned: Vec<(ItemKind, String)>,
     pub error: Option<CallError>,
 }
 
-/// Calls `report` for each Node that has something of ours. One that fails stops no other.
+/// Prunes each Node on which nodemark owns anything, and calls `report` with the result. A Node
+/// that fails does not stop the others.
 pub async fn prune(
     client: &Client,
     instance: Option<&str>,
     dry_run: bool,
-    mut report: impl FnMut(Pruned),
+    mut report: impl FnMut(PrunedNode),
 ) -> Result<(), CallError> {
     let tracking = &Tracking::new(instance);
     let api = &Api::<NodeObject>::all(client.clone());
@@ -55,9 +57,9 @@ pub async fn prune(
         let error = if dry_run {
             None
         } else {
-            clear(client, &name, view, tracking).await.err()
+            prune_node(client, &name, view, tracking).await.err()
         };
-        Pruned { name, owned, error }
+        PrunedNode { name, owned, error }
     };
     let mut results = stream::iter(nodes).map(prune).buffered(PARALLELISM);
     while let Some(pruned) = results.next().await {
@@ -66,13 +68,15 @@ pub async fn prune(
     Ok(())
 }
 
-async fn clear(
+/// Patches one Node until nothing that nodemark owns is left on it.
+async fn prune_node(
     client: &Client,
     name: &str,
     mut view: NodeView,
     tracking: &Tracking,
 ) -> Result<(), CallError> {
-    // Up to three writes that succeed: one for each endpoint, and one for leftover bookkeeping.
+    // Beside the retries, up to three writes may be needed: one to `nodes`, one to `nodes/status`,
+    // and one for leftover tracking annotations.
     let mut last_error =
         CallError::other("what is removed keeps coming back; stop the master first");
     for attempt in 0..=RETRIES + 3 {
@@ -85,7 +89,7 @@ async fn clear(
             Err(error) if attempt >= RETRIES => return Err(error),
             Err(error) => {
                 tokio::time::sleep(retry_delay(attempt, error.retry_after)).await;
-                // There is no watch here to bring the newer version.
+                // No watch runs here, so the Node's newest version has to be fetched.
                 match find_node(client, name).await {
                     Ok(Some(fresh)) => view = fresh,
                     Ok(None) => return Ok(()),

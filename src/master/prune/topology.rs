@@ -1,4 +1,4 @@
-//! Deletes the objects that nodemark has written, with no master running.
+//! Deletes the `NodeResourceTopology` objects that nodemark has published, with no master running.
 
 use futures::{StreamExt, stream};
 use kube::{Api, Client, ResourceExt, api::ListParams};
@@ -17,7 +17,8 @@ use crate::{
     queue::{RETRIES, retry_delay},
 };
 
-/// Calls `report` with the name of each, and how it went. One that fails stops no other.
+/// Deletes each object that `instance` has published, and calls `report` with its name and the
+/// result. One that fails does not stop the others.
 pub async fn prune(
     client: &Client,
     instance: Option<&str>,
@@ -41,7 +42,7 @@ pub async fn prune(
         if dry_run {
             return (name, Ok(()));
         }
-        let result = insist(client, &name, &version).await;
+        let result = delete_with_retries(client, &name, &version).await;
         (name, result)
     };
     let mut results = stream::iter(ours).map(remove).buffered(PARALLELISM);
@@ -55,7 +56,7 @@ pub async fn prune(
     clippy::disallowed_methods,
     reason = "no master runs, so there is no gate"
 )]
-async fn insist(client: &Client, name: &str, version: &str) -> Result<(), CallError> {
+async fn delete_with_retries(client: &Client, name: &str, version: &str) -> Result<(), CallError> {
     let delete = async || match cluster::write(client, delete_request(name, version)).await {
         Err(error) if !error.is_not_found() => Err(error),
         Ok(IgnoredAny) | Err(_) => Ok(()),

@@ -29,7 +29,7 @@ use crate::{
     files::{
         blocking::{self, BlockingTask},
         state::StateFile,
-        watch::Writer,
+        watch::FileWriter,
     },
     worker::config::{ConfigUpdates, WorkerConfig},
 };
@@ -166,7 +166,7 @@ fn list<T: DropInFile>(
     let listing = Listing::read(folder, known)?;
     let names = listing.entries.keys().filter(|_| finds_writers);
     let writers = (names.map(|name| folder.join(name)))
-        .filter_map(|path| Writer::of(&path).map(|writer| (path, writer)))
+        .filter_map(|path| FileWriter::of(&path).map(|writer| (path, writer)))
         .collect();
     Ok((listing, writers))
 }

@@ -1,4 +1,5 @@
-//! The NodeFeatures that carry a node over to NFD, and what would go without them. Pure.
+//! Builds the NodeFeatures that keep a node's labels while NFD takes over, and works out what the
+//! node would lose without them. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -45,8 +46,9 @@ impl HandBackRole {
     }
 }
 
-/// The node's labels, and the one set that NFD's worker never gives. NFD merges objects in the
-/// order of their names, so whatever its worker and GFD say wins over this one.
+/// Builds the bridge, which holds the node's labels and the GPU set, the one set that NFD's worker
+/// never publishes. NFD merges objects in the order of their names. This name sorts first, so NFD's
+/// worker and GFD override it.
 pub fn bridge(name: &str, node: &v1::NodeDetail) -> NodeFeature {
     object(
         &format!("0-nodemark-{name}"),
@@ -56,8 +58,9 @@ pub fn bridge(name: &str, node: &v1::NodeDetail) -> NodeFeature {
     )
 }
 
-/// Our worker's features, for rules. It has the name of the object of NFD's worker, which therefore
-/// replaces it in one write. Beside that object, rules would see every device twice.
+/// Builds the stand-in, which holds our worker's other features so that rules go on matching. It
+/// has the name that NFD's worker gives its own object, so that worker replaces it in one write. If
+/// both objects existed, rules would see every device twice.
 pub fn stand_in(name: &str, node: &v1::NodeDetail) -> NodeFeature {
     object(name, HandBackRole::StandIn, name, node)
 }
@@ -80,23 +83,35 @@ fn object(name: &str, role: HandBackRole, node_name: &str, node: &v1::NodeDetail
     object
 }
 
-/// What a node with these objects would lose, were those of a hand-back deleted.
-pub fn at_stake(mut objects: Vec<NodeFeature>, rules: &[RuleSet]) -> BTreeSet<(ItemKind, String)> {
+/// Returns the keys that a node with these `objects` would lose if its bridge and stand-in were
+/// deleted.
+pub fn lost_without_hand_back(
+    mut objects: Vec<NodeFeature>,
+    rules: &[RuleSet],
+) -> BTreeSet<(ItemKind, String)> {
     let is_ours = |object: &NodeFeature| HandBackRole::of(object).is_some();
-    // NFD's order, if its namespace is the one that was handed back to.
-    let home = objects.iter().find(|it| is_ours(it));
-    let home = home.and_then(ResourceExt::namespace);
-    objects.sort_by_cached_key(|it| (it.namespace() != home, it.name_any(), it.namespace()));
-    let before = outcome(&objects, rules);
+    // The objects are sorted as NFD sorts them, with those of its own namespace first. That is
+    // taken to be the namespace of the hand-back's objects.
+    let nfd_namespace = objects.iter().find(|it| is_ours(it));
+    let nfd_namespace = nfd_namespace.and_then(ResourceExt::namespace);
+    objects.sort_by_cached_key(|it| {
+        (
+            it.namespace() != nfd_namespace,
+            it.name_any(),
+            it.namespace(),
+        )
+    });
+    let before = desired_keys(&objects, rules);
     objects.retain(|object| !is_ours(object));
-    &before - &outcome(&objects, rules)
+    &before - &desired_keys(&objects, rules)
 }
 
-fn outcome(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(ItemKind, String)> {
-    let said: Vec<(Features, Packed)> = (objects.iter().map(|object| &object.spec))
+/// Returns the keys that NFD's master would give a node with these `objects`.
+fn desired_keys(objects: &[NodeFeature], rules: &[RuleSet]) -> BTreeSet<(ItemKind, String)> {
+    let reports: Vec<(Features, Packed)> = (objects.iter().map(|object| &object.spec))
         .map(|spec| (spec.features.clone().into(), (&spec.labels).into()))
         .collect();
-    let contributions: Vec<_> = (said.iter())
+    let contributions: Vec<_> = (reports.iter())
         .map(|(features, labels)| Contribution::new(features, Some(labels)))
         .collect();
     // NFD's config is not known here, and may allow any namespace.

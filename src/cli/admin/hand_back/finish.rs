@@ -1,4 +1,4 @@
-//! Deletes each bridge that its node no longer needs.
+//! `hand-back --finish`: deletes each bridge that its node no longer needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,14 +9,14 @@ use serde::Serialize;
 use super::{
     Options, PARALLELISM,
     bridge::{self, HandBackRole},
-    objects::{Entry, Objects},
+    objects::{NfdClient, NodeFeatureRef},
 };
 use crate::{
     api::{cluster::CallError, v1::NodeSample},
     cli::{
         admin::{
             explain::{paragraphs, titled},
-            session::Access,
+            session::AccessFlags,
             show,
         },
         output::{self, Format},
@@ -25,100 +25,106 @@ use crate::{
     rules::{RuleSet, filter::ItemKind},
 };
 
-enum Verdict {
+/// What became of one node's bridge.
+enum BridgeOutcome {
+    /// It was deleted.
     Finished,
+    /// It stays, because NFD's worker has not published the node's features yet.
     Unpublished,
+    /// It stays, because the node would lose these keys without it.
     WouldLose(BTreeSet<(ItemKind, String)>),
 }
 
+/// The command's result. `-o json` prints it as it is.
 #[derive(Default, Serialize)]
-struct Outcome {
+struct FinishSummary {
     finished: u32,
     /// Nodes that are still bridged, for whatever reason.
     left: NodeSample,
-    /// Those of them on which NFD's worker has not published.
+    /// The nodes in `left` on which NFD's worker has not published.
     unpublished: NodeSample,
-    /// What keeps the bridges of the others, by `KIND KEY`.
+    /// The other nodes in `left`, by the `KIND KEY` that only their bridge still gives.
     needed: BTreeMap<String, NodeSample>,
 }
 
-pub async fn finish(access: &Access, options: &Options, format: Format) -> anyhow::Result<()> {
-    let objects = &Objects(access.connect().await?);
-    let (rules, mut nodes) = (&objects.rules().await?, objects.by_node().await?);
+pub async fn finish(access: &AccessFlags, options: &Options, format: Format) -> anyhow::Result<()> {
+    let nfd = &NfdClient(access.connect().await?);
+    let (rules, mut nodes) = (&nfd.rules().await?, nfd.by_node().await?);
     nodes.retain(|_, entries| entries.iter().any(|entry| entry.role.is_some()));
-    let may_go: &BTreeSet<_> = &options.drop.iter().map(|key| names::qualify(key)).collect();
+    let droppable: &BTreeSet<_> = &options.drop.iter().map(|key| names::qualify(key)).collect();
 
-    let mut verdicts = stream::iter(nodes)
-        .map(async |(name, entries)| (name, release(objects, &entries, rules, may_go).await))
+    let mut outcomes = stream::iter(nodes)
+        .map(async |(name, entries)| (name, finish_node(nfd, &entries, rules, droppable).await))
         .buffered(PARALLELISM);
-    let mut outcome = Outcome::default();
-    while let Some((name, verdict)) = verdicts.next().await {
-        match verdict {
-            Ok(Verdict::Finished) => {
-                outcome.finished += 1;
+    let mut summary = FinishSummary::default();
+    while let Some((name, outcome)) = outcomes.next().await {
+        match outcome {
+            Ok(BridgeOutcome::Finished) => {
+                summary.finished += 1;
                 continue;
             }
-            Ok(Verdict::Unpublished) => outcome.unpublished.add(&name),
-            Ok(Verdict::WouldLose(items)) => {
+            Ok(BridgeOutcome::Unpublished) => summary.unpublished.add(&name),
+            Ok(BridgeOutcome::WouldLose(items)) => {
                 for (kind, key) in items {
                     let item = format!("{} {key}", kind.name());
-                    outcome.needed.entry(item).or_default().add(&name);
+                    summary.needed.entry(item).or_default().add(&name);
                 }
             }
             Err(error) => output::warn(format!("cannot finish {name}: {error}")),
         }
-        outcome.left.add(&name);
+        summary.left.add(&name);
     }
-    show(format, &outcome, &render(&outcome))?;
+    show(format, &summary, &render(&summary))?;
     ensure!(
-        outcome.left.count == 0,
+        summary.left.count == 0,
         "still bridged: {}; run this again when NFD's workers and GFD have published, with --drop for what they will not give",
-        outcome.left
+        summary.left
     );
     Ok(())
 }
 
-async fn release(
-    objects: &Objects,
-    entries: &[Entry],
+/// Deletes one node's bridge, unless the node would lose a key that is not in `droppable`.
+async fn finish_node(
+    nfd: &NfdClient,
+    entries: &[NodeFeatureRef],
     rules: &[RuleSet],
-    may_go: &BTreeSet<String>,
-) -> Result<Verdict, CallError> {
+    droppable: &BTreeSet<String>,
+) -> Result<BridgeOutcome, CallError> {
     if (entries.iter()).any(|entry| entry.role == Some(HandBackRole::StandIn)) {
-        return Ok(Verdict::Unpublished);
+        return Ok(BridgeOutcome::Unpublished);
     }
-    let mut whole = Vec::new();
+    let mut node_features = Vec::new();
     for entry in entries {
-        whole.extend(objects.get(entry).await?);
+        node_features.extend(nfd.get(entry).await?);
     }
-    let mut lost = bridge::at_stake(whole, rules);
-    lost.retain(|(_, key)| !may_go.contains(key));
+    let mut lost = bridge::lost_without_hand_back(node_features, rules);
+    lost.retain(|(_, key)| !droppable.contains(key));
     if lost.is_empty() {
         for entry in entries.iter().filter(|entry| entry.role.is_some()) {
-            objects.delete(entry).await?;
+            nfd.delete(entry).await?;
         }
-        Ok(Verdict::Finished)
+        Ok(BridgeOutcome::Finished)
     } else if entries.iter().any(|entry| entry.is_from_nfd_worker) {
-        Ok(Verdict::WouldLose(lost))
+        Ok(BridgeOutcome::WouldLose(lost))
     } else {
-        Ok(Verdict::Unpublished)
+        Ok(BridgeOutcome::Unpublished)
     }
 }
 
-fn render(outcome: &Outcome) -> String {
+fn render(summary: &FinishSummary) -> String {
     let row = |(item, nodes): (&String, &NodeSample)| {
         [item.clone(), nodes.count.to_string(), nodes.list()]
     };
-    let unpublished = match &outcome.unpublished {
+    let unpublished = match &summary.unpublished {
         NodeSample { count: 0, .. } => String::new(),
         nodes => format!("NFD's worker has not published on {nodes}."),
     };
     paragraphs([
         titled(
             ["NFD DOES NOT GIVE", "NODES", "SUCH AS"],
-            outcome.needed.iter().map(row),
+            summary.needed.iter().map(row),
         ),
         unpublished,
-        format!("Nodes finished: {}", outcome.finished),
+        format!("Nodes finished: {}", summary.finished),
     ])
 }

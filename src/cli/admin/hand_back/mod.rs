@@ -1,9 +1,10 @@
 //! `nodemark admin hand-back`: the way back to NFD.
 //!
-//! NFD's master strips a Node of all that no NodeFeature accounts for, and its worker and GFD each
-//! publish when they please. So `start` writes NodeFeatures that account for everything meanwhile,
-//! and `finish` deletes each once it is no longer needed. Both write as the admin, since the master
-//! may create no NodeFeature.
+//! NFD's master removes from a Node everything that no NodeFeature accounts for, and NFD's worker
+//! and GFD may publish theirs at any time after that master starts. So `start` writes NodeFeatures
+//! that account for everything in the meantime, and `finish` deletes each once it is no longer
+//! needed. Both write with the admin's credential, since our master is not allowed to create
+//! NodeFeatures.
 
 mod bridge;
 mod finish;
@@ -13,7 +14,7 @@ mod start;
 pub use self::{finish::finish, start::start};
 use crate::features::names;
 
-/// How many nodes are dealt with at once.
+/// How many nodes are handled at once.
 const PARALLELISM: usize = 10;
 
 #[derive(Debug, clap::Args)]
@@ -30,7 +31,7 @@ pub struct Options {
     /// Delete those NodeFeatures, from each node that loses nothing by it; needs no master
     #[arg(long)]
     pub finish: bool,
-    /// With --finish: keys that NFD does not give, and that may go; joined by commas
+    /// With --finish: keys that NFD does not give, and that may be removed; separated by commas
     #[arg(
         long,
         value_name = "KEYS",

@@ -1,4 +1,4 @@
-//! Pauses the pool, and writes what the master holds as NodeFeatures.
+//! `hand-back`: pauses the pool, and writes the master's view of each node as NodeFeatures.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use tonic::Code;
 
 use super::{
     Options, PARALLELISM, bridge,
-    objects::{Entry, Objects},
+    objects::{NfdClient, NodeFeatureRef},
 };
 use crate::{
     api::{
@@ -21,7 +21,7 @@ use crate::{
     },
     cli::{
         admin::{
-            session::{Refusal, Session},
+            session::{MasterRefusal, Session},
             show,
         },
         output::{self, Format},
@@ -29,11 +29,13 @@ use crate::{
     features::GPU_SET,
 };
 
+/// The command's result. `-o json` prints it as it is.
 #[derive(Default, Serialize)]
-struct Outcome {
-    /// Nodes whose objects are written.
+struct StartSummary {
+    /// How many nodes have had their NodeFeatures written.
     bridged: u32,
-    /// Those of them that have more than labels, and too few features for the rules to give it.
+    /// The bridged nodes that may lose taints, annotations or resources, because their features are
+    /// not all known and so the rules may not match.
     uncovered: NodeSample,
     failed: NodeSample,
 }
@@ -48,11 +50,12 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
     if status.rules_unknown {
         output::warn("the rules went with their CRD; restore them before NFD's master starts");
     }
-    let objects = &Objects(master.cluster().await?);
-    let present = objects.by_node().await?;
-    check_namespace(objects, namespace, &present).await?;
+    let nfd = &NfdClient(master.cluster().await?);
+    let existing = nfd.by_node().await?;
+    check_namespace(nfd, namespace, &existing).await?;
 
-    // What was written to a Node after it is read here would have nothing to account for it.
+    // The pause comes first. A key that the master wrote after we had read its Node would be in no
+    // NodeFeature, and NFD would remove it.
     let request = v1::PauseRequest {
         reason: "handed back to NFD".into(),
         ..v1::PauseRequest::default()
@@ -66,19 +69,19 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
         })
         .await?;
 
-    let mut outcome = Outcome::default();
-    for some in list.nodes.chunks(PARALLELISM) {
+    let mut outcome = StartSummary::default();
+    for batch in list.nodes.chunks(PARALLELISM) {
         let mut nodes = Vec::new();
-        for summary in some {
-            nodes.extend(read(master, &summary.name).await?);
+        for summary in batch {
+            nodes.extend(read_node(master, &summary.name).await?);
         }
         let writes = nodes.iter().map(|(summary, node)| {
-            let present = present.get(&summary.name).map_or(&[][..], Vec::as_slice);
-            write(objects, namespace, &summary.name, node, present)
+            let existing = existing.get(&summary.name).map_or(&[][..], Vec::as_slice);
+            write_node(nfd, namespace, &summary.name, node, existing)
         });
         for ((summary, node), written) in nodes.iter().zip(join_all(writes).await) {
             if let Err(error) = written {
-                // The others would be refused as well.
+                // The writes for the other nodes would be refused as well.
                 ensure!(
                     !matches!(error.code, Some(401 | 403)),
                     "the pool is paused, but the NodeFeatures cannot be written: {error}"
@@ -94,7 +97,7 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
         }
     }
 
-    let Outcome {
+    let StartSummary {
         bridged,
         uncovered,
         failed,
@@ -112,23 +115,26 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
     Ok(())
 }
 
-/// In any other namespace than its own, NFD's worker would never replace a stand-in.
+/// Checks that `namespace` exists and is NFD's. In any other namespace, NFD's worker would never
+/// replace a stand-in.
 async fn check_namespace(
-    objects: &Objects,
+    nfd: &NfdClient,
     namespace: &str,
-    present: &BTreeMap<String, Vec<Entry>>,
+    existing: &BTreeMap<String, Vec<NodeFeatureRef>>,
 ) -> anyhow::Result<()> {
-    let namespaces = Api::<Namespace>::all(objects.0.clone());
-    // An admin who may not read Namespaces hears of a wrong one from the writes.
+    let namespaces = Api::<Namespace>::all(nfd.0.clone());
+    // An admin who may not read Namespaces learns of a wrong one when the writes fail.
     if let Ok(None) = cluster::call(namespaces.get_metadata_opt(namespace)).await {
         bail!("there is no namespace {namespace}; create it, or correct --nfd-namespace");
     }
-    let mut nfds = present
+    let mut nfd_objects = existing
         .values()
         .flatten()
         .filter(|entry| entry.is_from_nfd_worker || entry.role.is_some());
-    if nfds.clone().all(|entry| entry.namespace != namespace)
-        && let Some(entry) = nfds.next()
+    if nfd_objects
+        .clone()
+        .all(|entry| entry.namespace != namespace)
+        && let Some(entry) = nfd_objects.next()
     {
         bail!(
             "NFD's NodeFeatures are in namespace {}, not {namespace}; correct --nfd-namespace, or delete them if NFD is to move",
@@ -138,8 +144,8 @@ async fn check_namespace(
     Ok(())
 }
 
-/// `None` if there is no such Node.
-async fn read(
+/// Asks the master for one node. Returns `None` if there is no such Node.
+async fn read_node(
     master: &mut Session,
     name: &str,
 ) -> anyhow::Result<Option<(v1::NodeSummary, v1::NodeDetail)>> {
@@ -150,7 +156,7 @@ async fn read(
     let reply = master.call(request, async |client, request| {
         client.get_node(request).await
     });
-    let is_gone = |refusal: &Refusal| refusal.0.code() == Code::NotFound;
+    let is_gone = |refusal: &MasterRefusal| refusal.0.code() == Code::NotFound;
     match reply.await {
         Ok(mut node) => {
             let summary = node.summary.take().filter(|it| it.state != "unregistered");
@@ -161,32 +167,35 @@ async fn read(
     }
 }
 
-/// The bridge comes first, so that no label is unaccounted for if NFD's master is running already.
-async fn write(
-    objects: &Objects,
+/// Writes one node's NodeFeatures. The bridge comes first, so that every label is accounted for if
+/// NFD's master is running already.
+async fn write_node(
+    nfd: &NfdClient,
     namespace: &str,
     name: &str,
     node: &v1::NodeDetail,
-    present: &[Entry],
+    existing: &[NodeFeatureRef],
 ) -> Result<(), CallError> {
-    objects.put(namespace, bridge::bridge(name, node)).await?;
+    nfd.put(namespace, bridge::bridge(name, node)).await?;
     if !node.features.is_empty() {
-        objects.put(namespace, bridge::stand_in(name, node)).await?;
+        nfd.put(namespace, bridge::stand_in(name, node)).await?;
     }
-    // Our master has passed over what GFD left. NFD's would bring its old labels back.
+    // Our master has been ignoring the NodeFeature that GFD left behind. NFD's master would bring
+    // its old labels back, so it is deleted.
     if node.features.contains_key(GPU_SET) {
-        let is_gfds = |entry: &&Entry| entry.name.strip_prefix(GFD_PREFIX) == Some(name);
-        for entry in present.iter().filter(is_gfds) {
-            objects.delete(entry).await?;
+        let is_gfds = |entry: &&NodeFeatureRef| entry.name.strip_prefix(GFD_PREFIX) == Some(name);
+        for entry in existing.iter().filter(is_gfds) {
+            nfd.delete(entry).await?;
         }
     }
     Ok(())
 }
 
+/// Whether the node has keys that only rules can give, and features that are not all known.
 fn is_uncovered(summary: &v1::NodeSummary, node: &v1::NodeDetail) -> bool {
     let has_only_labels =
         node.annotations.is_empty() && node.resources.is_empty() && node.taints.is_empty();
-    // A node that is both is shown as failed.
+    // A node that is both silent and failed is shown as failed.
     let is_silent =
         summary.state == "silent" || (summary.state == "failed" && summary.worker == "none");
     !has_only_labels && (is_silent || !node.unknown.is_empty())

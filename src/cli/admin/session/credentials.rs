@@ -1,4 +1,4 @@
-//! What an admin shows the master, and trusts it by.
+//! The token that an admin presents to the master, and the CA that verifies the master.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use k8s_openapi::api::{
 use kube::{Api, Client, api::PostParams, config::Kubeconfig};
 use tokio::{sync::OnceCell, time::timeout};
 
-use super::Access;
+use super::AccessFlags;
 use crate::{
     api::{
         cluster::{self, Location},
@@ -21,19 +21,20 @@ use crate::{
 
 /// The shortest life that the API server gives a token.
 const TOKEN_SECONDS: i64 = 600;
-/// The user's name is not worth holding up a pause for.
+/// How long to wait for the user's name. It is only for the record, and must not delay a `pause`.
 const NAME_DEADLINE: Duration = Duration::from_secs(3);
 const MAX_NAME_BYTES: usize = 256;
 
+/// Gets the token and the CA, from files if the flags name them and otherwise from the cluster.
 pub struct Credentials {
-    pub access: Access,
+    pub access: AccessFlags,
     pub namespace: String,
-    /// Not needed when both files are given.
+    /// Connected on first use. With `--token-file` and `--ca-file` it may never be needed.
     cluster: OnceCell<Client>,
 }
 
 impl Credentials {
-    pub fn new(access: Access) -> Self {
+    pub fn new(access: AccessFlags) -> Self {
         Self {
             namespace: access.namespace.clone().resolve(),
             access,
@@ -90,7 +91,8 @@ impl Credentials {
             .with_context(|| format!("ConfigMap {CA_OBJECT} has no {CA_KEY}; give --ca-file"))
     }
 
-    /// Who mints the token. `None` if it is not known, or the token comes from a file.
+    /// The name of the user who mints the token. It is `None` if that is not known, or the token
+    /// comes from a file.
     pub async fn user_name(&self) -> Option<String> {
         if self.access.token_file.is_some() {
             return None;
@@ -99,18 +101,18 @@ impl Credentials {
             Api::all(self.cluster().await.ok()?),
             SelfSubjectReview::default(),
         );
-        let asked = async {
+        let from_review = async {
             let answer = reviews.create(&PostParams::default(), &review).await;
             answer.ok()?.status?.user_info?.username
         };
-        let name = timeout(NAME_DEADLINE, asked).await.ok().flatten();
-        let name = name.or_else(|| user_entry(&self.access.cluster))?;
+        let name = timeout(NAME_DEADLINE, from_review).await.ok().flatten();
+        let name = name.or_else(|| kubeconfig_user(&self.access.cluster))?;
         Some(text::shorten(&name, MAX_NAME_BYTES))
     }
 }
 
 /// What the kubeconfig calls the user of the context in use.
-fn user_entry(location: &Location) -> Option<String> {
+fn kubeconfig_user(location: &Location) -> Option<String> {
     let path = location.kubeconfig.as_ref();
     let file = path
         .map_or_else(Kubeconfig::read, Kubeconfig::read_from)

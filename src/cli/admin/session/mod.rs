@@ -1,4 +1,4 @@
-//! Gets an admin's calls to the leader. The user's own credential goes only to the API server.
+//! Sends an admin's calls to the leader. The user's own credential goes only to the API server.
 
 mod credentials;
 mod route;
@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Request, Response, Status, metadata::MetadataValue, transport::Channel};
 
-use self::{credentials::Credentials, route::Miss};
+use self::{credentials::Credentials, route::LeaderUnreachable};
 use crate::{
     api::{
         cluster::{self, Location, OwnNamespace},
@@ -21,21 +21,23 @@ use crate::{
     queue::{Backoff, Retries},
 };
 
+/// A token that is older than this is minted again before the next call.
 const RENEW_AFTER: Duration = Duration::from_mins(5);
-/// Longer than the master's own, so that its answer, which says why, comes first.
+/// The deadline for one call. It is longer than the master's own, so that the master's error, which
+/// gives the cause, arrives first.
 const DEADLINE: Duration = Duration::from_mins(1);
 /// How long to look for a leader. One that was killed is replaced within 20 s.
-const HANDOVER: Duration = Duration::from_secs(25);
-/// A wait that is longer than this is explained.
-const SILENCE: Duration = Duration::from_secs(3);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(25);
+/// After retrying for this long, the command prints why it is waiting.
+const WARN_AFTER: Duration = Duration::from_secs(3);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1), 0.2);
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
-type Client = AdminServiceClient<Channel>;
+type AdminClient = AdminServiceClient<Channel>;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Reaching the master")]
-pub struct Access {
+pub struct AccessFlags {
     /// Any replica of the master, or a port-forward to one [default: forward to the leader's pod]
     #[arg(long, value_name = "HOST:PORT", global = true)]
     master: Option<Address>,
@@ -65,39 +67,42 @@ pub struct Access {
     cluster: Location,
 }
 
-impl Access {
-    /// The API server, for a command that needs no master.
+impl AccessFlags {
+    /// Connects to the API server, for a command that needs no master.
     pub async fn connect(&self) -> anyhow::Result<kube::Client> {
         Ok(cluster::connect(&self.cluster).await?)
     }
 }
 
-/// The master's refusal of a call.
+/// The error status with which the master answered a call.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", dial::describe(.0))]
-pub struct Refusal(pub Status);
+pub struct MasterRefusal(pub Status);
 
+/// A connection to the leader, which is made on first use and again after a handover.
 pub struct Session {
     credentials: Credentials,
     user_name: Option<String>,
     token: Token,
-    minted: Instant,
+    minted_at: Instant,
     /// The connection on which the last call was answered.
     leader: Option<Channel>,
-    /// Until a master has been reached, a failure to reach one is more likely a typo than a restart.
+    /// Whether any master has been reached. Until then, a failure to connect is more likely a typo
+    /// than a restart, and is not retried.
     has_connected: bool,
 }
 
-/// How hard to try a call.
+/// For how long a call is retried, and after which errors.
 #[derive(Clone, Copy)]
-struct Effort {
-    patience: Duration,
-    /// It may be sent again even if the connection broke under it, and so it may have been done.
-    is_read: bool,
+struct RetryPolicy {
+    time_limit: Duration,
+    /// Whether the call changes nothing. Only then is it sent again after a broken connection,
+    /// since the master may already have carried it out.
+    is_read_only: bool,
 }
 
 impl Session {
-    pub async fn open(access: Access) -> anyhow::Result<Self> {
+    pub async fn open(access: AccessFlags) -> anyhow::Result<Self> {
         let credentials = Credentials::new(access);
         let (token, user_name) = tokio::try_join!(credentials.token(), async {
             Ok(credentials.user_name().await)
@@ -106,18 +111,18 @@ impl Session {
             credentials,
             user_name,
             token,
-            minted: Instant::now(),
+            minted_at: Instant::now(),
             leader: None,
             has_connected: false,
         })
     }
 
-    /// The kubeconfig's user, as far as that can be told. It goes with every call.
+    /// The name of the kubeconfig's user, if it is known. It is sent with every call.
     pub fn user_name(&self) -> Option<&str> {
         self.user_name.as_deref()
     }
 
-    /// The API server, as the kubeconfig's user.
+    /// A client for the API server, with the kubeconfig's credential.
     pub async fn cluster(&self) -> anyhow::Result<kube::Client> {
         self.credentials.cluster().await
     }
@@ -126,86 +131,90 @@ impl Session {
     pub async fn call<In: Clone, Out>(
         &mut self,
         message: In,
-        method: impl AsyncFn(&mut Client, Request<In>) -> Result<Response<Out>, Status>,
+        method: impl AsyncFn(&mut AdminClient, Request<In>) -> Result<Response<Out>, Status>,
     ) -> anyhow::Result<Out> {
-        let effort = Effort {
-            patience: HANDOVER,
-            is_read: false,
+        let policy = RetryPolicy {
+            time_limit: HANDOVER_TIMEOUT,
+            is_read_only: false,
         };
-        self.persist(effort, message, method).await
+        self.call_with_retries(policy, message, method).await
     }
 
     pub async fn status(&mut self) -> anyhow::Result<v1::Status> {
-        self.status_within(HANDOVER).await
+        self.status_within(HANDOVER_TIMEOUT).await
     }
 
-    /// The status, from a master that may be away for up to `patience`.
-    pub async fn status_within(&mut self, patience: Duration) -> anyhow::Result<v1::Status> {
-        let effort = Effort {
-            patience,
-            is_read: true,
+    /// Gets the status from a master that may be unreachable for up to `time_limit`.
+    pub async fn status_within(&mut self, time_limit: Duration) -> anyhow::Result<v1::Status> {
+        let policy = RetryPolicy {
+            time_limit,
+            is_read_only: true,
         };
-        self.persist(effort, v1::GetStatusRequest {}, async |client, request| {
+        self.call_with_retries(policy, v1::GetStatusRequest {}, async |client, request| {
             client.get_status(request).await
         })
         .await
     }
 
-    async fn persist<In: Clone, Out>(
+    async fn call_with_retries<In: Clone, Out>(
         &mut self,
-        effort: Effort,
+        policy: RetryPolicy,
         message: In,
-        method: impl AsyncFn(&mut Client, Request<In>) -> Result<Response<Out>, Status>,
+        method: impl AsyncFn(&mut AdminClient, Request<In>) -> Result<Response<Out>, Status>,
     ) -> anyhow::Result<Out> {
-        if self.minted.elapsed() > RENEW_AFTER {
-            (self.token, self.minted) = (self.credentials.token().await?, Instant::now());
+        if self.minted_at.elapsed() > RENEW_AFTER {
+            (self.token, self.minted_at) = (self.credentials.token().await?, Instant::now());
         }
         let (started, mut retries, mut has_warned) = (Instant::now(), Retries::new(RETRY), false);
-        // A try follows one standby's word at most, so masters that name each other cause no spin.
-        let mut named = None;
+        // Each attempt follows at most one redirect from a standby, so two masters that name each
+        // other cause no busy loop.
+        let mut redirect = None;
         loop {
-            let was_sent_on = named.is_some();
-            let cause = match self.connect(named.take()).await {
+            let was_redirected = redirect.is_some();
+            let cause = match self.connect(redirect.take()).await {
                 Ok(channel) => {
-                    let mut client =
-                        Client::new(channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+                    let mut client = AdminClient::new(channel.clone())
+                        .max_decoding_message_size(MAX_REPLY_BYTES);
                     let reply =
                         timeout(DEADLINE, method(&mut client, self.request(message.clone())))
                             .await
                             .map_err(|_| anyhow!("no answer from the master in {DEADLINE:?}"))?;
-                    let refusal = match reply {
+                    let status = match reply {
                         Ok(reply) => {
                             self.leader = Some(channel);
                             return Ok(reply.into_inner());
                         }
-                        Err(refusal) if may_pass(&refusal, effort) => refusal,
-                        Err(refusal) => return Err(Refusal(refusal).into()),
+                        Err(status) if is_retryable(&status, policy) => status,
+                        Err(status) => return Err(MasterRefusal(status).into()),
                     };
-                    named = dial::leader_named_by(&refusal).filter(|_| !was_sent_on);
-                    if named.is_some() {
+                    redirect = dial::leader_named_by(&status).filter(|_| !was_redirected);
+                    if redirect.is_some() {
                         continue;
                     }
-                    Refusal(refusal).into()
+                    MasterRefusal(status).into()
                 }
-                Err(Miss::Passing(cause)) => cause,
-                Err(Miss::Absent(cause)) if self.has_connected => cause,
-                Err(Miss::Absent(cause) | Miss::Lasting(cause)) => return Err(cause),
+                Err(LeaderUnreachable::Transient(cause)) => cause,
+                Err(LeaderUnreachable::NoMaster(cause)) if self.has_connected => cause,
+                Err(LeaderUnreachable::NoMaster(cause) | LeaderUnreachable::Permanent(cause)) => {
+                    return Err(cause);
+                }
             };
-            if started.elapsed() > effort.patience {
+            if started.elapsed() > policy.time_limit {
                 return Err(cause);
             }
-            if started.elapsed() > SILENCE && !std::mem::replace(&mut has_warned, true) {
+            if started.elapsed() > WARN_AFTER && !std::mem::replace(&mut has_warned, true) {
                 output::warn(format_args!("{cause}; trying again"));
             }
             retries.wait().await;
         }
     }
 
-    async fn connect(&mut self, named: Option<Address>) -> Result<Channel, Miss> {
+    /// Reuses the connection to the leader, or else makes one, to `redirect` if that is given.
+    async fn connect(&mut self, redirect: Option<Address>) -> Result<Channel, LeaderUnreachable> {
         if let Some(channel) = self.leader.take() {
             return Ok(channel);
         }
-        let channel = Box::pin(route::connect(&self.credentials, named.as_ref())).await?;
+        let channel = Box::pin(route::connect(&self.credentials, redirect.as_ref())).await?;
         self.has_connected = true;
         Ok(channel)
     }
@@ -220,8 +229,9 @@ impl Session {
     }
 }
 
-fn may_pass(refusal: &Status, effort: Effort) -> bool {
-    // A status has a source only if it was made here, of a connection's error.
-    let has_broken = std::error::Error::source(refusal).is_some();
-    refusal.code() == Code::Unavailable || (effort.is_read && has_broken)
+/// Whether the error is temporary, and the call is safe to send again.
+fn is_retryable(status: &Status, policy: RetryPolicy) -> bool {
+    // A status has a source only if tonic made it locally, from a connection error.
+    let is_connection_error = std::error::Error::source(status).is_some();
+    status.code() == Code::Unavailable || (policy.is_read_only && is_connection_error)
 }

@@ -74,7 +74,7 @@ fn a_file_that_is_cut_off_inside_a_line_is_refused() {
 }
 
 #[test]
-fn a_missing_file_is_an_error_unless_it_is_optional_and_said_nothing() {
+fn a_missing_file_is_an_error_unless_it_is_optional_and_had_only_defaults() {
     let missing = |required, old| {
         let source = file(required);
         let (file, cause) = ("".into(), io::ErrorKind::NotFound.into());

@@ -19,13 +19,13 @@ use crate::gocompat::duration::GoDuration;
 #[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    core: Core,
-    sources: Sources,
+    core: TestCore,
+    sources: TestSources,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Core {
+struct TestCore {
     sleep_interval: GoDuration,
     sources: Vec<String>,
     no_publish: bool,
@@ -34,18 +34,18 @@ struct Core {
 
 #[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
-struct Sources {
-    pci: Bus,
-    usb: Option<Bus>,
+struct TestSources {
+    pci: TestBus,
+    usb: Option<TestBus>,
 }
 
 #[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-struct Bus {
+struct TestBus {
     device_class_whitelist: Vec<String>,
 }
 
-impl Default for Bus {
+impl Default for TestBus {
     fn default() -> Self {
         let device_class_whitelist = vec!["03".into()];
         Self {
@@ -88,9 +88,9 @@ fn warnings(text: &str) -> Vec<String> {
     warnings.iter().map(|it| it.replace(&name, "")).collect()
 }
 
-struct Follower(Receiver<LiveConfig<Config>>);
+struct TestReceiver(Receiver<LiveConfig<Config>>);
 
-impl Follower {
+impl TestReceiver {
     /// Starts on a file that says one second.
     async fn start(source: &ConfigSource) -> Self {
         fs::write(&source.path, text(1)).unwrap();
@@ -242,14 +242,14 @@ async fn an_edit_between_load_and_follow_is_not_lost() {
     let (_folder, source) = source();
     let first = start(&source);
     fs::write(&source.path, text(2)).unwrap();
-    assert_eq!(Follower(follow(source, first)).becomes(2).await, None);
+    assert_eq!(TestReceiver(follow(source, first)).becomes(2).await, None);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_optional_file_may_come_later_with_its_folder() {
     let (folder, mut source) = source();
     source.path = folder.path().join("etc/conf");
-    let mut follower = Follower(follow(source.clone(), start(&source)));
+    let mut follower = TestReceiver(follow(source.clone(), start(&source)));
     assert!(follower.is_quiet_for(60).await);
     fs::create_dir(folder.path().join("etc")).unwrap();
     fs::write(&source.path, text(2)).unwrap();
@@ -259,7 +259,7 @@ async fn an_optional_file_may_come_later_with_its_folder() {
 #[tokio::test(start_paused = true)]
 async fn a_bad_edit_keeps_the_last_good_value_until_a_good_one() {
     let (_folder, source) = source();
-    let mut follower = Follower::start(&source).await;
+    let mut follower = TestReceiver::start(&source).await;
     let before = Arc::clone(&follower.0.borrow().value);
     fs::write(&source.path, "core:\n  sleepInterval: soon").unwrap();
     let error = follower.becomes(1).await.unwrap();
@@ -275,7 +275,7 @@ async fn a_bad_edit_keeps_the_last_good_value_until_a_good_one() {
 #[tokio::test(start_paused = true)]
 async fn receivers_wake_only_when_something_differs() {
     let (_folder, source) = source();
-    let mut follower = Follower::start(&source).await;
+    let mut follower = TestReceiver::start(&source).await;
     let before = Arc::clone(&follower.0.borrow().value);
     fs::write(&source.path, text(1)).unwrap();
     assert!(follower.is_quiet_for(60).await);
@@ -293,7 +293,7 @@ async fn receivers_wake_only_when_something_differs() {
 #[tokio::test(start_paused = true)]
 async fn an_unknown_key_is_a_warning_in_the_first_file_and_an_error_in_an_edit() {
     let (_folder, source) = source();
-    let mut follower = Follower(follow(source.clone(), start(&source)));
+    let mut follower = TestReceiver(follow(source.clone(), start(&source)));
     fs::write(&source.path, text(1) + "old: a").unwrap();
     assert_eq!(follower.becomes(1).await, None);
     assert_eq!(follower.0.borrow().warnings.len(), 1);
@@ -310,13 +310,13 @@ async fn an_unknown_key_is_a_warning_in_the_first_file_and_an_error_in_an_edit()
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_start_on_the_stored_config_ends_when_the_file_is_mended() {
+async fn a_start_on_the_stored_config_ends_when_the_file_is_fixed() {
     let (_folder, source) = source();
     fs::write(&source.path, "core: [").unwrap();
     let stored = LastGood::new(&source.path, &text(1));
     let first = load_or_last_good(&source, Some(&stored)).unwrap();
     assert!(first.error.is_some());
-    let mut follower = Follower(follow(source.clone(), first));
+    let mut follower = TestReceiver(follow(source.clone(), first));
     assert!(follower.is_quiet_for(60).await);
     fs::write(&source.path, text(2)).unwrap();
     assert_eq!(follower.becomes(2).await, None);
@@ -330,7 +330,7 @@ async fn a_start_while_a_writer_has_the_file_open_runs_on_the_stored_config() {
     let stored = LastGood::new(&source.path, &text(1));
     let first = load_or_last_good::<Config>(&source, Some(&stored)).unwrap();
     assert_eq!(first.last_good, Some(stored));
-    let mut follower = Follower(follow(source.clone(), first));
+    let mut follower = TestReceiver(follow(source.clone(), first));
     assert!(follower.is_quiet_for(5).await);
     file.write_all(b"  sleepInterval: 2s\n").unwrap();
     drop(file);
@@ -340,7 +340,7 @@ async fn a_start_while_a_writer_has_the_file_open_runs_on_the_stored_config() {
 #[tokio::test(start_paused = true)]
 async fn a_slow_rewrite_in_place_is_never_seen_half_done() {
     let (_folder, source) = source();
-    let mut follower = Follower::start(&source).await;
+    let mut follower = TestReceiver::start(&source).await;
     let mut file = File::create(&source.path).unwrap();
     for part in ["core:\n", "  sleepInterval: 2", "s\n"] {
         assert!(follower.is_quiet_for(5).await);
@@ -353,7 +353,7 @@ async fn a_slow_rewrite_in_place_is_never_seen_half_done() {
 #[tokio::test(start_paused = true)]
 async fn a_file_that_vanishes_keeps_its_value_and_is_an_error_only_if_it_stays_away() {
     let (_folder, source) = source();
-    let mut follower = Follower::start(&source).await;
+    let mut follower = TestReceiver::start(&source).await;
     fs::remove_file(&source.path).unwrap();
     assert!(follower.is_quiet_for(1).await);
     fs::write(&source.path, text(2)).unwrap();
@@ -365,7 +365,7 @@ async fn a_file_that_vanishes_keeps_its_value_and_is_an_error_only_if_it_stays_a
 #[tokio::test(start_paused = true)]
 async fn an_emptied_file_keeps_its_value_and_is_an_error_only_if_it_stays_empty() {
     let (_folder, source) = source();
-    let mut follower = Follower::start(&source).await;
+    let mut follower = TestReceiver::start(&source).await;
     for contents in ["", &text(1), "", &text(1), ""] {
         fs::write(&source.path, contents).unwrap();
         assert!(follower.is_quiet_for(1).await);
@@ -382,7 +382,7 @@ async fn a_config_map_swap_and_an_edit_behind_a_link_are_followed() {
     fs::create_dir(at("..1")).unwrap();
     symlink("..1", at("..data")).unwrap();
     symlink("..data/conf", &source.path).unwrap();
-    let mut follower = Follower::start(&source).await;
+    let mut follower = TestReceiver::start(&source).await;
 
     fs::create_dir(at("..2")).unwrap();
     fs::write(at("..2/conf"), text(2)).unwrap();
@@ -397,7 +397,7 @@ async fn a_config_map_swap_and_an_edit_behind_a_link_are_followed() {
 #[tokio::test(start_paused = true)]
 async fn the_task_ends_with_its_last_receiver() {
     let (_folder, source) = source();
-    let follower = Follower::start(&source).await;
+    let follower = TestReceiver::start(&source).await;
     let tasks = || Handle::current().metrics().num_alive_tasks();
     assert_eq!(tasks(), 1);
     drop(follower);

@@ -1,52 +1,53 @@
-//! serde's errors, in the words of someone who writes YAML.
+//! The deserializer's error type, which words serde's errors for someone who writes YAML.
 
 use std::fmt::Display;
 
 use serde::de::{Error, Expected, Unexpected};
 
-use super::{Cursor, Field, Place};
+use super::{Cursor, FilePosition, StructField};
 use crate::files::yaml;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
-pub struct Failure {
+pub struct DecodeError {
     cause: String,
-    /// Set by the innermost node that the failure passes through.
-    place: Option<Place>,
-    /// The field that serde missed, if that is the cause.
+    /// Where it happened. The innermost node that the error passes through sets this.
+    position: Option<FilePosition>,
+    /// The required field that is missing, if that is the cause.
     missing: Option<&'static str>,
-    /// The fields of the innermost struct that the failure passes through.
+    /// The fields of the innermost struct that the error passes through.
     fields: Option<&'static [&'static str]>,
 }
 
-impl Failure {
+impl DecodeError {
     pub(super) fn at(mut self, cursor: &Cursor<'_>) -> Self {
-        self.place.get_or_insert_with(|| cursor.place());
+        self.position.get_or_insert_with(|| cursor.position());
         self
     }
 
-    pub fn within(mut self, fields: &'static [&'static str]) -> Self {
+    pub fn in_struct(mut self, fields: &'static [&'static str]) -> Self {
         self.fields.get_or_insert(fields);
         self
     }
 
-    pub fn missed(&self) -> Option<Field> {
+    /// The required field whose absence caused the error, if one did.
+    pub fn missing_required_field(&self) -> Option<StructField> {
         self.fields.zip(self.missing)
     }
 
     pub(super) fn into_error(self, root: &Cursor<'_>) -> yaml::Error {
         yaml::Error::Invalid {
-            place: self.place.unwrap_or_else(|| root.place()),
+            position: self.position.unwrap_or_else(|| root.position()),
             cause: self.cause,
         }
     }
 }
 
-impl Error for Failure {
+impl Error for DecodeError {
     fn custom<T: Display>(cause: T) -> Self {
         Self {
             cause: cause.to_string(),
-            place: None,
+            position: None,
             missing: None,
             fields: None,
         }

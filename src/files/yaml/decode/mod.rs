@@ -1,4 +1,4 @@
-//! A serde deserializer over a tree, which knows where in the file it is.
+//! A serde deserializer over the YAML tree, which keeps track of its position in the file.
 
 mod children;
 mod failure;
@@ -11,41 +11,44 @@ use serde::de::{
 };
 
 use self::{
-    children::{Entries, Items},
-    failure::Failure,
+    children::{EntryAccess, ListAccess},
+    failure::DecodeError,
 };
 use super::{
-    AmbiguousScalar, Decoded, Error, Place, UnknownKey,
-    tree::{Entry, Node, Value},
+    AmbiguousScalar, Decoded, Error, FilePosition, UnknownKey,
+    tree::{MapEntry, YamlNode, YamlValue},
 };
 use crate::gocompat::yaml_scalar;
 use crate::text::shorten;
 
-/// The most remarks of one kind that are kept for a document.
-pub const MAX_REMARKS: usize = 100;
+/// The most warnings of one kind that are kept for a document.
+pub const MAX_WARNINGS: usize = 100;
 
-/// Tells by its path whether a key is a list. Only a config is decoded with one.
+/// Returns whether the key at a path is a list. It is given only when a config is decoded.
 type IsList<'a> = &'a dyn Fn(&str) -> bool;
-/// How Go spells an unquoted scalar, if not as it is written.
+/// Returns the string that Go makes of an unquoted scalar, if that differs from what is written.
 type Respell = fn(&str) -> Option<String>;
 
-/// Only serde knows which fields have a default, and it tells by missing one that has none. So
-/// fields without a value are left out at first, and each that is missed costs another attempt.
+/// Decodes `root` as a `T`.
+///
+/// A key with no value gets its field's default, if there is one. Only serde knows which fields
+/// have one, and it shows that a field has none by reporting it missing. So such keys are left out
+/// at first, and each that is reported missing is put back for another attempt.
 pub fn decode<T: DeserializeOwned>(
     file: &Arc<str>,
-    root: &Node,
+    root: &YamlNode,
     config: Option<IsList<'_>>,
 ) -> Result<Decoded<T>, Error> {
     let mut without_default = Vec::new();
     loop {
-        let attempt = Attempt {
+        let attempt = DecodeAttempt {
             file,
             config,
             without_default: &without_default,
-            unknown_keys: Capped::default(),
-            readings: Capped::default(),
-            blank_keys: Capped::default(),
-            repeated_keys: Capped::default(),
+            unknown_keys: CappedList::default(),
+            ambiguous_scalars: CappedList::default(),
+            blank_keys: CappedList::default(),
+            repeated_keys: CappedList::default(),
         };
         let cursor = Cursor {
             node: root,
@@ -57,12 +60,12 @@ pub fn decode<T: DeserializeOwned>(
                 return Ok(Decoded {
                     value,
                     unknown_keys: attempt.unknown_keys.0.into_inner(),
-                    readings: attempt.readings.0.into_inner(),
+                    readings: attempt.ambiguous_scalars.0.into_inner(),
                     blank_keys: attempt.blank_keys.0.into_inner(),
                     repeated_keys: attempt.repeated_keys.0.into_inner(),
                 });
             }
-            Err(failure) => match failure.missed() {
+            Err(failure) => match failure.missing_required_field() {
                 Some(field) if !without_default.contains(&field) => without_default.push(field),
                 _ => return Err(failure.into_error(&cursor)),
             },
@@ -70,46 +73,50 @@ pub fn decode<T: DeserializeOwned>(
     }
 }
 
-/// A field's name, with the names of all its struct's fields to tell the struct by.
-type Field = (&'static [&'static str], &'static str);
+/// Identifies a field: the names of all its struct's fields, which stand for the struct, and its
+/// own.
+type StructField = (&'static [&'static str], &'static str);
 
-struct Attempt<'a> {
+/// The settings of one attempt to decode a document, and the warnings that it collects.
+struct DecodeAttempt<'a> {
     file: &'a Arc<str>,
     config: Option<IsList<'a>>,
-    without_default: &'a [Field],
-    unknown_keys: Capped<UnknownKey>,
-    readings: Capped<AmbiguousScalar>,
-    blank_keys: Capped<Place>,
-    repeated_keys: Capped<Place>,
+    without_default: &'a [StructField],
+    unknown_keys: CappedList<UnknownKey>,
+    ambiguous_scalars: CappedList<AmbiguousScalar>,
+    blank_keys: CappedList<FilePosition>,
+    repeated_keys: CappedList<FilePosition>,
 }
 
-struct Capped<T>(RefCell<Vec<T>>);
+/// A list that drops what is added after [`MAX_WARNINGS`] entries.
+struct CappedList<T>(RefCell<Vec<T>>);
 
-impl<T> Default for Capped<T> {
+impl<T> Default for CappedList<T> {
     fn default() -> Self {
         Self(RefCell::default())
     }
 }
 
-impl<T> Capped<T> {
-    fn add(&self, remark: impl FnOnce() -> T) {
-        let mut remarks = self.0.borrow_mut();
-        if remarks.len() < MAX_REMARKS {
-            remarks.push(remark());
+impl<T> CappedList<T> {
+    fn add(&self, warning: impl FnOnce() -> T) {
+        let mut warnings = self.0.borrow_mut();
+        if warnings.len() < MAX_WARNINGS {
+            warnings.push(warning());
         }
     }
 }
 
-/// A node, and the way to it from the root.
+/// A node, and the path to it from the root.
 #[derive(Clone, Copy)]
 struct Cursor<'a> {
-    node: &'a Node,
-    parent: Option<(&'a Cursor<'a>, Step<'a>)>,
-    attempt: &'a Attempt<'a>,
+    node: &'a YamlNode,
+    parent: Option<(&'a Cursor<'a>, PathStep<'a>)>,
+    attempt: &'a DecodeAttempt<'a>,
 }
 
+/// One step of the path from the root to a node.
 #[derive(Clone, Copy)]
-enum Step<'a> {
+enum PathStep<'a> {
     /// Into a struct, whose keys have been checked.
     Field(&'a str),
     /// Into a map.
@@ -118,7 +125,7 @@ enum Step<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    fn child(&'a self, step: Step<'a>, node: &'a Node) -> Self {
+    fn child(&'a self, step: PathStep<'a>, node: &'a YamlNode) -> Self {
         Self {
             node,
             parent: Some((self, step)),
@@ -129,8 +136,8 @@ impl<'a> Cursor<'a> {
     fn path(&self) -> String {
         match self.parent {
             None => String::new(),
-            Some((parent, Step::Index(index))) => format!("{}[{index}]", parent.path()),
-            Some((parent, Step::Field(key) | Step::Key(key))) => parent.path_to(key),
+            Some((parent, PathStep::Index(index))) => format!("{}[{index}]", parent.path()),
+            Some((parent, PathStep::Field(key) | PathStep::Key(key))) => parent.path_to(key),
         }
     }
 
@@ -143,49 +150,55 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    fn place(&self) -> Place {
-        Place::new(self.attempt.file, self.node.line, self.path())
+    fn position(&self) -> FilePosition {
+        FilePosition::new(self.attempt.file, self.node.line, self.path())
     }
 
-    fn mismatch(&self, wanted: &str) -> Failure {
+    fn mismatch(&self, wanted: &str) -> DecodeError {
         let found = match &self.node.value {
-            Value::Null => "nothing".to_owned(),
-            Value::Text { text, .. } => format!("\"{}\"", shorten(text, 80)),
-            Value::List(_) => "a list".to_owned(),
-            Value::Map(_) => "a map".to_owned(),
+            YamlValue::Null => "nothing".to_owned(),
+            YamlValue::Text { text, .. } => format!("\"{}\"", shorten(text, 80)),
+            YamlValue::List(_) => "a list".to_owned(),
+            YamlValue::Map(_) => "a map".to_owned(),
         };
-        Failure::custom(format!("expected {wanted}, found {found}"))
+        DecodeError::custom(format!("expected {wanted}, found {found}"))
     }
 
-    fn scalar<T: Default>(&self, wanted: &str, read: fn(&str) -> Option<T>) -> Result<T, Failure> {
+    fn scalar<T: Default>(
+        &self,
+        wanted: &str,
+        read: fn(&str) -> Option<T>,
+    ) -> Result<T, DecodeError> {
         match &self.node.value {
-            Value::Null => Some(T::default()),
-            Value::Text { text, .. } => read(text),
-            Value::List(_) | Value::Map(_) => None,
+            YamlValue::Null => Some(T::default()),
+            YamlValue::Text { text, .. } => read(text),
+            YamlValue::List(_) | YamlValue::Map(_) => None,
         }
         .ok_or_else(|| self.mismatch(wanted))
     }
 
     /// A scalar as it is written, and whether it is unquoted.
-    fn text(&self) -> Result<(&'a str, bool), Failure> {
+    fn text(&self) -> Result<(&'a str, bool), DecodeError> {
         match &self.node.value {
-            Value::Null => Ok(("", false)),
-            Value::Text { text, bare } => Ok((text, *bare)),
-            Value::List(_) | Value::Map(_) => Err(self.mismatch("a string")),
+            YamlValue::Null => Ok(("", false)),
+            YamlValue::Text { text, bare } => Ok((text, *bare)),
+            YamlValue::List(_) | YamlValue::Map(_) => Err(self.mismatch("a string")),
         }
     }
 
-    fn string(&self, respell: Respell) -> Result<Cow<'a, str>, Failure> {
+    fn string(&self, respell: Respell) -> Result<Cow<'a, str>, DecodeError> {
         let (text, bare) = self.text()?;
         Ok(self.spell(text, bare, respell))
     }
 
+    /// Returns the string that a scalar stands for: in a config the one that Go makes of it, and
+    /// otherwise `text`. A warning is recorded if the two differ.
     fn spell(&self, text: &'a str, bare: bool, respell: Respell) -> Cow<'a, str> {
         let Some(by_nfd) = bare.then(|| respell(text)).flatten() else {
             return text.into();
         };
         let as_written = self.attempt.config.is_none();
-        self.note_reading(text, &by_nfd, as_written);
+        self.warn_ambiguous(text, &by_nfd, as_written);
         if as_written {
             text.into()
         } else {
@@ -193,20 +206,20 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    fn note_reading(&self, written: &str, by_nfd: &str, as_written: bool) {
-        self.attempt.readings.add(|| AmbiguousScalar {
-            place: self.place(),
+    fn warn_ambiguous(&self, written: &str, by_nfd: &str, as_written: bool) {
+        self.attempt.ambiguous_scalars.add(|| AmbiguousScalar {
+            position: self.position(),
             written: written.to_owned(),
             by_nfd: by_nfd.to_owned(),
             as_written,
         });
     }
 
-    fn entries(&self) -> Result<&'a [Entry], Failure> {
+    fn entries(&self) -> Result<&'a [MapEntry], DecodeError> {
         match &self.node.value {
-            Value::Null => Ok(&[]),
-            Value::Map(entries) => Ok(entries),
-            Value::Text { .. } | Value::List(_) => Err(self.mismatch("a map")),
+            YamlValue::Null => Ok(&[]),
+            YamlValue::Map(entries) => Ok(entries),
+            YamlValue::Text { .. } | YamlValue::List(_) => Err(self.mismatch("a map")),
         }
     }
 }
@@ -214,60 +227,63 @@ impl<'a> Cursor<'a> {
 /// Implements each of `$method` by calling `$target`.
 macro_rules! forward {
     ($target:ident: $($method:ident($($argument:ty),*))+) => {$(
-        fn $method<V: Visitor<'de>>(self, $(_: $argument,)* visitor: V) -> Result<V::Value, Failure> {
+        fn $method<V: Visitor<'de>>(self, $(_: $argument,)* visitor: V) -> Result<V::Value, DecodeError> {
             self.$target(visitor)
         }
     )+};
 }
 
 impl<'de> Deserializer<'de> for Cursor<'_> {
-    type Error = Failure;
+    type Error = DecodeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         match self.node.value {
-            Value::Null => visitor.visit_unit(),
-            Value::Text { .. } => visitor.visit_str(&self.string(yaml_scalar::respelled_untyped)?),
-            Value::List(_) => self.deserialize_seq(visitor),
-            Value::Map(_) => self.deserialize_map(visitor),
+            YamlValue::Null => visitor.visit_unit(),
+            YamlValue::Text { .. } => {
+                visitor.visit_str(&self.string(yaml_scalar::respelled_untyped)?)
+            }
+            YamlValue::List(_) => self.deserialize_seq(visitor),
+            YamlValue::Map(_) => self.deserialize_map(visitor),
         }
     }
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         visitor.visit_bool(self.scalar("true or false", yaml_scalar::boolean)?)
     }
 
-    fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         let integer = self.scalar("a whole number", yaml_scalar::integer)?;
         let visited = match (u64::try_from(integer), i64::try_from(integer)) {
             (Ok(integer), _) => visitor.visit_u64(integer),
             (_, Ok(integer)) => visitor.visit_i64(integer),
             _ => visitor.visit_i128(integer),
         };
-        visited.map_err(|failure: Failure| {
-            Failure::custom(format!("the number is out of range: {failure}"))
+        visited.map_err(|failure: DecodeError| {
+            DecodeError::custom(format!("the number is out of range: {failure}"))
         })
     }
 
-    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         visitor.visit_f64(self.scalar("a number", yaml_scalar::number)?)
     }
 
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         visitor.visit_str(&self.string(yaml_scalar::respelled)?)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         match self.node.value {
-            Value::Null => visitor.visit_none(),
+            YamlValue::Null => visitor.visit_none(),
             _ => visitor.visit_some(self),
         }
     }
 
-    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
-        // A type that reads a map by hand shows which keys it does not know only by skipping them.
-        if let Some((_, Step::Key(_))) = self.parent {
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        // A type that reads a map by hand has no list of fields. A key that it skips is one that it
+        // does not know.
+        if let Some((_, PathStep::Key(_))) = self.parent {
             self.attempt.unknown_keys.add(|| UnknownKey {
-                place: self.place(),
+                position: self.position(),
                 nearest: None,
             });
         }
@@ -278,29 +294,29 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
         self,
         name: &'static str,
         visitor: V,
-    ) -> Result<V::Value, Failure> {
+    ) -> Result<V::Value, DecodeError> {
         if name != "Spellings" {
             return visitor.visit_newtype_struct(self);
         }
         let (text, bare) = self.text()?;
         let by_nfd = bare.then(|| yaml_scalar::respelled(text)).flatten();
         if let Some(by_nfd) = &by_nfd {
-            self.note_reading(text, by_nfd, true);
+            self.warn_ambiguous(text, by_nfd, true);
         }
         let spellings = iter::once(text.to_owned()).chain(by_nfd);
         visitor.visit_newtype_struct(SeqDeserializer::new(spellings))
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         match &self.node.value {
-            Value::Null => visitor.visit_seq(Items::new(&self, &[])),
-            Value::List(items) => visitor.visit_seq(Items::new(&self, items)),
-            Value::Text { .. } | Value::Map(_) => Err(self.mismatch("a list")),
+            YamlValue::Null => visitor.visit_seq(ListAccess::new(&self, &[])),
+            YamlValue::List(items) => visitor.visit_seq(ListAccess::new(&self, items)),
+            YamlValue::Text { .. } | YamlValue::Map(_) => Err(self.mismatch("a list")),
         }
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Failure> {
-        visitor.visit_map(Entries::of_map(&self, self.entries()?))
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        visitor.visit_map(EntryAccess::of_map(&self, self.entries()?))
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -308,9 +324,11 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
         _: &'static str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Failure> {
-        let entries = Entries::of_struct(&self, self.entries()?, fields);
-        visitor.visit_map(entries).map_err(|it| it.within(fields))
+    ) -> Result<V::Value, DecodeError> {
+        let entries = EntryAccess::of_struct(&self, self.entries()?, fields);
+        visitor
+            .visit_map(entries)
+            .map_err(|it| it.in_struct(fields))
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
@@ -318,11 +336,11 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
         _: &'static str,
         _: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Failure> {
+    ) -> Result<V::Value, DecodeError> {
         match &self.node.value {
-            Value::Map(entries) if entries.len() == 1 => {
-                visitor.visit_enum(MapAccessDeserializer::new(Entries::of_map(&self, entries)))
-            }
+            YamlValue::Map(entries) if entries.len() == 1 => visitor.visit_enum(
+                MapAccessDeserializer::new(EntryAccess::of_map(&self, entries)),
+            ),
             _ => visitor.visit_enum(self.text()?.0.into_deserializer()),
         }
     }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use super::listing::{ListedFile, Listing};
-use crate::files::watch::{Watch, Writer};
+use crate::files::watch::{FileWriter, Watch};
 
-pub type Writers = Vec<(PathBuf, Writer)>;
+pub type Writers = Vec<(PathBuf, FileWriter)>;
 
 /// Watches a folder and its subfolders.
 pub struct FolderWatch {

@@ -16,12 +16,13 @@ pub const QUIET: Duration = Duration::from_millis(30);
 /// A burst that does not end is reported this long after it began.
 pub const MAX_DELAY: Duration = Duration::from_millis(250);
 /// A file left open counts as complete this long after its last write.
-pub const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+pub const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// More changed paths than this are reported as [`FileChanges::Anything`].
 pub const MAX_PATHS: usize = 4096;
 
+/// Collects events until their burst is over.
 #[derive(Default)]
-pub struct News {
+pub struct PendingChanges {
     paths: BTreeSet<PathBuf>,
     anything: bool,
     burst: Option<Burst>,
@@ -29,6 +30,7 @@ pub struct News {
     writing: HashMap<PathBuf, Instant>,
 }
 
+/// When the first and the latest event of a burst came.
 #[derive(Clone, Copy)]
 struct Burst {
     first: Instant,
@@ -41,14 +43,15 @@ impl Burst {
     }
 }
 
-impl News {
-    pub fn anything(&mut self, now: Instant) {
+impl PendingChanges {
+    /// Records that any path may have changed.
+    pub fn record_anything(&mut self, now: Instant) {
         self.anything = true;
         self.extend_burst(now);
     }
 
-    /// `path` changed in a way that says nothing about its writers.
-    pub fn touched(&mut self, path: PathBuf, now: Instant) {
+    /// Records a change to `path` that says nothing about its writers.
+    pub fn record_change(&mut self, path: PathBuf, now: Instant) {
         if self.paths.len() < MAX_PATHS {
             self.paths.insert(path);
         } else {
@@ -57,21 +60,21 @@ impl News {
         self.extend_burst(now);
     }
 
-    /// A writer has `path` open.
-    pub fn written(&mut self, path: PathBuf, now: Instant) {
-        self.open_until(path.clone(), now + WRITE_PATIENCE);
-        self.touched(path, now);
+    /// Records a write to `path`, which its writer still has open.
+    pub fn record_write(&mut self, path: PathBuf, now: Instant) {
+        self.mark_open_until(path.clone(), now + WRITE_TIMEOUT);
+        self.record_change(path, now);
     }
 
-    /// `path` counts as being written until it is closed, or until `until`.
-    pub fn open_until(&mut self, path: PathBuf, until: Instant) {
+    /// Marks `path` as being written until it is closed, or until `until`.
+    pub fn mark_open_until(&mut self, path: PathBuf, until: Instant) {
         self.writing.insert(path, until);
     }
 
-    /// `path` was closed, or names another file now.
-    pub fn finished(&mut self, path: PathBuf, now: Instant) {
+    /// Records that `path` was closed, or has been replaced or removed.
+    pub fn record_close(&mut self, path: PathBuf, now: Instant) {
         self.writing.remove(&path);
-        self.touched(path, now);
+        self.record_change(path, now);
     }
 
     fn extend_burst(&mut self, now: Instant) {
@@ -84,21 +87,21 @@ impl News {
     }
 
     /// Whether a change to `path` itself waits to be reported.
-    pub fn names(&self, path: &Path) -> bool {
+    pub fn has_change_for(&self, path: &Path) -> bool {
         self.paths.contains(path)
     }
 
     /// When to call [`Self::take`] next, if no event comes first.
     pub fn due(&self) -> Option<Instant> {
-        let patience = self.writing.values().copied();
-        patience.chain(self.burst.map(Burst::due)).min()
+        let write_timeouts = self.writing.values().copied();
+        write_timeouts.chain(self.burst.map(Burst::due)).min()
     }
 
     /// The changes so far, if it is time to report them.
     pub fn take(&mut self, now: Instant) -> Option<FileChanges> {
         let left_open = self.writing.extract_if(|_, until| *until <= now);
         for (path, _) in left_open.collect::<Vec<_>>() {
-            self.touched(path, now);
+            self.record_change(path, now);
         }
         self.burst.take_if(|burst| burst.due() <= now)?;
         let paths = mem::take(&mut self.paths);

@@ -1,4 +1,4 @@
-//! The one trait behind which every kind of device stands.
+//! The trait that every kind of device implements.
 
 use std::path::{Path, PathBuf};
 
@@ -68,11 +68,13 @@ pub struct ProviderContext {
     pub state_dir: PathBuf,
     /// What the master says about the Node. `None` until it has said anything.
     pub node_settings: watch::Receiver<Option<NodeSettings>>,
-    pub role: WorkerMode,
+    pub worker_mode: WorkerMode,
 }
 
+/// How the worker runs, which decides what a provider may do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WorkerMode {
+    /// Devices are offered to the kubelet.
     Serve,
     /// The offer is worked out but not served, and nothing is written for containers.
     Shadow,

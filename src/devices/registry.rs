@@ -48,7 +48,7 @@ impl Registration {
 /// Providers as the command line sets them up: all or only those of GPUs, with or without the
 /// flag `--plugins`.
 #[derive(Debug)]
-pub struct Providers<const ONLY_GPUS: bool, const SELECTABLE: bool>(Vec<Configured>);
+pub struct Providers<const ONLY_GPUS: bool, const SELECTABLE: bool>(Vec<ConfiguredProvider>);
 
 /// For `nodemark worker`.
 pub type WorkerProviders = Providers<false, true>;
@@ -58,7 +58,7 @@ pub type OfflineProviders = Providers<true, true>;
 pub type GpuProviders = Providers<true, false>;
 
 #[derive(Debug)]
-struct Configured {
+struct ConfiguredProvider {
     provider: Box<dyn Provider>,
     is_selected: bool,
 }
@@ -182,7 +182,7 @@ impl<const ONLY_GPUS: bool, const SELECTABLE: bool> FromArgMatches
                 .flatten()
         };
         let configure = |it: &Registration| {
-            Ok(Configured {
+            Ok(ConfiguredProvider {
                 provider: (it.parse)(matches)?,
                 is_selected: !SELECTABLE || named().any(|name| name == it.name),
             })

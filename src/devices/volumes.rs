@@ -45,7 +45,7 @@ impl Provider for VolumeProvider {
     async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError> {
         let start = || offer(self, &context.host_root);
         Ok(ProviderOutputs {
-            offer: (context.role == WorkerMode::Serve).then(start),
+            offer: (context.worker_mode == WorkerMode::Serve).then(start),
             ..ProviderOutputs::default()
         })
     }
@@ -98,7 +98,7 @@ impl Volumes {
         }
     }
 
-    /// In order.
+    /// The names of the links, sorted.
     fn links(&self) -> io::Result<Vec<String>> {
         let entries = match fs::read_dir(&self.dir) {
             // udev removes the folder with its last link.

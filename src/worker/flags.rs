@@ -91,7 +91,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub(super) fn role(&self) -> WorkerMode {
+    pub(super) fn worker_mode(&self) -> WorkerMode {
         match (self.oneshot, self.shadow) {
             (true, _) => WorkerMode::Once,
             (false, true) => WorkerMode::Shadow,

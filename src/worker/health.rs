@@ -8,7 +8,7 @@ use crate::{
     ops::http::{self, Probe, register},
 };
 
-pub struct Health {
+pub struct WorkerHealth {
     pub reporter: reporter::ReporterMetrics,
     pub devices: devices::PluginMetrics,
     pub topology: topology::TopologyMetrics,
@@ -20,7 +20,7 @@ pub struct Health {
     config: ConfigUpdates,
 }
 
-impl Health {
+impl WorkerHealth {
     pub fn new(reports: ReportUpdates, config: ConfigUpdates, providers: &WorkerProviders) -> Self {
         let mut registry = http::registry("nodemark_worker");
         let r = &mut registry;
@@ -54,7 +54,7 @@ impl Health {
     }
 }
 
-impl Probe for Health {
+impl Probe for WorkerHealth {
     /// A worker stays ready when the master goes away: that is no fault of the worker's, and must not
     /// hold up a rollout that has got past it.
     fn unready(&self) -> Option<String> {

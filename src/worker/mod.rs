@@ -17,7 +17,7 @@ use tracing::info;
 pub use self::flags::{HostFlags, Options};
 use self::{
     config::WorkerConfig,
-    health::Health,
+    health::WorkerHealth,
     reporter::{ReportError, Reporter, SideChannel},
 };
 use crate::{
@@ -31,7 +31,7 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum WorkerError {
-    #[error("{0}; mend the config, or name another with --config")]
+    #[error("{0}; fix the config, or name another with --config")]
     Config(#[from] config_file::Error),
     #[error(transparent)]
     Devices(#[from] ProviderError),
@@ -66,7 +66,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
         host_root: host.root.clone(),
         state_dir: state_dir.clone(),
         node_settings: settings.subscribe(),
-        role: options.role(),
+        worker_mode: options.worker_mode(),
     };
     let devices = RunningDevices::start(&options.providers, &context).await?;
     let reports = discovery::follow(
@@ -75,7 +75,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
         config.clone(),
         devices.findings.clone(),
     );
-    let health = Arc::new(Health::new(
+    let health = Arc::new(WorkerHealth::new(
         reports.clone(),
         config.clone(),
         &options.providers,
@@ -83,7 +83,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     let _http = listener.map(|listener| {
         AbortOnDropHandle::new(tokio::spawn(http::serve(listener, health.clone())))
     });
-    let _plugins = (context.role == WorkerMode::Serve)
+    let _plugins = (context.worker_mode == WorkerMode::Serve)
         .then(|| devices.serve(options.device_plugin_dir(), health.devices.clone()));
     let boot_id = host.boot_id();
     let topology = topology::follow(

@@ -20,14 +20,15 @@ pub struct FaultCache {
     watch: Watch,
     /// What the file held when it was last read or written.
     base: Faults,
-    /// The file may have changed.
-    is_behind: bool,
+    /// Whether the file may have changed since it was last read.
+    is_stale: bool,
     /// Set after a failure.
     retry_at: Option<Instant>,
-    task: BlockingTask<Exchange>,
+    task: BlockingTask<SyncResult>,
 }
 
-struct Exchange {
+/// The result of merging our faults with the file's.
+struct SyncResult {
     sent: Faults,
     /// What the file holds now.
     base: Faults,
@@ -42,10 +43,10 @@ impl FaultCache {
         Self {
             faults: Faults::default(),
             warning: None,
-            watch: Watch::new([file.path().to_owned(), file.set_aside()]),
+            watch: Watch::new([file.path().to_owned(), file.damaged_copy()]),
             file,
             base: Faults::default(),
-            is_behind: true,
+            is_stale: true,
             retry_at: None,
             task: BlockingTask::default(),
         }
@@ -54,19 +55,19 @@ impl FaultCache {
     /// Waits until the file is written. Cancel-safe.
     pub async fn changed(&mut self) {
         self.watch.changed().await;
-        self.is_behind = true;
+        self.is_stale = true;
     }
 
-    /// Takes in the file's changes, and writes ours.
+    /// Merges in the file's changes, and writes ours.
     pub async fn sync(&mut self) {
         let is_due = self
             .retry_at
             .map_or(self.faults != self.base, |at| at <= Instant::now());
-        if !self.is_behind && !is_due {
+        if !self.is_stale && !is_due {
             return;
         }
         let (file, base, ours) = (self.file.clone(), self.base.clone(), self.faults.clone());
-        let (error, was_damaged) = match self.task.run(move || exchange(&file, base, ours)).await {
+        let (error, was_damaged) = match self.task.run(move || sync_file(&file, base, ours)).await {
             // An overdue exchange may have started before our latest changes, so those are merged
             // in again.
             Ok(done) => {
@@ -79,7 +80,7 @@ impl FaultCache {
                 false,
             ),
         };
-        self.is_behind = false;
+        self.is_stale = false;
         self.retry_at = error.is_some().then(|| Instant::now() + RETRY);
         let error =
             error.map(|error| format!("new GPU faults will not outlive a restart: {error}"));
@@ -90,11 +91,11 @@ impl FaultCache {
 pub fn damage_warning(file: &FaultFile) -> String {
     format!(
         "earlier GPU faults may be forgotten: their file was damaged; delete {} when you have checked the GPUs",
-        file.set_aside().display()
+        file.damaged_copy().display()
     )
 }
 
-fn exchange(file: &FaultFile, base: Faults, sent: Faults) -> Exchange {
+fn sync_file(file: &FaultFile, base: Faults, sent: Faults) -> SyncResult {
     let merge = |theirs: Option<&Faults>| sent.merged_onto(&base, theirs.unwrap_or(&base));
     let (base, merged, error) = match file.read() {
         // With nothing to write, the folder need not be writable, nor even there.
@@ -107,11 +108,11 @@ fn exchange(file: &FaultFile, base: Faults, sent: Faults) -> Exchange {
             }
         },
     };
-    Exchange {
+    SyncResult {
         sent,
         base,
         merged,
         error,
-        was_damaged: file.set_aside().exists(),
+        was_damaged: file.damaged_copy().exists(),
     }
 }

@@ -14,7 +14,8 @@ use super::Faults;
 use crate::files::{read::read_file, write::replace_file};
 
 pub const NAME: &str = "gpu-faults.json";
-/// Raised when an older worker would misread the file. Fields may be added without that.
+/// The format's version. Raise it when an older worker would misread the file. Adding a field does
+/// not need that.
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 8 << 20;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -76,7 +77,7 @@ impl FaultFile {
             Err(Error::Damaged(..)) => {
                 // Copied and not moved, since a reader would take a missing file to mean that there
                 // are no faults.
-                fs::copy(&self.0, self.set_aside()).map_err(|error| self.io(error))?;
+                fs::copy(&self.0, self.damaged_copy()).map_err(|error| self.io(error))?;
                 None
             }
             before => Some(before?),
@@ -88,8 +89,8 @@ impl FaultFile {
         Ok(after)
     }
 
-    /// Where a damaged file goes.
-    pub fn set_aside(&self) -> PathBuf {
+    /// The path to which a damaged file is copied.
+    pub fn damaged_copy(&self) -> PathBuf {
         self.0.with_extension("damaged")
     }
 

@@ -103,7 +103,7 @@ impl Faults {
     }
 }
 
-/// Where one side has removed what the other has changed, it stays.
+/// A three-way merge of maps. An entry that one side has removed and the other has changed is kept.
 fn merge<K: Ord + Clone, V: PartialEq + Clone>(
     base: &BTreeMap<K, V>,
     ours: &BTreeMap<K, V>,

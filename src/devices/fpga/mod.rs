@@ -55,7 +55,7 @@ impl Provider for FpgaProvider {
             )
         };
         Ok(ProviderOutputs {
-            offer: (context.role == WorkerMode::Serve).then(start),
+            offer: (context.worker_mode == WorkerMode::Serve).then(start),
             ..ProviderOutputs::default()
         })
     }
@@ -97,13 +97,13 @@ async fn follow(mut selector: ModeSelector, host_root: &Path, sender: &watch::Se
 }
 
 async fn offer_in(mode: Mode, host_root: &Path, sender: &watch::Sender<Resources>) {
-    let (mut scan, mut task) = (Scan::default(), BlockingTask::default());
+    let (mut scan, mut task) = (FpgaScan::default(), BlockingTask::default());
     // The first scan replaces the offer of the previous mode, even if it fails.
     let mut offered = None;
     loop {
         let (root, last) = (host_root.to_owned(), scan.boards.clone());
         let warned = std::mem::take(&mut scan.problems);
-        match task.run(move || Scan::new(&root, mode, last)).await {
+        match task.run(move || FpgaScan::new(&root, mode, last)).await {
             Ok(new) => scan = new,
             Err(error) => scan.problems = [error.to_string()].into(),
         }
@@ -114,9 +114,9 @@ async fn offer_in(mode: Mode, host_root: &Path, sender: &watch::Sender<Resources
                 "cannot read or prepare an FPGA; it becomes unhealthy if this lasts"
             );
         }
-        if offered.as_ref() != Some(&scan.units) {
-            sender.send_replace(resources::group(&scan.units));
-            offered = Some(scan.units.clone());
+        if offered.as_ref() != Some(&scan.fpga_devices) {
+            sender.send_replace(resources::group(&scan.fpga_devices));
+            offered = Some(scan.fpga_devices.clone());
         }
         sleep(SCAN_INTERVAL).await;
     }
@@ -124,19 +124,19 @@ async fn offer_in(mode: Mode, host_root: &Path, sender: &watch::Sender<Resources
 
 /// The result of one scan of the host.
 #[derive(Default)]
-struct Scan {
+struct FpgaScan {
     /// By folder in sysfs.
     boards: BTreeMap<PathBuf, Board>,
-    units: Vec<FpgaDevice>,
+    fpga_devices: Vec<FpgaDevice>,
     problems: BTreeSet<String>,
 }
 
-impl Scan {
+impl FpgaScan {
     /// It blocks. A board that cannot be read stays as it is in `last` for a while, and harms no other.
     fn new(host_root: &Path, mode: Mode, mut last: BTreeMap<PathBuf, Board>) -> Self {
         let mut scan = Self::default();
         for board in last.values_mut() {
-            board.misses = board.misses.saturating_add(1);
+            board.failed_scans = board.failed_scans.saturating_add(1);
         }
         match sysfs::scan(host_root, mode) {
             Ok(found) => {
@@ -155,12 +155,12 @@ impl Scan {
                 scan.boards = last;
             }
         }
-        scan.units = resources::units(scan.boards.values(), mode);
+        scan.fpga_devices = resources::fpga_devices(scan.boards.values(), mode);
         if mode == Mode::Region {
-            for unit in &mut scan.units {
-                if let Err(cause) = hook::write_spec(host_root, &unit.device.id) {
+            for fpga in &mut scan.fpga_devices {
+                if let Err(cause) = hook::write_spec(host_root, &fpga.device.id) {
                     scan.problems.insert(cause.clone());
-                    (unit.grant, unit.device.healthy) = (Err(cause), false);
+                    (fpga.grant, fpga.device.healthy) = (Err(cause), false);
                 }
             }
         }

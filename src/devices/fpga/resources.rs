@@ -11,7 +11,7 @@ use crate::{
 /// What the driver reads from a board whose firmware has crashed.
 const CRASHED: &str = "ffffffffffffffffffffffffffffffff";
 /// A port cannot be read while it is being programmed, which takes a scan or two.
-const MAX_MISSES: u8 = 2;
+const MAX_FAILED_SCANS: u8 = 2;
 const MODE_ANNOTATION: &str = "com.intel.fpga.mode";
 
 /// One device: a port in mode `af`, and otherwise a region.
@@ -22,7 +22,7 @@ pub struct FpgaDevice {
     pub grant: Result<Grant, String>,
 }
 
-pub fn units<'a>(boards: impl Iterator<Item = &'a Board>, mode: Mode) -> Vec<FpgaDevice> {
+pub fn fpga_devices<'a>(boards: impl Iterator<Item = &'a Board>, mode: Mode) -> Vec<FpgaDevice> {
     if mode == Mode::Af {
         return boards.flat_map(functions).collect();
     }
@@ -42,7 +42,7 @@ fn functions(board: &Board) -> impl Iterator<Item = FpgaDevice> {
             resource: function_resource(&board.interface_id, afu_id)?,
             device: Device {
                 id: port.name.clone(),
-                healthy: afu_id != CRASHED && board.misses <= MAX_MISSES,
+                healthy: afu_id != CRASHED && board.failed_scans <= MAX_FAILED_SCANS,
                 numa_node: board.numa_node,
             },
             grant: Ok(Grant {
@@ -69,7 +69,7 @@ fn region(board: &Board, ports: Vec<DeviceNode>, mode: Mode) -> FpgaDevice {
         resource: region_resource(&board.interface_id),
         device: Device {
             id: board.fme.clone(),
-            healthy: board.interface_id != CRASHED && board.misses <= MAX_MISSES,
+            healthy: board.interface_id != CRASHED && board.failed_scans <= MAX_FAILED_SCANS,
             numa_node: board.numa_node,
         },
         grant: Ok(grant),
@@ -84,12 +84,12 @@ fn node(name: &str) -> DeviceNode {
     }
 }
 
-pub fn group(units: &[FpgaDevice]) -> Resources {
+pub fn group(fpga_devices: &[FpgaDevice]) -> Resources {
     let mut by_name = BTreeMap::<_, Fpgas>::new();
-    for unit in units {
-        let fpgas = by_name.entry(unit.resource.clone()).or_default();
-        fpgas.devices.push(unit.device.clone());
-        (fpgas.grants).insert(unit.device.id.clone(), unit.grant.clone());
+    for fpga in fpga_devices {
+        let fpgas = by_name.entry(fpga.resource.clone()).or_default();
+        fpgas.devices.push(fpga.device.clone());
+        (fpgas.grants).insert(fpga.device.id.clone(), fpga.grant.clone());
     }
     let share = |(name, fpgas)| (name, Arc::new(fpgas) as Arc<dyn Resource>);
     by_name.into_iter().map(share).collect()

@@ -19,7 +19,7 @@ pub struct Board {
     pub numa_node: Option<u32>,
     pub ports: Vec<Port>,
     /// How many scans in a row have failed to read the board since these values were read.
-    pub misses: u8,
+    pub failed_scans: u8,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,8 +29,8 @@ pub struct Port {
     pub afu_id: Option<String>,
 }
 
-/// In a name, `*` stands for a number.
-struct Layout {
+/// The names that one driver uses in sysfs. In a name, `*` stands for a number.
+struct SysfsLayout {
     /// In `/sys/class`, and in the folder of a PCI function.
     class: &'static str,
     board: &'static str,
@@ -41,8 +41,8 @@ struct Layout {
     interface_file: &'static str,
 }
 
-const LAYOUTS: [Layout; 2] = [
-    Layout {
+const LAYOUTS: [SysfsLayout; 2] = [
+    SysfsLayout {
         class: "fpga",
         board: "intel-fpga-dev.*",
         port: "intel-fpga-port.*",
@@ -50,7 +50,7 @@ const LAYOUTS: [Layout; 2] = [
         interface_folders: &["pr"],
         interface_file: "interface_id",
     },
-    Layout {
+    SysfsLayout {
         class: "fpga_region",
         board: "region*",
         port: "dfl-port.*",
@@ -78,7 +78,7 @@ pub fn scan(host_root: &Path, mode: Mode) -> Result<Vec<(PathBuf, BoardResult)>,
     Ok(found)
 }
 
-impl Layout {
+impl SysfsLayout {
     fn board(&self, class: &Dir, name: &str, mode: Mode) -> Result<Option<Board>, ReadError> {
         let Some(board) = optional(class.enter(name))? else {
             return Ok(None);
@@ -107,12 +107,12 @@ impl Layout {
             // It is -1 on a machine with one node.
             numa_node: numa_node.and_then(|node| node.parse().ok()),
             ports,
-            misses: 0,
+            failed_scans: 0,
         }))
     }
 }
 
-/// In order.
+/// The entries of `folder` that match `pattern`, sorted by name.
 fn matching(folder: &Dir, pattern: &str) -> Result<Vec<String>, ReadError> {
     let mut names = folder.names()?;
     names.retain(|name| match pattern.strip_suffix('*') {

@@ -13,20 +13,20 @@ const NLB3: &str = "f7df405cbd7acf7222f144b0b93acd18";
 const CRASHED: &str = "ffffffffffffffffffffffffffffffff";
 const REGION: &str = "fpga.intel.com/region-69528db6eb31577a8c3668f9faa081f6";
 
-struct Driver {
+struct FakeFpgaDriver {
     class: &'static str,
     board: &'static str,
     prefix: &'static str,
     interface: &'static str,
 }
 
-const OPAE: Driver = Driver {
+const OPAE: FakeFpgaDriver = FakeFpgaDriver {
     class: "fpga",
     board: "intel-fpga-dev.",
     prefix: "intel-fpga",
     interface: "pr/interface_id",
 };
-const DFL: Driver = Driver {
+const DFL: FakeFpgaDriver = FakeFpgaDriver {
     class: "fpga_region",
     board: "region",
     prefix: "dfl",
@@ -34,10 +34,10 @@ const DFL: Driver = Driver {
 };
 
 /// A host whose PCI function number N has port N.
-struct Machine(TempDir, Driver);
+struct FakeFpgaHost(TempDir, FakeFpgaDriver);
 
-impl Machine {
-    fn new(driver: Driver) -> Self {
+impl FakeFpgaHost {
+    fn new(driver: FakeFpgaDriver) -> Self {
         Self(TempDir::new().unwrap(), driver)
     }
 
@@ -76,19 +76,19 @@ impl Machine {
         symlink(format!("../{physical}"), link).unwrap();
     }
 
-    fn look(&self, mode: Mode) -> Scan {
-        Scan::new(self.0.path(), mode, BTreeMap::new())
+    fn look(&self, mode: Mode) -> FpgaScan {
+        FpgaScan::new(self.0.path(), mode, BTreeMap::new())
     }
 }
 
 /// As `RESOURCE ID HEALTHY`.
-fn listed(scan: &Scan) -> Vec<String> {
+fn listed(scan: &FpgaScan) -> Vec<String> {
     let line = |it: &FpgaDevice| format!("{} {} {}", it.resource, it.device.id, it.device.healthy);
-    scan.units.iter().map(line).collect()
+    scan.fpga_devices.iter().map(line).collect()
 }
 
-fn allocate(scan: &Scan, resource: &str, ids: &[String]) -> Result<Grant, String> {
-    resources::group(&scan.units)[resource].allocate(ids)
+fn allocate(scan: &FpgaScan, resource: &str, ids: &[String]) -> Result<Grant, String> {
+    resources::group(&scan.fpga_devices)[resource].allocate(ids)
 }
 
 fn nodes(grant: &Grant) -> Vec<&str> {
@@ -104,7 +104,7 @@ fn both_drivers_give_ports_in_af_and_whole_regions_otherwise() {
         let port = |n: u32| format!("{prefix}-port.{n}");
         let fme = |n: u32| format!("{prefix}-fme.{n}");
         let dev = |name: String| format!("/dev/{name}");
-        let machine = Machine::new(driver);
+        let machine = FakeFpgaHost::new(driver);
         machine.add_card(0, INTERFACE, NLB0);
         machine.add_virtual(1, 0, NLB3);
         machine.add_card(2, INTERFACE, NLB0);
@@ -116,7 +116,7 @@ fn both_drivers_give_ports_in_af_and_whole_regions_otherwise() {
         let expected = [(&nlb0, 0), (&nlb3, 1), (&nlb0, 2)];
         let expected = expected.map(|(name, n)| format!("{name} {} true", port(n)));
         assert_eq!(listed(&scan), expected);
-        assert_eq!(scan.units[0].device.numa_node, Some(1));
+        assert_eq!(scan.fpga_devices[0].device.numa_node, Some(1));
         let grant = allocate(&scan, &nlb0, &[port(2)]).unwrap();
         assert_eq!(nodes(&grant), [dev(port(2))]);
 
@@ -155,14 +155,14 @@ fn both_drivers_give_ports_in_af_and_whole_regions_otherwise() {
 
 #[test]
 fn a_crashed_board_is_unhealthy_and_a_host_without_a_driver_has_none() {
-    let machine = Machine::new(DFL);
+    let machine = FakeFpgaHost::new(DFL);
     let scan = machine.look(Mode::Af);
-    assert!(scan.units.is_empty() && scan.problems.is_empty());
+    assert!(scan.fpga_devices.is_empty() && scan.problems.is_empty());
     machine.add_card(0, INTERFACE, CRASHED);
     machine.add_card(1, CRASHED, NLB0);
     let health = |mode| -> Vec<_> {
-        let units = machine.look(mode).units;
-        units.iter().map(|it| it.device.healthy).collect()
+        let fpga_devices = machine.look(mode).fpga_devices;
+        fpga_devices.iter().map(|it| it.device.healthy).collect()
     };
     assert_eq!(health(Mode::Af), [false, true]);
     assert_eq!(health(Mode::Regiondevel), [true, false]);
@@ -170,15 +170,15 @@ fn a_crashed_board_is_unhealthy_and_a_host_without_a_driver_has_none() {
 
 #[test]
 fn a_board_that_cannot_be_read_stays_as_it_was_and_harms_no_other() {
-    let machine = Machine::new(DFL);
+    let machine = FakeFpgaHost::new(DFL);
     machine.add_card(0, INTERFACE, NLB0);
     let before = machine.look(Mode::Af);
     machine.write(0, "port.0/afu_id", "busy");
     machine.add_card(1, INTERFACE, NLB0);
     // A virtual function alone, as in a guest.
     machine.add_port(2, NLB0);
-    let scan = Scan::new(machine.0.path(), Mode::Af, before.boards);
-    let ids: Vec<_> = scan.units.iter().map(|it| &it.device.id).collect();
+    let scan = FpgaScan::new(machine.0.path(), Mode::Af, before.boards);
+    let ids: Vec<_> = scan.fpga_devices.iter().map(|it| &it.device.id).collect();
     assert_eq!(ids, ["dfl-port.0", "dfl-port.1"]);
     let problems = Vec::from_iter(&scan.problems);
     assert!(problems[0].ends_with("dfl-port.0/afu_id: it holds no ID in hex"));
@@ -187,24 +187,28 @@ fn a_board_that_cannot_be_read_stays_as_it_was_and_harms_no_other() {
     let class = machine.0.path().join("sys/class/fpga_region");
     fs::remove_dir_all(&class).unwrap();
     fs::write(&class, "").unwrap();
-    let blind = Scan::new(machine.0.path(), Mode::Af, scan.boards);
-    assert_eq!(blind.units, scan.units);
-    let blind = Scan::new(machine.0.path(), Mode::Af, blind.boards);
-    let health: Vec<_> = blind.units.iter().map(|it| it.device.healthy).collect();
+    let blind = FpgaScan::new(machine.0.path(), Mode::Af, scan.boards);
+    assert_eq!(blind.fpga_devices, scan.fpga_devices);
+    let blind = FpgaScan::new(machine.0.path(), Mode::Af, blind.boards);
+    let health: Vec<_> = blind
+        .fpga_devices
+        .iter()
+        .map(|it| it.device.healthy)
+        .collect();
     assert_eq!(health, [false, true]);
     fs::remove_file(class).unwrap();
     assert_eq!(
-        Scan::new(machine.0.path(), Mode::Af, blind.boards).units,
+        FpgaScan::new(machine.0.path(), Mode::Af, blind.boards).fpga_devices,
         []
     );
 }
 
 #[test]
 fn a_region_is_not_granted_without_its_hook() {
-    let machine = Machine::new(OPAE);
+    let machine = FakeFpgaHost::new(OPAE);
     machine.add_card(0, INTERFACE, NLB0);
     fs::write(machine.place("var/run/cdi"), "").unwrap();
-    assert!(!machine.look(Mode::Region).units[0].device.healthy);
+    assert!(!machine.look(Mode::Region).fpga_devices[0].device.healthy);
     let refusal = allocate(
         &machine.look(Mode::Region),
         REGION,
@@ -245,7 +249,7 @@ async fn the_annotation_beats_the_flag_and_outlives_a_restart_and_a_typo() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_first_start_waits_for_the_master_but_not_for_ever() {
+async fn a_first_start_waits_for_the_master_but_not_forever() {
     let folder = TempDir::new().unwrap();
     let master = watch::Sender::new(None);
     let mut selector =

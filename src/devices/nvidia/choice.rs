@@ -1,5 +1,5 @@
-//! Which named config the Node's label picks, and which GPUs are cordoned: the master says, and a
-//! file remembers.
+//! Which named config the Node's label picks, and which GPUs are cordoned. The master sends both,
+//! and they are saved in a file for the next start.
 
 use std::path::{Path, PathBuf};
 

@@ -27,7 +27,7 @@ pub struct NvidiaFlags {
     #[arg(long, value_name = "FILE", conflicts_with = "nvml_library")]
     nvml_socket: Option<PathBuf>,
     #[command(flatten)]
-    pub config: config::Flags,
+    pub config: config::ConfigFlags,
 }
 
 impl NvidiaFlags {

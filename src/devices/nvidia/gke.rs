@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     config::{GKE_DRIVER_ROOT, MAX_REPLICAS, MigStrategy, SharingStrategy},
     inventory::Inventory,
-    plan::{ResourcePlan, Unit},
+    plan::{GpuUnit, ResourcePlan},
 };
 use crate::{
     devices::resource::{Grant, Mount},
@@ -171,7 +171,7 @@ impl GkeConfig {
 
 /// As in `nvidia0`, or `nvidia0/gi1` for a MIG device. A GPU without a minor has no device node
 /// and is never healthy, but it is counted.
-pub fn id(unit: &Unit) -> String {
+pub fn id(unit: &GpuUnit) -> String {
     match (unit.gpu.minor, unit.mig) {
         (Some(minor), Some(mig)) => format!("nvidia{minor}/gi{}", mig.gpu_instance),
         (Some(minor), None) => format!("nvidia{minor}"),

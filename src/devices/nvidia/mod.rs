@@ -37,7 +37,7 @@ use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 pub use self::command::NvidiaCommand;
 use self::{
     facts::HostFacts, flags::NvidiaFlags, health::HealthPolicy, observed::GpuPresence,
-    report::Reported,
+    report::ReportedLabels,
 };
 use super::{
     provider::{DeviceFindings, Provider, ProviderContext, ProviderError, ProviderOutputs},
@@ -76,7 +76,8 @@ impl Provider for NvidiaProvider {
             GpuPresence::Absent | GpuPresence::Unknown(_) => HostFacts::default(),
         };
         let config = report::applicable(&live, true);
-        let mut findings = Reported::default().update(&observed, config, &facts, Timestamp::now());
+        let mut findings =
+            ReportedLabels::default().update(&observed, config, &facts, Timestamp::now());
         findings.warnings.extend(live.warnings);
         Ok(findings)
     }

@@ -6,12 +6,12 @@ use super::inventory::Inventory;
 use crate::devices::{faults::LastFault, health::UnhealthyReasons, publisher::ListedGpu};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Observed {
+pub struct ObservedGpus {
     pub gpus: GpuPresence,
-    /// While NVML does not answer, every GPU is here.
+    /// Why each unhealthy device is so. While NVML does not answer, every GPU is listed.
     pub unhealthy: UnhealthyReasons,
     /// Why `gpus` may be only some of them. Labels made of those would be wrong.
-    pub gap: Option<String>,
+    pub incomplete_reason: Option<String>,
     /// By GPU.
     pub last_faults: BTreeMap<String, LastFault>,
     /// NVML is still being opened, so a GPU that has not answered may well be healthy.
@@ -30,7 +30,7 @@ pub enum GpuPresence {
     Found(Arc<Inventory>),
 }
 
-impl Observed {
+impl ObservedGpus {
     /// The GPUs as the master's list shows them.
     pub fn listed(&self) -> Vec<ListedGpu<'_>> {
         let GpuPresence::Found(inventory) = &self.gpus else {

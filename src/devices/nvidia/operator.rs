@@ -1,4 +1,4 @@
-//! What the GPU Operator's validator has found, which it tells in two files on the host.
+//! What the GPU Operator's validator has found, which it writes to two files on the host.
 
 use std::{
     future,
@@ -24,17 +24,17 @@ const TOOLKIT_READY: &str = "run/nvidia/validations/toolkit-ready";
 /// A read that fails, and a new mount, raise no event.
 const REREAD: Duration = Duration::from_secs(15);
 
-/// Folders on the host.
+/// The host folders that hold the driver's files, and its `dev` folder.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Roots {
+pub struct DriverRoots {
     pub driver: String,
     pub dev: String,
 }
 
-/// Each error says what is being waited for.
+/// Whether the driver and the toolkit are ready. Each error says what is being waited for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Readiness {
-    pub driver: Result<Roots, String>,
+    pub driver: Result<DriverRoots, String>,
     toolkit: Result<(), String>,
 }
 
@@ -53,7 +53,7 @@ impl Readiness {
 }
 
 /// NVIDIA's pods have a shell read the file, so the last line for a key counts.
-fn roots(text: &str) -> Result<Roots, String> {
+fn roots(text: &str) -> Result<DriverRoots, String> {
     let value = |key| {
         let mut pairs = text.lines().rev().filter_map(|line| line.split_once('='));
         let (_, value) = pairs.find(|(name, _)| name.trim() == key)?;
@@ -64,7 +64,7 @@ fn roots(text: &str) -> Result<Roots, String> {
         path.ok_or_else(|| format!("/{DRIVER_READY} gives no absolute path as {key}"))
     };
     let driver = path("NVIDIA_DRIVER_ROOT", None)?;
-    Ok(Roots {
+    Ok(DriverRoots {
         driver: driver.into(),
         dev: path("NVIDIA_DEV_ROOT", Some(driver))?.into(),
     })
@@ -95,7 +95,7 @@ pub struct OperatorGate {
     /// Whether it has ever been open.
     pub has_opened: bool,
     /// The driver's folders, as the operator last named them.
-    pub roots: Option<Roots>,
+    pub roots: Option<DriverRoots>,
 }
 
 impl OperatorGate {

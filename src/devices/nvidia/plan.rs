@@ -17,13 +17,13 @@ const MAX_DEVICES: usize = 50_000;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ResourcePlan<'a> {
     /// By name. None is empty, and no device is in two.
-    pub resources: BTreeMap<String, Vec<Unit<'a>>>,
+    pub resources: BTreeMap<String, Vec<GpuUnit<'a>>>,
     pub warnings: Vec<String>,
 }
 
 /// A GPU, or one of its MIG devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unit<'a> {
+pub struct GpuUnit<'a> {
     pub gpu: &'a Gpu,
     pub mig: Option<&'a MigDevice>,
     /// `None` if it is not shared. Else it is shared by the config's strategy.
@@ -38,7 +38,7 @@ pub struct MpsResource<'a> {
     pub gpus: Vec<(&'a Gpu, u32)>,
 }
 
-impl<'a> Unit<'a> {
+impl<'a> GpuUnit<'a> {
     pub fn whole(gpu: &'a Gpu) -> Self {
         Self {
             gpu,
@@ -127,7 +127,7 @@ pub fn plan<'a>(inventory: &'a Inventory, config: &NvidiaConfig) -> ResourcePlan
             for mut unit in plan.take(share) {
                 unit.replicas = Some(share.replicas);
                 match mps_problem(&unit).filter(|_| strategy == SharingStrategy::Mps) {
-                    Some(blocked_by) => plan.leave_out(&unit, &blocked_by),
+                    Some(problem) => plan.leave_out(&unit, &problem),
                     None => shared.push((replicated.resource_of(share), unit)),
                 }
             }
@@ -158,19 +158,19 @@ impl<'a> ResourcePlan<'a> {
         if let Some(difference) = why_not_uniform(&gpus).filter(|_| strategy == MigStrategy::Single)
         {
             plan.warnings.push(format!(
-                "no GPU is offered: the MIG strategy single needs all GPUs cut alike, but {difference}"
+                "no GPU is offered: the MIG strategy single needs the same MIG layout on all GPUs, but {difference}"
             ));
             return plan;
         }
         for gpu in gpus {
             if strategy == MigStrategy::None || !has_mig_on(gpu) {
-                plan.add(GPU, Unit::whole(gpu));
+                plan.add(GPU, GpuUnit::whole(gpu));
                 continue;
             }
-            if Unit::parts(gpu).next().is_none() {
-                plan.leave_out(&Unit::whole(gpu), "it has MIG on, and no MIG devices");
+            if GpuUnit::parts(gpu).next().is_none() {
+                plan.leave_out(&GpuUnit::whole(gpu), "it has MIG on, and no MIG devices");
             }
-            for unit in Unit::parts(gpu) {
+            for unit in GpuUnit::parts(gpu) {
                 match (unit.mig.map(|mig| mig.attributes), unit.profile()) {
                     _ if strategy == MigStrategy::Single => plan.add(GPU, unit),
                     (Some(it), Some(profile)) if it.compute_slices == it.gpu_slices => {
@@ -203,18 +203,18 @@ impl<'a> ResourcePlan<'a> {
         self
     }
 
-    fn add(&mut self, name: &str, unit: Unit<'a>) {
+    fn add(&mut self, name: &str, unit: GpuUnit<'a>) {
         self.resources.entry(name.into()).or_default().push(unit);
     }
 
-    fn leave_out(&mut self, unit: &Unit, reason: &str) {
+    fn leave_out(&mut self, unit: &GpuUnit, reason: &str) {
         let index = unit.index();
         (self.warnings).push(format!("GPU {index} is not offered: {reason}"));
     }
 
     /// Removes the devices that `share` selects. One config serves many kinds of node, so a name
     /// that this one lacks is no fault.
-    fn take(&mut self, share: &SharedResource) -> Vec<Unit<'a>> {
+    fn take(&mut self, share: &SharedResource) -> Vec<GpuUnit<'a>> {
         let Some(units) = self.resources.get_mut(&share.name) else {
             return Vec::new();
         };
@@ -243,7 +243,7 @@ impl<'a> ResourcePlan<'a> {
                 if !missing.is_empty() {
                     lacks(format!("device {}", missing.join(" or ")));
                 }
-                let is_listed = |unit: &mut Unit| names.iter().any(|name| unit.is_called(name));
+                let is_listed = |unit: &mut GpuUnit| names.iter().any(|name| unit.is_called(name));
                 units.extract_if(.., is_listed).collect()
             }
         }
@@ -252,23 +252,23 @@ impl<'a> ResourcePlan<'a> {
 
 /// How the GPUs differ in their MIG layout, if they do.
 fn why_not_uniform(gpus: &[&Gpu]) -> Option<String> {
-    let cut = gpus.iter().find(|gpu| has_mig_on(gpu))?.index;
-    if let Some(gpu) = gpus.iter().find(|gpu| Unit::parts(gpu).next().is_none()) {
+    let with_mig = gpus.iter().find(|gpu| has_mig_on(gpu))?.index;
+    if let Some(gpu) = gpus.iter().find(|gpu| GpuUnit::parts(gpu).next().is_none()) {
         return Some(if has_mig_on(gpu) {
             format!("GPU {} has no MIG devices", gpu.index)
         } else {
-            format!("MIG is on for GPU {cut} and off for GPU {}", gpu.index)
+            format!("MIG is on for GPU {with_mig} and off for GPU {}", gpu.index)
         });
     }
-    let attributes = |unit: &Unit| unit.mig.map(|mig| mig.attributes);
-    let mut units = gpus.iter().copied().flat_map(Unit::parts);
+    let attributes = |unit: &GpuUnit| unit.mig.map(|mig| mig.attributes);
+    let mut units = gpus.iter().copied().flat_map(GpuUnit::parts);
     let first = units.next()?;
     let other = units.find(|unit| attributes(unit) != attributes(&first))?;
     let (first, other) = (first.index(), other.index());
     Some(format!("the MIG devices {first} and {other} differ"))
 }
 
-fn mps_problem(unit: &Unit) -> Option<String> {
+fn mps_problem(unit: &GpuUnit) -> Option<String> {
     if has_mig_on(unit.gpu) {
         return Some("MPS cannot share a GPU that has MIG on".into());
     }

@@ -1,4 +1,4 @@
-//! The labels and features that the master is told of the GPUs. Pure.
+//! The GPUs' labels and features in the worker's report. Pure.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use super::{
     config::NvidiaConfig,
     facts::HostFacts,
     labels::{features, labels},
-    observed::{GpuPresence, Observed},
+    observed::{GpuPresence, ObservedGpus},
 };
 use crate::{
     devices::provider::{DeviceFindings, ReplacedFile},
@@ -42,7 +42,7 @@ pub fn applicable(live: &LiveConfig<NvidiaConfig>, is_chosen: bool) -> Result<&N
 /// What was last reported, which outlives a restart.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Reported {
+pub struct ReportedLabels {
     pub facts: HostFacts,
     /// Without the timestamp.
     labels: Attributes,
@@ -52,11 +52,11 @@ pub struct Reported {
     timestamp: Option<i64>,
 }
 
-impl Reported {
+impl ReportedLabels {
     /// `config` is from [`applicable`].
     pub fn update(
         &mut self,
-        observed: &Observed,
+        observed: &ObservedGpus,
         config: Result<&NvidiaConfig, &str>,
         facts: &HostFacts,
         now: Timestamp,
@@ -79,17 +79,17 @@ impl Reported {
                 SetState::Unknown(reason.clone())
             }
             (GpuPresence::Found(inventory), _)
-                if let Some(gap) = &observed.gap
+                if let Some(incomplete_reason) = &observed.incomplete_reason
                     && (self.labels.is_empty() || inventory.gpus.len() < self.gpus) =>
             {
-                findings
-                    .warnings
-                    .push(format!("most GPU labels stay as they are: {gap}"));
+                findings.warnings.push(format!(
+                    "most GPU labels stay as they are: {incomplete_reason}"
+                ));
                 if let Ok(config) = config {
                     certain = labels(inventory, config, facts);
                     certain.retain(|key, value| is_same_for_all_gpus(key, value, config));
                 }
-                SetState::Unknown(gap.clone())
+                SetState::Unknown(incomplete_reason.clone())
             }
             (GpuPresence::Found(_), Err(reason)) if self.labels.is_empty() => {
                 SetState::Unknown(reason.into())
@@ -144,18 +144,18 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn seen(gpus: GpuPresence) -> Observed {
-        Observed {
+    fn seen(gpus: GpuPresence) -> ObservedGpus {
+        ObservedGpus {
             gpus,
             unhealthy: UnhealthyReasons::new(),
-            gap: None,
+            incomplete_reason: None,
             last_faults: BTreeMap::new(),
             is_starting: false,
             warnings: Vec::new(),
         }
     }
 
-    fn found(count: usize) -> Observed {
+    fn found(count: usize) -> ObservedGpus {
         let gpu = Gpu {
             name: "Tesla T4".into(),
             ..Gpu::default()
@@ -169,8 +169,8 @@ mod tests {
 
     #[test]
     fn the_timestamp_moves_only_with_another_label() {
-        let (mut reported, config) = (Reported::default(), NvidiaConfig::default());
-        let mut stamp = |gpus: &Observed, now| {
+        let (mut reported, config) = (ReportedLabels::default(), NvidiaConfig::default());
+        let mut stamp = |gpus: &ObservedGpus, now| {
             let findings = reported.update(gpus, Ok(&config), &HostFacts::default(), at(now));
             findings.labels.get(TIMESTAMP).cloned()
         };
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn without_a_config_the_labels_are_the_last_ones_or_unknown() {
-        let (mut reported, facts) = (Reported::default(), HostFacts::default());
+        let (mut reported, facts) = (ReportedLabels::default(), HostFacts::default());
         let never = reported.update(&found(1), Err("why"), &facts, at(1));
         assert_eq!(
             never.features.unknown().collect::<Vec<_>>(),
@@ -200,11 +200,11 @@ mod tests {
 
     #[test]
     fn some_of_the_gpus_give_all_labels_only_if_no_more_were_ever_labelled() {
-        let (mut reported, config) = (Reported::default(), NvidiaConfig::default());
-        let mut update = |count, gap: Option<&str>| {
-            let gap = gap.map(String::from);
-            let observed = Observed {
-                gap,
+        let (mut reported, config) = (ReportedLabels::default(), NvidiaConfig::default());
+        let mut update = |count, incomplete_reason: Option<&str>| {
+            let incomplete_reason = incomplete_reason.map(String::from);
+            let observed = ObservedGpus {
+                incomplete_reason,
                 ..found(count)
             };
             let findings = reported.update(&observed, Ok(&config), &HostFacts::default(), at(1));
@@ -226,7 +226,7 @@ mod tests {
             ..HostFacts::default()
         };
         let config = NvidiaConfig::default();
-        let findings = Reported::default().update(&found(1), Ok(&config), &facts, at(1));
+        let findings = ReportedLabels::default().update(&found(1), Ok(&config), &facts, at(1));
         let unknown: Vec<_> = findings.features.unknown().collect();
         assert_eq!(unknown, [(HOST_SET, "no access")]);
     }

@@ -55,7 +55,7 @@ pub fn slice(slices: u32) -> MigDevice {
 }
 
 /// An A100 with MIG devices of so many slices each.
-pub fn cut(slices: &[u32]) -> Gpu {
+pub fn with_mig(slices: &[u32]) -> Gpu {
     Gpu {
         mig: Mig::Enabled(slices.iter().copied().map(slice).collect()),
         ..a100()
@@ -99,8 +99,8 @@ pub fn seeded() -> ProptestConfig {
 }
 
 pub fn any_machine() -> impl Strategy<Value = Inventory> {
-    let cut = prop::collection::vec(1..4_u32, 0..4).prop_map(|slices| cut(&slices));
-    prop::collection::vec(prop_oneof![Just(a100()), cut], 0..5).prop_map(machine)
+    let with_mig = prop::collection::vec(1..4_u32, 0..4).prop_map(|slices| with_mig(&slices));
+    prop::collection::vec(prop_oneof![Just(a100()), with_mig], 0..5).prop_map(machine)
 }
 
 pub fn any_config() -> impl Strategy<Value = NvidiaConfig> {

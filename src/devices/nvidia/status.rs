@@ -3,7 +3,7 @@
 use super::{
     health::{self, HealthPolicy},
     inventory::{Gpu, Inventory},
-    observed::{GpuPresence, Observed},
+    observed::{GpuPresence, ObservedGpus},
 };
 use crate::devices::{
     faults::Fault,
@@ -13,7 +13,7 @@ use crate::devices::{
 };
 
 pub fn gpu_status(
-    observed: Observed,
+    observed: ObservedGpus,
     faults: &[Fault],
     cordons: &CordonedDevices,
     policy: &HealthPolicy,

@@ -1,4 +1,5 @@
-//! Tells a virtual GPU by its PCI config space, where the hypervisor leaves its driver's version.
+//! Recognizes a virtual GPU by its PCI config space, where the hypervisor leaves its driver's
+//! version.
 
 use std::iter::successors;
 

@@ -20,7 +20,8 @@ use crate::text::escape;
 
 pub const KUBELET_SOCKET: &str = "kubelet.sock";
 const PREFIX: &str = "nodemark-";
-/// So that a name fits the 75 bytes that the kubelet's own path for the folder leaves of 107.
+/// The longest part of a resource's name in its socket's name. A socket's path holds 107 bytes, of
+/// which the kubelet's own path for the folder leaves 75.
 const MAX_STEM_BYTES: usize = 40;
 
 /// Distinguishes a file from an earlier one with the same name, and perhaps the same inode.
@@ -40,7 +41,7 @@ pub type Sockets = BTreeMap<String, FileId>;
 pub struct SocketDir(pub PathBuf);
 
 impl SocketDir {
-    /// A folder that is missing has none.
+    /// Lists the sockets in the folder. A missing folder has none.
     pub fn sockets(&self) -> io::Result<Sockets> {
         let entries = match fs::read_dir(&self.0) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Sockets::new()),
@@ -85,7 +86,8 @@ impl SocketDir {
     }
 }
 
-/// A socket's address holds 107 bytes, and the folder may be mounted anywhere.
+/// A short path to `name` in `folder`. A socket's address holds only 107 bytes, and the folder may
+/// be mounted anywhere.
 fn short_path(folder: &OwnedFd, name: &str) -> PathBuf {
     Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name)
 }

@@ -16,7 +16,7 @@ const AFTER_LOSS: Backoff = Backoff::new(Duration::from_millis(100), Duration::f
 /// The kubelet opens its stream as it accepts, unless it has dropped the registration already.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(1);
 /// After a stream that lasted this long, the backoff starts over.
-const STEADY: Duration = Duration::from_secs(5);
+const STABLE_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PluginEvent {
@@ -47,7 +47,7 @@ pub enum LifecycleStep {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+enum LifecyclePhase {
     Closing { listen_at: Instant },
     Closed { listen_at: Instant },
     Serving { register_at: Instant },
@@ -58,7 +58,7 @@ enum Phase {
 
 #[derive(Debug)]
 pub struct Lifecycle {
-    state: Phase,
+    state: LifecyclePhase,
     has_kubelet: bool,
     retries: Retries,
 }
@@ -66,33 +66,42 @@ pub struct Lifecycle {
 impl Lifecycle {
     pub fn new(now: Instant) -> Self {
         Self {
-            state: Phase::Closed { listen_at: now },
+            state: LifecyclePhase::Closed { listen_at: now },
             has_kubelet: false,
             retries: Retries::new(Backoff::RECONNECT),
         }
     }
 
     pub fn is_registered(&self) -> bool {
-        matches!(self.state, Phase::Registered { .. })
+        matches!(self.state, LifecyclePhase::Registered { .. })
     }
 
     /// What to do now. The state advances as if the caller had done it.
     pub fn next(&mut self, now: Instant) -> LifecycleStep {
         let (state, action) = match self.state {
-            Phase::Closing { listen_at } => (Phase::Closed { listen_at }, LifecycleStep::Close),
-            Phase::Serving { .. } if !self.has_kubelet => return LifecycleStep::Wait(None),
-            Phase::Closed { listen_at: at }
-            | Phase::Serving { register_at: at }
-            | Phase::Accepted { give_up_at: at }
+            LifecyclePhase::Closing { listen_at } => {
+                (LifecyclePhase::Closed { listen_at }, LifecycleStep::Close)
+            }
+            LifecyclePhase::Serving { .. } if !self.has_kubelet => {
+                return LifecycleStep::Wait(None);
+            }
+            LifecyclePhase::Closed { listen_at: at }
+            | LifecyclePhase::Serving { register_at: at }
+            | LifecyclePhase::Accepted { give_up_at: at }
                 if now < at =>
             {
                 return LifecycleStep::Wait(Some(at));
             }
-            Phase::Closed { .. } => (Phase::Serving { register_at: now }, LifecycleStep::Listen),
-            Phase::Serving { .. } | Phase::Accepted { .. } => {
-                (Phase::Registering, LifecycleStep::Register)
+            LifecyclePhase::Closed { .. } => (
+                LifecyclePhase::Serving { register_at: now },
+                LifecycleStep::Listen,
+            ),
+            LifecyclePhase::Serving { .. } | LifecyclePhase::Accepted { .. } => {
+                (LifecyclePhase::Registering, LifecycleStep::Register)
             }
-            Phase::Registering | Phase::Registered { .. } => return LifecycleStep::Wait(None),
+            LifecyclePhase::Registering | LifecyclePhase::Registered { .. } => {
+                return LifecycleStep::Wait(None);
+            }
         };
         self.state = state;
         action
@@ -108,36 +117,39 @@ impl Lifecycle {
             _ => {}
         }
         self.state = match (self.state, event) {
-            (Phase::Closed { .. }, PluginEvent::KubeletStarted) => Phase::Closed { listen_at: now },
-            (Phase::Serving { .. }, PluginEvent::KubeletStarted) => {
-                Phase::Serving { register_at: now }
+            (LifecyclePhase::Closed { .. }, PluginEvent::KubeletStarted) => {
+                LifecyclePhase::Closed { listen_at: now }
             }
-            (Phase::Closing { .. } | Phase::Closed { .. }, _)
+            (LifecyclePhase::Serving { .. }, PluginEvent::KubeletStarted) => {
+                LifecyclePhase::Serving { register_at: now }
+            }
+            (LifecyclePhase::Closing { .. } | LifecyclePhase::Closed { .. }, _)
                 if event != PluginEvent::KubeletStarted =>
             {
                 return;
             }
             // The old connection goes first: some kubelets answer its end by dropping the newest.
-            (_, PluginEvent::KubeletStarted | PluginEvent::SocketLost) => Phase::Closing {
+            (_, PluginEvent::KubeletStarted | PluginEvent::SocketLost) => LifecyclePhase::Closing {
                 listen_at: self.retry_at(AFTER_LOSS, now),
             },
             // Other kubelets refuse a socket that they take to be connected, so it gets a new name.
-            (_, PluginEvent::Refused) => Phase::Closing {
+            (_, PluginEvent::Refused) => LifecyclePhase::Closing {
                 listen_at: self.retry_at(Backoff::RECONNECT, now),
             },
-            (_, PluginEvent::Unreachable) => Phase::Serving {
+            (_, PluginEvent::Unreachable) => LifecyclePhase::Serving {
                 register_at: self.retry_at(Backoff::RECONNECT, now),
             },
-            (Phase::Registering, PluginEvent::Accepted) => Phase::Accepted {
+            (LifecyclePhase::Registering, PluginEvent::Accepted) => LifecyclePhase::Accepted {
                 give_up_at: self.retry_at(Backoff::RECONNECT, now) + STREAM_TIMEOUT,
             },
-            (Phase::Registering | Phase::Accepted { .. }, PluginEvent::StreamOpened(stream)) => {
-                Phase::Registered { stream, since: now }
-            }
-            (Phase::Registered { stream, .. }, PluginEvent::StreamEnded(ended))
+            (
+                LifecyclePhase::Registering | LifecyclePhase::Accepted { .. },
+                PluginEvent::StreamOpened(stream),
+            ) => LifecyclePhase::Registered { stream, since: now },
+            (LifecyclePhase::Registered { stream, .. }, PluginEvent::StreamEnded(ended))
                 if ended == stream =>
             {
-                Phase::Serving {
+                LifecyclePhase::Serving {
                     register_at: self.retry_at(AFTER_LOSS, now),
                 }
             }
@@ -146,7 +158,8 @@ impl Lifecycle {
     }
 
     fn retry_at(&mut self, backoff: Backoff, now: Instant) -> Instant {
-        if matches!(self.state, Phase::Registered { since, .. } if now - since >= STEADY) {
+        if matches!(self.state, LifecyclePhase::Registered { since, .. } if now - since >= STABLE_AFTER)
+        {
             self.retries.reset();
         }
         now + self.retries.next_delay_by(backoff)
@@ -171,13 +184,13 @@ mod tests {
     ];
 
     /// A lifecycle, and what a driver would have made of its actions.
-    struct Run {
+    struct Simulation {
         lifecycle: Lifecycle,
         now: Instant,
         listening: bool,
     }
 
-    impl Run {
+    impl Simulation {
         fn new() -> Self {
             let now = Instant::now();
             Self {
@@ -211,10 +224,10 @@ mod tests {
     }
 
     #[test]
-    fn whatever_came_before_a_new_kubelet_hears_of_it_within_a_second() {
+    fn after_any_events_it_registers_with_a_new_kubelet_within_a_second() {
         fastrand::seed(1);
         for _ in 0..2000 {
-            let mut run = Run::new();
+            let mut run = Simulation::new();
             for _ in 0..fastrand::usize(..40) {
                 run.handle(EVENTS[fastrand::usize(..EVENTS.len())]);
                 for _ in 0..fastrand::usize(..4) {
@@ -237,7 +250,7 @@ mod tests {
             &ended,
         ];
         for fault in faults {
-            let mut run = Run::new();
+            let mut run = Simulation::new();
             run.handle(PluginEvent::KubeletStarted);
             run.until_register();
             for round in 0..100 {
@@ -251,8 +264,8 @@ mod tests {
     }
 
     #[test]
-    fn the_end_of_an_onlookers_stream_changes_nothing() {
-        let mut run = Run::new();
+    fn the_end_of_another_clients_stream_changes_nothing() {
+        let mut run = Simulation::new();
         run.handle(PluginEvent::KubeletStarted);
         run.until_register();
         run.handle(PluginEvent::StreamOpened(0));

@@ -7,13 +7,13 @@ use prometheus_client::{
 
 use crate::ops::http::register;
 
-type Labels = Vec<(&'static str, String)>;
+type SeriesLabels = Vec<(&'static str, String)>;
 
 #[derive(Clone)]
 pub struct PluginMetrics {
-    devices: Family<Labels, Gauge>,
-    registered: Family<Labels, Gauge>,
-    allocations: Family<Labels, Counter>,
+    devices: Family<SeriesLabels, Gauge>,
+    registered: Family<SeriesLabels, Gauge>,
+    allocations: Family<SeriesLabels, Counter>,
 }
 
 impl PluginMetrics {
@@ -40,9 +40,9 @@ impl PluginMetrics {
         }
     }
 
-    pub(super) fn add(&self, resource: &str) -> Series {
+    pub(super) fn add(&self, resource: &str) -> ResourceMetrics {
         let [healthy, unhealthy, cordoned, plain, granted, failed] = labels(resource);
-        Series {
+        ResourceMetrics {
             healthy: self.devices.get_or_create_owned(&healthy),
             unhealthy: self.devices.get_or_create_owned(&unhealthy),
             cordoned: self.devices.get_or_create_owned(&cordoned),
@@ -62,7 +62,7 @@ impl PluginMetrics {
     }
 }
 
-fn labels(resource: &str) -> [Labels; 6] {
+fn labels(resource: &str) -> [SeriesLabels; 6] {
     let plain = ("resource", resource.to_owned());
     let with = |key, value: &str| vec![plain.clone(), (key, value.into())];
     [
@@ -76,7 +76,7 @@ fn labels(resource: &str) -> [Labels; 6] {
 }
 
 /// The series of one resource.
-pub struct Series {
+pub struct ResourceMetrics {
     pub healthy: Gauge,
     pub unhealthy: Gauge,
     pub cordoned: Gauge,

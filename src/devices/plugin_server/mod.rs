@@ -1,7 +1,7 @@
 //! Serves a changing set of resources to the kubelet, each on a socket and in a task of its own.
 //!
 //! - A resource is served before it is registered, and registered again whenever the kubelet may
-//!   have lost it. Nothing that the kubelet does ends the host or makes it spin.
+//!   have lost it. Nothing that the kubelet does ends the server or makes it spin.
 //! - A resource that goes is given an empty list, so it drops to 0 at once.
 //! - Two workers may overlap: they share no socket, and the one that stays ends up registered.
 
@@ -47,7 +47,7 @@ pub use self::metrics::PluginMetrics;
 /// How soon a folder that could not be read is tried again, if nothing in it changes.
 pub const REREAD: Duration = Duration::from_secs(1);
 
-/// Each takes two file descriptors.
+/// The most resources that are served. Each takes two file descriptors.
 const MAX_RESOURCES: usize = 256;
 
 /// Serves what is on offer until dropped, which removes the sockets.

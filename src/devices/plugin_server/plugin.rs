@@ -13,8 +13,8 @@ use super::{
     endpoint::{PluginSocket, ServeError},
     folder::{self, KUBELET_SOCKET, SocketDir, Sockets},
     lifecycle::{Lifecycle, LifecycleStep, PluginEvent},
-    metrics::Series,
-    service::{Current, PluginState},
+    metrics::ResourceMetrics,
+    service::{CurrentResource, PluginState},
     wire,
 };
 use crate::{devices::resource::Device, text::escape};
@@ -22,7 +22,7 @@ use crate::{devices::resource::Device, text::escape};
 pub struct Plugin {
     folder: SocketDir,
     shared: Arc<PluginState>,
-    current: Current,
+    current: CurrentResource,
     lifecycle: Lifecycle,
     endpoint: Option<PluginSocket>,
     /// As last seen.
@@ -32,7 +32,12 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub fn new(name: String, current: Current, folder: SocketDir, series: Series) -> Self {
+    pub fn new(
+        name: String,
+        current: CurrentResource,
+        folder: SocketDir,
+        series: ResourceMetrics,
+    ) -> Self {
         Self {
             folder,
             shared: Arc::new(PluginState::new(name, current.clone(), series)),

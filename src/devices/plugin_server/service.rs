@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::{
     lifecycle::PluginEvent,
-    metrics::Series,
+    metrics::ResourceMetrics,
     requests::{self, AllocateError},
     wire::{
         self, AllocateRequest, AllocateResponse, ContainerPreferredAllocationResponse,
@@ -30,26 +30,26 @@ use crate::{
 /// The kubelet sets no deadline, and admits no other pod while it waits.
 const ALLOCATE_DEADLINE: Duration = Duration::from_secs(5);
 const PREFER_DEADLINE: Duration = Duration::from_secs(2);
-/// For each of the two calls, so that code that hangs costs few threads.
+/// The most threads for each of the two calls, so that code that hangs costs few.
 const MAX_THREADS: usize = 4;
 
 /// `None` once the resource has gone.
-pub type Current = watch::Receiver<Option<Arc<dyn Resource>>>;
+pub type CurrentResource = watch::Receiver<Option<Arc<dyn Resource>>>;
 
-/// What outlasts any one socket of a resource.
+/// The state of a resource that is kept when its socket is replaced.
 pub struct PluginState {
     pub name: String,
-    pub series: Series,
+    pub series: ResourceMetrics,
     /// Every stream sends this whenever it is marked as changed. With `None`, each sends an empty
     /// list and ends.
     pub list: watch::Sender<Option<ListAndWatchResponse>>,
-    current: Current,
+    current: CurrentResource,
     allocating: Arc<Semaphore>,
     preferring: Arc<Semaphore>,
 }
 
 impl PluginState {
-    pub fn new(name: String, current: Current, series: Series) -> Self {
+    pub fn new(name: String, current: CurrentResource, series: ResourceMetrics) -> Self {
         Self {
             name,
             series,
@@ -61,7 +61,7 @@ impl PluginState {
     }
 
     /// Runs the resource's own code on a thread, where it can neither stall nor end anything else.
-    async fn ask<T: Send + 'static>(
+    async fn run_on_thread<T: Send + 'static>(
         &self,
         threads: &Arc<Semaphore>,
         deadline: Duration,
@@ -139,7 +139,9 @@ impl DevicePlugin for PluginService {
             let prefer = |container| requests::prefer(resource, container);
             containers.iter().map(prefer).collect()
         };
-        let choices = shared.ask(&shared.preferring, PREFER_DEADLINE, job).await;
+        let choices = shared
+            .run_on_thread(&shared.preferring, PREFER_DEADLINE, job)
+            .await;
         let choices = choices.unwrap_or_else(|status| {
             let (resource, cause) = (&shared.name, status.message());
             warn!(
@@ -169,7 +171,9 @@ impl DevicePlugin for PluginService {
             let grant = |ids: &Vec<_>| requests::allocate(resource, ids).map(Into::into);
             ids.iter().map(grant).collect()
         };
-        let grants = shared.ask(&shared.allocating, ALLOCATE_DEADLINE, job).await;
+        let grants = shared
+            .run_on_thread(&shared.allocating, ALLOCATE_DEADLINE, job)
+            .await;
         match grants.and_then(|grants| Ok(grants?)) {
             Ok(container_responses) => {
                 shared.series.granted.inc();

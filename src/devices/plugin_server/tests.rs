@@ -31,11 +31,11 @@ use crate::devices::resource::{Device, Grant};
 
 const NAME: &str = "example.com/thing";
 
-type Client = DevicePluginClient<Channel>;
-type Call = (RegisterRequest, oneshot::Sender<Result<(), Status>>);
+type PluginClient = DevicePluginClient<Channel>;
+type RegisterCall = (RegisterRequest, oneshot::Sender<Result<(), Status>>);
 
 /// Devices whose IDs start with `bad` are unhealthy. Both calls run `first`.
-struct Things {
+struct FakeResource {
     devices: Vec<Device>,
     first: Box<dyn Fn() + Send + Sync>,
 }
@@ -46,7 +46,7 @@ fn things_that(ids: &[&str], first: impl Fn() + Send + Sync + 'static) -> Arc<dy
         healthy: !id.starts_with("bad"),
         numa_node: Some(1),
     };
-    Arc::new(Things {
+    Arc::new(FakeResource {
         devices: ids.iter().map(device).collect(),
         first: Box::new(first),
     })
@@ -56,7 +56,7 @@ fn things(ids: &[&str]) -> Arc<dyn Resource> {
     things_that(ids, || ())
 }
 
-impl Resource for Things {
+impl Resource for FakeResource {
     fn devices(&self) -> &[Device] {
         &self.devices
     }
@@ -76,10 +76,10 @@ impl Resource for Things {
 }
 
 /// Leaves each answer to the test.
-struct Kubelet(mpsc::UnboundedSender<Call>);
+struct FakeKubelet(mpsc::UnboundedSender<RegisterCall>);
 
 #[tonic::async_trait]
-impl Registration for Kubelet {
+impl Registration for FakeKubelet {
     async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Empty>, Status> {
         let (sender, answer) = oneshot::channel();
         self.0.send((request.into_inner(), sender)).unwrap();
@@ -88,10 +88,10 @@ impl Registration for Kubelet {
     }
 }
 
-struct Node {
+struct ServerFixture {
     offer: watch::Sender<Resources>,
     folder: SocketDir,
-    calls: mpsc::UnboundedReceiver<Call>,
+    calls: mpsc::UnboundedReceiver<RegisterCall>,
     kubelet: JoinSet<()>,
     _host: AbortOnDropHandle<()>,
     root: TempDir,
@@ -101,7 +101,7 @@ async fn soon<T>(future: impl Future<Output = T>) -> T {
     timeout(Duration::from_secs(20), future).await.unwrap()
 }
 
-impl Node {
+impl ServerFixture {
     /// With no folder of plugins yet, at a path that is too long for a socket.
     fn new(resource: Arc<dyn Resource>) -> Self {
         let root = TempDir::new().unwrap();
@@ -136,7 +136,7 @@ impl Node {
         let listener = self.listen(folder::KUBELET_SOCKET);
         let (sender, calls) = mpsc::unbounded_channel();
         self.calls = calls;
-        let service = TowerToHyperService::new(RegistrationServer::new(Kubelet(sender)));
+        let service = TowerToHyperService::new(RegistrationServer::new(FakeKubelet(sender)));
         self.kubelet.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let server = http2::Builder::new(TokioExecutor::new());
@@ -146,16 +146,16 @@ impl Node {
     }
 
     /// Dials the next plugin that registers, as the kubelet does, and only then answers it.
-    async fn answer(&mut self, answer: Result<(), Status>) -> (RegisterRequest, Client) {
+    async fn answer(&mut self, answer: Result<(), Status>) -> (RegisterRequest, PluginClient) {
         let (request, reply) = soon(self.calls.recv()).await.unwrap();
         let channel = endpoint::connect(self.folder.clone(), &request.endpoint).await;
-        let mut client = Client::new(channel.unwrap());
+        let mut client = PluginClient::new(channel.unwrap());
         client.get_device_plugin_options(Empty {}).await.unwrap();
         reply.send(answer).unwrap();
         (request, client)
     }
 
-    async fn accept(&mut self) -> (Client, Streaming<ListAndWatchResponse>) {
+    async fn accept(&mut self) -> (PluginClient, Streaming<ListAndWatchResponse>) {
         let (_, mut client) = self.answer(Ok(())).await;
         let lists = client.list_and_watch(Empty {}).await.unwrap();
         (client, lists.into_inner())
@@ -175,7 +175,7 @@ fn owned(ids: &[&str]) -> Vec<String> {
     ids.iter().map(|&id| id.into()).collect()
 }
 
-async fn allocate(client: &Client, containers: &[&[&str]]) -> Result<usize, Status> {
+async fn allocate(client: &PluginClient, containers: &[&[&str]]) -> Result<usize, Status> {
     let container = |ids: &&[&str]| ContainerAllocateRequest {
         devices_ids: owned(ids),
     };
@@ -186,7 +186,12 @@ async fn allocate(client: &Client, containers: &[&[&str]]) -> Result<usize, Stat
     Ok(reply.into_inner().container_responses.len())
 }
 
-async fn prefer(client: &Client, available: &[&str], required: &[&str], size: i32) -> Vec<String> {
+async fn prefer(
+    client: &PluginClient,
+    available: &[&str],
+    required: &[&str],
+    size: i32,
+) -> Vec<String> {
     let request = PreferredAllocationRequest {
         container_requests: vec![ContainerPreferredAllocationRequest {
             available_device_i_ds: owned(available),
@@ -201,7 +206,7 @@ async fn prefer(client: &Client, available: &[&str], required: &[&str], size: i3
 
 #[tokio::test]
 async fn the_folder_may_come_late_and_be_made_anew() {
-    let mut node = Node::new(things(&["a"]));
+    let mut node = ServerFixture::new(things(&["a"]));
     let mut earlier = Vec::new();
     for _ in 0..2 {
         task::yield_now().await;
@@ -214,8 +219,8 @@ async fn the_folder_may_come_late_and_be_made_anew() {
 }
 
 #[tokio::test]
-async fn a_new_kubelet_is_told_even_while_the_old_one_holds_its_stream() {
-    let mut node = Node::with_kubelet(things(&["a"]));
+async fn it_registers_with_a_new_kubelet_even_while_the_old_one_holds_its_stream() {
+    let mut node = ServerFixture::with_kubelet(things(&["a"]));
     let (_, _held) = node.accept().await;
     node.start_kubelet();
     assert_eq!(next_ids(&mut node.accept().await.1).await, ["a"]);
@@ -223,7 +228,7 @@ async fn a_new_kubelet_is_told_even_while_the_old_one_holds_its_stream() {
 
 #[tokio::test]
 async fn a_socket_that_the_kubelet_takes_to_be_connected_is_not_offered_again() {
-    let mut node = Node::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(things(&["a"]));
     let refusal = Status::unknown("device plugin already connected");
     let (refused, _) = node.answer(Err(refusal)).await;
     let (accepted, _) = node.answer(Ok(())).await;
@@ -233,14 +238,14 @@ async fn a_socket_that_the_kubelet_takes_to_be_connected_is_not_offered_again() 
 
 #[tokio::test]
 async fn a_registration_that_leads_to_no_stream_is_made_again() {
-    let mut node = Node::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(things(&["a"]));
     let (first, _) = node.answer(Ok(())).await;
     assert_eq!(node.answer(Ok(())).await.0, first);
 }
 
 #[tokio::test]
 async fn the_list_is_sent_again_when_another_plugin_leaves() {
-    let mut node = Node::new(things(&["a"]));
+    let mut node = ServerFixture::new(things(&["a"]));
     let _other = node.listen("other.sock");
     node.start_kubelet();
     let (_, mut lists) = node.accept().await;
@@ -251,7 +256,7 @@ async fn the_list_is_sent_again_when_another_plugin_leaves() {
 
 #[tokio::test]
 async fn a_resource_that_goes_and_comes_back_is_emptied_first() {
-    let mut node = Node::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(things(&["a"]));
     let (client, mut lists) = node.accept().await;
     assert_eq!(next_ids(&mut lists).await, ["a"]);
     node.offer.send_replace(Resources::new());
@@ -264,7 +269,7 @@ async fn a_resource_that_goes_and_comes_back_is_emptied_first() {
 
 #[tokio::test]
 async fn a_bad_allocate_fails_alone_and_says_why() {
-    let mut node = Node::with_kubelet(things(&["a", "b", "bad"]));
+    let mut node = ServerFixture::with_kubelet(things(&["a", "b", "bad"]));
     let (client, _lists) = node.accept().await;
     let cases: [(&[&[&str]], _, _); 5] = [
         (&[], Code::InvalidArgument, "no device was asked for"),
@@ -296,7 +301,7 @@ async fn a_bad_allocate_fails_alone_and_says_why() {
 
 #[tokio::test]
 async fn no_request_for_a_preference_fails() {
-    let mut node = Node::with_kubelet(things(&["a", "b", "c", "bad"]));
+    let mut node = ServerFixture::with_kubelet(things(&["a", "b", "c", "bad"]));
     let (client, _lists) = node.accept().await;
     assert_eq!(prefer(&client, &["a", "b", "c"], &[], 2).await, ["b", "c"]);
     let odd = ["a", "a", "z", "bad"];
@@ -307,7 +312,7 @@ async fn no_request_for_a_preference_fails() {
 
 #[tokio::test]
 async fn a_resource_that_panics_or_hangs_stalls_nothing_else() {
-    let mut node = Node::with_kubelet(things_that(&["a", "b"], || panic!("on purpose")));
+    let mut node = ServerFixture::with_kubelet(things_that(&["a", "b"], || panic!("on purpose")));
     let (faulty, mut lists) = node.accept().await;
     next_ids(&mut lists).await;
     assert_eq!(prefer(&faulty, &["a", "b"], &["a"], 2).await, ["a"]);

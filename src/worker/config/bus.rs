@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::{features::Packed, files::yaml::Spellings};
 
-/// What differs between the buses.
+/// The constants in which the PCI and USB sources differ.
 pub trait Bus {
     /// The source's name.
     const NAME: &str;
@@ -59,7 +59,8 @@ pub struct BusConfig<B> {
     bus: PhantomData<B>,
 }
 
-/// Whoever writes `01` means that class. NFD reads `1`, and the labels that this gives must stay.
+/// Keeps both readings of an unquoted class. A user who writes `01` means that class, but NFD reads
+/// it as `1`, and the labels that this has given must stay.
 fn either_spelling<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let classes = Vec::<Spellings>::deserialize(deserializer)?;
     Ok(classes.into_iter().flat_map(|class| class.0).collect())

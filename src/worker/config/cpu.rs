@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// Flags that nearly every CPU has, or that another label says better.
+/// Flags that nearly every CPU has, or that another label describes better.
 #[rustfmt::skip]
 const DEFAULT_DENIED: [&str; 26] = [
     "AVX10", "BMI1", "BMI2", "CLMUL", "CMOV", "CX16", "ERMS", "F16C", "HTT", "LZCNT", "MMX",
@@ -51,7 +51,7 @@ impl CpuConfig {
     }
 }
 
-/// A key with nothing under it, as Go reads it: a list is emptied, a section keeps its defaults.
+/// Reads a key with no value as Go does: a list is emptied, and a section keeps its defaults.
 fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {

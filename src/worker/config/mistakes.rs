@@ -35,11 +35,12 @@ pub fn check_label(key: &str, value: &str) -> Result<(), String> {
     })
 }
 
+/// Describes each mistake in `config`, in one line.
 pub fn in_config(config: &WorkerConfig) -> Vec<String> {
     [in_settings(config), in_rules(&config.sources.custom)].concat()
 }
 
-/// Those that are not in a custom rule.
+/// The mistakes outside the custom rules.
 pub fn in_settings(config: &WorkerConfig) -> Vec<String> {
     let mut mistakes = config.core.check(&SOURCE_NAMES.into(), &source_sets());
     mistakes.extend(config.sources.pci.warnings());
@@ -63,7 +64,7 @@ pub fn in_rules(rules: &CustomRules) -> Vec<String> {
 
 fn bad_labels(rule: &nfd::Rule) -> impl Iterator<Item = String> {
     rule.labels.iter().filter_map(|(key, value)| {
-        // What an `@` value comes to depends on the node.
+        // What an `@` value resolves to depends on the node.
         let value = if value.starts_with('@') { "" } else { value };
         check_label(key, value).err()
     })

@@ -24,7 +24,7 @@ use crate::{
     rules::custom::CustomRules,
 };
 
-/// The shortest time between two scans by the clock.
+/// The shortest time between two periodic scans.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The config in force, which changes as its file is edited.
@@ -33,8 +33,8 @@ pub type ConfigUpdates = watch::Receiver<LiveConfig<WorkerConfig>>;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct WorkerConfig {
-    pub core: Core,
-    pub sources: Sources,
+    pub core: CoreConfig,
+    pub sources: SourcesConfig,
 }
 
 impl ConfigFile for WorkerConfig {
@@ -45,7 +45,7 @@ impl ConfigFile for WorkerConfig {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Core {
+pub struct CoreConfig {
     /// Time between full scans. Zero or less: scan only when something changes.
     pub sleep_interval: GoDuration,
     /// The sources that are read.
@@ -65,7 +65,7 @@ pub struct Core {
     pub no_owner_refs: Ignored,
 }
 
-impl Default for Core {
+impl Default for CoreConfig {
     fn default() -> Self {
         Self {
             sleep_interval: GoDuration::from_secs(60),
@@ -84,7 +84,7 @@ impl Default for Core {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Sources {
+pub struct SourcesConfig {
     pub cpu: CpuConfig,
     pub custom: CustomRules,
     pub fake: FakeConfig,
@@ -94,7 +94,7 @@ pub struct Sources {
     pub usb: BusConfig<Usb>,
 }
 
-impl Core {
+impl CoreConfig {
     pub fn interval(&self) -> Option<Duration> {
         Some(self.sleep_interval.positive()?.max(MIN_INTERVAL))
     }
@@ -144,7 +144,8 @@ impl Core {
     }
 }
 
-/// The last entry that names `source` decides. `all` does not include `fake`.
+/// Whether `list` turns `source` on. The last entry that names it decides, and `all` does not
+/// include `fake`.
 fn selects(list: &[String], source: &str) -> bool {
     let choice = |entry: &String| match entry.strip_prefix('-') {
         Some(name) => (name == source).then_some(false),

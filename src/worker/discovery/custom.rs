@@ -8,7 +8,7 @@ use std::{
 use super::{
     Host,
     compose::RULES_SET,
-    dropin::{DropInFile, Parsed},
+    dropin::{DropInFile, ParsedFile},
     findings::Findings,
 };
 use crate::{
@@ -69,7 +69,7 @@ impl DropInFile for RuleFile {
         Ok(file)
     }
 
-    fn check_edit(new: &Parsed<Self>, old: &Parsed<Self>) -> Result<(), String> {
+    fn check_edit(new: &ParsedFile<Self>, old: &ParsedFile<Self>) -> Result<(), String> {
         if new.content.rules != old.content.rules && is_truncated(&new.text, &old.text) {
             return Err(TRUNCATED.into());
         }
@@ -81,7 +81,7 @@ impl DropInFile for RuleFile {
         false
     }
 
-    fn findings(files: &[Arc<Parsed<Self>>], unknown: Option<&str>) -> Findings {
+    fn findings(files: &[Arc<ParsedFile<Self>>], unknown: Option<&str>) -> Findings {
         let mut findings = Findings::default();
         for file in files {
             findings.rules.push(Arc::clone(&file.content.rules));

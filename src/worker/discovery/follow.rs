@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// Sources that are woken together get this long to land in one report.
-const GATHER: Duration = Duration::from_millis(15);
+const BATCH_WINDOW: Duration = Duration::from_millis(15);
 
 /// The newest report. It is `None` until the first scan is over.
 pub type ReportUpdates = watch::Receiver<Option<Arc<Report>>>;
@@ -85,7 +85,7 @@ pub(super) fn follow_with(
         tokio::select! {
             () = reports.closed() => {}
             () = publish(sources, wakes.len() + 1, updates, config.clone(), &reports) => {}
-            () = wake_by_the_clock(&wakes, config) => {}
+            () = wake_periodically(&wakes, config) => {}
             () = wake_on_hotplug(sources, &wakes, uevents) => {}
         }
     });
@@ -120,7 +120,7 @@ async fn forward_devices(
     }
 }
 
-async fn wake_by_the_clock(wakes: &BTreeMap<&str, Arc<Notify>>, mut config: ConfigUpdates) {
+async fn wake_periodically(wakes: &BTreeMap<&str, Arc<Notify>>, mut config: ConfigUpdates) {
     loop {
         let interval = config.borrow_and_update().value.core.interval();
         tokio::select! {
@@ -169,7 +169,7 @@ async fn publish(
         tokio::select! {
             Some(first) = updates.recv() => {
                 latest.insert(first.source, first);
-                sleep(GATHER).await;
+                sleep(BATCH_WINDOW).await;
             }
             () = sleep_until(first_report_due.unwrap_or_else(Instant::now)), if first_report_due.is_some() => {
                 first_report_due = None;
@@ -196,7 +196,7 @@ async fn publish(
             tracing::warn!("{warning}");
         }
         logged.clone_from(&report.warnings);
-        // Whoever loaded the config has logged these.
+        // The task that reloads the config has logged these already.
         let refused = live
             .error
             .map(|error| format!("the last good config stays: {error}"));

@@ -69,8 +69,9 @@ pub fn read(context: &ReadContext) -> Result<ReadResult, ReadError> {
     })
 }
 
-/// To build the set takes over a megabyte, and it rarely changes. The allocator would keep what each
-/// pass used. So the file is compared with `known` line by line, and built anew only if it differs.
+/// Building the set takes over a megabyte, which the allocator would keep after each pass, and the
+/// set rarely changes. So the file is compared with `known` line by line, and the set is rebuilt
+/// only if it differs.
 fn parse(mut file: File, zipped: bool, known: &SetState) -> io::Result<Arc<FeatureSet>> {
     if let SetState::Found(set) = known
         && let Some(known) = &set.attributes

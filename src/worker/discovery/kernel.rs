@@ -81,7 +81,7 @@ fn enabled_modules(context: &ReadContext) -> Result<ReadResult, ReadError> {
         .lines()
         .filter_map(|line| line.trim().strip_suffix(".ko")?.rsplit('/').next());
     modules.extend(built_in.map(String::from));
-    Ok(gaps.around(FeatureSet::of_flags(modules)))
+    Ok(gaps.into_result(FeatureSet::of_flags(modules)))
 }
 
 fn selinux(context: &ReadContext) -> Result<ReadResult, ReadError> {

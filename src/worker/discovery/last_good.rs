@@ -37,13 +37,13 @@ impl LastGoodSets {
             .collect()
     }
 
-    /// Remembers what is good in `attempts`, and stands in for what is not. `file` is where this
-    /// is saved.
+    /// Remembers the sets that were read, and gives the last good value for those that were not.
+    /// `file` is where this is saved, for messages.
     pub fn update(&mut self, attempts: Vec<ReadAttempt>, file: &Path) -> Findings {
         let mut findings = Findings::default();
         for attempt in attempts {
             let name = attempt.set;
-            let reading = self.accept(attempt, file).unwrap_or_else(|reason| {
+            let state = self.accept(attempt, file).unwrap_or_else(|reason| {
                 if let Some(value) = self.0.get(name) {
                     let warning = format!("{name} keeps its last good value: {reason}");
                     findings.warnings.push(warning);
@@ -55,14 +55,14 @@ impl LastGoodSets {
                     SetState::Unknown(reason)
                 }
             });
-            if reading != SetState::Absent {
-                findings.features.insert(name, reading);
+            if state != SetState::Absent {
+                findings.features.insert(name, state);
             }
         }
         findings
     }
 
-    /// The attempt's own reading, or why it cannot be trusted.
+    /// Returns the state that `attempt` found, or why that cannot be trusted.
     fn accept(&mut self, attempt: ReadAttempt, file: &Path) -> Result<SetState, String> {
         let ReadAttempt {
             set: name,
@@ -84,10 +84,10 @@ impl LastGoodSets {
                     None => set,
                 };
                 let scope = scope.or_else(|| last?.scope.clone());
-                let reading = SetState::Found(Arc::clone(&set));
+                let state = SetState::Found(Arc::clone(&set));
                 self.0
                     .insert(name.to_owned(), SavedValue { scope, gaps, set });
-                Ok(reading)
+                Ok(state)
             }
             ReadResult::Absent => {
                 self.0.remove(name);

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use super::{
     Host,
-    dropin::{DropInFile, Parsed},
+    dropin::{DropInFile, ParsedFile},
     findings::{Findings, LabelFile},
 };
 use crate::{
@@ -27,7 +27,7 @@ const MAX_LINE_WARNINGS: usize = 20;
 pub struct FeatureFile {
     name: String,
     lines: Vec<FeatureLine>,
-    /// About directives.
+    /// Warnings about directives that are not understood.
     warnings: Vec<String>,
 }
 
@@ -46,9 +46,9 @@ struct Directives {
     no_feature: bool,
 }
 
-/// What files give at one moment.
+/// The features and labels of one file, without the lines that have expired.
 #[derive(Debug, Default, PartialEq, Eq)]
-struct Given {
+struct CurrentValues {
     feature_set: Attributes,
     /// Rules see every line that asks for a label, even one that cannot be one.
     label_set: Attributes,
@@ -122,37 +122,37 @@ impl DropInFile for FeatureFile {
 
     fn covers(&self, older: &Self) -> bool {
         let now = Timestamp::now();
-        let (new, old) = (self.given(now), older.given(now));
+        let (new, old) = (self.values(now), older.values(now));
         let covers = |new: &Attributes, old: &Attributes| old.keys().all(|k| new.contains_key(k));
         covers(&new.feature_set, &old.feature_set)
             && covers(&new.label_set, &old.label_set)
             && covers(&new.labels, &old.labels)
     }
 
-    fn findings(files: &[Arc<Parsed<Self>>], unknown: Option<&str>) -> Findings {
+    fn findings(files: &[Arc<ParsedFile<Self>>], unknown: Option<&str>) -> Findings {
         let now = Timestamp::now();
         let mut findings = Findings::default();
         let (mut feature_set, mut label_set) = (Attributes::new(), Attributes::new());
         let mut expiries = BTreeSet::new();
         for file in files.iter().map(|file| &file.content) {
-            let given = file.given(now);
-            feature_set.extend(given.feature_set);
-            let asked = given
+            let values = file.values(now);
+            feature_set.extend(values.feature_set);
+            let asked = values
                 .label_set
                 .keys()
                 .filter(|key| names::check_key(key).is_ok());
-            let invalid = asked.filter(|&it| !given.labels.contains_key(it));
+            let invalid = asked.filter(|&it| !values.labels.contains_key(it));
             let invalid = invalid.cloned().collect();
-            label_set.extend(given.label_set);
+            label_set.extend(values.label_set);
             match findings.files.last_mut() {
                 // A newer text of the same file.
                 Some(last) if last.name == file.name => {
-                    last.labels.extend(given.labels);
+                    last.labels.extend(values.labels);
                     last.invalid = invalid;
                 }
                 _ => findings.files.push(LabelFile {
                     name: file.name.clone(),
-                    labels: given.labels,
+                    labels: values.labels,
                     invalid,
                 }),
             }
@@ -163,11 +163,11 @@ impl DropInFile for FeatureFile {
             }
         }
         for (name, set) in [("local.feature", feature_set), ("local.label", label_set)] {
-            let reading = match unknown {
+            let state = match unknown {
                 Some(reason) => SetState::Unknown(reason.to_owned()),
                 None => FeatureSet::of_attributes(set).into(),
             };
-            findings.features.insert(name, reading);
+            findings.features.insert(name, state);
         }
         let left = |expiry: &Timestamp| Duration::try_from(expiry.duration_since(now)).ok();
         findings.valid_for = expiries.first().and_then(left);
@@ -181,8 +181,8 @@ impl FeatureFile {
         lines.filter(move |line| line.directives.expiry.is_none_or(|expiry| now < expiry))
     }
 
-    fn given(&self, now: Timestamp) -> Given {
-        let mut given = Given::default();
+    fn values(&self, now: Timestamp) -> CurrentValues {
+        let mut values = CurrentValues::default();
         for line in self.live(now) {
             let put = |set: &mut Attributes, left_out: bool| {
                 if left_out {
@@ -192,13 +192,13 @@ impl FeatureFile {
                 }
             };
             let no_label = line.directives.no_label;
-            put(&mut given.feature_set, line.directives.no_feature);
-            put(&mut given.label_set, no_label);
+            put(&mut values.feature_set, line.directives.no_feature);
+            put(&mut values.label_set, no_label);
             if no_label || check_label(&line.key, &line.value).is_ok() {
-                put(&mut given.labels, no_label);
+                put(&mut values.labels, no_label);
             }
         }
-        given
+        values
     }
 }
 

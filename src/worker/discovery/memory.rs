@@ -51,7 +51,7 @@ fn huge_pages(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let mut counts = pages.values().filter_map(|count| count.parse::<u64>().ok());
     let enabled = counts.any(|count| count > 0);
     pages.insert("enabled".into(), enabled.to_string());
-    Ok(gaps.around(FeatureSet::of_attributes(pages)))
+    Ok(gaps.into_result(FeatureSet::of_attributes(pages)))
 }
 
 /// Kubernetes' name for a page size: `hugepages-2048kB` is `hugepages-2Mi`.
@@ -77,7 +77,7 @@ fn persistent(context: &ReadContext) -> Result<ReadResult, ReadError> {
         }
         devices.push(device);
     }
-    Ok(gaps.around(FeatureSet::of_instances(devices)))
+    Ok(gaps.into_result(FeatureSet::of_instances(devices)))
 }
 
 fn labels(features: &Features, _: &WorkerConfig) -> Attributes {

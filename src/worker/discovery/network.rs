@@ -41,7 +41,7 @@ fn interfaces(context: &ReadContext, physical: bool) -> Result<ReadResult, ReadE
         }
         interfaces.push(interface);
     }
-    Ok(gaps.around(FeatureSet::of_instances(interfaces)))
+    Ok(gaps.into_result(FeatureSet::of_instances(interfaces)))
 }
 
 fn labels(features: &Features, _: &WorkerConfig) -> Attributes {

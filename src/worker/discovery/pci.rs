@@ -35,7 +35,7 @@ fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
         }
         devices.push(device);
     }
-    Ok(gaps.around(FeatureSet::of_instances(devices)))
+    Ok(gaps.into_result(FeatureSet::of_instances(devices)))
 }
 
 fn identify(dir: &Dir) -> Result<Attributes, ReadError> {

@@ -10,10 +10,11 @@ use crate::{
     files::dir::{Dir, ReadError},
 };
 
+/// The result of reading one set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReadResult {
     Found(Arc<FeatureSet>, Gaps),
-    /// The machine does not have it. That is believed even if it had it before.
+    /// The machine does not have it. This is trusted even if it had the set before.
     Absent,
     /// Something is not there that a running machine does not lose, though a container may lose
     /// the mount. On a machine that never had it, the set is `otherwise`.
@@ -34,7 +35,8 @@ impl ReadResult {
         Self::Absent.unless_remembered(path)
     }
 
-    /// The same, but trusted only if nothing is remembered, because `path` is not there.
+    /// Marks this result as suspect because `path` is missing. It is then used only if the set has
+    /// no last good value.
     pub fn unless_remembered(self, path: &Path) -> Self {
         let otherwise = match self {
             Self::Found(set, _) => Some(set),
@@ -49,7 +51,7 @@ impl ReadResult {
 
 impl From<FeatureSet> for ReadResult {
     fn from(set: FeatureSet) -> Self {
-        Gaps::default().around(set)
+        Gaps::default().into_result(set)
     }
 }
 
@@ -83,7 +85,8 @@ impl Gaps {
         }
     }
 
-    pub fn around(self, set: FeatureSet) -> ReadResult {
+    /// The result for a `set` that was read with these gaps.
+    pub fn into_result(self, set: FeatureSet) -> ReadResult {
         ReadResult::Found(Arc::new(set), self)
     }
 

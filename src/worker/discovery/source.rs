@@ -17,6 +17,7 @@ pub struct FeatureSource {
     pub labels: fn(&Features, &WorkerConfig) -> Attributes,
 }
 
+/// How one feature set is read.
 pub struct SetReader {
     pub name: &'static str,
     read: ReadFn,
@@ -56,7 +57,7 @@ impl SetReader {
         }
     }
 
-    /// A set for which a missing file means "not present". That is believed only while `/sys` is
+    /// A set for which a missing file means "not present". That is trusted only while `/sys` is
     /// mounted.
     pub const fn in_sysfs(name: &'static str, read: ReadFn) -> Self {
         Self {
@@ -85,7 +86,7 @@ impl SetReader {
     }
 }
 
-/// A mount that has gone leaves nothing, or an empty folder.
+/// Returns the path of `mount` if it has gone, which leaves nothing or an empty folder.
 fn lost_mount(root: &Dir, mount: &str) -> Option<PathBuf> {
     let lost = match root.enter(mount).and_then(|dir| dir.names()) {
         Ok(names) => names.is_empty(),
@@ -115,7 +116,7 @@ impl FeatureSource {
             .collect()
     }
 
-    /// Stands in for a [`Self::read`] that did not come back.
+    /// Marks every set as failed, for a [`Self::read`] that hung or panicked.
     pub fn failed(&self, reason: &str) -> Vec<ReadAttempt> {
         let failed = |set: &SetReader| ReadAttempt {
             set: set.name,

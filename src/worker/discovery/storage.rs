@@ -28,5 +28,5 @@ fn disks(context: &ReadContext) -> Result<ReadResult, ReadError> {
         }
         disks.push(disk);
     }
-    Ok(gaps.around(FeatureSet::of_instances(disks)))
+    Ok(gaps.into_result(FeatureSet::of_instances(disks)))
 }

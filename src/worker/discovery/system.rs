@@ -95,7 +95,7 @@ fn dmi(context: &ReadContext) -> Result<ReadResult, ReadError> {
         gaps.read(&mut found, name, &dir, name);
     }
     Ok(match gaps.first() {
-        _ if !found.is_empty() => gaps.around(FeatureSet::of_attributes(found)),
+        _ if !found.is_empty() => gaps.into_result(FeatureSet::of_attributes(found)),
         Some(reason) => ReadResult::Failed(reason.clone()),
         None => ReadResult::missing(&context.root.show(PATH)),
     })

@@ -18,8 +18,8 @@ use tokio::{
 use super::{
     Host,
     dropin::{
-        Boot, BootGrace, DropInFile, DropInFolder, FolderWatch, KnownTexts, Listing, SavedTexts,
-        Unlisted, Writers,
+        Boot, BootGrace, DropInFile, DropInFolder, FolderWatch, KnownTexts, Listing, ListingError,
+        SavedTexts, Writers,
     },
     findings::Findings,
     last_good::LastGoodSets,
@@ -96,13 +96,13 @@ impl SourceTask {
             let config = Arc::clone(&self.config.borrow_and_update().value);
             let mut findings = if T::is_on(&config) {
                 let (path, known) = (path.clone(), folder.known());
-                let finds_writers = !watch.knows_writers;
-                let read = task.run(move || list(&path, &known, finds_writers)).await;
-                let read = read.unwrap_or_else(|e| Err(Unlisted::Failed(e.to_string())));
+                let with_writers = !watch.knows_writers;
+                let read = task.run(move || list(&path, &known, with_writers)).await;
+                let read = read.unwrap_or_else(|e| Err(ListingError::Failed(e.to_string())));
                 let listing = read.map(|(mut listing, writers)| {
                     watch.add_writers(writers);
                     watch.mark_unsettled(&mut listing);
-                    if watch.cover(&listing.subfolders) {
+                    if watch.set_subfolders(&listing.subfolders) {
                         self.wake.notify_one();
                     }
                     listing
@@ -133,11 +133,12 @@ impl SourceTask {
             config,
             findings,
         };
-        // The receiver goes only together with this task.
+        // The receiver is dropped only together with this task.
         let _ = self.updates.send(update).await;
     }
 
-    /// Reasons to read that come while a read is overdue are left waiting until it has ended.
+    /// Waits for a reason to read again. While a read is overdue, reasons are kept until it has
+    /// ended.
     async fn wait<T: Send + 'static>(
         &mut self,
         task: &mut BlockingTask<T>,
@@ -157,14 +158,14 @@ impl SourceTask {
     }
 }
 
-/// Reads `folder`, and with `finds_writers` also who has its files open. Blocks.
+/// Reads `folder`, and with `with_writers` also who has its files open. Blocks.
 fn list<T: DropInFile>(
     folder: &Path,
     known: &KnownTexts<T>,
-    finds_writers: bool,
-) -> Result<(Listing<T>, Writers), Unlisted> {
+    with_writers: bool,
+) -> Result<(Listing<T>, Writers), ListingError> {
     let listing = Listing::read(folder, known)?;
-    let names = listing.entries.keys().filter(|_| finds_writers);
+    let names = listing.entries.keys().filter(|_| with_writers);
     let writers = (names.map(|name| folder.join(name)))
         .filter_map(|path| FileWriter::of(&path).map(|writer| (path, writer)))
         .collect();

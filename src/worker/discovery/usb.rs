@@ -46,7 +46,7 @@ fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
             devices.push(device);
         }
     }
-    Ok(gaps.around(FeatureSet::of_instances(devices)))
+    Ok(gaps.into_result(FeatureSet::of_instances(devices)))
 }
 
 /// Class `00` leaves it to each interface to have one.

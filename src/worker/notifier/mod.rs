@@ -1,4 +1,4 @@
-//! Says when what the kubelet has handed out may have changed.
+//! Triggers a topology scan when the kubelet's allocations may have changed.
 //!
 //! It does nothing until asked, so a slow reader holds nothing up: what happened meanwhile comes as
 //! one trigger. [`Watch`] handles renames, missing folders, lost events and a lack of inotify.
@@ -16,14 +16,15 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::files::watch::{FileChanges, Watch};
 
-/// In the kubelet's folder.
+/// The path of the pod-resources socket, below the kubelet's folder.
 pub const POD_RESOURCES_SOCKET: &str = "pod-resources/kubelet.sock";
 const STATE_FILES: [&str; 3] = [
     "cpu_manager_state",
     "memory_manager_state",
     "kubelet_internal_checkpoint",
 ];
-/// It has a folder for each pod. No state file is written when a pod gives back a device.
+/// The kubelet's folder of pods. It is watched because no state file is written when a pod gives
+/// back a device.
 const PODS: &str = "pods";
 /// The kubelet may write a file before its API shows the change. So more scans follow, with these
 /// gaps. The first is longer than [`Watch`] delays a burst of events, so that none falls inside a

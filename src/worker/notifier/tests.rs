@@ -59,7 +59,7 @@ async fn a_retry_takes_the_place_of_no_follow_up() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_of_the_kubelets_changes_is_told_and_followed_up() {
+async fn each_of_the_kubelets_changes_triggers_a_scan_and_follow_ups() {
     let (dir, mut notifier) = started(None).await;
     for name in [
         "cpu_manager_state",

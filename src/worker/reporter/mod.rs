@@ -31,11 +31,12 @@ use crate::{
 };
 
 /// After a stream that lasted this long, the backoff starts over.
-const STEADY: Duration = Duration::from_secs(5);
-/// A master that goes ends all its streams at once. Its workers come back over this long.
-const SPREAD: Duration = Duration::from_secs(4);
+const STABLE_AFTER: Duration = Duration::from_secs(5);
+/// A master that stops ends all its streams at once, so its workers spread their reconnects over
+/// this long.
+const RECONNECT_SPREAD: Duration = Duration::from_secs(4);
 /// How long new settings may take to show in a report.
-const SETTINGS_EFFECT: Duration = Duration::from_secs(5);
+const SETTINGS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A message beside the reports. Its newest value, if any, is sent on each new stream and on change.
 pub type SideChannel = watch::Receiver<Option<worker_message::Kind>>;
@@ -77,7 +78,8 @@ pub enum ReportError {
     DiscoveryEnded,
 }
 
-/// Not a `source`, which would print the status a second time.
+/// Written by hand because `#[from]` would make the status a `source`, which would print it a
+/// second time.
 impl From<Status> for ReportError {
     fn from(status: Status) -> Self {
         Self::Status(status)
@@ -98,6 +100,7 @@ impl ReportError {
     }
 }
 
+/// Sends one node's reports to the master.
 pub struct Reporter {
     pub link: MasterFlags,
     pub node: String,
@@ -105,19 +108,19 @@ pub struct Reporter {
     pub boot_id: Option<String>,
     pub reports: ReportUpdates,
     pub side_channels: Vec<SideChannel>,
-    /// Gets what the master relays.
+    /// Receives the Node's settings from the master.
     pub settings: watch::Sender<Option<v1::NodeSettings>>,
     pub config: ConfigUpdates,
     pub metrics: ReporterMetrics,
 }
 
 /// The failures in a row, so that each is logged once and waited out longer than the last.
-struct Failures {
+struct FailureStreak {
     retries: Retries,
     last: Option<String>,
 }
 
-impl Failures {
+impl FailureStreak {
     fn new() -> Self {
         Self {
             retries: Retries::new(Backoff::RECONNECT),
@@ -138,10 +141,11 @@ impl Failures {
 }
 
 impl Reporter {
-    /// Returns only for a fault of our own.
+    /// Reports every change, and reconnects after every failure. It returns only if discovery has
+    /// stopped, which is a bug.
     pub async fn report_for_ever(mut self) -> ReportError {
         let mut config = self.config.clone();
-        let mut failures = Failures::new();
+        let mut failures = FailureStreak::new();
         loop {
             if config.borrow().value.core.no_publish {
                 info!("core.noPublish is set, so nothing is reported");
@@ -171,8 +175,8 @@ impl Reporter {
                 Some(error) => {
                     self.metrics.stream_failures.inc();
                     let lasted = opened.elapsed();
-                    if lasted > STEADY {
-                        failures = Failures::new();
+                    if lasted > STABLE_AFTER {
+                        failures = FailureStreak::new();
                     }
                     // A changed report skips the spread-out delay. Few nodes have one, so that
                     // causes no storm.
@@ -188,7 +192,7 @@ impl Reporter {
             info!("core.noPublish is set, so nothing is reported");
             return Ok(());
         }
-        let mut failures = Failures::new();
+        let mut failures = FailureStreak::new();
         let tries = async {
             loop {
                 let report = self.newest().await?;
@@ -229,7 +233,7 @@ impl Reporter {
         let were_relayed = self.settings.borrow().is_some();
         were_relayed
             && matches!(
-                timeout(SETTINGS_EFFECT, self.reports.changed()).await,
+                timeout(SETTINGS_TIMEOUT, self.reports.changed()).await,
                 Ok(Ok(()))
             )
     }
@@ -278,10 +282,10 @@ impl Reporter {
     }
 }
 
-/// When to come back after a stream that `lasted` so long. One that failed at once is left to the
-/// backoff, whose jitter grows.
+/// How long to wait before reconnecting, after a stream that `lasted` this long. For one that
+/// failed at once this is near zero, and the backoff applies instead.
 fn reconnect_delay(lasted: Duration) -> Duration {
-    lasted.min(SPREAD).mul_f64(fastrand::f64())
+    lasted.min(RECONNECT_SPREAD).mul_f64(fastrand::f64())
 }
 
 /// The value of `channel` now, and then each time that it changes.

@@ -1,4 +1,4 @@
-//! A report in the form in which it travels: digests, and the sets behind them on request.
+//! A report as it is sent: a digest for each set, and the sets themselves when the master asks.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,14 +12,14 @@ use crate::{
     text,
 };
 
-pub struct Outgoing {
+pub struct OutgoingReport {
     pub message: v1::Report,
     /// By digest, each with whether the master has asked for it. They are encoded again on request,
     /// which is rare, and not kept encoded.
     sets: BTreeMap<Vec<u8>, (Arc<FeatureSet>, bool)>,
 }
 
-impl Outgoing {
+impl OutgoingReport {
     pub fn new(node: &str, report: &Report) -> Self {
         let mut sets = BTreeMap::new();
         let mut refer = |set: Arc<FeatureSet>| {
@@ -33,8 +33,8 @@ impl Outgoing {
         };
         let labels = refer(Arc::new(FeatureSet::of_attributes(report.labels.clone())));
         let origins = report.origins.clone().map(&mut refer);
-        let readings = report.features.iter().map(|(name, reading)| {
-            let state = match reading {
+        let states = report.features.iter().map(|(name, set_state)| {
+            let state = match set_state {
                 SetState::Found(set) => State::Found(refer(set.clone())),
                 SetState::Absent => State::Absent(v1::Absent {}),
                 SetState::Unknown(reason) => {
@@ -62,13 +62,14 @@ impl Outgoing {
             holds: Some(v1::LabelHolds {
                 holds: holds.collect(),
             }),
-            sets: readings.collect(),
+            sets: states.collect(),
             warnings: warnings.collect(),
         };
         Self { message, sets }
     }
 
-    /// `missing`, and all that was asked for before: the master holds only a node's last upload.
+    /// Builds an upload of the `missing` sets and of all that were asked for before, since the
+    /// master keeps only a node's last upload.
     pub fn upload(&mut self, missing: &[Vec<u8>]) -> v1::UploadRequest {
         for (digest, (_, asked)) in &mut self.sets {
             *asked |= missing.contains(digest);

@@ -10,7 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming, transport::Channel};
 use tracing::debug;
 
-use super::{MasterFlags, ReportError, outgoing::Outgoing};
+use super::{MasterFlags, ReportError, outgoing::OutgoingReport};
 use crate::{
     api::{
         dial::{self, Address, DialError, Token},
@@ -23,8 +23,8 @@ use crate::{
     text,
 };
 
-/// For opening the stream, and for each report. Longer than the master's own, so that its answer,
-/// which says why, comes first.
+/// The deadline for opening the stream, and for each report. It is longer than the master's own, so
+/// that the master's error, which gives the cause, arrives first.
 const DEADLINE: Duration = Duration::from_mins(1);
 /// How often the token file is looked at. The kubelet renews a token minutes before it ends, so
 /// this is not worth one of the node's few inotify instances.
@@ -42,8 +42,8 @@ pub struct ReportStream {
     client: ReportServiceClient<Channel>,
     token: Token,
     token_checks: Interval,
-    /// Of the token file, when it was last read.
-    token_stamp: Option<Stamp>,
+    /// The token file's stamp when it was last read.
+    token_stamp: Option<FileStamp>,
     outgoing: mpsc::Sender<v1::WorkerMessage>,
     incoming: Streaming<v1::MasterMessage>,
     sequence: u64,
@@ -54,38 +54,38 @@ impl ReportStream {
     /// Opens a stream to the leader. Every try starts at the configured address and follows at most
     /// one redirect, so masters that name each other, or one that is gone, cannot trap it.
     pub async fn open(
-        link: &MasterFlags,
+        flags: &MasterFlags,
         boot_id: Option<&str>,
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
-        let first = Self::open_at(&link.master, link, boot_id, settings.clone()).await;
+        let first = Self::open_at(&flags.master, flags, boot_id, settings.clone()).await;
         if let Err(ReportError::Status(refusal)) = &first
             && let Some(leader) = dial::leader_named_by(refusal)
         {
             debug!(%leader, "reached a standby");
-            return Self::open_at(&leader, link, boot_id, settings).await;
+            return Self::open_at(&leader, flags, boot_id, settings).await;
         }
         first
     }
 
     async fn open_at(
         master: &Address,
-        link: &MasterFlags,
+        flags: &MasterFlags,
         boot_id: Option<&str>,
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
-        let token_stamp = stamp(link);
-        let token = read_token(link).await?;
-        let ca = dial::read(&link.ca_file).await?;
+        let token_stamp = stamp(flags);
+        let token = read_token(flags).await?;
+        let ca = dial::read(&flags.ca_file).await?;
         // The leader proves the same name as the standby, whatever address that gave.
-        let name = (link.tls_server_name.as_deref()).unwrap_or(link.master.server_name());
+        let name = (flags.tls_server_name.as_deref()).unwrap_or(flags.master.server_name());
         let mut client = ReportServiceClient::new(dial::dial(master, Some(name), &ca).await?);
         let (outgoing, queued) = mpsc::channel(2);
         let mut request = token.request(ReceiverStream::new(queued));
         if let Some(Ok(boot_id)) = boot_id.map(str::parse) {
             request.metadata_mut().insert(dial::BOOT_ID_HEADER, boot_id);
         }
-        let incoming = in_time(client.connect(request)).await?.into_inner();
+        let incoming = with_deadline(client.connect(request)).await?.into_inner();
         let mut token_checks = interval(TOKEN_INTERVAL);
         token_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
@@ -103,24 +103,24 @@ impl ReportStream {
 
     /// Sends `report`, and whatever the master lacks of it.
     pub async fn deliver(&mut self, node: &str, report: &Report) -> Result<Delivery, ReportError> {
-        Ok(in_time(self.exchange(Outgoing::new(node, report))).await?)
+        Ok(with_deadline(self.exchange(OutgoingReport::new(node, report))).await?)
     }
 
     /// Passes on fresh tokens until the stream ends. It may be dropped at any point.
-    pub async fn idle(&mut self, link: &MasterFlags) -> Result<Infallible, ReportError> {
+    pub async fn idle(&mut self, flags: &MasterFlags) -> Result<Infallible, ReportError> {
         loop {
             tokio::select! {
                 ack = next_ack(&mut self.incoming, &self.settings) => drop(ack?),
-                _ = self.token_checks.tick() => self.pass_on_token(link).await,
+                _ = self.token_checks.tick() => self.forward_new_token(flags).await,
             }
         }
     }
 
-    async fn pass_on_token(&mut self, link: &MasterFlags) {
-        let stamp = stamp(link);
+    async fn forward_new_token(&mut self, flags: &MasterFlags) {
+        let stamp = stamp(flags);
         // A file that cannot be read just now is no reason to give up a stream that works.
         if stamp != self.token_stamp
-            && let Ok(token) = read_token(link).await
+            && let Ok(token) = read_token(flags).await
         {
             if token != self.token {
                 self.send(Kind::Token(token.text().into())).await;
@@ -129,7 +129,7 @@ impl ReportStream {
         }
     }
 
-    async fn exchange(&mut self, mut report: Outgoing) -> Result<Delivery, Status> {
+    async fn exchange(&mut self, mut report: OutgoingReport) -> Result<Delivery, Status> {
         for _ in 0..=MAX_UPLOADS {
             self.sequence += 1;
             self.send(Kind::Report(v1::Report {
@@ -184,7 +184,7 @@ impl ReportStream {
     }
 }
 
-/// Passes on the settings that come before it.
+/// Waits for the next acknowledgement, and forwards any settings that arrive before it.
 async fn next_ack(
     incoming: &mut Streaming<v1::MasterMessage>,
     settings: &watch::Sender<Option<v1::NodeSettings>>,
@@ -203,19 +203,19 @@ async fn next_ack(
 }
 
 /// Differs once a file is written or replaced.
-type Stamp = (u64, u64, i64, i64);
+type FileStamp = (u64, u64, i64, i64);
 
 /// A projected token is in memory, so this does not block. Reading it would wake a second thread.
-fn stamp(link: &MasterFlags) -> Option<Stamp> {
-    let file = link.token_file.metadata().ok()?;
+fn stamp(flags: &MasterFlags) -> Option<FileStamp> {
+    let file = flags.token_file.metadata().ok()?;
     Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
-async fn read_token(link: &MasterFlags) -> Result<Token, DialError> {
-    Token::new(&dial::read(&link.token_file).await?)
+async fn read_token(flags: &MasterFlags) -> Result<Token, DialError> {
+    Token::new(&dial::read(&flags.token_file).await?)
 }
 
-async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+async fn with_deadline<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
     let result = timeout(DEADLINE, call).await;
     result.unwrap_or_else(|_| {
         Err(Status::deadline_exceeded(format!(

@@ -1,4 +1,5 @@
-//! A hash of the node's pods, by which a scheduler tells whether the figures count those it sent.
+//! A hash of the node's pods, with which a scheduler checks that the zones' figures include the
+//! pods that it has placed.
 
 use xxhash_rust::xxh64::{Xxh64, xxh64};
 

@@ -1,4 +1,4 @@
-//! Asks the kubelet what it can hand out, and what it has.
+//! Asks the kubelet's pod-resources API what is allocatable, and what is allocated.
 
 use std::{
     fs,
@@ -25,7 +25,7 @@ pub mod api {
     tonic::include_proto!("v1");
 }
 
-/// For both calls together.
+/// The deadline for both calls together.
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// A kubelet answers before it has loaded its pods, and before its device plugins are back. For
@@ -33,7 +33,7 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 const WARM_UP: Duration = Duration::from_secs(10);
 /// A kubelet that cannot reach the API server lists no pod at all, though they run. That is ignored
 /// for this long.
-const CUT_OFF: Duration = Duration::from_mins(10);
+const MAX_API_OUTAGE: Duration = Duration::from_mins(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum KubeletError {
@@ -83,17 +83,17 @@ impl KubeletListing {
 fn is_loading(age: Duration, then: [usize; 4], now: [usize; 4], folders: usize) -> bool {
     let has_shrunk = then.into_iter().zip(now).any(|(then, now)| now < then);
     let lost_every_pod = then[0] > 0 && now[0] == 0 && folders > 0;
-    (age < WARM_UP && (has_shrunk || now[0] < folders)) || (age < CUT_OFF && lost_every_pod)
+    (age < WARM_UP && (has_shrunk || now[0] < folders)) || (age < MAX_API_OUTAGE && lost_every_pod)
 }
 
-pub struct Kubelet {
+pub struct KubeletClient {
     socket: PathBuf,
     pods_dir: PathBuf,
-    /// Of the last answer that was believed: when its kubelet started, and how much it listed.
+    /// For the last answer that was accepted: when its kubelet started, and how much it listed.
     trusted: (Option<SystemTime>, [usize; 4]),
 }
 
-impl Kubelet {
+impl KubeletClient {
     pub fn new(kubelet_dir: &Path) -> Self {
         Self {
             socket: kubelet_dir.join(POD_RESOURCES_SOCKET),
@@ -102,7 +102,7 @@ impl Kubelet {
         }
     }
 
-    /// A kubelet makes its socket anew when it starts.
+    /// When the kubelet started, which is when it created its socket.
     pub fn started(&self) -> Option<SystemTime> {
         self.socket.metadata().and_then(|it| it.modified()).ok()
     }
@@ -149,7 +149,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_new_kubelet_is_believed_once_it_has_loaded_its_pods() {
+    fn a_new_kubelet_is_trusted_once_it_has_loaded_its_pods() {
         // Its age in seconds, the pods that it listed before and lists now, and their folders.
         let cases = [
             ((1, 2, 2, 2), false),

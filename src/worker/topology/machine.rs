@@ -16,7 +16,7 @@ use crate::{
 const LOCAL: u32 = 10;
 
 #[derive(Debug, Default)]
-pub struct Machine {
+pub struct MachineTopology {
     /// By ID. There may be gaps.
     pub nodes: BTreeMap<u32, NumaNode>,
     /// On a hybrid processor, the CPUs of each kind: `cpu_core` and `cpu_atom`.
@@ -46,9 +46,9 @@ impl NumaNode {
     }
 }
 
-pub fn read(root: &Path) -> Result<Machine, ReadError> {
+pub fn read(root: &Path) -> Result<MachineTopology, ReadError> {
     let devices = Dir::root(root).enter("sys/devices")?;
-    let mut machine = Machine::default();
+    let mut machine = MachineTopology::default();
     if let Some(nodes) = optional(devices.enter("system/node"))? {
         for name in nodes.names()? {
             if let Some(id) = name.strip_prefix("node").and_then(|id| id.parse().ok()) {

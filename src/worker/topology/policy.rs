@@ -94,15 +94,17 @@ pub struct ManagerPolicy {
     pub warning: Option<String>,
 }
 
-pub struct Policies {
+/// A handle on the task that reads the policy.
+pub struct PolicyWatch {
     /// `None` until the first try is over.
     pub newest: watch::Receiver<Option<ManagerPolicy>>,
     again: Arc<Notify>,
     is_file: bool,
 }
 
-impl Policies {
-    /// A file is cheap to read. A running kubelet's answer does not change.
+impl PolicyWatch {
+    /// Asks for another read. A file is always read again, since that is cheap. A URI is read again
+    /// only if the kubelet has restarted, since a running kubelet's answer does not change.
     pub fn refresh(&self, kubelet_restarted: bool) {
         if self.is_file || kubelet_restarted {
             self.again.notify_one();
@@ -110,11 +112,12 @@ impl Policies {
     }
 }
 
-/// Keeps reading until the result is dropped. `usual` stands in until the URI has answered once.
-pub fn follow(flags: KubeletConfigFlags, usual: PathBuf) -> Policies {
+/// Keeps reading the policy until the result is dropped. `default_file` is used if no URI is given,
+/// or until the URI has answered once.
+pub fn follow(flags: KubeletConfigFlags, default_file: PathBuf) -> PolicyWatch {
     let (sender, newest) = watch::channel(None);
     let again = Arc::new(Notify::new());
-    let policies = Policies {
+    let policies = PolicyWatch {
         newest,
         again: again.clone(),
         is_file: !matches!(
@@ -126,16 +129,16 @@ pub fn follow(flags: KubeletConfigFlags, usual: PathBuf) -> Policies {
         let mut tasks = [BlockingTask::default(), BlockingTask::default()];
         let (mut last_good, mut retries) = (None, Retries::new(RETRY));
         while !sender.is_closed() {
-            let [for_uri, for_usual] = &mut tasks;
+            let [for_uri, for_default] = &mut tasks;
             let read = match &flags.kubelet_config_uri {
                 Some(KubeletConfigUri::Https { server, path }) => flags.fetch(server, path).await,
                 Some(KubeletConfigUri::File(path)) => read_file(for_uri, path).await,
-                None => read_file(for_usual, &usual).await,
+                None => read_file(for_default, &default_file).await,
             };
             last_good = read.clone().ok().or(last_good);
             let mut attributes = last_good.clone();
             if attributes.is_none() && flags.kubelet_config_uri.is_some() {
-                attributes = read_file(for_usual, &usual).await.ok();
+                attributes = read_file(for_default, &default_file).await.ok();
             }
             let pause = if read.is_ok() {
                 retries.reset();

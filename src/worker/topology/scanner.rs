@@ -9,9 +9,9 @@ use super::{
     TopologyMetrics,
     config::TopologyConfig,
     fingerprint::fingerprint,
-    kubelet::{Kubelet, KubeletError},
-    machine::{self, Machine},
-    policy::Policies,
+    kubelet::{KubeletClient, KubeletError},
+    machine::{self, MachineTopology},
+    policy::PolicyWatch,
     zones::zones,
 };
 use crate::{
@@ -48,11 +48,11 @@ enum ScanError {
 
 pub struct TopologyScanner {
     host: Host,
-    kubelet: Kubelet,
+    kubelet: KubeletClient,
     kubelet_started: Option<SystemTime>,
-    sysfs: BlockingTask<Result<Machine, ReadError>>,
+    sysfs: BlockingTask<Result<MachineTopology, ReadError>>,
     config: watch::Receiver<LiveConfig<TopologyConfig>>,
-    policies: Policies,
+    policies: PolicyWatch,
     metrics: TopologyMetrics,
     /// The newest scan has failed.
     is_stale: bool,
@@ -65,10 +65,10 @@ impl TopologyScanner {
         host: Host,
         kubelet_dir: &Path,
         config: watch::Receiver<LiveConfig<TopologyConfig>>,
-        policies: Policies,
+        policies: PolicyWatch,
         metrics: TopologyMetrics,
     ) -> Self {
-        let kubelet = Kubelet::new(kubelet_dir);
+        let kubelet = KubeletClient::new(kubelet_dir);
         Self {
             host,
             kubelet_started: kubelet.started(),
@@ -84,7 +84,8 @@ impl TopologyScanner {
     }
 
     pub async fn run(mut self, mut notifier: Notifier, reports: &watch::Sender<Option<Kind>>) {
-        // Or each start would publish once without the policy, and once with it.
+        // The first scan waits for the policy. Otherwise each start would publish once without it,
+        // and once with it.
         let _ = self.policies.newest.wait_for(Option::is_some).await;
         loop {
             let trigger = tokio::select! {
@@ -146,7 +147,7 @@ impl TopologyScanner {
         for new in (warnings.iter()).filter(|it| !self.last.warnings.contains(it)) {
             warn!("topology: {new}");
         }
-        // Whoever follows the config has logged these.
+        // The task that reloads the config has logged these already.
         let error = (config.error).map(|it| format!("the last good config is in force: {it}"));
         warnings.extend(error.into_iter().chain(config.warnings).map(line));
         warnings.truncate(MAX_WARNINGS);

@@ -7,7 +7,7 @@ use super::{
         KubeletListing,
         api::{ContainerDevices, ContainerMemory, PodResources, TopologyInfo},
     },
-    machine::Machine,
+    machine::MachineTopology,
 };
 use crate::api::v1::{Amounts, Zone};
 
@@ -18,7 +18,7 @@ type ZoneResources = BTreeMap<u32, BTreeMap<String, Amounts>>;
 
 /// The result does not depend on the order in which the kubelet lists things, which is random.
 pub fn zones(
-    machine: &Machine,
+    machine: &MachineTopology,
     listing: &KubeletListing,
     excludes: impl Fn(&str) -> bool,
 ) -> Vec<Zone> {
@@ -57,7 +57,7 @@ pub fn zones(
 /// Since Kubernetes 1.23, a container is listed with only the CPUs that are its alone. Before, any
 /// other was listed with the shared pool, which is known by having the reserved CPUs in it.
 fn pinned_cpus(
-    machine: &Machine,
+    machine: &MachineTopology,
     allocatable: &BTreeSet<i64>,
     pods: &[PodResources],
 ) -> BTreeSet<i64> {
@@ -103,7 +103,11 @@ fn ids(devices: &ContainerDevices) -> impl Iterator<Item = (&str, &str)> {
     (devices.device_ids.iter()).map(|id| (devices.resource_name.as_str(), id.as_str()))
 }
 
-fn count_memory(zone_resources: &mut ZoneResources, machine: &Machine, listing: &KubeletListing) {
+fn count_memory(
+    zone_resources: &mut ZoneResources,
+    machine: &MachineTopology,
+    listing: &KubeletListing,
+) {
     for block in &listing.allocatable.memory {
         let name = &block.memory_type;
         for id in numa_nodes(block.topology.as_ref()) {

@@ -7,8 +7,8 @@ use std::{
 
 use super::{
     VENDOR,
-    driver::{Driver, DriverLibrary, stem},
-    nodes::{DriverNodes, Extra, units},
+    driver::{DriverFiles, DriverLibrary, stem},
+    nodes::{DriverNodes, ExtraFiles, units},
 };
 use crate::devices::{
     cdi::{CdiDevice, CdiMount, CdiNode, CdiSpec, Edits, Hook, is_device_name},
@@ -22,19 +22,20 @@ use crate::devices::{
 const FILE: &[&str] = &["ro", "nosuid", "nodev", "rbind", "rprivate"];
 const SOCKET: &[&str] = &["nosuid", "nodev", "rbind", "rprivate", "noexec"];
 
-pub struct Composer<'a> {
+pub struct SpecBuilder<'a> {
     pub config: &'a NvidiaConfig,
     /// Whether hooks may be run at all.
     pub has_hook: bool,
     pub disabled_hooks: Vec<&'a str>,
 }
 
-impl Composer<'_> {
-    /// `None` if it would have no device, which no runtime takes.
+impl SpecBuilder<'_> {
+    /// Builds the spec of the GPUs. Returns `None` if it would have no device, since runtimes
+    /// refuse such a spec.
     pub fn gpus(
         &self,
         inventory: &Inventory,
-        driver: &Driver,
+        driver: &DriverFiles,
         nodes: &DriverNodes,
         warnings: &mut Vec<String>,
     ) -> Option<CdiSpec> {
@@ -68,7 +69,7 @@ impl Composer<'_> {
 
     /// A CDI device must have some edit. The variable provides one on a host that lacks the nodes,
     /// so pods still start.
-    pub fn extra(&self, extra: &Extra) -> CdiSpec {
+    pub fn extra(&self, extra: &ExtraFiles) -> CdiSpec {
         let edits = Edits {
             env: vec![format!("{}=enabled", extra.kind.variable())],
             device_nodes: self.nodes(&extra.nodes),
@@ -86,7 +87,7 @@ impl Composer<'_> {
         single_device_spec("imex-channel", "0", edits)
     }
 
-    fn common(&self, driver: &Driver, nodes: &DriverNodes) -> Edits {
+    fn common(&self, driver: &DriverFiles, nodes: &DriverNodes) -> Edits {
         let mut files = driver.files.clone();
         let mut folders = BTreeSet::new();
         for library in &driver.libraries {
@@ -119,7 +120,8 @@ impl Composer<'_> {
             self.hook("disable-device-node-modification", []),
             self.hook("update-application-profile", []),
         ];
-        // Else NVIDIA's runtime would act on the image's own value too, which is usually `all`.
+        // Without this, NVIDIA's runtime would also act on the image's own value, which is usually
+        // `all`.
         let mut env = vec!["NVIDIA_VISIBLE_DEVICES=void".into()];
         if self.has_hook {
             folders.retain(|folder| !folder.ends_with("/vdpau"));
@@ -224,7 +226,7 @@ fn aliases(library: &DriverLibrary) -> BTreeSet<String> {
 }
 
 /// The target of each link.
-fn links(driver: &Driver) -> BTreeMap<String, String> {
+fn links(driver: &DriverFiles) -> BTreeMap<String, String> {
     let mut links = BTreeMap::new();
     for library in &driver.libraries {
         let DriverLibrary { folder, name, .. } = library;

@@ -52,9 +52,9 @@ const CONFIGS: [&str; 8] = [
     "OpenCL/vendors/nvidia.icd",
 ];
 
-/// Paths are as the driver's root names them.
+/// The files of one driver. Their paths are relative to the driver's root.
 #[derive(Debug)]
-pub struct Driver {
+pub struct DriverFiles {
     pub version: String,
     pub libraries: Vec<DriverLibrary>,
     /// By the path that a container has them at, as are the sockets.
@@ -77,7 +77,7 @@ pub fn stem(name: &str) -> &str {
     name.split_once(".so").map_or(name, |(stem, _)| stem)
 }
 
-impl Driver {
+impl DriverFiles {
     /// Whether `root` has CUDA's or NVML's library, of any version.
     pub fn is_in(root: &Root) -> bool {
         let has_it = |folder: &String| root.names(folder).iter().any(|name| is_core(name));
@@ -202,7 +202,7 @@ fn is_core(name: &str) -> bool {
     matches!(stem(name), "libcuda" | "libnvidia-ml")
 }
 
-/// Looks where the kernel does.
+/// Finds the GSP firmware, in the folders that the kernel searches.
 fn firmware(root: &Root, host: &Root, version: &str) -> Vec<String> {
     let release = host.text("/proc/sys/kernel/osrelease");
     let folders = [

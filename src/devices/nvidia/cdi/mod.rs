@@ -13,9 +13,9 @@ use std::{
 };
 
 use self::{
-    compose::Composer,
-    driver::{Driver, stem},
-    nodes::{DriverNodes, Extra},
+    compose::SpecBuilder,
+    driver::{DriverFiles, stem},
+    nodes::{DriverNodes, ExtraFiles},
 };
 use super::{config::NvidiaConfig, facts::HostFacts, inventory::Inventory};
 use crate::{
@@ -92,10 +92,11 @@ fn specs(
         return Ok((Vec::new(), warnings));
     }
     let (driver_root, version) = (driver_root(host, config), &inventory.driver_version);
-    let driver = Driver::find(&driver_root, host, version).ok_or_else(|| CdiError::NoDriver {
-        version: version.clone(),
-        root: driver_root.0.clone(),
-    })?;
+    let driver =
+        DriverFiles::find(&driver_root, host, version).ok_or_else(|| CdiError::NoDriver {
+            version: version.clone(),
+            root: driver_root.0.clone(),
+        })?;
     let is_with_driver =
         config.dev_root() == config.driver_root() && driver_root.has("/dev/nvidiactl");
     let dev = if is_with_driver {
@@ -115,23 +116,23 @@ fn specs(
             "the host has no {hook:?}, so CDI mounts the driver without NVIDIA's hooks; set nvidiaCTKPath, or CDI_DISABLE_HOOKS=all if that is meant"
         ));
     }
-    let composer = Composer {
+    let builder = SpecBuilder {
         config,
         has_hook,
         disabled_hooks,
     };
-    let mut specs = Vec::from_iter(composer.gpus(inventory, &driver, &nodes, &mut warnings));
+    let mut specs = Vec::from_iter(builder.gpus(inventory, &driver, &nodes, &mut warnings));
     for kind in facts.extras(config).enabled() {
         let class = kind.cdi_class();
-        let extra = Extra::find(kind, &dev, &driver_root);
+        let extra = ExtraFiles::find(kind, &dev, &driver_root);
         if extra.nodes.is_empty() {
             warnings.push(format!(
                 "{class} is enabled, but the host has no device nodes for it"
             ));
         }
-        specs.push(composer.extra(&extra));
+        specs.push(builder.extra(&extra));
     }
-    specs.extend(config.imex.is_wanted().then(|| composer.imex()));
+    specs.extend(config.imex.is_wanted().then(|| builder.imex()));
     Ok((specs, warnings))
 }
 
@@ -139,14 +140,14 @@ fn specs(
 /// NVML is loaded from there too, so that a spec names the driver that answered. It blocks.
 pub fn driver_root(host: &Root, config: &NvidiaConfig) -> Root {
     let mounted = Root(PathBuf::from(&config.flags.plugin.container_driver_root));
-    if mounted.0.is_dir() && Driver::is_in(&mounted) {
+    if mounted.0.is_dir() && DriverFiles::is_in(&mounted) {
         mounted
     } else {
         Root(host.locate(config.driver_root()))
     }
 }
 
-fn missing_for_cuda(driver: &Driver, nodes: &DriverNodes) -> impl Iterator<Item = String> {
+fn missing_for_cuda(driver: &DriverFiles, nodes: &DriverNodes) -> impl Iterator<Item = String> {
     let has_node = |path| nodes.control.iter().any(|node| node == path);
     let has_cuda = driver
         .libraries

@@ -6,7 +6,7 @@ use crate::{
     devices::nvidia::{
         facts::{CONTROL_NODES, ExtraKind, MIG_MINORS, parse_mig_minors},
         inventory::{Gpu, Inventory},
-        plan::{Unit, has_mig_on},
+        plan::{GpuUnit, has_mig_on},
     },
     files::root::Root,
 };
@@ -46,7 +46,7 @@ impl DriverNodes {
         for gpu in &inventory.gpus {
             let Some(minor) = gpu.minor else { continue };
             let graphics = graphics(dev, host, gpu);
-            let nodes = |unit: Unit| {
+            let nodes = |unit: GpuUnit| {
                 let draws = unit
                     .mig
                     .is_none_or(|mig| GRAPHICS_PROFILES.contains(&mig.profile_constant));
@@ -75,9 +75,10 @@ impl DriverNodes {
     }
 }
 
-/// A GPU with MIG on is among them, since the MIG strategy `none` hands it out whole.
-pub fn units(gpu: &Gpu) -> impl Iterator<Item = Unit<'_>> {
-    [Unit::whole(gpu)].into_iter().chain(Unit::parts(gpu))
+/// The GPU itself, and its MIG devices. The GPU is included even with MIG on, since the MIG
+/// strategy `none` hands it out whole.
+pub fn units(gpu: &Gpu) -> impl Iterator<Item = GpuUnit<'_>> {
+    [GpuUnit::whole(gpu)].into_iter().chain(GpuUnit::parts(gpu))
 }
 
 fn graphics(dev: &Root, host: &Root, gpu: &Gpu) -> DeviceNodes {
@@ -95,14 +96,14 @@ fn graphics(dev: &Root, host: &Root, gpu: &Gpu) -> DeviceNodes {
 
 /// What a class such as `gds` adds to a container.
 #[derive(Debug)]
-pub struct Extra {
+pub struct ExtraFiles {
     pub kind: ExtraKind,
     pub nodes: Vec<String>,
     /// In the driver's root, by the path that a container has them at.
     pub files: BTreeMap<String, String>,
 }
 
-impl Extra {
+impl ExtraFiles {
     pub fn find(kind: ExtraKind, dev: &Root, driver: &Root) -> Self {
         let (folder, starts, files): (_, &[_], &[_]) = match kind {
             ExtraKind::Gds => ("/dev", &["nvidia-fs"], &["/run/udev", "/etc/cufile.json"]),

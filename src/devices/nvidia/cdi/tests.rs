@@ -15,14 +15,14 @@ use crate::{
 
 const VERSION: &str = "550.54.15";
 
-struct Machine {
+struct FakeDriverHost {
     root: TempDir,
     inventory: Inventory,
     config: Value,
     disabled_hooks: &'static str,
 }
 
-impl Machine {
+impl FakeDriverHost {
     /// Two GPUs, with the driver and its device nodes in `driver_root`.
     fn new(driver_root: &str) -> Self {
         let gpu = |index| Gpu {
@@ -142,7 +142,7 @@ fn hooks(owner: &Value) -> Vec<String> {
 
 #[test]
 fn a_gpu_comes_with_its_nodes_the_driver_and_the_hooks() {
-    let machine = Machine::new("");
+    let machine = FakeDriverHost::new("");
     machine.add("/run/nvidia-persistenced/socket, /lib/firmware/nvidia/$V/gsp_ga10x.bin");
     machine.add("/sys/bus/pci/devices/0000:01:00.0/drm/card1/dev, /dev/dri/card1");
     machine.add("/sys/bus/pci/devices/0000:01:00.0/drm/controlD65/dev");
@@ -199,7 +199,7 @@ fn a_gpu_comes_with_its_nodes_the_driver_and_the_hooks() {
 
 #[test]
 fn a_driver_in_a_container_is_named_by_its_paths_on_the_host() {
-    let mut machine = Machine::new("/run/nvidia/driver");
+    let mut machine = FakeDriverHost::new("/run/nvidia/driver");
     machine.add("/opt/toolkit/nvidia-cdi-hook");
     machine.config["flags"]["plugin"]["nvidiaCTKPath"] = json!("/opt/toolkit/nvidia-cdi-hook");
     let spec = machine.gpus();
@@ -226,7 +226,7 @@ fn a_driver_in_a_container_is_named_by_its_paths_on_the_host() {
 
 #[test]
 fn without_the_hook_libraries_are_mounted_where_the_loader_looks() {
-    let mut machine = Machine::new("");
+    let mut machine = FakeDriverHost::new("");
     fs::remove_file(machine.path("/usr/bin/nvidia-ctk")).unwrap();
     assert!(machine.write().unwrap()[0].contains("has no \"/usr/bin/nvidia-ctk\""));
     let spec = machine.spec("gpu");
@@ -244,7 +244,7 @@ fn without_the_hook_libraries_are_mounted_where_the_loader_looks() {
 
 #[test]
 fn a_mig_device_gets_its_capabilities_and_a_bad_one_spoils_no_other() {
-    let mut machine = Machine::new("");
+    let mut machine = FakeDriverHost::new("");
     let mig = |index, uuid: &str| MigDevice {
         index,
         uuid: uuid.into(),
@@ -283,7 +283,7 @@ fn a_mig_device_gets_its_capabilities_and_a_bad_one_spoils_no_other() {
 
 #[test]
 fn every_class_that_a_grant_can_name_has_a_spec() {
-    let mut machine = Machine::new("");
+    let mut machine = FakeDriverHost::new("");
     for key in ["gdsEnabled", "mofedEnabled", "gdrcopyEnabled"] {
         machine.config["flags"][key] = json!(true);
     }
@@ -314,7 +314,7 @@ fn every_class_that_a_grant_can_name_has_a_spec() {
 
 #[test]
 fn a_driver_in_an_unusual_folder_is_found_through_the_loader_cache() {
-    let mut machine = Machine::new("");
+    let mut machine = FakeDriverHost::new("");
     machine.inventory.driver_version = "600.1".into();
     for (folder, class) in [("/opt/lib32", 1), ("/opt/lib", 2)] {
         machine.add(&format!(
@@ -333,7 +333,7 @@ fn a_driver_in_an_unusual_folder_is_found_through_the_loader_cache() {
 
 #[test]
 fn a_spec_is_written_only_if_it_differs_and_outlives_its_driver() {
-    let mut machine = Machine::new("");
+    let mut machine = FakeDriverHost::new("");
     let (spec, file) = (machine.gpus(), machine.file("gpu"));
     let inode = || file.metadata().unwrap().ino();
     let first = inode();
@@ -359,7 +359,7 @@ fn a_spec_is_written_only_if_it_differs_and_outlives_its_driver() {
 
 #[test]
 fn nothing_is_written_without_a_cdi_strategy() {
-    let mut machine = Machine::new("");
+    let mut machine = FakeDriverHost::new("");
     machine.config["flags"]["plugin"]["deviceListStrategy"] = json!("envvar");
     assert_eq!(machine.write().unwrap(), [""; 0]);
     assert!(!machine.path("/run/cdi").exists());
@@ -367,7 +367,7 @@ fn nothing_is_written_without_a_cdi_strategy() {
 
 #[test]
 fn what_keeps_cuda_from_running_is_named() {
-    let machine = Machine::new("");
+    let machine = FakeDriverHost::new("");
     fs::remove_file(machine.path("/dev/nvidia-uvm")).unwrap();
     assert!(machine.write().unwrap()[0].contains("no dev/nvidia-uvm"));
 

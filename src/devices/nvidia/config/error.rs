@@ -18,16 +18,16 @@ pub enum Error {
     Variable { name: &'static str, cause: String },
     #[error("{}: cannot list the NVIDIA configs: {cause}", shown(&.folder.to_string_lossy()))]
     Folder { folder: PathBuf, cause: io::Error },
-    #[error("{by} names the NVIDIA config \"{}\", which is not among those there are: {there}", shown(.name))]
+    #[error("{by} names the NVIDIA config \"{}\", which is not among those there are: {available}", shown(.name))]
     NoSuchConfig {
         by: &'static str,
         name: String,
-        there: String,
+        available: String,
     },
     #[error(
-        "no NVIDIA config is chosen; set the label {LABEL} or --nvidia-default-config to one of: {there}"
+        "no NVIDIA config is chosen; set the label {LABEL} or --nvidia-default-config to one of: {available}"
     )]
-    NoneChosen { there: String },
+    NoneChosen { available: String },
 }
 
 /// `text`, made safe and short enough for a message.

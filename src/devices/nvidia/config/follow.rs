@@ -5,7 +5,7 @@ use std::{future, path::PathBuf, sync::Arc, time::Duration};
 use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 
 use super::{
-    Flags, NvidiaConfig,
+    ConfigFlags, NvidiaConfig,
     source::{pending, required},
 };
 use crate::files::{
@@ -18,12 +18,12 @@ use crate::files::{
 const SETTLE: Duration = Duration::from_secs(2);
 
 /// The file that applies, if any does, or why none can be picked.
-type Pick = Result<Option<PathBuf>, String>;
+type PickedFile = Result<Option<PathBuf>, String>;
 
 /// Keeps `first`, which [`super::load`] gave, current until all receivers are dropped. They wake
 /// only when something differs. Warnings and errors, `first`'s included, are logged here.
 pub fn follow(
-    flags: Flags,
+    flags: ConfigFlags,
     first: LiveConfig<NvidiaConfig>,
     chosen: watch::Receiver<Option<String>>,
 ) -> watch::Receiver<LiveConfig<NvidiaConfig>> {
@@ -43,7 +43,7 @@ pub fn follow(
 }
 
 struct ConfigFollower {
-    flags: Arc<Flags>,
+    flags: Arc<ConfigFlags>,
     sender: watch::Sender<LiveConfig<NvidiaConfig>>,
 }
 
@@ -77,14 +77,14 @@ impl ConfigFollower {
         }
     }
 
-    async fn pick(&self, chosen: &mut watch::Receiver<Option<String>>) -> Pick {
+    async fn pick(&self, chosen: &mut watch::Receiver<Option<String>>) -> PickedFile {
         let (flags, name) = (self.flags.clone(), chosen.borrow_and_update().clone());
         let pick = move || flags.pick(name.as_deref()).map_err(|it| it.to_string());
         (spawn_blocking(pick).await).unwrap_or_else(|error| Err(error.to_string()))
     }
 
     /// Puts `pick` in force and keeps it current. Never ends.
-    async fn follow_file(&self, pick: &Pick) {
+    async fn follow_file(&self, pick: &PickedFile) {
         match pick {
             Ok(None) => self.update(Some(self.flags.defaults()), None),
             Ok(Some(path)) => {
@@ -112,8 +112,8 @@ impl ConfigFollower {
     /// Without `file`, the last good config stays.
     fn update(&self, file: Option<LiveConfig<NvidiaConfig>>, error: Option<String>) {
         let before = self.sender.borrow().clone();
-        // `load` has seen that the variables are good, and they do not change.
-        let finished = file.and_then(|file| self.flags.finish(file).ok());
+        // An error here cannot happen: `load` has checked the variables, and they do not change.
+        let finished = file.and_then(|file| self.flags.apply_overrides(file).ok());
         let mut live = finished.unwrap_or_else(|| before.clone());
         live.error = error;
         if live.value == before.value {

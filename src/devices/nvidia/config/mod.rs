@@ -20,9 +20,9 @@ pub use self::{
     error::Error,
     follow::follow,
     sharing::{MAX_REPLICAS, SharedDevices, SharedResource, Sharing, SharingStrategy},
-    source::{Flags, load, load_or_last_good},
+    source::{ConfigFlags, load, load_or_last_good},
 };
-use super::operator::Roots;
+use super::operator::DriverRoots;
 use crate::{
     features::names,
     files::config::{ConfigFile, Ignored},
@@ -39,10 +39,10 @@ const MPS_ROOT: &str = "/run/nvidia/mps";
 #[serde(default)]
 pub struct NvidiaConfig {
     version: ConfigVersion,
-    pub flags: General,
+    pub flags: FlagsSection,
     pub sharing: Sharing,
     pub imex: Imex,
-    resources: Renaming,
+    resources: ResourcesSection,
     /// Hand out GPUs as GKE does, for nodes that have no NVIDIA runtime.
     #[serde(skip)]
     pub gke: bool,
@@ -62,7 +62,7 @@ enum ConfigVersion {
 /// The file's `flags`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct General {
+pub struct FlagsSection {
     pub mig_strategy: MigStrategy,
     /// Keep the labels, and offer the kubelet nothing. NVIDIA's programs ignore this key.
     pub labels_only: bool,
@@ -76,7 +76,7 @@ pub struct General {
     nvidia_dev_root: String,
     mps_root: String,
     /// Accepted, and has no effect: GPUs are found through NVML alone.
-    device_discovery_strategy: Discovery,
+    device_discovery_strategy: DiscoveryStrategy,
     fail_on_init_error: Ignored,
     #[serde(rename = "useNodeFeatureAPI")]
     use_node_feature_api: Ignored,
@@ -93,7 +93,7 @@ pub enum MigStrategy {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Discovery {
+enum DiscoveryStrategy {
     #[default]
     Auto,
     Nvml,
@@ -160,7 +160,7 @@ impl TryFrom<OneOrMore> for ListStrategies {
     fn try_from(written: OneOrMore) -> Result<Self, String> {
         match written {
             OneOrMore::One(text) => text.parse(),
-            OneOrMore::More(words) => words.join(",").parse(),
+            OneOrMore::More(names) => names.join(",").parse(),
         }
     }
 }
@@ -169,7 +169,7 @@ impl FromStr for ListStrategies {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        words(text).map(Self)
+        parse_variants(text).map(Self)
     }
 }
 
@@ -248,20 +248,20 @@ impl Imex {
 /// The file's `resources`, which NVIDIA's plugin reads and then ignores.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
-struct Renaming {
+struct ResourcesSection {
     #[schemars(with = "Ignored")]
     gpus: Vec<IgnoredAny>,
     #[schemars(with = "Ignored")]
     mig: Vec<IgnoredAny>,
 }
 
-impl Eq for Renaming {}
+impl Eq for ResourcesSection {}
 
 impl ConfigFile for NvidiaConfig {}
 
 impl NvidiaConfig {
     /// This, for the driver that the GPU Operator has validated.
-    pub fn with_roots(&self, roots: &Roots) -> Self {
+    pub fn with_roots(&self, roots: &DriverRoots) -> Self {
         let mut config = self.clone();
         config.flags.nvidia_driver_root.clone_from(&roots.driver);
         config.flags.nvidia_dev_root.clone_from(&roots.dev);
@@ -312,7 +312,7 @@ impl NvidiaConfig {
         let annotation = format!("{}name", flags.plugin.cdi_annotation_prefix);
         let warnings = [
             (
-                self.resources != Renaming::default(),
+                self.resources != ResourcesSection::default(),
                 "resources is ignored, as it is by NVIDIA's plugin",
             ),
             (
@@ -326,7 +326,7 @@ impl NvidiaConfig {
             (
                 matches!(
                     flags.device_discovery_strategy,
-                    Discovery::Tegra | Discovery::Vfio
+                    DiscoveryStrategy::Tegra | DiscoveryStrategy::Vfio
                 ),
                 "flags.deviceDiscoveryStrategy is ignored: GPUs are found through NVML alone",
             ),
@@ -346,17 +346,17 @@ fn or<'a>(text: &'a str, default: &'a str) -> &'a str {
     if text.is_empty() { default } else { text }
 }
 
-/// The variant of an enum that `text` names.
-fn word<'de, T: Deserialize<'de>>(text: &str) -> Result<T, String> {
-    T::deserialize(text.trim().into_deserializer()).map_err(|Unknown(cause)| cause)
+/// Parses `text` as the name of an enum's variant.
+fn parse_variant<'de, T: Deserialize<'de>>(text: &str) -> Result<T, String> {
+    T::deserialize(text.trim().into_deserializer()).map_err(|UnknownVariant(cause)| cause)
 }
 
 /// Gives an unknown value in a variable the same message as it has in the file.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Unknown(String);
+struct UnknownVariant(String);
 
-impl de::Error for Unknown {
+impl de::Error for UnknownVariant {
     fn custom<T: Display>(cause: T) -> Self {
         Self(cause.to_string())
     }
@@ -369,6 +369,6 @@ impl de::Error for Unknown {
     }
 }
 
-fn words<'de, T: Deserialize<'de>>(text: &str) -> Result<Vec<T>, String> {
-    text.split(',').map(word).collect()
+fn parse_variants<'de, T: Deserialize<'de>>(text: &str) -> Result<Vec<T>, String> {
+    text.split(',').map(parse_variant).collect()
 }

@@ -1,4 +1,4 @@
-//! Which file the config comes from, and what is laid over it.
+//! Which file the config comes from, and which variables and flags override it.
 
 use std::{
     collections::BTreeSet,
@@ -12,8 +12,8 @@ use serde::Deserialize;
 use super::{
     NvidiaConfig,
     error::{Error, shown},
+    parse_variants,
     variables::Variables,
-    words,
 };
 use crate::files::config::{self as config_file, ConfigSource, LastGood, LiveConfig, Loaded};
 
@@ -23,7 +23,7 @@ const MAX_CONFIGS: usize = 10_000;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 #[expect(clippy::doc_markdown, reason = "this is help text")]
-pub struct Flags {
+pub struct ConfigFlags {
     /// The config file of NVIDIA's device plugin; CONFIG_FILE sets it too
     #[arg(long, value_name = "FILE", conflicts_with = "nvidia_config_dir")]
     pub(super) nvidia_config: Option<PathBuf>,
@@ -60,14 +60,14 @@ enum Fallback {
 /// An error that a change of that label could fix is not returned as `Err`, since a worker that
 /// exits would never see the change. The config is then [`NvidiaConfig::pending`], and `error` says
 /// why.
-pub fn load(flags: &Flags, chosen: Option<&str>) -> Result<LiveConfig<NvidiaConfig>, Error> {
+pub fn load(flags: &ConfigFlags, chosen: Option<&str>) -> Result<LiveConfig<NvidiaConfig>, Error> {
     load_or_last_good(flags, chosen, None)
 }
 
 /// As [`load`], for a start after a run in which `stored` was in force. As in a running worker, it
 /// stays in force if its file is now bad, or if another named config is picked and cannot be used.
 pub fn load_or_last_good(
-    flags: &Flags,
+    flags: &ConfigFlags,
     chosen: Option<&str>,
     stored: Option<&LastGood>,
 ) -> Result<LiveConfig<NvidiaConfig>, Error> {
@@ -77,7 +77,7 @@ pub fn load_or_last_good(
         None => Ok(flags.defaults()),
     });
     let error = match read {
-        Ok(live) => return flags.finish(live),
+        Ok(live) => return flags.apply_overrides(live),
         Err(error) => error,
     };
     let is_named = |it: &&LastGood| {
@@ -96,7 +96,7 @@ pub fn load_or_last_good(
         }
         (_, None) => return Err(error),
     };
-    flags.finish(LiveConfig {
+    flags.apply_overrides(LiveConfig {
         error: Some(error.to_string()),
         ..substitute
     })
@@ -115,8 +115,9 @@ pub(super) fn required(path: &Path) -> ConfigSource {
     }
 }
 
-impl Flags {
-    /// NVIDIA's pods set both variables, and there the file is a link into the folder.
+impl ConfigFlags {
+    /// The folder of named configs, if there is one. `CONFIG_FILE_SRCDIR` wins over `CONFIG_FILE`:
+    /// NVIDIA's pods set both, and there the file is a link into the folder.
     pub fn folder(&self) -> Option<&Path> {
         let variable = self.variables.get("CONFIG_FILE_SRCDIR").map(Path::new);
         (self.nvidia_config_dir.as_deref()).or(variable.filter(|_| self.nvidia_config.is_none()))
@@ -144,9 +145,9 @@ impl Flags {
         chosen: Option<&str>,
     ) -> Result<Option<&'a String>, Error> {
         let name = "FALLBACK_STRATEGIES";
-        let fallbacks = words(self.variables.get(name).unwrap_or("named,single"))
+        let fallbacks = parse_variants(self.variables.get(name).unwrap_or("named,single"))
             .map_err(|cause| Error::Variable { name, cause })?;
-        let there = || shown(&format!("{:?}", Vec::from_iter(names)));
+        let available = || shown(&format!("{:?}", Vec::from_iter(names)));
         let choices = [
             ("the label nvidia.com/device-plugin.config", chosen),
             (
@@ -163,7 +164,7 @@ impl Flags {
                     .ok_or_else(|| Error::NoSuchConfig {
                         by,
                         name: name.to_owned(),
-                        there: there(),
+                        available: available(),
                     });
             }
         }
@@ -172,7 +173,9 @@ impl Flags {
             Fallback::Single => (names.len() == 1).then(|| names.first()),
             Fallback::Empty => Some(None),
         });
-        fallback.ok_or_else(|| Error::NoneChosen { there: there() })
+        fallback.ok_or_else(|| Error::NoneChosen {
+            available: available(),
+        })
     }
 
     /// Whether `stored` is from the file that applies.
@@ -189,8 +192,8 @@ impl Flags {
         }
     }
 
-    /// Lays the variables and flags over a file's config.
-    pub(super) fn finish(
+    /// Overrides a file's config with the variables and flags.
+    pub(super) fn apply_overrides(
         &self,
         mut live: LiveConfig<NvidiaConfig>,
     ) -> Result<LiveConfig<NvidiaConfig>, Error> {

@@ -1,20 +1,20 @@
-//! NVIDIA's environment variables, which beat the file.
+//! NVIDIA's environment variables, which override the file.
 
 use std::{collections::BTreeMap, env, fmt};
 
-use super::{NvidiaConfig, error::Error, word, words};
+use super::{NvidiaConfig, error::Error, parse_variant, parse_variants};
 
 #[derive(Clone, Default)]
 pub struct Variables(BTreeMap<String, String>);
 
-/// The environment may hold secrets.
+/// Prints no values, since the environment may hold secrets.
 impl fmt::Debug for Variables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Variables")
     }
 }
 
-/// Charts set a variable to nothing where they mean to leave it out.
+/// Empty variables are dropped, since charts set a variable to "" when they mean to leave it out.
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Variables {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
         let pairs = pairs.into_iter().map(|(k, v)| (k.into(), v.into()));
@@ -35,25 +35,25 @@ macro_rules! settings {
 }
 
 const SETTINGS: &[(&[&str], Setter)] = settings! {
-    "MIG_STRATEGY" | "GFD_MIG_STRATEGY" => flags.mig_strategy = word::<super::MigStrategy>;
+    "MIG_STRATEGY" | "GFD_MIG_STRATEGY" => flags.mig_strategy = parse_variant::<super::MigStrategy>;
     "NVIDIA_DRIVER_ROOT" => flags.nvidia_driver_root = any;
     "NVIDIA_DEV_ROOT" => flags.nvidia_dev_root = any;
     "MPS_ROOT" => flags.mps_root = any;
     "GDS_ENABLED" => flags.gds_enabled = boolean;
     "MOFED_ENABLED" => flags.mofed_enabled = boolean;
     "GDRCOPY_ENABLED" => flags.gdrcopy_enabled = boolean;
-    "DEVICE_DISCOVERY_STRATEGY" => flags.device_discovery_strategy = word::<super::Discovery>;
+    "DEVICE_DISCOVERY_STRATEGY" => flags.device_discovery_strategy = parse_variant::<super::DiscoveryStrategy>;
     "PASS_DEVICE_SPECS" => flags.plugin.pass_device_specs = boolean;
     "DEVICE_LIST_STRATEGY" => flags.plugin.device_list_strategy = str::parse::<super::ListStrategies>;
-    "DEVICE_ID_STRATEGY" => flags.plugin.device_id_strategy = word::<super::IdStrategy>;
+    "DEVICE_ID_STRATEGY" => flags.plugin.device_id_strategy = parse_variant::<super::IdStrategy>;
     "CDI_ANNOTATION_PREFIX" => flags.plugin.cdi_annotation_prefix = any;
     "NVIDIA_CDI_HOOK_PATH" | "NVIDIA_CTK_PATH" => flags.plugin.nvidia_ctk_path = any;
     "DRIVER_ROOT_CTR_PATH" | "CONTAINER_DRIVER_ROOT" => flags.plugin.container_driver_root = any;
     "SHARED_DEVICES_ALLOCATION_POLICY" =>
-        flags.plugin.shared_devices_allocation_policy = word::<super::AllocationPolicy>;
+        flags.plugin.shared_devices_allocation_policy = parse_variant::<super::AllocationPolicy>;
     "GFD_NO_TIMESTAMP" => flags.gfd.no_timestamp = boolean;
     "GFD_MACHINE_TYPE_FILE" => flags.gfd.machine_type_file = any;
-    "IMEX_CHANNEL_IDS" => imex.channel_ids = words::<super::Channel>;
+    "IMEX_CHANNEL_IDS" => imex.channel_ids = parse_variants::<super::Channel>;
     "IMEX_REQUIRED" => imex.required = boolean;
 };
 

@@ -153,7 +153,7 @@ impl HostFacts {
         }
     }
 
-    /// What the config says, and where it is silent, what the GPU Operator would.
+    /// What the config says, and for a key that is unset, what the GPU Operator would choose.
     pub fn extras(&self, config: &NvidiaConfig) -> Extras {
         let (flags, unset) = (&config.flags, self.operator_extras.unwrap_or_default());
         Extras {

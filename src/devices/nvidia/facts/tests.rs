@@ -25,7 +25,7 @@ fn space(body: &[u8]) -> Vec<u8> {
 const VIRTUAL: &[u8] = b"VF\x01\x03?\x00\x16460.16\0\0\0\0r460_00\0\0\0";
 
 #[test]
-fn a_virtual_gpu_is_told_by_its_capability() {
+fn a_virtual_gpu_is_recognized_by_its_capability() {
     let driver = HostDriver {
         version: "460.16".into(),
         branch: "r460_00".into(),

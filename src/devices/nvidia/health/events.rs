@@ -16,6 +16,7 @@ use crate::devices::{
     },
 };
 
+/// How long a fault's event must not recur, for the remedies that need a quiet minute.
 const QUIET: SignedDuration = SignedDuration::from_secs(60);
 
 /// Describes an Xid, or with `None` a double-bit ECC error.

@@ -29,13 +29,13 @@ fn at(second: i64) -> Timestamp {
 
 /// One GPU, with MIG devices named for their GPU instance and compute instance.
 #[derive(Clone)]
-struct Node {
+struct HealthFixture {
     inventory: Inventory,
     faults: Faults,
     policy: HealthPolicy,
 }
 
-impl Node {
+impl HealthFixture {
     fn new() -> Self {
         let devices = [(1, 0), (1, 1), (2, 0)].map(|(gpu_instance, compute_instance)| MigDevice {
             uuid: format!("{gpu_instance}/{compute_instance}"),
@@ -108,7 +108,9 @@ impl Node {
 fn a_programs_error_or_a_contained_one_leaves_the_gpu_in_service() {
     for xid in [13, 31, 43, 45, 63, 68, 94, 109, 154] {
         assert_eq!(
-            Node::new().xid(xid).probe(Some(Recovery::Maintenance), 0),
+            HealthFixture::new()
+                .xid(xid)
+                .probe(Some(Recovery::Maintenance), 0),
             [].into()
         );
     }
@@ -116,14 +118,14 @@ fn a_programs_error_or_a_contained_one_leaves_the_gpu_in_service() {
 
 #[test]
 fn an_xid_reaches_the_instances_that_it_names_or_else_the_whole_gpu() {
-    let out = |xid, instance| Node::new().hit(Some(xid), instance, 0).out();
+    let out = |xid, instance| HealthFixture::new().hit(Some(xid), instance, 0).out();
     assert_eq!(out(95, (Some(1), Some(1))), ["1/1"]);
     assert_eq!(out(95, (Some(1), None)), ["1/0", "1/1"]);
     assert_eq!(out(95, (None, None)), ["gpu"]);
     assert_eq!(out(95, (Some(0), Some(0))), ["gpu"]);
     assert_eq!(out(79, (Some(1), Some(1))), ["gpu"]);
 
-    let mut node = Node::new().hit(Some(95), (Some(2), Some(0)), 0);
+    let mut node = HealthFixture::new().hit(Some(95), (Some(2), Some(0)), 0);
     node.inventory.gpus[0].mig = Mig::Disabled;
     assert_eq!(node.out(), ["gpu"]);
 }
@@ -145,7 +147,7 @@ fn each_fault_clears_by_its_own_test_and_no_other() {
         (Some(79), [false; 5]),
     ] {
         let clears = histories.map(|history| {
-            let mut node = Node::new().hit(xid, (None, None), 0);
+            let mut node = HealthFixture::new().hit(xid, (None, None), 0);
             for &(recovery, second) in history {
                 node.probe(recovery, second);
             }
@@ -157,7 +159,7 @@ fn each_fault_clears_by_its_own_test_and_no_other() {
 
 #[test]
 fn a_repeat_starts_the_quiet_minute_again_and_a_silent_gpu_passes_no_test() {
-    let mut node = Node::new().xid(74).hit(Some(74), (None, None), 50);
+    let mut node = HealthFixture::new().xid(74).hit(Some(74), (None, None), 50);
     assert_eq!(node.probe(NOTHING, 109)["gpu"], "Xid 74: NVLink error");
     drop_resolved(
         &mut node.faults,
@@ -172,7 +174,7 @@ fn a_repeat_starts_the_quiet_minute_again_and_a_silent_gpu_passes_no_test() {
 
 #[test]
 fn the_gravest_fault_gives_the_reason_and_only_a_known_reboot_ends_it() {
-    let mut node = Node::new().xid(74).xid(79).xid(48);
+    let mut node = HealthFixture::new().xid(74).xid(79).xid(48);
     node.faults.forget_earlier_boots(None);
     node.faults.forget_earlier_boots(Some("boot"));
     assert_eq!(node.probe(RESET, 0)["gpu"], "Xid 79: fell off the bus");
@@ -207,7 +209,7 @@ fn the_variables_choose_which_xids_count() {
     assert!(mistaken.warnings()[0].starts_with("DP_DISABLE_HEALTHCHECKS: \"48;74\" is ignored"));
     assert_eq!(mistaken.remedy(Some(79)), None);
 
-    let mut node = Node::new().xid(48);
+    let mut node = HealthFixture::new().xid(48);
     node.policy = policy(&[(disable, "all")]);
     assert_eq!(node.probe(RESET, 0), [].into());
 }
@@ -248,7 +250,7 @@ fn the_manual_has_the_table_of_xids() {
 
 #[test]
 fn a_clear_and_a_new_fault_that_cross_both_hold() {
-    let base = Node::new().xid(48).xid(74);
+    let base = HealthFixture::new().xid(48).xid(74);
     let worker = base.clone().xid(79).hit(Some(74), (None, None), 5);
     let mut admin = base.faults.clone();
     assert_eq!(
@@ -271,7 +273,7 @@ fn writers_at_the_same_moment_lose_nothing() {
     let file = FaultFile::new(folder.path());
     thread::scope(|scope| {
         for xid in 200..208 {
-            let (ours, file) = (Node::new().xid(xid).faults, &file);
+            let (ours, file) = (HealthFixture::new().xid(xid).faults, &file);
             let add =
                 move |theirs: Option<&_>| ours.merged_onto(&Faults::default(), theirs.unwrap());
             scope.spawn(move || file.update(add).unwrap());

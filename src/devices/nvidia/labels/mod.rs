@@ -9,7 +9,7 @@ use super::{
     config::{MigStrategy, NvidiaConfig, SharingStrategy},
     facts::HostFacts,
     inventory::{Gpu, Inventory, Mig},
-    plan::{Unit, has_mig_on, usable},
+    plan::{GpuUnit, has_mig_on, usable},
     vgpu::Vgpu,
 };
 use crate::features::{Attributes, FeatureSet, names};
@@ -105,13 +105,13 @@ impl GfdLabels<'_> {
     fn machine(&mut self, gpus: &[&Gpu], facts: &HostFacts) {
         let machine = facts.machine_type.as_deref();
         self.set("gpu", "machine", machine.unwrap_or("unknown"));
-        let mode = match agreed(gpus.iter().map(|gpu| gpu.pci_class)).flatten() {
+        let mode = match common_value(gpus.iter().map(|gpu| gpu.pci_class)).flatten() {
             Some(VGA_CONTROLLER) => "graphics",
             Some(THREE_D_CONTROLLER) => "compute",
             _ => "unknown",
         };
         self.set("gpu", "mode", mode);
-        if let Some(clique) = agreed(gpus.iter().filter_map(|gpu| gpu.clique.as_ref())) {
+        if let Some(clique) = common_value(gpus.iter().filter_map(|gpu| gpu.clique.as_ref())) {
             self.set("gpu", "clique", clique);
         }
         let mig = gpus.iter().any(|gpu| gpu.mig != Mig::Unsupported);
@@ -159,7 +159,7 @@ impl GfdLabels<'_> {
             return;
         };
         let profiles = profiles(gpus);
-        if profiles.len() != 1 || gpus.iter().any(|gpu| Unit::parts(gpu).next().is_none()) {
+        if profiles.len() != 1 || gpus.iter().any(|gpu| GpuUnit::parts(gpu).next().is_none()) {
             self.quantities("gpu", &label_value(&first.name, "-MIG-INVALID"), 0, 0, "");
             return self.set("gpu", "memory", &0);
         }
@@ -175,7 +175,7 @@ impl GfdLabels<'_> {
         }
     }
 
-    fn profile(&mut self, group: &str, profile: &str, unit: Unit, count: usize) {
+    fn profile(&mut self, group: &str, profile: &str, unit: GpuUnit, count: usize) {
         self.resource(group, &unit.gpu.name, &format!("-MIG-{profile}"), count);
         let attributes = unit.mig.map(|mig| mig.attributes).unwrap_or_default();
         self.set(group, "memory", &attributes.memory_mib);
@@ -227,9 +227,9 @@ impl GfdLabels<'_> {
 }
 
 /// The first MIG device of each profile, and how many there are.
-fn profiles<'a>(gpus: &[&'a Gpu]) -> BTreeMap<String, (Unit<'a>, usize)> {
+fn profiles<'a>(gpus: &[&'a Gpu]) -> BTreeMap<String, (GpuUnit<'a>, usize)> {
     let mut profiles = BTreeMap::new();
-    for unit in gpus.iter().copied().flat_map(Unit::parts) {
+    for unit in gpus.iter().copied().flat_map(GpuUnit::parts) {
         let profile = unit.profile().unwrap_or_default();
         profiles.entry(profile).or_insert((unit, 0)).1 += 1;
     }
@@ -237,7 +237,7 @@ fn profiles<'a>(gpus: &[&'a Gpu]) -> BTreeMap<String, (Unit<'a>, usize)> {
 }
 
 /// The value, if there is one and all are equal.
-fn agreed<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
+fn common_value<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
     let first = values.next()?;
     values.all(|value| value == first).then_some(first)
 }

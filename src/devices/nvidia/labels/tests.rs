@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::devices::nvidia::{
     inventory::MigDevice,
-    samples::{a100, any_config, any_machine, config, cut, machine, seeded, slice},
+    samples::{a100, any_config, any_machine, config, machine, seeded, slice, with_mig},
     vgpu::HostDriver,
 };
 
@@ -116,7 +116,7 @@ fn a_long_model_is_shortened_and_its_profile_stays() {
 }
 
 #[test]
-fn a_gpu_that_does_not_tell_its_memory_has_no_such_label() {
+fn a_gpu_that_does_not_report_its_memory_has_no_such_label() {
     let gb10 = Gpu {
         memory_bytes: None,
         compute_capability: Some((12, 1)),
@@ -148,12 +148,15 @@ fn a_display_gpu_does_not_speak_for_the_node_wherever_it_sits() {
 
 #[test]
 fn the_display_of_a_dgx_station_is_not_counted() {
-    let gpus = [cut(&[1]), named("NVIDIA DGX Display", Gpu::default())];
+    let gpus = [with_mig(&[1]), named("NVIDIA DGX Display", Gpu::default())];
     assert_eq!(
         labels_of(gpus.clone(), SINGLE),
-        labels_of([cut(&[1])], SINGLE)
+        labels_of([with_mig(&[1])], SINGLE)
     );
-    assert_eq!(features(&machine(gpus)), features(&machine([cut(&[1])])));
+    assert_eq!(
+        features(&machine(gpus)),
+        features(&machine([with_mig(&[1])]))
+    );
 }
 
 #[test]
@@ -206,7 +209,10 @@ fn sharing_shows_as_it_does_in_gfd() {
 fn single_describes_the_mig_devices_in_place_of_the_gpus() {
     let sharing = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}";
     assert_has(
-        &labels_of([cut(&[3, 3]), cut(&[3])], &format!("{SINGLE}{sharing}")),
+        &labels_of(
+            [with_mig(&[3, 3]), with_mig(&[3])],
+            &format!("{SINGLE}{sharing}"),
+        ),
         "mig.strategy=single gpu.product=NVIDIA-A100-SXM4-40GB-MIG-3g.20gb-SHARED gpu.count=3
          gpu.replicas=2 gpu.memory=20096 gpu.multiprocessors=42 gpu.slices.gi=3 gpu.slices.ci=3
          gpu.engines.copy=3 gpu.engines.decoder=2 gpu.engines.encoder=0 gpu.engines.jpeg=0
@@ -215,9 +221,9 @@ fn single_describes_the_mig_devices_in_place_of_the_gpus() {
     let words = "mig.strategy=single gpu.product=NVIDIA-A100-SXM4-40GB gpu.slices.gi=-";
     assert_has(&labels_of([a100()], SINGLE), words);
     for invalid in [
-        [cut(&[1]), a100()],
-        [cut(&[1]), cut(&[])],
-        [cut(&[1]), cut(&[2])],
+        [with_mig(&[1]), a100()],
+        [with_mig(&[1]), with_mig(&[])],
+        [with_mig(&[1]), with_mig(&[2])],
     ] {
         assert_has(
             &labels_of(invalid, SINGLE),
@@ -256,7 +262,7 @@ fn mixed_describes_each_profile_beside_the_gpus() {
 #[test]
 fn rules_see_each_gpu() {
     let bare = named("GRID (x)", Gpu::default());
-    let instances = features(&machine([cut(&[1]), bare])).instances;
+    let instances = features(&machine([with_mig(&[1]), bare])).instances;
     let expected = serde_json::json!([
         {
             "product": "NVIDIA-A100-SXM4-40GB", "family": "ampere", "compute_major": "8",

@@ -1,4 +1,4 @@
-//! The worker's loop.
+//! The loop that monitors the GPUs in a worker.
 
 use std::{future, path::PathBuf, sync::Arc, time::Duration};
 
@@ -13,7 +13,7 @@ use super::{INVENTORY_FILE, MonitorSettings, ProbeMode, prober::Prober, tracker:
 use crate::{
     devices::{
         faults::{Faults, cache::FaultCache},
-        nvidia::{health, observed::Observed},
+        nvidia::{health, observed::ObservedGpus},
     },
     files::{channel::send_if_changed, state::StateFile},
     text::escape,
@@ -32,7 +32,7 @@ pub fn follow(
     host_root: PathBuf,
     state_dir: PathBuf,
     mut settings: watch::Receiver<MonitorSettings>,
-) -> watch::Receiver<Option<Arc<Observed>>> {
+) -> watch::Receiver<Option<Arc<ObservedGpus>>> {
     let (sender, receiver) = watch::channel(None);
     let first_result_due = Instant::now() + FIRST_RESULT_DEADLINE;
     tokio::spawn(async move {
@@ -45,7 +45,7 @@ pub fn follow(
             fault_cache: None,
             scan_due: Instant::now(),
             first_result_due: Some(first_result_due),
-            starts_until: Some(Instant::now() + START_TIMEOUT),
+            open_deadline: Some(Instant::now() + START_TIMEOUT),
             last_read: None,
         };
         loop {
@@ -74,7 +74,7 @@ struct Monitor {
     /// When the first result must be published. `None` once it has been.
     first_result_due: Option<Instant>,
     /// When NVML must have opened. `None` once it has answered or failed.
-    starts_until: Option<Instant>,
+    open_deadline: Option<Instant>,
     /// In labels-only mode, when NVML was last read or given up.
     last_read: Option<LastRead>,
 }
@@ -123,7 +123,7 @@ impl Monitor {
     }
 
     /// Returns `None` until NVML has answered or the first result is due.
-    async fn step(&mut self) -> Option<Observed> {
+    async fn step(&mut self) -> Option<ObservedGpus> {
         if self.scan_due <= Instant::now() {
             if self.prober.scan().await {
                 self.restart_probing();
@@ -143,7 +143,7 @@ impl Monitor {
             .map_or(&none, |cache| &cache.faults);
         let answered = self.prober.update_inventory(faults, now);
         let as_of = self.manage_helper(needs_nvml, answered, now);
-        for deadline in [&mut self.first_result_due, &mut self.starts_until] {
+        for deadline in [&mut self.first_result_due, &mut self.open_deadline] {
             deadline.take_if(|due| answered || !needs_nvml || *due <= now);
         }
 
@@ -156,7 +156,7 @@ impl Monitor {
             .as_ref()
             .map_or(&none, |cache| &cache.faults);
         let mut observed = self.prober.observed(faults, &self.settings, as_of);
-        observed.is_starting = self.starts_until.is_some();
+        observed.is_starting = self.open_deadline.is_some();
         observed.warnings.extend(
             self.fault_cache
                 .as_ref()

@@ -16,7 +16,7 @@ use crate::{
             cache::damage_warning,
             file::{self, FaultFile},
         },
-        nvidia::{health, observed::Observed},
+        nvidia::{health, observed::ObservedGpus},
     },
     files::{
         blocking::{BlockingError, BlockingTask},
@@ -28,13 +28,16 @@ use crate::{
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Reads NVML once, with nothing remembered.
-pub async fn once(host_root: PathBuf, settings: &MonitorSettings) -> Observed {
+pub async fn once(host_root: PathBuf, settings: &MonitorSettings) -> ObservedGpus {
     let prober = Prober::new(host_root, SavedInventory::default());
     probe_once(prober, &mut Faults::default(), settings, OPEN_TIMEOUT).await
 }
 
 /// As [`once`], but NVML has as long to open as a worker would ever give it.
-pub async fn once_with_longest_timeout(host_root: PathBuf, settings: &MonitorSettings) -> Observed {
+pub async fn once_with_longest_timeout(
+    host_root: PathBuf,
+    settings: &MonitorSettings,
+) -> ObservedGpus {
     let mut prober = Prober::new(host_root, SavedInventory::default());
     let time_limit = prober.supervisor.use_longest_timeout();
     probe_once(prober, &mut Faults::default(), settings, time_limit).await
@@ -45,7 +48,7 @@ pub async fn status(
     host_root: PathBuf,
     state_dir: &Path,
     settings: &MonitorSettings,
-) -> (Observed, Vec<Fault>) {
+) -> (ObservedGpus, Vec<Fault>) {
     let (_, saved) = StateFile::open(state_dir.join(INVENTORY_FILE)).await;
     let (mut faults, warning) = read_faults(state_dir).await;
     let prober = Prober::new(host_root, saved);
@@ -59,7 +62,7 @@ async fn read_faults(state_dir: &Path) -> (Faults, Option<String>) {
     let read = move || {
         Ok((
             file.read()?,
-            file.set_aside().exists().then(|| damage_warning(&file)),
+            file.damaged_copy().exists().then(|| damage_warning(&file)),
         ))
     };
     let read: Result<_, StateError> = BlockingTask::default()
@@ -79,7 +82,7 @@ async fn probe_once(
     faults: &mut Faults,
     settings: &MonitorSettings,
     time_limit: Duration,
-) -> Observed {
+) -> ObservedGpus {
     prober.scan().await;
     let start = Instant::now();
     if prober.needs_nvml(settings) {

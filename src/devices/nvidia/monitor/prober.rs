@@ -17,7 +17,7 @@ use crate::{
         nvidia::{
             health,
             nvml::protocol::GpuEvent,
-            observed::{GpuPresence, Observed},
+            observed::{GpuPresence, ObservedGpus},
         },
     },
     files::blocking::BlockingTask,
@@ -70,7 +70,7 @@ impl Prober {
         self.events.extend(event);
     }
 
-    /// Takes in the messages that wait, or are about to come.
+    /// Receives the messages that are waiting, or that arrive within [`BURST`].
     pub async fn catch_up(&mut self) {
         let end = Instant::now() + BURST;
         while timeout_at(end, self.listen()).await.is_ok() && Instant::now() < end {}
@@ -93,7 +93,12 @@ impl Prober {
     }
 
     /// The age of each probe is measured from `now`.
-    pub fn observed(&self, faults: &Faults, settings: &MonitorSettings, now: Instant) -> Observed {
+    pub fn observed(
+        &self,
+        faults: &Faults,
+        settings: &MonitorSettings,
+        now: Instant,
+    ) -> ObservedGpus {
         let inventory = &self.tracker.saved.inventory;
         let probes = self.tracker.probes(now);
         let mut warnings = settings.health.warnings().to_vec();
@@ -125,10 +130,10 @@ impl Prober {
         };
         let unhealthy = health::unhealthy_reasons(inventory, &probes, faults, &settings.health);
         let (counted, read) = (self.tracker.saved.counted, inventory.gpus.len());
-        Observed {
+        ObservedGpus {
             gpus,
             unhealthy,
-            gap: (counted > read)
+            incomplete_reason: (counted > read)
                 .then(|| format!("NVML counts {counted} GPUs, and only {read} have ever answered")),
             last_faults: self.tracker.saved.last_faults.clone(),
             is_starting: false,

@@ -1,11 +1,11 @@
-//! What one helper has said. Pure: time is an argument.
+//! The messages received from one helper process. Pure: time is an argument.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
 use crate::devices::nvidia::nvml::protocol::{
-    DriverInfo, GpuEvent, GpuLink, GpuSample, MAX_GPUS, Message, ProbeFailure,
+    DriverInfo, GpuEvent, GpuLink, GpuSample, HelperMessage, MAX_GPUS, ProbeFailure,
 };
 
 /// A GPU that has answered no probe for this long has missed two.
@@ -58,14 +58,14 @@ impl HelperSession {
         }
     }
 
-    pub fn receive(&mut self, message: Message, now: Instant) -> Option<GpuEvent> {
+    pub fn receive(&mut self, message: HelperMessage, now: Instant) -> Option<GpuEvent> {
         match message {
-            Message::Event(event) => return Some(event),
+            HelperMessage::Event(event) => return Some(event),
             // The first failure is the cause of any later ones.
-            Message::Failed(reason) => self.failure = self.failure.take().or(Some(reason)),
-            Message::Opened(driver) => self.driver = Some(driver),
-            Message::Links(links) => self.links = Some(links),
-            Message::Probe { index, result } if index < MAX_GPUS => {
+            HelperMessage::Failed(reason) => self.failure = self.failure.take().or(Some(reason)),
+            HelperMessage::Opened(driver) => self.driver = Some(driver),
+            HelperMessage::Links(links) => self.links = Some(links),
+            HelperMessage::Probe { index, result } if index < MAX_GPUS => {
                 let before = self.probes.remove(&index);
                 if before.is_none() {
                     self.progress = now;
@@ -84,7 +84,7 @@ impl HelperSession {
                     },
                 );
             }
-            Message::Probe { .. } | Message::Hello { .. } => {}
+            HelperMessage::Probe { .. } | HelperMessage::Hello { .. } => {}
         }
         None
     }

@@ -15,9 +15,10 @@ use crate::{
     queue::{Backoff, Retries},
 };
 
-/// Counting those that were killed and have not ended.
+/// The most helper processes, counting those that were killed and have not ended.
 const MAX_HELPERS: usize = 4;
-/// For the first answer. It doubles with each hang in a row, up to eight times this.
+/// The timeout for a helper's first answer. It doubles with each hang in a row, up to eight times
+/// this.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_DOUBLINGS: u32 = 3;
 const TRIALS: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins(10), 0.1);
@@ -28,12 +29,12 @@ struct RunningHelper {
 }
 
 /// Tries in a row, and when the next is due.
-struct Attempts {
+struct RetrySchedule {
     retries: Retries,
     due: Option<Instant>,
 }
 
-impl Attempts {
+impl RetrySchedule {
     fn new(backoff: Backoff) -> Self {
         Self {
             retries: Retries::new(backoff),
@@ -55,8 +56,8 @@ pub struct Supervisor {
     permits: Arc<Semaphore>,
     current: Option<RunningHelper>,
     trial: Option<RunningHelper>,
-    starts: Attempts,
-    trials: Attempts,
+    starts: RetrySchedule,
+    trials: RetrySchedule,
     hangs: u32,
     /// Why the last helper was given up, until another answers.
     pub failure: Option<String>,
@@ -68,8 +69,8 @@ impl Supervisor {
             permits: Arc::new(Semaphore::new(MAX_HELPERS)),
             current: None,
             trial: None,
-            starts: Attempts::new(Backoff::RECONNECT),
-            trials: Attempts::new(TRIALS),
+            starts: RetrySchedule::new(Backoff::RECONNECT),
+            trials: RetrySchedule::new(TRIALS),
             hangs: 0,
             failure: None,
         }
@@ -93,7 +94,8 @@ impl Supervisor {
         (self.current, self.trial) = (None, None);
     }
 
-    /// There is reason to think that a new helper would find something else.
+    /// Makes a trial helper due now. Call it when a new helper may find something that the current
+    /// one cannot.
     pub fn restart_probing(&mut self, now: Instant) {
         self.trial = None;
         self.starts.reset();
@@ -101,7 +103,7 @@ impl Supervisor {
         self.trials.due = Some(now);
     }
 
-    /// Takes in one message. Cancel-safe.
+    /// Receives one message. Cancel-safe.
     pub async fn listen(&mut self) -> Option<GpuEvent> {
         async fn receive(running: &mut Option<RunningHelper>) -> Option<GpuEvent> {
             if let Some(running) = running

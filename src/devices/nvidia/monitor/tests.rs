@@ -12,7 +12,7 @@ use crate::devices::{
     faults::Faults,
     nvidia::{
         inventory::{Gpu, Mig},
-        nvml::protocol::{DriverInfo, GpuField, GpuSample, Message, ProbeFailure},
+        nvml::protocol::{DriverInfo, GpuField, GpuSample, HelperMessage, ProbeFailure},
     },
 };
 
@@ -50,14 +50,14 @@ fn opened(gpu_count: u32, now: Instant) -> HelperSession {
         cuda_version: None,
         gpu_count,
     };
-    session.receive(Message::Opened(driver), now);
+    session.receive(HelperMessage::Opened(driver), now);
     session
 }
 
 fn answer(session: &mut HelperSession, sample: GpuSample, now: Instant) {
     let index = sample.gpu.index;
     session.receive(
-        Message::Probe {
+        HelperMessage::Probe {
             index,
             result: Ok(sample.into()),
         },
@@ -216,7 +216,7 @@ fn one_failed_probe_is_forgiven_unless_nvml_is_certain() {
             reason: String::new(),
             certain,
         });
-        session.receive(Message::Probe { index, result }, now);
+        session.receive(HelperMessage::Probe { index, result }, now);
     }
     tracker.update(Some(&session), &pci, &Faults::default(), now);
     assert_eq!(tracker.probes(now).into_keys().collect::<Vec<_>>(), ["a"]);
@@ -250,9 +250,9 @@ fn a_gpu_that_has_been_cut_anew_is_not_alive_until_its_layout_is_taken_in() {
     let (then, pci) = (Instant::now(), pci("ab", "first"));
     let (mut tracker, now) = (tracker("ab", &pci, then), then + 60 * SECOND);
     let mut early = session("a??", now);
-    let mut cut = sample('b', 1);
-    cut.gpu.mig = Mig::Enabled(Vec::new());
-    answer(&mut early, cut, now);
+    let mut with_mig = sample('b', 1);
+    with_mig.gpu.mig = Mig::Enabled(Vec::new());
+    answer(&mut early, with_mig, now);
     tracker.accept_early(&early, now);
     assert_eq!(tracker.probes(now).into_keys().collect::<Vec<_>>(), ["a"]);
 }

@@ -71,7 +71,7 @@ impl InventoryTracker {
             self.copy_session(session);
         }
         let gpus = &self.saved.inventory.gpus;
-        let evidence = Evidence {
+        let evidence = RemovalEvidence {
             pci,
             faults,
             boot_ids: &self.saved.boot_ids,
@@ -192,7 +192,8 @@ impl InventoryTracker {
     }
 }
 
-struct Evidence<'a> {
+/// What is known that could show that a GPU has been removed.
+struct RemovalEvidence<'a> {
     pci: &'a PciScan,
     faults: &'a Faults,
     boot_ids: &'a BTreeMap<String, String>,
@@ -201,9 +202,9 @@ struct Evidence<'a> {
     is_complete: bool,
 }
 
-impl Evidence<'_> {
-    /// For a GPU that does not answer. One that fails can vanish from NVML and from sysfs both, so
-    /// that alone does not show that it was taken out.
+impl RemovalEvidence<'_> {
+    /// Whether `gpu`, which does not answer, has been removed. A GPU that fails can vanish from
+    /// both NVML and sysfs, so that alone does not show it.
     fn is_gone(&self, gpu: &Gpu) -> bool {
         let has_its_place = |other: &&Gpu| !gpu.bus_id.is_empty() && other.bus_id == gpu.bus_id;
         let is_cleared = self.faults.cleared.contains_key(&gpu.uuid);

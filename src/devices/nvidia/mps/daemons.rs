@@ -106,7 +106,7 @@ impl Daemons {
             |wider: &Inventory| (inventory.gpus.iter()).all(|it| wider.gpu(&it.uuid).is_some());
         if has_all(&workers) {
             self.known = Arc::new(workers);
-        } else if observed.gap.is_none() || !has_all(&self.known) {
+        } else if observed.incomplete_reason.is_none() || !has_all(&self.known) {
             self.known = inventory.clone();
         }
         self.inventory = Some(inventory);
@@ -115,18 +115,19 @@ impl Daemons {
     async fn apply(&mut self, config: &NvidiaConfig) {
         let inventory = self.inventory.clone().unwrap_or_default();
         let mut wanted = daemon_specs(&self.host_root, &self.known, config);
-        // All that must go goes first, since a GPU may pass from one resource to another.
+        // Daemons are stopped before any is started, since a GPU may move from one resource to
+        // another.
         self.end(|resource, spec| {
             // The loss of one GPU must not end the clients of the others.
             let is_unchanged = |wanted: &DaemonSpec| {
-                wanted.among(&inventory) == *spec
+                wanted.restricted_to(&inventory) == *spec
                     || (spec.covers(wanted, &inventory) && spec.folders.is_serving())
             };
             !wanted.get(resource).is_some_and(is_unchanged)
         })
         .await;
         wanted.retain(|_, spec| {
-            *spec = spec.among(&inventory);
+            *spec = spec.restricted_to(&inventory);
             spec.uuids().next().is_some()
         });
         for (resource, spec) in wanted {

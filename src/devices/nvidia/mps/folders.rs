@@ -27,12 +27,12 @@ const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
 
 /// The folders of one resource, as this process sees them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Folders {
+pub struct MpsFolders {
     shm: PathBuf,
     own: PathBuf,
 }
 
-impl Folders {
+impl MpsFolders {
     pub fn new(host_root: &Path, config: &NvidiaConfig, resource: &str) -> Self {
         let root = Root(host_root.to_owned()).locate(config.mps_root());
         Self {

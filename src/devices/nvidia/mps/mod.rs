@@ -21,7 +21,7 @@ use std::{
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use self::{daemons::Daemons, folders::Folders};
+use self::{daemons::Daemons, folders::MpsFolders};
 use super::{
     choice,
     config::{self, NvidiaConfig},
@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     nvml_library: Option<PathBuf>,
     #[command(flatten)]
-    config: config::Flags,
+    config: config::ConfigFlags,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -90,7 +90,7 @@ enum DaemonError {
 
 /// Why a container could not use `resource`, which MPS shares, right now. It blocks, briefly.
 pub fn unready(host_root: &Path, config: &NvidiaConfig, resource: &str) -> Option<String> {
-    let is_serving = Folders::new(host_root, config, resource).is_serving();
+    let is_serving = MpsFolders::new(host_root, config, resource).is_serving();
     (!is_serving).then(|| {
         format!("no MPS daemon serves {resource}; see the log of `nodemark mps` on this node")
     })

@@ -95,7 +95,7 @@ pub async fn send_command(spec: &DaemonSpec, command: &str) -> Result<(), Daemon
     run(CONTROL, &mut control(spec), command, CONTROL_DEADLINE).await
 }
 
-/// Whether a daemon answers on the task's pipes.
+/// Checks that a daemon answers on the pipes of `spec`.
 pub async fn probe(spec: &DaemonSpec) -> Result<(), DaemonError> {
     send_command(spec, PROBE).await
 }

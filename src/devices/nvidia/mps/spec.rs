@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::folders::Folders;
+use super::folders::MpsFolders;
 use crate::devices::nvidia::{
     config::NvidiaConfig,
     inventory::Inventory,
@@ -11,7 +11,7 @@ use crate::devices::nvidia::{
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DaemonSpec {
-    pub folders: Folders,
+    pub folders: MpsFolders,
     /// In the order in which the daemon numbers them.
     gpus: Vec<SharedGpu>,
 }
@@ -36,7 +36,7 @@ pub fn daemon_specs(
             memory_bytes: gpu.memory_bytes,
         });
         let spec = DaemonSpec {
-            folders: Folders::new(host_root, config, &name),
+            folders: MpsFolders::new(host_root, config, &name),
             gpus: gpus.collect(),
         };
         (name, spec)
@@ -67,11 +67,11 @@ impl DaemonSpec {
 
     /// Whether `wanted` differs from this only by GPUs that `inventory` lacks.
     pub fn covers(&self, wanted: &Self, inventory: &Inventory) -> bool {
-        self.among(inventory) == wanted.among(inventory)
+        self.restricted_to(inventory) == wanted.restricted_to(inventory)
     }
 
     /// This without the GPUs that `inventory` lacks.
-    pub fn among(&self, inventory: &Inventory) -> Self {
+    pub fn restricted_to(&self, inventory: &Inventory) -> Self {
         let mut spec = self.clone();
         spec.gpus.retain(|gpu| inventory.gpu(&gpu.uuid).is_some());
         spec

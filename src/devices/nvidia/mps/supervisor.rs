@@ -16,10 +16,11 @@ use crate::queue::{Backoff, Retries};
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30), 0.2);
 /// A daemon that has lasted this long is started again without delay.
-const STEADY: Duration = Duration::from_mins(1);
+const STABLE_AFTER: Duration = Duration::from_mins(1);
 const STARTING_PROBE_INTERVAL: Duration = Duration::from_millis(100);
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
-/// How long a daemon may be silent. Its clients end with it, so one missed answer is not enough.
+/// How long a daemon may leave probes unanswered. Its clients end with it, so one missed answer is
+/// not enough to restart it.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 struct DaemonSupervisor {
@@ -38,12 +39,12 @@ pub async fn supervise(spec: DaemonSpec, stop: CancellationToken) {
         is_exclusive: false,
         daemon: None,
     };
-    stop.run_until_cancelled(supervisor.serve_for_ever()).await;
+    stop.run_until_cancelled(supervisor.serve_forever()).await;
     supervisor.finish().await;
 }
 
 impl DaemonSupervisor {
-    async fn serve_for_ever(&mut self) {
+    async fn serve_forever(&mut self) {
         let mut retries = Retries::new(RETRY);
         loop {
             let began = Instant::now();
@@ -51,7 +52,7 @@ impl DaemonSupervisor {
             self.daemon = None;
             // If another daemon has the folders, it is responsible for the compute modes.
             self.is_exclusive &= !matches!(failure, DaemonError::Taken(_));
-            if began.elapsed() > STEADY {
+            if began.elapsed() > STABLE_AFTER {
                 retries.reset();
             }
             let delay = retries.next_delay();

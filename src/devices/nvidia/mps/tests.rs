@@ -76,7 +76,7 @@ fn a_resource_is_ready_only_while_its_mark_is_held() {
     let unready = |resource| unready(host.path(), &config, resource);
     assert!(unready(GPU).unwrap().contains(GPU));
 
-    let folders = Folders::new(host.path(), &config, GPU);
+    let folders = MpsFolders::new(host.path(), &config, GPU);
     let _claim = folders.claim().unwrap();
     assert!(matches!(folders.claim(), Err(DaemonError::Taken(_))));
     assert!(unready(GPU).is_some());

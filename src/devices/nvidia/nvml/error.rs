@@ -22,6 +22,7 @@ pub struct Error {
 }
 
 impl Error {
+    /// Whether NVML says that the GPU is out of order, so that the failure is not transient.
     pub fn is_certain(self) -> bool {
         matches!(self.code, GPU_IS_LOST | RESET_REQUIRED)
     }

@@ -17,7 +17,7 @@ const EVENT_TYPES: u32 = sys::nvmlEventTypeXidCriticalError | sys::nvmlEventType
 const WAIT_MS: u32 = 5000;
 
 /// The GPUs that have been subscribed to, with their UUIDs: one that is lost cannot be asked.
-pub type Names = Arc<Mutex<Vec<(NvmlDevice, String)>>>;
+pub type SubscribedGpus = Arc<Mutex<Vec<(NvmlDevice, String)>>>;
 
 pub struct EventListener {
     /// Why the last wait failed.
@@ -29,7 +29,7 @@ impl EventListener {
     pub fn start(
         gpu: NvmlDevice,
         uuid: &str,
-        names: &Names,
+        subscribed: &SubscribedGpus,
         send: impl Fn(GpuEvent) + Send + 'static,
     ) -> Result<Option<Self>, String> {
         let events = optional(gpu.subscribe(EVENT_TYPES.into()), &[]);
@@ -43,12 +43,13 @@ impl EventListener {
             }
             Err(error) => return Err(error.to_string()),
         };
-        names.lock().push((gpu, uuid.to_owned()));
+        subscribed.lock().push((gpu, uuid.to_owned()));
         let listener = Self {
             error: Arc::default(),
         };
-        let (names, error) = (names.clone(), listener.error.clone());
-        let thread = thread::Builder::new().spawn(move || listen(&events, &names, &error, send));
+        let (subscribed, error) = (subscribed.clone(), listener.error.clone());
+        let thread =
+            thread::Builder::new().spawn(move || listen(&events, &subscribed, &error, send));
         thread.map_err(|error| error.to_string())?;
         Ok(Some(listener))
     }
@@ -60,7 +61,7 @@ impl EventListener {
 
 fn listen(
     events: &EventSet,
-    names: &Names,
+    subscribed: &SubscribedGpus,
     last_error: &Mutex<Option<String>>,
     send: impl Fn(GpuEvent),
 ) {
@@ -77,7 +78,7 @@ fn listen(
             continue;
         };
         recent.retain(|(_, at)| at.elapsed() < PROBE_INTERVAL);
-        if let Some(event) = event(device, &data, names)
+        if let Some(event) = event(device, &data, subscribed)
             && recent.iter().all(|(sent, _)| *sent != event)
         {
             send(event.clone());
@@ -86,8 +87,16 @@ fn listen(
     }
 }
 
-fn event(device: NvmlDevice, data: &sys::nvmlEventData_t, names: &Names) -> Option<GpuEvent> {
-    let known = names.lock().iter().find(|(gpu, _)| gpu.is(device)).cloned();
+fn event(
+    device: NvmlDevice,
+    data: &sys::nvmlEventData_t,
+    subscribed: &SubscribedGpus,
+) -> Option<GpuEvent> {
+    let known = subscribed
+        .lock()
+        .iter()
+        .find(|(gpu, _)| gpu.is(device))
+        .cloned();
     let instance = |id| (id != u32::MAX).then_some(id);
     Some(GpuEvent {
         gpu: known.map(|(_, uuid)| uuid).or_else(|| device.uuid().ok())?,

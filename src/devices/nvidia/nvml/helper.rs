@@ -18,13 +18,13 @@ use tokio::{
 
 use super::{
     HelperSource, Library, SUBCOMMAND,
-    protocol::{Message, VERSION},
+    protocol::{HelperMessage, VERSION},
     wire,
 };
 
 /// The process that has NVML open is killed when this is dropped.
 pub struct Helper {
-    messages: mpsc::Receiver<Message>,
+    messages: mpsc::Receiver<HelperMessage>,
     task: JoinHandle<()>,
 }
 
@@ -47,25 +47,26 @@ impl Helper {
     }
 
     /// Cancel-safe. The last message is always `Failed`.
-    pub async fn next(&mut self) -> Option<Message> {
+    pub async fn next(&mut self) -> Option<HelperMessage> {
         self.messages.recv().await
     }
 
-    /// The result finishes when a child is gone.
+    /// Kills the child. The returned task ends once that process is gone.
     pub(super) fn kill(self) -> JoinHandle<()> {
         self.task
     }
 }
 
-async fn fail(sender: &mpsc::Sender<Message>, reason: String) {
-    let _ = sender.send(Message::Failed(reason)).await;
+async fn fail(sender: &mpsc::Sender<HelperMessage>, reason: String) {
+    let _ = sender.send(HelperMessage::Failed(reason)).await;
 }
 
-/// Returns why it is over.
-async fn call(socket: &Path, sender: &mpsc::Sender<Message>) -> String {
+/// Relays the messages of the helper that listens on `socket`, and returns why the connection
+/// ended.
+async fn call(socket: &Path, sender: &mpsc::Sender<HelperMessage>) -> String {
     let connect = async {
         let mut stream = UnixStream::connect(socket).await?;
-        wire::write(&mut stream, &Message::Hello { version: VERSION }).await?;
+        wire::write(&mut stream, &HelperMessage::Hello { version: VERSION }).await?;
         io::Result::Ok(stream)
     };
     let socket = socket.display();
@@ -107,7 +108,7 @@ fn spawn(library: &Library) -> io::Result<(Child, UnixStream)> {
     Ok((child, UnixStream::from_std(ours)?))
 }
 
-async fn supervise(library: &Library, sender: &mpsc::Sender<Message>) {
+async fn supervise(library: &Library, sender: &mpsc::Sender<HelperMessage>) {
     let (mut child, socket) = match spawn(library) {
         Ok(spawned) => spawned,
         Err(error) => return fail(sender, format!("cannot start the helper: {error}")).await,

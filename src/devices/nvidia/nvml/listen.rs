@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use super::{
     Helper, HelperFlags, HelperSource, Library,
-    protocol::{Message, VERSION},
+    protocol::{HelperMessage, VERSION},
     wire,
 };
 use crate::{
@@ -32,9 +32,10 @@ use crate::{
     text::escape,
 };
 
-/// A worker has two at most, and two workers overlap in a rollout.
+/// The most child processes. A worker needs at most two, and two workers overlap in a rollout.
 const MAX_CHILDREN: usize = 8;
-/// Counting those that are about to be refused. Further ones wait in the kernel.
+/// The most open connections, counting those that are about to be refused. Further ones wait in the
+/// kernel.
 const MAX_CONNECTIONS: usize = 4 * MAX_CHILDREN;
 /// The process exits when this many children cannot be killed. Until then it goes on serving the
 /// GPUs that answer.
@@ -94,14 +95,14 @@ fn bind(socket: &Path) -> io::Result<UnixListener> {
     if (socket.symlink_metadata()).is_ok_and(|there| !there.file_type().is_socket()) {
         return Err(io::Error::other("something other than a socket is there"));
     }
-    let draft = socket.with_file_name(format!(".{:06x}", fastrand::u32(..1 << 24)));
+    let temporary = socket.with_file_name(format!(".{:06x}", fastrand::u32(..1 << 24)));
     if let Some(folder) = socket.parent() {
         (DirBuilder::new().recursive(true).mode(0o750)).create(folder)?;
     }
-    let listener = UnixListener::bind(&draft)?;
-    fs::set_permissions(&draft, Permissions::from_mode(0o660))
-        .and_then(|()| fs::rename(&draft, socket))
-        .inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    let listener = UnixListener::bind(&temporary)?;
+    fs::set_permissions(&temporary, Permissions::from_mode(0o660))
+        .and_then(|()| fs::rename(&temporary, socket))
+        .inspect_err(|_| drop(fs::remove_file(&temporary)))?;
     Ok(listener)
 }
 
@@ -141,7 +142,7 @@ impl HelperServer {
             Some(Err(error)) => error.to_string(),
         };
         let mut child = helper.map(Helper::kill);
-        let last_message = Message::Failed(reason.clone());
+        let last_message = HelperMessage::Failed(reason.clone());
         let _ = timeout(HELLO_DEADLINE, wire::write(&mut writer, &last_message)).await;
         drop((reader, writer));
         if let Some(ending) = &mut child {
@@ -151,7 +152,8 @@ impl HelperServer {
         ClosedConnection { reason, stuck }
     }
 
-    /// Returns why it is over. It leaves its child in `helper`.
+    /// Serves one connection, and returns why it ended. The child process is left in `helper`, for
+    /// the caller to kill.
     async fn serve(
         &self,
         reader: &mut (impl AsyncBufRead + Unpin),
@@ -159,11 +161,12 @@ impl HelperServer {
         helper: &mut Option<Helper>,
     ) -> io::Result<String> {
         // Every worker speaks version 1, which is all that this release has to offer.
-        let Ok(Ok(Some(Message::Hello { .. }))) = timeout(HELLO_DEADLINE, wire::read(reader)).await
+        let Ok(Ok(Some(HelperMessage::Hello { .. }))) =
+            timeout(HELLO_DEADLINE, wire::read(reader)).await
         else {
-            return Ok("the caller did not greet as a worker does".into());
+            return Ok("the caller did not send a worker's hello".into());
         };
-        wire::write(writer, &Message::Hello { version: VERSION }).await?;
+        wire::write(writer, &HelperMessage::Hello { version: VERSION }).await?;
         let (library, outdated) = match self.library() {
             Ok(found) => found,
             Err(reason) => return Ok(reason),
@@ -174,7 +177,7 @@ impl HelperServer {
         let helper = helper.insert(Helper::start(&HelperSource::Child(library), permit));
         let mut sink = tokio::io::sink();
         tokio::select! {
-            reason = pass_on(helper, writer) => reason,
+            reason = forward_messages(helper, writer) => reason,
             _ = tokio::io::copy(reader, &mut sink) => Ok("the worker hung up".into()),
             () = outdated => Ok("the GPU Operator's driver has changed".into()),
         }
@@ -200,14 +203,14 @@ impl HelperServer {
 }
 
 /// Returns why the child has ended.
-async fn pass_on(
+async fn forward_messages(
     helper: &mut Helper,
     writer: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<String> {
     while let Some(message) = helper.next().await {
         match &message {
-            Message::Failed(reason) => return Ok(reason.clone()),
-            Message::Opened(driver) => {
+            HelperMessage::Failed(reason) => return Ok(reason.clone()),
+            HelperMessage::Opened(driver) => {
                 let (driver, gpus) = (escape(&driver.version), driver.gpu_count);
                 info!(driver, gpus, "NVML is open");
             }

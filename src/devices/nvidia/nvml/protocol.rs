@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::devices::nvidia::inventory::{Gpu, Link};
 
 pub const VERSION: u32 = 1;
-/// Those of [`Message`], as they are written.
+/// Those of [`HelperMessage`], as they are written.
 pub const KINDS: [&str; 6] = ["hello", "failed", "opened", "probe", "links", "event"];
 /// A GPU with all its MIG devices takes 3 kB, and the links among 64 GPUs 600 kB.
 pub const MAX_MESSAGE_BYTES: u64 = 1 << 20;
@@ -23,7 +23,7 @@ pub const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Message {
+pub enum HelperMessage {
     Hello {
         version: u32,
     },
@@ -116,10 +116,12 @@ mod tests {
 
     #[test]
     fn the_names_on_the_wire_are_those_of_version_1() {
-        let read = |line| serde_json::from_str::<Message>(line).unwrap();
+        let read = |line| serde_json::from_str::<HelperMessage>(line).unwrap();
         let event = read(r#"{"event":{"gpu":"a","xid":79}}"#);
-        assert!(matches!(event, Message::Event(it) if it.xid == Some(79)));
+        assert!(matches!(event, HelperMessage::Event(it) if it.xid == Some(79)));
         let probe = read(r#"{"probe":{"index":0,"result":{"Ok":{"deaf":true}}}}"#);
-        assert!(matches!(probe, Message::Probe { result: Ok(it), .. } if it.cannot_subscribe));
+        assert!(
+            matches!(probe, HelperMessage::Probe { result: Ok(it), .. } if it.cannot_subscribe)
+        );
     }
 }

@@ -16,10 +16,10 @@ use tokio::time::Instant;
 use super::{
     Library,
     error::Result,
-    events::{EventListener, Names},
+    events::{EventListener, SubscribedGpus},
     ffi::Nvml,
     links::{self, ProbedGpu},
-    protocol::{DriverInfo, MAX_GPUS, Message, PROBE_INTERVAL, VERSION},
+    protocol::{DriverInfo, HelperMessage, MAX_GPUS, PROBE_INTERVAL, VERSION},
     read, wire,
 };
 
@@ -39,12 +39,12 @@ pub fn serve(library: Library) -> io::Result<()> {
         socket: Mutex::new(socket.try_clone()?),
         gpus: Mutex::default(),
         changed: Condvar::new(),
-        names: Names::default(),
+        subscribed: SubscribedGpus::default(),
     });
-    shared.send(&Message::Hello { version: VERSION })?;
+    shared.send(&HelperMessage::Hello { version: VERSION })?;
     thread::Builder::new().spawn(move || {
         if let Err(reason) = run(&library, &shared) {
-            let _ = shared.send(&Message::Failed(reason));
+            let _ = shared.send(&HelperMessage::Failed(reason));
         }
     })?;
     let _ = io::copy(&mut socket, &mut io::sink());
@@ -58,11 +58,11 @@ struct HelperState {
     gpus: Mutex<BTreeMap<u32, Option<ProbedGpu>>>,
     /// A GPU has been probed for the first time, or has begun or ceased to answer.
     changed: Condvar,
-    names: Names,
+    subscribed: SubscribedGpus,
 }
 
 impl HelperState {
-    fn send(&self, message: &Message) -> io::Result<()> {
+    fn send(&self, message: &HelperMessage) -> io::Result<()> {
         let line = wire::encode(message)?;
         self.socket.lock().write_all(&line)
     }
@@ -87,7 +87,7 @@ fn run(library: &Library, shared: &Arc<HelperState>) -> std::result::Result<(), 
     }
     let start = Instant::now();
     let serve = || {
-        shared.send(&Message::Opened(driver))?;
+        shared.send(&HelperMessage::Opened(driver))?;
         for index in 0..count {
             let shared = shared.clone();
             thread::Builder::new().spawn(move || follow_gpu(nvml, index, &shared, start))?;
@@ -115,7 +115,7 @@ fn follow_links(shared: &HelperState, count: usize) -> io::Result<()> {
     loop {
         let known: Vec<_> = gpus.values().flatten().cloned().collect();
         drop(gpus);
-        shared.send(&Message::Links(links::between(&known)))?;
+        shared.send(&HelperMessage::Links(links::between(&known)))?;
         gpus = shared.gpus.lock();
         shared
             .changed
@@ -139,14 +139,13 @@ fn follow_gpu(
             let (uuid, bus_id) = (sample.gpu.uuid.clone(), sample.gpu.bus_id.clone());
             if listener.is_none() {
                 let sender = shared.clone();
-                let send = move |event| drop(sender.send(&Message::Event(event)));
-                listener = EventListener::start(device, &uuid, &shared.names, send).unwrap_or_else(
-                    |error| {
+                let send = move |event| drop(sender.send(&HelperMessage::Event(event)));
+                listener = EventListener::start(device, &uuid, &shared.subscribed, send)
+                    .unwrap_or_else(|error| {
                         sample.cannot_subscribe = true;
                         sample.warnings.push(error);
                         None
-                    },
-                );
+                    });
             }
             sample
                 .warnings
@@ -159,7 +158,7 @@ fn follow_gpu(
             Ok(Box::new(sample))
         });
         let result = result.map_err(Into::into);
-        shared.send(&Message::Probe { index, result })?;
+        shared.send(&HelperMessage::Probe { index, result })?;
         shared.record(index, known);
         while due <= Instant::now() {
             due += PROBE_INTERVAL;

@@ -11,20 +11,23 @@ use tokio::{
     sync::mpsc,
 };
 
-use super::protocol::{KINDS, MAX_MESSAGE_BYTES, Message, VERSION};
+use super::protocol::{HelperMessage, KINDS, MAX_MESSAGE_BYTES, VERSION};
 
-pub fn encode(message: &Message) -> io::Result<Vec<u8>> {
+pub fn encode(message: &HelperMessage) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     Ok(line)
 }
 
-pub async fn write(stream: &mut (impl AsyncWrite + Unpin), message: &Message) -> io::Result<()> {
+pub async fn write(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &HelperMessage,
+) -> io::Result<()> {
     stream.write_all(&encode(message)?).await
 }
 
 /// The next message of a kind that this release knows. `None` at the stream's end.
-pub async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<Message>> {
+pub async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<HelperMessage>> {
     loop {
         let mut line = Vec::new();
         let mut limited = (&mut *stream).take(MAX_MESSAGE_BYTES);
@@ -46,13 +49,13 @@ fn is_of_a_later_kind(line: &[u8]) -> bool {
 /// Passes a helper's messages on until the stream ends.
 pub async fn relay(
     stream: impl AsyncRead + Unpin,
-    sender: &mpsc::Sender<Message>,
+    sender: &mpsc::Sender<HelperMessage>,
 ) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     while let Some(message) = read(&mut stream).await? {
         match message {
-            Message::Hello { version: VERSION } => {}
-            Message::Hello { version } => {
+            HelperMessage::Hello { version: VERSION } => {}
+            HelperMessage::Hello { version } => {
                 let error = format!("it speaks version {version}, and this worker {VERSION}");
                 return Err(io::Error::other(error));
             }
@@ -66,7 +69,8 @@ pub async fn relay(
 mod tests {
     use super::*;
 
-    /// As the first release says it. No later one may stop understanding this, or say less.
+    /// What the first release sends. Every later one must understand this, and send at least these
+    /// fields.
     const VERSION_1: &str = r#"{"opened":{"version":"550.54.15","cudaVersion":12040,"gpuCount":2}}
 {"probe":{"index":0,"result":{"Ok":{"gpu":{"index":0,"uuid":"GPU-a","minor":1,"name":"A100","busId":"0000:07:00.0","pciClass":null,"numaNode":null,"memoryBytes":8,"computeCapability":[8,0],"mig":{"enabled":[{"index":0,"uuid":"MIG-a","gpuInstance":1,"computeInstance":0,"profileConstant":7,"attributes":{"memoryMib":1,"multiprocessors":2,"gpuSlices":3,"computeSlices":4,"copyEngines":5,"decoders":6,"encoders":7,"jpegEngines":8,"ofaEngines":9}}]},"clique":"c.1","links":{}},"unread":["minor","memory","computeCapability","clique"],"recovery":"reset","deaf":true,"warnings":["w"]}}}}
 {"probe":{"index":1,"result":{"Err":{"reason":"lost","certain":true}}}}
@@ -75,7 +79,7 @@ mod tests {
 {"failed":"why"}
 "#;
 
-    async fn node_settings(text: &str) -> io::Result<Vec<Value>> {
+    async fn relayed(text: &str) -> io::Result<Vec<Value>> {
         let (sender, mut messages) = mpsc::channel(16);
         relay(text.as_bytes(), &sender).await?;
         let messages = std::iter::from_fn(|| messages.try_recv().ok());
@@ -83,20 +87,20 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn version_1_is_spoken_as_ever_and_what_later_releases_add_is_skipped() {
+    async fn version_1_is_unchanged_and_what_later_releases_add_is_skipped() {
         let lines = VERSION_1.lines();
         let expected: Vec<Value> = lines.map(|it| serde_json::from_str(it).unwrap()).collect();
         let later = VERSION_1.replace("\"index\":", "\"colour\":1,\"index\":");
         let later =
             format!("{{\"hello\":{{\"version\":1,\"x\":1}}}}\n{{\"power\":[300]}}\n{later}");
-        assert_eq!(node_settings(&later).await.unwrap(), expected);
+        assert_eq!(relayed(&later).await.unwrap(), expected);
 
         // A kind that is known is never skipped.
         let kinds = expected
             .iter()
             .flat_map(|it| it.as_object().unwrap().keys());
         for kind in kinds {
-            assert!(node_settings(&format!("{{\"{kind}\":7}}\n")).await.is_err());
+            assert!(relayed(&format!("{{\"{kind}\":7}}\n")).await.is_err());
         }
     }
 

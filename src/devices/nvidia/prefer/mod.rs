@@ -8,5 +8,5 @@ mod usage;
 
 pub use self::{
     links::by_links,
-    usage::{Slot, by_use},
+    usage::{HardwareSlot, by_use},
 };

@@ -126,12 +126,12 @@ fn groups_stay_on_one_nvlink_island_on_machines_of_any_size() {
 }
 
 /// `replicas` IDs for each MIG device of each GPU; with no MIG devices, for each GPU.
-fn slots(gpus: u32, migs: u32, replicas: usize) -> Vec<Slot> {
+fn slots(gpus: u32, migs: u32, replicas: usize) -> Vec<HardwareSlot> {
     let of_gpu = |gpu| {
         let mig = move |mig| (migs > 0).then_some(mig);
         (0..migs.max(1)).flat_map(move |index| {
             vec![
-                Slot {
+                HardwareSlot {
                     gpu,
                     mig: mig(index)
                 };
@@ -217,7 +217,7 @@ proptest! {
         let mut expected = required.clone();
         while expected.len() < size {
             let is_free = |id: &usize| available.contains(id) && !expected.contains(id);
-            let taken = |near: &dyn Fn(Slot) -> bool| {
+            let taken = |near: &dyn Fn(HardwareSlot) -> bool| {
                 let count = (0..slots.len()).filter(|id| !is_free(id) && near(slots[*id])).count();
                 if packed { usize::MAX - count } else { count }
             };

@@ -6,7 +6,7 @@ use crate::devices::nvidia::config::AllocationPolicy;
 
 /// The hardware behind one device ID. Replicas have equal slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot {
+pub struct HardwareSlot {
     /// The GPU's index.
     pub gpu: u32,
     /// The MIG device's index within it.
@@ -29,7 +29,7 @@ struct DeviceUsage {
 /// Devices rank by how many of their replicas are taken, then by how few this answer has, then by
 /// how much of their GPU is taken: without that, MIG devices would all rank alike.
 pub fn by_use(
-    slots: &[Slot],
+    slots: &[HardwareSlot],
     available: &[usize],
     required: &[usize],
     size: usize,
@@ -43,7 +43,7 @@ pub fn by_use(
             }
         }
     }
-    let mut devices = BTreeMap::<Slot, DeviceUsage>::new();
+    let mut devices = BTreeMap::<HardwareSlot, DeviceUsage>::new();
     for (position, &slot) in slots.iter().enumerate() {
         let device = devices.entry(slot).or_default();
         if is_free[position] {

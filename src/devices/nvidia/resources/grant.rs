@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::Member;
+use super::ResourceMember;
 use crate::devices::{
     nvidia::{
         cdi::VENDOR,
@@ -38,7 +38,7 @@ impl AllocationConfig {
     }
 
     /// For a container that holds `count` IDs of `resource`, which stand for `members`.
-    pub fn grant(&self, resource: &str, members: &[&Member], count: usize) -> Grant {
+    pub fn grant(&self, resource: &str, members: &[&ResourceMember], count: usize) -> Grant {
         let mut grant = Grant::default();
         if self.config.passes_nodes() {
             grant.nodes = self.nodes(members);
@@ -59,7 +59,7 @@ impl AllocationConfig {
         grant
     }
 
-    fn nodes(&self, members: &[&Member]) -> Vec<DeviceNode> {
+    fn nodes(&self, members: &[&ResourceMember]) -> Vec<DeviceNode> {
         let own = (members.iter().flat_map(|member| &member.nodes)).map(String::as_str);
         let mut seen = BTreeSet::new();
         (self.control_nodes.iter().copied())

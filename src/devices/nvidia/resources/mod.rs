@@ -15,8 +15,8 @@ use super::{
     facts::{CONTROL_NODES, HostFacts, IMEX_NODE, MIG_MINORS, under},
     gke,
     inventory::Inventory,
-    plan::{Unit, plan},
-    prefer::{Slot, by_links, by_use},
+    plan::{GpuUnit, plan},
+    prefer::{HardwareSlot, by_links, by_use},
 };
 use crate::{
     devices::{
@@ -26,7 +26,7 @@ use crate::{
     text::escape,
 };
 
-pub struct Offered {
+pub struct OfferedResources {
     pub resources: Resources,
     /// Why devices are missing, or unhealthy for a reason that is not the hardware's.
     pub warnings: Vec<String>,
@@ -38,7 +38,7 @@ pub fn offer(
     cordons: &CordonedDevices,
     config: &Arc<NvidiaConfig>,
     facts: &HostFacts,
-) -> Offered {
+) -> OfferedResources {
     let allocation = Arc::new(AllocationConfig::new(config, facts));
     let plan = match allocation.gke {
         Some(gke) if config.serves() => gke.plan(inventory),
@@ -76,7 +76,7 @@ pub fn offer(
         }
         resources.insert(name, Arc::new(resource));
     }
-    Offered {
+    OfferedResources {
         resources,
         warnings,
     }
@@ -112,7 +112,7 @@ fn check_host(config: &NvidiaConfig, facts: &HostFacts, warnings: &mut Vec<Strin
 }
 
 /// The device nodes of `unit` itself, if the kubelet is to be given any.
-fn nodes(unit: &Unit, config: &NvidiaConfig, facts: &HostFacts) -> Result<Vec<String>, String> {
+fn nodes(unit: &GpuUnit, config: &NvidiaConfig, facts: &HostFacts) -> Result<Vec<String>, String> {
     if !config.passes_nodes() {
         return Ok(Vec::new());
     }
@@ -135,15 +135,15 @@ struct GpuResource {
     name: String,
     devices: Vec<Device>,
     /// The hardware behind each of `devices`.
-    slots: Vec<Slot>,
-    members: Vec<Member>,
+    slots: Vec<HardwareSlot>,
+    members: Vec<ResourceMember>,
     cordoned: u32,
     inventory: Arc<Inventory>,
     allocation: Arc<AllocationConfig>,
 }
 
 /// A GPU or a MIG device, which has one ID, or one for each replica.
-struct Member {
+struct ResourceMember {
     /// Without a replica's number.
     id: String,
     runtime_id: String,
@@ -162,7 +162,7 @@ impl GpuResource {
         }
     }
 
-    fn add(&mut self, unit: &Unit, nodes: Vec<String>, healthy: bool) {
+    fn add(&mut self, unit: &GpuUnit, nodes: Vec<String>, healthy: bool) {
         let id = match self.allocation.gke {
             Some(_) => gke::id(unit),
             None => unit.uuid().to_owned(),
@@ -179,12 +179,12 @@ impl GpuResource {
             healthy,
             numa_node: unit.gpu.numa_node,
         }));
-        let slot = Slot {
+        let slot = HardwareSlot {
             gpu: unit.gpu.index,
             mig: unit.mig.map(|mig| mig.index),
         };
         self.slots.resize(self.devices.len(), slot);
-        self.members.push(Member {
+        self.members.push(ResourceMember {
             id,
             runtime_id: unit.runtime_id(self.allocation.config.flags.plugin.device_id_strategy),
             is_shared: unit.replicas.is_some(),
@@ -193,23 +193,23 @@ impl GpuResource {
         });
     }
 
-    /// The place in `members` of the one that `id` stands for.
+    /// The index in `members` of the one that `id` stands for.
     fn member_of(&self, id: &str) -> Option<usize> {
         let id = id.split_once(self.separator()).map_or(id, |(id, _)| id);
         self.members.iter().position(|member| member.id == id)
     }
 
     /// The best choice by links, if it is among whole GPUs that are not shared. All numbers but
-    /// `size` are places in `devices`.
+    /// `size` are indexes into `devices`.
     fn closest(&self, available: &[usize], required: &[usize], size: usize) -> Option<Vec<usize>> {
-        let others = available.iter().filter(|place| !required.contains(place));
-        let (mut places, mut gpus) = (Vec::new(), Vec::new());
-        for &place in required.iter().chain(others) {
-            let slot = self.slots[place];
-            if slot.mig.is_some() || self.devices[place].id.contains(self.separator()) {
+        let others = available.iter().filter(|index| !required.contains(index));
+        let (mut indexes, mut gpus) = (Vec::new(), Vec::new());
+        for &index in required.iter().chain(others) {
+            let slot = self.slots[index];
+            if slot.mig.is_some() || self.devices[index].id.contains(self.separator()) {
                 return None;
             }
-            places.push(place);
+            indexes.push(index);
             gpus.push(
                 self.inventory
                     .gpus
@@ -218,7 +218,7 @@ impl GpuResource {
             );
         }
         let chosen = by_links(&gpus, &(0..required.len()).collect::<Vec<_>>(), size);
-        Some(chosen.into_iter().map(|gpu| places[gpu]).collect())
+        Some(chosen.into_iter().map(|gpu| indexes[gpu]).collect())
     }
 }
 
@@ -234,8 +234,8 @@ impl Resource for GpuResource {
     fn allocate(&self, ids: &[String]) -> Result<Grant, String> {
         let mut seen = BTreeSet::new();
         let members: Vec<_> = (ids.iter().filter_map(|id| self.member_of(id)))
-            .filter(|&place| seen.insert(place))
-            .map(|place| &self.members[place])
+            .filter(|&index| seen.insert(index))
+            .map(|index| &self.members[index])
             .collect();
         let only_one = match self.allocation.gke {
             Some(gke) => gke.allows_only_one(self.members.len()),
@@ -253,9 +253,11 @@ impl Resource for GpuResource {
 
     fn prefer(&self, available: &[String], required: &[String], size: usize) -> Vec<String> {
         let ids = self.devices.iter().map(|device| device.id.as_str());
-        let places: HashMap<_, _> = ids.zip(0_usize..).collect();
+        let indexes: HashMap<_, _> = ids.zip(0_usize..).collect();
         let [available, required] = [available, required].map(|ids| -> Vec<_> {
-            (ids.iter().filter_map(|id| places.get(id.as_str()).copied())).collect()
+            (ids.iter()
+                .filter_map(|id| indexes.get(id.as_str()).copied()))
+            .collect()
         });
         let policy = self
             .allocation
@@ -267,7 +269,7 @@ impl Resource for GpuResource {
             .unwrap_or_else(|| by_use(&self.slots, &available, &required, size, policy));
         (chosen
             .into_iter()
-            .map(|place| self.devices[place].id.clone()))
+            .map(|index| self.devices[index].id.clone()))
         .collect()
     }
 }

@@ -20,9 +20,9 @@ use super::{
     host_scan::HostScan,
     inventory::Inventory,
     monitor,
-    observed::{GpuPresence, Observed},
+    observed::{GpuPresence, ObservedGpus},
     operator::{self, OperatorGate},
-    report::{Reported, applicable},
+    report::{ReportedLabels, applicable},
     resources,
 };
 use crate::{
@@ -61,7 +61,7 @@ pub async fn start(
     let settings = watch::Sender::new(flags.settings(&context.host_root, &first.value));
     let name = watch::Sender::new(choice.name().map(str::to_owned));
     let (store, reported) =
-        StateFile::<Reported>::open(context.state_dir.join("nvidia/labels.json")).await;
+        StateFile::<ReportedLabels>::open(context.state_dir.join("nvidia/labels.json")).await;
     let (root, state_dir) = (context.host_root.clone(), context.state_dir.clone());
     let service = GpuService {
         observed: monitor::follow(root, state_dir, settings.subscribe()),
@@ -110,7 +110,7 @@ struct OfferInputs {
 struct GpuService {
     flags: NvidiaFlags,
     context: ProviderContext,
-    observed: watch::Receiver<Option<Arc<Observed>>>,
+    observed: watch::Receiver<Option<Arc<ObservedGpus>>>,
     settings: watch::Sender<monitor::MonitorSettings>,
     config: watch::Receiver<LiveConfig<NvidiaConfig>>,
     config_store: SavedConfig,
@@ -120,8 +120,8 @@ struct GpuService {
     awaits_choice_since: Option<Instant>,
     facts: HostFacts,
     unready: UnhealthyReasons,
-    reported: Reported,
-    store: StateFile<Reported>,
+    reported: ReportedLabels,
+    store: StateFile<ReportedLabels>,
     task: BlockingTask<HostScan>,
     gate: OperatorGate,
     publisher: Publisher,
@@ -191,7 +191,7 @@ impl GpuService {
         let Some(observed) = self.observed.borrow_and_update().clone() else {
             return false;
         };
-        if observed.is_starting && self.context.role == WorkerMode::Once {
+        if observed.is_starting && self.context.worker_mode == WorkerMode::Once {
             // There will be only one report, so it waits for NVML.
             return false;
         }
@@ -217,13 +217,19 @@ impl GpuService {
     }
 
     /// Brings the offer, the health and the list of GPUs up to date. Returns warnings.
-    async fn publish(&mut self, observed: &Observed, config: &Arc<NvidiaConfig>) -> Vec<String> {
+    async fn publish(
+        &mut self,
+        observed: &ObservedGpus,
+        config: &Arc<NvidiaConfig>,
+    ) -> Vec<String> {
         let waits =
             (self.awaits_choice_since).is_some_and(|since| since.elapsed() < CHOICE_TIMEOUT);
         let is_decided = !waits && !observed.is_starting;
-        let role = self.context.role;
-        let offers =
-            role != WorkerMode::Once && config.serves() && is_decided && self.gate.has_opened;
+        let worker_mode = self.context.worker_mode;
+        let offers = worker_mode != WorkerMode::Once
+            && config.serves()
+            && is_decided
+            && self.gate.has_opened;
         let mut unhealthy = observed.unhealthy.clone();
         let (mut warnings, mut inputs) = (Vec::new(), None);
         if let GpuPresence::Found(inventory) = &observed.gpus {
@@ -281,7 +287,7 @@ impl GpuService {
 
     /// The cordons that take effect: none where another program hands out the GPUs.
     fn cordons(&self, config: &NvidiaConfig) -> CordonedDevices {
-        if self.context.role == WorkerMode::Serve && !config.flags.labels_only {
+        if self.context.worker_mode == WorkerMode::Serve && !config.flags.labels_only {
             self.choices.borrow().cordons.clone()
         } else {
             CordonedDevices::new()
@@ -295,10 +301,11 @@ impl GpuService {
         prepares: bool,
     ) -> HostScan {
         let (root, last) = (self.context.host_root.clone(), self.facts.clone());
-        let (inventory, config, role) = (inventory.clone(), config.clone(), self.context.role);
+        let (inventory, config, worker_mode) =
+            (inventory.clone(), config.clone(), self.context.worker_mode);
         let scan = move || {
             let mut scan = HostScan::read(&root, &config, &last);
-            match role {
+            match worker_mode {
                 WorkerMode::Serve if prepares => scan.prepare(&root, &inventory, &config),
                 WorkerMode::Shadow if prepares => scan.dry_run(&root, &inventory, &config),
                 _ => {}

@@ -17,7 +17,7 @@ use crate::{
     devices::{
         nvidia::{
             monitor::clear,
-            nvml::protocol::{DriverInfo, GpuEvent, GpuSample, Message},
+            nvml::protocol::{DriverInfo, GpuEvent, GpuSample, HelperMessage},
             samples::{a100, machine, put},
         },
         provider::Latest,
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Two GPUs of three replicas each.
-struct Node {
+struct ServiceFixture {
     root: TempDir,
     /// An Xid of the first GPU, which goes out with the next probes.
     xid: watch::Sender<Option<u64>>,
@@ -40,7 +40,7 @@ struct Channels {
     list: Latest<GpuList>,
 }
 
-fn helper_messages(xid: Option<u64>) -> Vec<Message> {
+fn helper_messages(xid: Option<u64>) -> Vec<HelperMessage> {
     let driver = DriverInfo {
         version: "550".into(),
         cuda_version: None,
@@ -52,21 +52,24 @@ fn helper_messages(xid: Option<u64>) -> Vec<Message> {
             gpu,
             ..GpuSample::default()
         }));
-        Message::Probe { index, result }
+        HelperMessage::Probe { index, result }
     });
     let event = xid.map(|_| {
-        Message::Event(GpuEvent {
+        HelperMessage::Event(GpuEvent {
             gpu: "GPU-0".into(),
             xid,
             gpu_instance: None,
             compute_instance: None,
         })
     });
-    let opening = [Message::Opened(driver), Message::Links(Vec::new())];
+    let opening = [
+        HelperMessage::Opened(driver),
+        HelperMessage::Links(Vec::new()),
+    ];
     opening.into_iter().chain(probes).chain(event).collect()
 }
 
-impl Node {
+impl ServiceFixture {
     fn new() -> Self {
         let root = tempdir().unwrap();
         let config = "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 3}]}}";
@@ -105,7 +108,10 @@ impl Node {
         }
     }
 
-    async fn start(&self, role: WorkerMode) -> (Channels, watch::Sender<Option<NodeSettings>>) {
+    async fn start(
+        &self,
+        worker_mode: WorkerMode,
+    ) -> (Channels, watch::Sender<Option<NodeSettings>>) {
         let root = self.root.path();
         let flags = [
             "worker".into(),
@@ -119,7 +125,7 @@ impl Node {
             host_root: root.into(),
             state_dir: root.join("state"),
             node_settings,
-            role,
+            worker_mode,
         };
         let outputs = start(flags, context, Gauge::default()).await.unwrap();
         let channels = Channels {
@@ -152,7 +158,7 @@ fn healthy(resources: &Resources) -> Vec<String> {
 
 #[tokio::test]
 async fn a_cordon_is_no_fault_moves_no_label_and_holds_from_the_first_offer_after_a_restart() {
-    let node = Node::new();
+    let node = ServiceFixture::new();
     let (mut outputs, master) = node.start(WorkerMode::Serve).await;
     let findings = outputs.findings.wait_for(Option::is_some).await;
     let labels = findings.unwrap().clone().unwrap().labels;
@@ -178,9 +184,9 @@ async fn a_cordon_is_no_fault_moves_no_label_and_holds_from_the_first_offer_afte
 
 #[tokio::test]
 async fn the_list_has_what_is_or_would_be_offered_and_a_fault_that_is_over() {
-    for role in [WorkerMode::Serve, WorkerMode::Shadow] {
-        let node = Node::new();
-        let (mut outputs, _master) = node.start(role).await;
+    for worker_mode in [WorkerMode::Serve, WorkerMode::Shadow] {
+        let node = ServiceFixture::new();
+        let (mut outputs, _master) = node.start(worker_mode).await;
         let list = until_listed(&mut outputs, |_| true).await;
         let resources: BTreeMap<_, _> = list.resources.into_iter().collect();
         assert_eq!(resources, [("nvidia.com/gpu".into(), 6)].into());

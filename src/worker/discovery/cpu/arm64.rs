@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, io, path::Path};
 
-use super::{Model, sysfs};
+use super::{CpuModel, sysfs};
 
 /// `AT_HWCAP`, from bit 0.
 #[rustfmt::skip]
@@ -68,7 +68,7 @@ impl Hwcaps {
 
 /// The model of the first online CPU. Big and little cores differ, so the register of the core
 /// that happens to run this code would change from one pass to the next.
-pub fn read_model(root: &Path, hwcaps: Hwcaps) -> io::Result<Model> {
+pub fn read_model(root: &Path, hwcaps: Hwcaps) -> io::Result<CpuModel> {
     hwcaps.require()?;
     if hwcaps.0 & HWCAP_CPUID == 0 {
         return Ok(model(0));
@@ -86,9 +86,9 @@ pub fn read_model(root: &Path, hwcaps: Hwcaps) -> io::Result<Model> {
     Err(sysfs::failure(io::ErrorKind::NotFound, &cpus, cause))
 }
 
-fn model(midr: u32) -> Model {
+fn model(midr: u32) -> CpuModel {
     let implementer = IMPLEMENTERS.iter().find(|&&(code, _)| code == midr >> 24);
-    Model {
+    CpuModel {
         vendor: implementer.map(|&(_, name)| name),
         // Variant and architecture; part number and revision.
         family: midr >> 16 & 0xff,

@@ -96,7 +96,7 @@ impl Processor<'_> {
         }
     }
 
-    fn model(self, root: &Path) -> io::Result<Model> {
+    fn model(self, root: &Path) -> io::Result<CpuModel> {
         match self {
             Self::X86(cpu) => Ok(cpu.model.clone()),
             Self::Arm64(hwcaps) => arm64::read_model(root, hwcaps),
@@ -114,14 +114,14 @@ fn unsupported() -> io::Error {
 
 /// The set `cpu.model`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Model {
+struct CpuModel {
     vendor: Option<&'static str>,
     family: u32,
     id: u32,
     hypervisor: Option<String>,
 }
 
-impl Model {
+impl CpuModel {
     fn into_attributes(self) -> Attributes {
         attributes([
             ("vendor_id", self.vendor.unwrap_or("VendorUnknown")),

@@ -20,12 +20,12 @@ impl Processor<'_> {
 const ARM: Processor = Processor::Arm64(Hwcaps(0x1_8000_0803, 0x6_0000_0002));
 
 /// A folder that stands in for a machine. In paths, `C/` and `B/` are the two CPU directories.
-struct Host {
+struct FakeCpuHost {
     root: TempDir,
     cpu: x86::Cpu,
 }
 
-impl Host {
+impl FakeCpuHost {
     fn without_sysfs() -> Self {
         Self {
             root: TempDir::new().unwrap(),
@@ -136,7 +136,10 @@ fn shown(features: &Features, set: &str) -> String {
 #[test]
 fn a_server_gets_nfds_labels_with_false_values_and_without_amounts() {
     assert_eq!(
-        pairs(&labels(&Host::server().features(), &CpuConfig::default())),
+        pairs(&labels(
+            &FakeCpuHost::server().features(),
+            &CpuConfig::default()
+        )),
         "cpuid.AVX=true cpuid.AVX10_VERSION=1 cstate.enabled=true hardware_multithreading=true \
          model.family=0 model.hypervisor=none model.id=0 model.vendor_id=VendorUnknown \
          power.sst_bf.enabled=true pstate.scaling_governor=powersave pstate.status=active \
@@ -147,7 +150,7 @@ fn a_server_gets_nfds_labels_with_false_values_and_without_amounts() {
 
 #[test]
 fn rules_see_the_amounts() {
-    let host = Host::server();
+    let host = FakeCpuHost::server();
     assert_eq!(host.set("cpu.rdt"), "RDTL3CA=true RDTL3CA_NUM_CLOSID=15");
     assert_eq!(
         host.set("cpu.security"),
@@ -158,7 +161,7 @@ fn rules_see_the_amounts() {
 
 #[test]
 fn capacity_is_found_under_cgroup_v1_and_only_for_what_is_enabled() {
-    let host = Host::new(&[
+    let host = FakeCpuHost::new(&[
         ("sys/fs/cgroup/misc/misc.capacity", "sev 15\nsev_es 494"),
         ("sys/module/kvm_amd/parameters/sev", "Y"),
     ]);
@@ -167,7 +170,7 @@ fn capacity_is_found_under_cgroup_v1_and_only_for_what_is_enabled() {
 
 #[test]
 fn the_lists_choose_which_flags_are_labels() {
-    let features = Host::server().features();
+    let features = FakeCpuHost::server().features();
     let flags = |cpuid: Value| {
         let config = serde_json::from_value(json!({ "cpuid": cpuid })).unwrap();
         let mut labels = labels(&features, &config);
@@ -190,7 +193,7 @@ fn the_lists_choose_which_flags_are_labels() {
 
 #[test]
 fn an_unknown_set_costs_only_its_own_labels() {
-    let mut features = Host::server().features();
+    let mut features = FakeCpuHost::server().features();
     let mut expected = labels(&features, &CpuConfig::default());
     expected.remove("cstate.enabled").unwrap();
     features.insert("cpu.cstate", SetState::Unknown("unreadable".into()));
@@ -199,7 +202,7 @@ fn an_unknown_set_costs_only_its_own_labels() {
 
 #[test]
 fn with_one_cpu_offline_topology_comes_from_the_others() {
-    let host = Host::new(&[
+    let host = FakeCpuHost::new(&[
         ("B/cpu0/topology/physical_package_id", "0"),
         ("B/cpu0/topology/thread_siblings_list", "0"),
         ("B/cpu1/online", "0"),
@@ -214,7 +217,7 @@ fn with_one_cpu_offline_topology_comes_from_the_others() {
 
 #[test]
 fn cstates_are_reported_only_under_intel_idle() {
-    let host = Host::server();
+    let host = FakeCpuHost::server();
     host.write("sys/module/intel_idle/parameters/max_cstate", "0");
     assert_eq!(host.set("cpu.cstate"), "enabled=false");
     host.write("C/cpuidle/current_driver", "acpi_idle");
@@ -223,7 +226,7 @@ fn cstates_are_reported_only_under_intel_idle() {
 
 #[test]
 fn the_governor_is_reported_only_if_the_driver_is_active_and_used_policies_agree() {
-    let host = Host::server();
+    let host = FakeCpuHost::server();
     host.write("C/intel_pstate/no_turbo", "0");
     host.write("C/cpufreq/boost", "1");
     host.write("C/cpufreq/policy1/affected_cpus", "");
@@ -244,7 +247,7 @@ fn the_governor_is_reported_only_if_the_driver_is_active_and_used_policies_agree
 
 #[test]
 fn speed_select_needs_a_base_frequency_above_a_known_nominal_one() {
-    let mut host = Host::server();
+    let mut host = FakeCpuHost::server();
     for (nominal, expected) in [(2699, "bf.enabled=true"), (2700, ""), (0, "")] {
         host.cpu.base_mhz = nominal;
         assert_eq!(host.set("cpu.sst"), expected);
@@ -254,7 +257,7 @@ fn speed_select_needs_a_base_frequency_above_a_known_nominal_one() {
 #[test]
 fn a_file_that_is_not_there_is_no_error() {
     for (file, _) in SERVER {
-        let host = Host::server();
+        let host = FakeCpuHost::server();
         fs::remove_file(host.path(file)).unwrap();
         assert!(host.read().iter().all(|(_, set)| set.is_ok()), "{file}");
     }
@@ -263,7 +266,7 @@ fn a_file_that_is_not_there_is_no_error() {
 #[test]
 fn a_file_that_cannot_be_read_fails_one_set_and_is_named() {
     for (file, _) in SERVER {
-        let host = Host::server();
+        let host = FakeCpuHost::server();
         let path = host.path(file);
         fs::remove_file(&path).unwrap();
         symlink(&path, &path).unwrap();
@@ -284,7 +287,7 @@ fn a_file_in_place_of_a_directory_is_an_error() {
         "C/intel_pstate",
         "B/cpu0/topology",
     ] {
-        let host = Host::server();
+        let host = FakeCpuHost::server();
         fs::remove_dir_all(host.path(directory)).unwrap();
         host.write(directory, "");
         assert_eq!(host.error().kind(), ErrorKind::NotADirectory);
@@ -293,7 +296,7 @@ fn a_file_in_place_of_a_directory_is_an_error() {
 
 #[test]
 fn nonsense_in_a_file_is_an_error_that_is_safe_to_show() {
-    let host = Host::server();
+    let host = FakeCpuHost::server();
     host.write("B/cpu0/cpufreq/base_frequency", "\u{1b}[2J");
     let error = host.error().to_string();
     assert!(error.ends_with(r#"base_frequency: "\u{1b}[2J" is not a number"#));
@@ -307,7 +310,7 @@ fn nonsense_in_a_file_is_an_error_that_is_safe_to_show() {
 #[test]
 fn without_sysfs_the_sets_that_need_it_are_not_found() {
     let mut failed = Vec::new();
-    for (name, set) in Host::without_sysfs().read() {
+    for (name, set) in FakeCpuHost::without_sysfs().read() {
         if let Err(error) = set {
             assert_eq!(error.kind(), ErrorKind::NotFound);
             failed.push(name);
@@ -321,7 +324,7 @@ fn without_sysfs_the_sets_that_need_it_are_not_found() {
 
 #[test]
 fn arm64_has_its_own_flags_the_first_online_cpus_model_and_none_of_intels_features() {
-    let host = Host::server();
+    let host = FakeCpuHost::server();
     host.write("C/cpu0/online", "0");
     host.write("C/cpu2/regs/identification/midr_el1", "0x00000000413fd0c1");
     host.write("C/cpu10/regs/identification/midr_el1", "0x00000000410fd034");
@@ -339,8 +342,8 @@ fn arm64_has_its_own_flags_the_first_online_cpus_model_and_none_of_intels_featur
 }
 
 #[test]
-fn what_arm64_does_not_tell_is_never_guessed() {
-    let host = Host::new(&[]);
+fn what_arm64_does_not_report_is_never_guessed() {
+    let host = FakeCpuHost::new(&[]);
     let root = host.root.path();
     assert_eq!(ARM.model(root).unwrap_err().kind(), ErrorKind::NotFound);
     host.write("C/cpu0/regs/identification/midr_el1", "0xZ");

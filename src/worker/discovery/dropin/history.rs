@@ -7,25 +7,25 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{DropInFile, Parsed};
+use super::{DropInFile, ParsedFile};
 
 /// How long something must be missing from a file to count as removed.
 pub const HOLD: Duration = Duration::from_millis(1500);
 /// The longest that a file which keeps growing, or stays open, can put that off.
 pub const MAX_HOLD: Duration = Duration::from_secs(30);
 /// The most replaced texts that are kept of one file: more than changes are noticed in [`HOLD`].
-const MAX_FADING: usize = 64;
+const MAX_REPLACED: usize = 64;
 
 pub struct FileHistory<T> {
     /// Oldest first.
     replaced: Vec<Replaced<T>>,
-    current: Option<Arc<Parsed<T>>>,
+    current: Option<Arc<ParsedFile<T>>>,
     /// A writer has the file, so nothing is known to be missing from it yet.
     is_being_written: bool,
 }
 
 struct Replaced<T> {
-    parsed: Arc<Parsed<T>>,
+    parsed: Arc<ParsedFile<T>>,
     since: Instant,
     until: Instant,
 }
@@ -42,18 +42,19 @@ impl<T> Default for FileHistory<T> {
 
 impl<T: DropInFile> FileHistory<T> {
     /// The file has this text now, or is gone.
-    pub fn replace(&mut self, new: Option<Arc<Parsed<T>>>, now: Instant) {
+    pub fn replace(&mut self, new: Option<Arc<ParsedFile<T>>>, now: Instant) {
         if std::mem::take(&mut self.is_being_written) {
             self.prolong(now);
         }
-        let text = |parsed: &Option<Arc<Parsed<T>>>| parsed.as_ref().map(|p| Arc::clone(&p.text));
+        let text =
+            |parsed: &Option<Arc<ParsedFile<T>>>| parsed.as_ref().map(|p| Arc::clone(&p.text));
         match (text(&self.current), text(&new)) {
             (old, new) if old == new => return,
             (Some(old), Some(new)) if new.starts_with(&*old) => self.prolong(now),
             _ => {}
         }
         if let Some(parsed) = std::mem::replace(&mut self.current, new) {
-            if self.replaced.len() == MAX_FADING {
+            if self.replaced.len() == MAX_REPLACED {
                 self.replaced.remove(0);
             }
             self.replaced.push(Replaced {
@@ -77,7 +78,7 @@ impl<T: DropInFile> FileHistory<T> {
 
     /// Called when the file is broken. The last complete text becomes the current one again.
     pub fn restore_last_good(&mut self) {
-        if let Some(whole) = self.last_whole().cloned() {
+        if let Some(whole) = self.last_complete().cloned() {
             self.replaced
                 .retain(|replaced| !Arc::ptr_eq(&replaced.parsed, &whole));
             self.current = Some(whole);
@@ -104,24 +105,24 @@ impl<T: DropInFile> FileHistory<T> {
         self.replaced.iter().map(|replaced| replaced.until).min()
     }
 
-    pub fn current(&self) -> Option<&Arc<Parsed<T>>> {
+    pub fn current(&self) -> Option<&Arc<ParsedFile<T>>> {
         self.current.as_ref()
     }
 
     /// The newest text that is not just the start of an earlier one.
-    pub fn last_whole(&self) -> Option<&Arc<Parsed<T>>> {
+    pub fn last_complete(&self) -> Option<&Arc<ParsedFile<T>>> {
         self.effective().last()
     }
 
     /// Every text that is kept, oldest first.
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Parsed<T>>> {
+    pub fn all(&self) -> impl Iterator<Item = &Arc<ParsedFile<T>>> {
         let replaced = self.replaced.iter().map(|replaced| &replaced.parsed);
         replaced.chain(&self.current)
     }
 
     /// The texts to apply, oldest first. One that is only the start of an earlier one is being
     /// written in pieces: it may end in half a value, or lack a line that overrides another.
-    pub fn effective(&self) -> impl Iterator<Item = &Arc<Parsed<T>>> {
+    pub fn effective(&self) -> impl Iterator<Item = &Arc<ParsedFile<T>>> {
         self.all().enumerate().filter_map(|(index, parsed)| {
             let mut earlier = self.all().take(index);
             let partial = earlier.any(|earlier| is_cut_short(&parsed.text, &earlier.text));
@@ -130,7 +131,8 @@ impl<T: DropInFile> FileHistory<T> {
     }
 }
 
-/// `a=10` to `a=1` is an edit, if the writer does not end its lines.
+/// Whether `new` is `old` with its end missing, including at least one line break. So a change from
+/// `a=10` to `a=1` counts as an edit, if the writer does not end its lines.
 fn is_cut_short(new: &str, old: &str) -> bool {
     old.strip_prefix(new)
         .is_some_and(|rest| rest.contains('\n'))
@@ -149,7 +151,10 @@ mod tests {
         let at = |millis| start + Duration::from_millis(millis);
         let mut history = FileHistory::<FeatureFile>::default();
         for &(millis, text) in steps {
-            history.replace(Parsed::new(Path::new("f"), text.into()).ok(), at(millis));
+            history.replace(
+                ParsedFile::new(Path::new("f"), text.into()).ok(),
+                at(millis),
+            );
             history.expire(at(millis));
         }
         history.expire(at(then));

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{DropInFile, Parsed};
+use super::{DropInFile, ParsedFile};
 use crate::{files::dir::ReadError, files::read::read_file};
 
 /// The most files in one drop-in folder, subfolders included.
@@ -24,12 +24,12 @@ pub struct Listing<T> {
 }
 
 pub enum ListedFile<T> {
-    Good(Arc<Parsed<T>>),
+    Good(Arc<ParsedFile<T>>),
     /// A writer has it open or has just changed it, so what was read may be incomplete.
     Unsettled {
         open: bool,
     },
-    /// There is no telling what it says.
+    /// It cannot be read, for this reason, so its content is unknown.
     Unreadable(String),
     /// It is too large or malformed.
     Refused(String),
@@ -38,17 +38,17 @@ pub enum ListedFile<T> {
 }
 
 /// Why there is no listing.
-pub enum Unlisted {
+pub enum ListingError {
     NotFound,
     Failed(String),
 }
 
 /// The newest text of each file, so that one that has not changed is not parsed again.
-pub type KnownTexts<T> = BTreeMap<PathBuf, Arc<Parsed<T>>>;
+pub type KnownTexts<T> = BTreeMap<PathBuf, Arc<ParsedFile<T>>>;
 
 impl<T: DropInFile> Listing<T> {
-    pub fn read(folder: &Path, known: &KnownTexts<T>) -> Result<Self, Unlisted> {
-        let failed = |cause| Unlisted::Failed(ReadError::new(folder, cause).to_string());
+    pub fn read(folder: &Path, known: &KnownTexts<T>) -> Result<Self, ListingError> {
+        let failed = |cause| ListingError::Failed(ReadError::new(folder, cause).to_string());
         let too_much = |what| failed(io::Error::other(format!("it holds more than {what}")));
         let mut listing = Self {
             entries: BTreeMap::new(),
@@ -58,7 +58,7 @@ impl<T: DropInFile> Listing<T> {
         let mut files = Vec::new();
         match listing.find(folder, Path::new(""), &mut files) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(Unlisted::NotFound);
+                return Err(ListingError::NotFound);
             }
             found => found.map_err(failed)?,
         }
@@ -112,7 +112,10 @@ impl<T: DropInFile> Listing<T> {
 }
 
 /// `None` if the file has gone since it was listed.
-fn read_entry<T: DropInFile>(path: &Path, known: Option<&Arc<Parsed<T>>>) -> Option<ListedFile<T>> {
+fn read_entry<T: DropInFile>(
+    path: &Path,
+    known: Option<&Arc<ParsedFile<T>>>,
+) -> Option<ListedFile<T>> {
     let bytes = match fs::metadata(path) {
         Ok(metadata) if !metadata.is_file() => return Some(ListedFile::NotAFile),
         metadata => metadata.and_then(|_| read_file(path, T::MAX_BYTES)),
@@ -132,6 +135,8 @@ fn read_entry<T: DropInFile>(path: &Path, known: Option<&Arc<Parsed<T>>>) -> Opt
     let text = String::from_utf8_lossy(&bytes);
     Some(match known.filter(|known| *known.text == *text) {
         Some(known) => ListedFile::Good(Arc::clone(known)),
-        None => Parsed::new(path, text.into()).map_or_else(ListedFile::Refused, ListedFile::Good),
+        None => {
+            ParsedFile::new(path, text.into()).map_or_else(ListedFile::Refused, ListedFile::Good)
+        }
     })
 }

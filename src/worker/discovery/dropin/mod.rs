@@ -24,11 +24,11 @@ use crate::worker::config::WorkerConfig;
 pub use self::{
     boot::{Boot, BootGrace},
     history::HOLD,
-    listing::{KnownTexts, ListedFile, Listing, Unlisted},
+    listing::{KnownTexts, ListedFile, Listing, ListingError},
     watch::{FolderWatch, Writers},
 };
 
-/// What the files of one kind of folder say.
+/// The parsed content of a file, with one implementation for each kind of folder.
 pub trait DropInFile: Sized + Send + Sync + 'static {
     /// The source that reads them.
     const SOURCE: &str;
@@ -45,24 +45,25 @@ pub trait DropInFile: Sized + Send + Sync + 'static {
     fn parse(path: &Path, text: &str) -> Result<Self, String>;
 
     /// The error says why `new` may not replace `old`, though it would do as a file's first text.
-    fn check_edit(_new: &Parsed<Self>, _old: &Parsed<Self>) -> Result<(), String> {
+    fn check_edit(_new: &ParsedFile<Self>, _old: &ParsedFile<Self>) -> Result<(), String> {
         Ok(())
     }
 
     /// Whether nothing that `older` gives is lost by going over to `self`.
     fn covers(&self, older: &Self) -> bool;
 
-    /// What `files` give, later ones winning. With `unknown`, for that reason, there may be more.
-    fn findings(files: &[Arc<Parsed<Self>>], unknown: Option<&str>) -> Findings;
+    /// Merges `files`, of which later ones win. `unknown` is set if some file could not be read,
+    /// and says why.
+    fn findings(files: &[Arc<ParsedFile<Self>>], unknown: Option<&str>) -> Findings;
 }
 
 /// A file's text, and what it says.
-pub struct Parsed<T> {
+pub struct ParsedFile<T> {
     pub text: Arc<str>,
     pub content: T,
 }
 
-impl<T: DropInFile> Parsed<T> {
+impl<T: DropInFile> ParsedFile<T> {
     fn new(path: &Path, text: Arc<str>) -> Result<Arc<Self>, String> {
         let content = T::parse(path, &text)?;
         Ok(Arc::new(Self { text, content }))
@@ -90,7 +91,10 @@ impl<T: DropInFile> DropInFolder<T> {
         for (name, texts) in saved {
             let file = path.join(&name);
             let history = files.entry(name.into()).or_default();
-            for parsed in texts.into_iter().flat_map(|text| Parsed::new(&file, text)) {
+            for parsed in texts
+                .into_iter()
+                .flat_map(|text| ParsedFile::new(&file, text))
+            {
                 history.replace(Some(parsed), now);
             }
         }
@@ -104,7 +108,7 @@ impl<T: DropInFile> DropInFolder<T> {
         }
     }
 
-    /// Takes up the grace that an earlier run saved, or starts one if `boot` is a new boot.
+    /// Continues the grace period that an earlier run saved, or starts one if `boot` is a new boot.
     pub fn resume_grace(&mut self, saved: BootGrace, boot: Boot, now: Instant) {
         let (grace, left) = saved.resume(boot, &self.saved());
         (self.grace, self.grace_ends) = (grace, now + left);
@@ -142,11 +146,11 @@ impl<T: DropInFile> DropInFolder<T> {
     /// Applies a listing, and returns what the folder gives now. `state` is where this is saved.
     pub fn update(
         &mut self,
-        listing: Result<Listing<T>, Unlisted>,
+        listing: Result<Listing<T>, ListingError>,
         state: &Path,
         now: Instant,
     ) -> Findings {
-        let mut problems = Problems::default();
+        let mut problems = FolderProblems::default();
         if now >= self.grace_ends {
             self.grace.awaited.clear();
         }
@@ -157,12 +161,12 @@ impl<T: DropInFile> DropInFolder<T> {
                 self.track_never_read(&listing.entries, &mut problems);
                 self.apply_entries(listing.entries, now, &mut problems);
             }
-            Err(Unlisted::NotFound) if self.files.is_empty() => {}
-            Err(Unlisted::NotFound) => {
+            Err(ListingError::NotFound) if self.files.is_empty() => {}
+            Err(ListingError::NotFound) => {
                 let reason = format!("{} has gone", self.path.display());
                 self.keep_all(&lost(&reason, state), &mut problems);
             }
-            Err(Unlisted::Failed(reason)) => self.keep_all(&reason, &mut problems),
+            Err(ListingError::Failed(reason)) => self.keep_all(&reason, &mut problems),
         }
         self.files.retain(|_, history| {
             history.expire(now);
@@ -198,13 +202,13 @@ impl<T: DropInFile> DropInFolder<T> {
     fn keep_awaited(
         &mut self,
         entries: &mut BTreeMap<PathBuf, ListedFile<T>>,
-        problems: &mut Problems,
+        problems: &mut FolderProblems,
     ) {
-        let is_blank = |parsed: &Parsed<T>| parsed.text.trim().is_empty();
+        let is_blank = |parsed: &ParsedFile<T>| parsed.text.trim().is_empty();
         self.grace.awaited.retain(|name| {
             let history = self.files.get(Path::new(name));
             let Some(saved) = history
-                .and_then(FileHistory::last_whole)
+                .and_then(FileHistory::last_complete)
                 .filter(|it| !is_blank(it))
             else {
                 return false;
@@ -228,7 +232,7 @@ impl<T: DropInFile> DropInFolder<T> {
     fn track_never_read(
         &mut self,
         entries: &BTreeMap<PathBuf, ListedFile<T>>,
-        problems: &mut Problems,
+        problems: &mut FolderProblems,
     ) {
         let never_read = self.never_read.get_or_insert_with(|| {
             let unsaved = entries
@@ -243,7 +247,8 @@ impl<T: DropInFile> DropInFolder<T> {
         }
     }
 
-    fn keep_all(&mut self, reason: &str, problems: &mut Problems) {
+    /// Keeps what every file last gave, because the folder cannot be listed.
+    fn keep_all(&mut self, reason: &str, problems: &mut FolderProblems) {
         self.files
             .values_mut()
             .for_each(FileHistory::restore_last_good);
@@ -260,7 +265,7 @@ impl<T: DropInFile> DropInFolder<T> {
         &mut self,
         entries: BTreeMap<PathBuf, ListedFile<T>>,
         now: Instant,
-        problems: &mut Problems,
+        problems: &mut FolderProblems,
     ) {
         self.track_deletions(&entries, now);
         for (name, entry) in entries {
@@ -269,7 +274,7 @@ impl<T: DropInFile> DropInFolder<T> {
             let (reason, unknown) = match entry {
                 ListedFile::Good(parsed) => {
                     let history = self.files.entry(name.clone()).or_default();
-                    let old = history.last_whole();
+                    let old = history.last_complete();
                     let Some(Err(reason)) = old.map(|old| T::check_edit(&parsed, old)) else {
                         history.replace(Some(parsed), now);
                         continue;
@@ -329,14 +334,14 @@ impl<T: DropInFile> DropInFolder<T> {
 }
 
 #[derive(Default)]
-struct Problems {
+struct FolderProblems {
     warnings: Vec<String>,
     /// Why a file that never gave anything cannot be read.
     unknown: Option<String>,
     unsettled: bool,
 }
 
-impl Problems {
+impl FolderProblems {
     fn incomplete(&mut self, source: &str, reason: String) {
         let warning = format!("source {source} is incomplete: {reason}");
         self.warnings.push(warning);

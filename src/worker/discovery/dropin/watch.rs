@@ -34,8 +34,9 @@ impl FolderWatch {
         self.knows_writers = true;
     }
 
-    /// True if `subfolders` were not the ones watched, so that a change may have been missed.
-    pub fn cover(&mut self, subfolders: &[PathBuf]) -> bool {
+    /// Watches `subfolders` from now on. Returns true if they differ from those before, in which
+    /// case a change may have been missed.
+    pub fn set_subfolders(&mut self, subfolders: &[PathBuf]) -> bool {
         let differ = self.subfolders != subfolders;
         if differ {
             *self = Self::new(self.folder.clone(), subfolders.to_vec());

@@ -25,8 +25,8 @@ const MAIN_PATHS: [(&str, &str); 16] = [
 ];
 
 /// Runs a worker, does `damage`, and checks that the next worker says the same, with a warning.
-async fn survives(what: &str, damage: impl Fn(&Machine)) -> Arc<Report> {
-    let machine = Machine::server();
+async fn survives(what: &str, damage: impl Fn(&FakeMachine)) -> Arc<Report> {
+    let machine = FakeMachine::server();
     let before = machine.run_once("").await;
     damage(&machine);
     let after = machine.run_once("").await;
@@ -36,7 +36,7 @@ async fn survives(what: &str, damage: impl Fn(&Machine)) -> Arc<Report> {
     after
 }
 
-fn swap_file_and_folder(machine: &Machine, path: &str) {
+fn swap_file_and_folder(machine: &FakeMachine, path: &str) {
     let was_folder = machine.path(path).is_dir();
     machine.remove(path);
     machine.write(
@@ -52,8 +52,8 @@ fn swap_file_and_folder(machine: &Machine, path: &str) {
 #[test]
 fn with_nothing_saved_an_unreadable_set_is_unknown() {
     for (name, path) in MAIN_PATHS {
-        for damage in [Machine::make_unreadable, swap_file_and_folder] {
-            let machine = Machine::server();
+        for damage in [FakeMachine::make_unreadable, swap_file_and_folder] {
+            let machine = FakeMachine::server();
             damage(&machine, path);
             let report = machine.scan("");
             assert_eq!(set(&report, name), "unknown", "{name}");
@@ -91,7 +91,7 @@ async fn a_lost_mount_takes_no_label_and_the_warning_says_how_to_accept_it() {
     })
     .await;
 
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.run_once("").await;
     machine.remove("sys/bus/pci");
     assert!(warns(
@@ -118,7 +118,7 @@ async fn an_attribute_that_stops_being_readable_takes_no_label() {
 
 #[tokio::test]
 async fn an_attribute_that_was_never_readable_is_just_left_out() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.make_unreadable("sys/block/sda/queue/zoned");
     machine.run_once("").await;
     machine.write("sys/block/sda/queue/rotational", "1\n");
@@ -129,7 +129,7 @@ async fn an_attribute_that_was_never_readable_is_just_left_out() {
 
 #[tokio::test]
 async fn what_machines_do_lose_goes() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.run_once("").await;
     for path in [
         GPU,
@@ -149,7 +149,7 @@ async fn what_machines_do_lose_goes() {
 
 #[tokio::test]
 async fn one_kernels_config_never_stands_in_for_anothers() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.run_once("").await;
     machine.write("proc/sys/kernel/osrelease", "6.2.0\n");
     machine.make_unreadable("boot");
@@ -161,7 +161,7 @@ async fn one_kernels_config_never_stands_in_for_anothers() {
 
 #[tokio::test]
 async fn an_unchanged_kernel_config_is_shared_and_a_changed_one_is_seen() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("");
     let first = worker.until(|_| true).await;
     machine.write("proc/modules", "");
@@ -178,7 +178,7 @@ async fn an_unchanged_kernel_config_is_shared_and_a_changed_one_is_seen() {
 
 #[tokio::test]
 async fn a_source_that_is_switched_off_is_absent_and_forgotten() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("");
     worker.until(|_| true).await;
     machine.make_unreadable("sys/bus/pci");
@@ -197,7 +197,7 @@ async fn a_source_that_is_switched_off_is_absent_and_forgotten() {
 
 #[test]
 fn an_unknown_set_is_reported_even_if_it_is_not_to_be_published() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.make_unreadable("sys/bus/pci");
     let report = machine.scan("core: {noPublishFeatures: [pci.*]}");
     assert_eq!(set(&report, "pci.device"), "unknown");
@@ -205,7 +205,7 @@ fn an_unknown_set_is_reported_even_if_it_is_not_to_be_published() {
 
 #[test]
 fn a_pipe_or_a_huge_file_is_refused_and_not_waited_for() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.remove("etc/os-release");
     let (fifo, mode) = (machine.path("etc/os-release"), rustix::fs::Mode::RUSR);
     rustix::fs::mkfifoat(rustix::fs::CWD, fifo, mode).unwrap();
@@ -224,7 +224,7 @@ async fn a_state_file_that_cannot_be_used_is_a_warning_and_is_replaced() {
         (r#"{"version": 1, "sav"#, "EOF"),
         (r#"{"version": 2, "saved": 7}"#, "version 2"),
     ] {
-        let machine = Machine::server();
+        let machine = FakeMachine::server();
         machine.write("state/discovery/pci.json", content);
         let report = machine.run_once("").await;
         assert!(has(&report, GPU_LABEL) && warns(&report, cause), "{cause}");
@@ -234,7 +234,7 @@ async fn a_state_file_that_cannot_be_used_is_a_warning_and_is_replaced() {
 
 #[tokio::test]
 async fn state_in_the_documented_format_is_read() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     let pci = r#"{"version": 1, "later": true, "saved": {"pci.device": {"set":
         {"instances": [{"class": "0302", "vendor": "10de"}]}}}}"#;
     machine.write("state/discovery/pci.json", pci);
@@ -246,7 +246,7 @@ async fn state_in_the_documented_format_is_read() {
 
 #[tokio::test]
 async fn without_a_writable_state_folder_memory_serves() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.write("state", "a file");
     let mut worker = machine.start("");
     let report = worker.until(|_| true).await;
@@ -261,7 +261,7 @@ async fn without_a_writable_state_folder_memory_serves() {
 
 #[tokio::test]
 async fn state_is_written_only_when_it_changes() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let inodes = || {
         let inode = |name| {
             machine

@@ -14,7 +14,7 @@ use crate::{
 const LOCAL: &str = "core: {featureSources: [local], sleepInterval: 0}";
 
 fn read(content: impl AsRef<[u8]>) -> Report {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write("features.d/f", content);
     machine.scan(LOCAL)
 }
@@ -25,7 +25,7 @@ fn nfds_test_files_read_as_in_nfd() {
     let cases = cases();
     let host = Host {
         features_dir: cases.join("features.d"),
-        ..Machine::bare().host()
+        ..FakeMachine::bare().host()
     };
     let report = scan(&host, &config(LOCAL));
     let shared = "featureKey2=featureValue2 featureKey3=featureValue3 \
@@ -57,7 +57,7 @@ fn a_bad_line_gets_one_warning_stays_visible_to_rules_and_costs_no_other() {
 
 #[test]
 fn warnings_are_bounded_and_labels_are_not_cut_to_fit() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     for file in 0..20 {
         let lines = (0..100).map(|n| format!("\u{1b} {n}\nk{file}-{n}\n"));
         machine.write(
@@ -94,7 +94,7 @@ fn only_rfc_3339_times_expire_lines() {
 
 #[test]
 fn later_files_win_and_hidden_ones_and_folders_do_not_count() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write_all(&[
         ("features.d/a", "k=a\nkept"),
         ("features.d/b", "k=b\n# +no-label\nkept"),
@@ -167,7 +167,7 @@ proptest! {
 
 #[tokio::test]
 async fn a_file_that_breaks_keeps_what_it_gave_while_the_others_apply() {
-    let damages: [fn(&Machine); 5] = [
+    let damages: [fn(&FakeMachine); 5] = [
         |machine| machine.make_unreadable("features.d/a"),
         |machine| machine.link("features.d/a", "nowhere"),
         |machine| machine.write("features.d/a", "x\n".repeat(40_000)),
@@ -178,7 +178,7 @@ async fn a_file_that_breaks_keeps_what_it_gave_while_the_others_apply() {
         },
     ];
     for damage in damages {
-        let machine = Machine::bare();
+        let machine = FakeMachine::bare();
         machine.write("features.d/a", "a=1\n");
         machine.run_once(LOCAL).await;
         damage(&machine);
@@ -194,7 +194,7 @@ async fn a_file_that_breaks_keeps_what_it_gave_while_the_others_apply() {
 
 #[test]
 fn an_unreadable_file_that_never_gave_anything_stops_removals_but_not_other_labels() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write("features.d/b", "b=2\n");
     machine.write("features.d/big", "x\n".repeat(40_000));
     assert_eq!(set(&machine.scan(LOCAL), "local.label"), "b=2");
@@ -205,7 +205,7 @@ fn an_unreadable_file_that_never_gave_anything_stops_removals_but_not_other_labe
 }
 
 /// Lets the worker see the folder as it is now, and checks that `a` and `z` stay right meanwhile.
-async fn holds_steady(machine: &Machine, worker: &mut Worker) {
+async fn holds_steady(machine: &FakeMachine, worker: &mut TestWorker) {
     let mark = fastrand::u64(..).to_string();
     machine.write("features.d/mark", format!("mark={mark}\n"));
     let right = |report: &Report| label(report, "a") == Some("long") && has(report, "z");
@@ -217,7 +217,7 @@ async fn holds_steady(machine: &Machine, worker: &mut Worker) {
 #[tokio::test]
 async fn no_way_of_rewriting_a_file_makes_a_label_flap() {
     const TEXT: &str = "a=first\na=long\nz\n";
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write_all(&[("features.d/e", "a=overridden\n"), ("features.d/f", TEXT)]);
     let mut worker = machine.start(LOCAL);
     holds_steady(&machine, &mut worker).await;
@@ -250,7 +250,7 @@ async fn no_way_of_rewriting_a_file_makes_a_label_flap() {
 
 #[tokio::test]
 async fn a_config_map_swap_changes_values_at_once_and_removes_after_a_while() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write("features.d/..1/f", "kept=1\ngone\n");
     machine.link("features.d/..data", "..1");
     machine.link("features.d/f", "..data/f");
@@ -274,7 +274,7 @@ async fn a_config_map_swap_changes_values_at_once_and_removes_after_a_while() {
 
 #[tokio::test]
 async fn the_first_report_waits_to_see_whether_a_removal_lasts() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write_all(&[("features.d/a", "a\n"), ("features.d/b", "b\n")]);
     machine.run_once(LOCAL).await;
     machine.write("features.d/a", "");
@@ -287,7 +287,7 @@ async fn the_first_report_waits_to_see_whether_a_removal_lasts() {
 
 #[tokio::test]
 async fn a_folder_that_comes_late_is_followed_and_a_line_goes_when_it_expires() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     let mut worker = machine.start(LOCAL);
     worker.until(|_| true).await;
     let soon = jiff::Timestamp::now() + Duration::from_secs(2);
@@ -299,7 +299,7 @@ async fn a_folder_that_comes_late_is_followed_and_a_line_goes_when_it_expires() 
 
 #[tokio::test]
 async fn a_draft_that_was_renamed_does_not_hide_the_next_change() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write("features.d/f.tmp", "a=1\n");
     let mut worker = machine.start(LOCAL);
     worker.until(|_| true).await;

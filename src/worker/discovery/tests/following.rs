@@ -15,7 +15,7 @@ const NIC: &str = "sys/bus/pci/devices/0000:02:00.0";
 
 #[tokio::test]
 async fn the_first_report_is_what_a_scan_gives() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let report = machine.run_once("").await;
     assert_eq!(*report, machine.scan(""));
     assert_eq!(report.warnings, [""; 0]);
@@ -24,7 +24,7 @@ async fn the_first_report_is_what_a_scan_gives() {
 
 #[tokio::test]
 async fn a_pass_that_finds_nothing_new_wakes_nobody() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("");
     let first = worker.until(|_| true).await;
     worker.configure("core: {sleepInterval: 1s}");
@@ -37,7 +37,7 @@ async fn a_pass_that_finds_nothing_new_wakes_nobody() {
 
 #[tokio::test]
 async fn a_plugged_device_is_reported_within_two_seconds_even_in_a_storm_of_veths() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("core: {sleepInterval: 0}");
     worker.until(|_| true).await;
     let mut reports = worker.reports.clone();
@@ -60,7 +60,7 @@ async fn a_plugged_device_is_reported_within_two_seconds_even_in_a_storm_of_veth
 
 #[tokio::test]
 async fn a_virtual_interface_rescans_only_the_network() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("core: {sleepInterval: 0}");
     worker.until(|_| true).await;
     machine.remove(GPU);
@@ -74,7 +74,7 @@ async fn a_virtual_interface_rescans_only_the_network() {
 
 #[tokio::test]
 async fn without_hotplug_events_or_a_config_file_the_clock_does_the_job() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let (_, config) = watch::channel(live("core: {sleepInterval: 1ms}"));
     let refused = Err(io::ErrorKind::PermissionDenied.into());
     let reports = follow_with(
@@ -85,7 +85,7 @@ async fn without_hotplug_events_or_a_config_file_the_clock_does_the_job() {
         config,
         super::no_devices(),
     );
-    let mut worker = Worker {
+    let mut worker = TestWorker {
         reports,
         configs: watch::channel(live("")).0,
         kernel: UnixDatagram::unbound().unwrap(),
@@ -104,7 +104,7 @@ async fn new_rules_never_run_on_the_old_configs_sets() {
              sources: {{custom: [{{name: r, labels: {{kept: 'true'}}, matchFeatures: [{term}]}}]}}"
         )
     };
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start(&rule("fake", "fake.flag", "flag_1"));
     worker.until(|_| true).await;
     worker.configure(&rule("kernel", "kernel.loadedmodule", "rdma_ucm"));
@@ -115,8 +115,8 @@ async fn new_rules_never_run_on_the_old_configs_sets() {
 }
 
 #[tokio::test]
-async fn trouble_with_the_config_file_is_in_the_report() {
-    let machine = Machine::server();
+async fn a_problem_with_the_config_file_is_in_the_report() {
+    let machine = FakeMachine::server();
     let mut worker = machine.start("");
     worker.until(|_| true).await;
     worker.configs.send_modify(|live| {
@@ -132,7 +132,7 @@ async fn trouble_with_the_config_file_is_in_the_report() {
 
 #[tokio::test]
 async fn everything_stops_when_nobody_listens() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("");
     worker.until(|_| true).await;
     drop(worker.reports);
@@ -147,7 +147,7 @@ async fn a_source_that_panics_is_unknown_and_the_others_go_on() {
         sets: &[SetReader::new("broken.set", |_| panic!("on purpose"))],
         labels: |_, _| Attributes::new(),
     };
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start_with(&[BROKEN, pci::SOURCE], "");
     let report = worker.until(|_| true).await;
     assert_eq!(set(&report, "broken.set"), "unknown");
@@ -174,7 +174,7 @@ async fn a_source_that_hangs_keeps_its_value_costs_one_thread_and_is_heard_when_
         })],
         labels: |_, _| Attributes::new(),
     };
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start_with(&[SLOW, pci::SOURCE], "core: {sleepInterval: 0}");
     worker.until(|_| true).await;
 

@@ -27,9 +27,9 @@ const GPU: &str = "sys/bus/pci/devices/0000:01:00.0";
 const GPU_LABEL: &str = "pci-0302_10de.present";
 
 /// A folder that stands in for a machine, with its `features.d` and its worker's state.
-struct Machine(TempDir);
+struct FakeMachine(TempDir);
 
-impl Machine {
+impl FakeMachine {
     fn bare() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -126,16 +126,16 @@ impl Machine {
         scan(&self.host(), &config(yaml))
     }
 
-    fn start(&self, yaml: &str) -> Worker {
+    fn start(&self, yaml: &str) -> TestWorker {
         self.start_with(SOURCES, yaml)
     }
 
-    fn start_with(&self, sources: &'static [FeatureSource], yaml: &str) -> Worker {
+    fn start_with(&self, sources: &'static [FeatureSource], yaml: &str) -> TestWorker {
         let (configs, live) = watch::channel(live(yaml));
         let (kernel, socket) = UnixDatagram::pair().unwrap();
         kernel.set_nonblocking(true).unwrap();
         let state = self.path("state");
-        Worker {
+        TestWorker {
             reports: follow_with(
                 sources,
                 Ok(socket.into()),
@@ -155,13 +155,13 @@ impl Machine {
     }
 }
 
-struct Worker {
+struct TestWorker {
     reports: watch::Receiver<Option<Arc<Report>>>,
     configs: watch::Sender<LiveConfig<WorkerConfig>>,
     kernel: UnixDatagram,
 }
 
-impl Worker {
+impl TestWorker {
     async fn until(&mut self, done: impl Fn(&Report) -> bool) -> Arc<Report> {
         self.always_until(|_| true, done).await
     }

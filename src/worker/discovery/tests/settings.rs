@@ -29,7 +29,7 @@ fn the_example_config_is_the_default() {
 
 #[test]
 fn a_misspelt_or_misplaced_key_is_pointed_out_and_nfds_own_pass_in_silence() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     let text = "core:\n  sleepIntervall: 1s\n  klog: {v: 3}\n  ownerRefs: []\n  noOwnerRefs: true\n\
                 sources:\n  configOpts: [HZ]\n";
     machine.write("worker.yaml", text);
@@ -72,7 +72,7 @@ fn unquoted_scalars_in_rules_give_the_labels_that_nfd_gives() {
  ]";
     let core = "core: {labelWhiteList: '^[a-z]+$', labelSources: [custom]}";
     let expected = "a=true b=1.1 c=16 d=yes other=hit true=x var=hit";
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let report = machine.scan(&format!("{core}\nsources:\n custom: {rules}"));
     assert_eq!(line(&report.labels), expected);
     machine.write("custom.d/r", rules);
@@ -83,7 +83,7 @@ fn unquoted_scalars_in_rules_give_the_labels_that_nfd_gives() {
 
 #[test]
 fn an_unquoted_class_gives_the_labels_that_were_meant_and_keeps_those_of_nfd() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.plug("sys/bus/pci/devices/a", "0x010800", "0x8086");
     machine.plug("sys/bus/pci/devices/b", "0x120000", "0x1da3");
     let found = |class: &str| {
@@ -97,7 +97,7 @@ fn an_unquoted_class_gives_the_labels_that_were_meant_and_keeps_those_of_nfd() {
 
 #[test]
 fn a_stray_key_inside_an_expression_is_only_a_warning_as_nfd_lets_it_pass() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let term = "{feature: pci.device, matchExpressions: {vendor: {op: Exists, note: any}}}";
     machine.write("custom.d/r", rule("kept: x", term));
     let report = machine.scan("");
@@ -118,7 +118,7 @@ fn the_interval_is_at_least_a_second_or_never() {
 
 #[test]
 fn source_lists_apply_in_order() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     for (core, has_set, has_label) in [
         ("featureSources: [-pci, all]", true, true),
         ("featureSources: [all, -pci]", false, false),
@@ -140,7 +140,7 @@ fn source_lists_apply_in_order() {
 
 #[test]
 fn the_allow_list_matches_the_name_after_the_slash() {
-    let report = Machine::server().scan("core: {labelWhiteList: '^(pci|rack)|kubernetes'}");
+    let report = FakeMachine::server().scan("core: {labelWhiteList: '^(pci|rack)|kubernetes'}");
     assert_eq!(
         labels(&report, ""),
         [&format!("{GPU_LABEL}=true"), "rack=r1"]
@@ -150,7 +150,7 @@ fn the_allow_list_matches_the_name_after_the_slash() {
 #[test]
 fn unpublished_sets_still_give_labels() {
     let yaml = "core: {noPublishFeatures: [kernel.*, pci.device, pci]}";
-    let report = Machine::server().scan(yaml);
+    let report = FakeMachine::server().scan(yaml);
     assert_eq!(
         [
             set(&report, "kernel.loadedmodule"),
@@ -167,7 +167,7 @@ fn unpublished_sets_still_give_labels() {
 
 #[test]
 fn rules_run_built_in_then_config_then_files_and_lose_to_features_d() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.write("custom.d/a/x", rule("two: b", &after("one")));
     machine.write(
         "custom.d/a.yaml",
@@ -188,7 +188,7 @@ fn rules_run_built_in_then_config_then_files_and_lose_to_features_d() {
 
 #[test]
 fn rules_from_a_config_map_can_refer_to_later_files_as_in_nfd() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write("custom.d/..1/a", rule("early: x", &after("late")));
     machine.write("custom.d/..1/b", rule("late: x", ""));
     machine.link("custom.d/..data", "..1");
@@ -199,7 +199,7 @@ fn rules_from_a_config_map_can_refer_to_later_files_as_in_nfd() {
 
 #[test]
 fn a_rule_that_reads_an_unknown_set_is_skipped() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let term = "{feature: kernel.loadedmodule, matchExpressions: {nvidia: {op: DoesNotExist}}}";
     machine.write("custom.d/r", rule("no-driver: x", term));
     assert!(has(&machine.scan(""), "no-driver"));
@@ -209,7 +209,7 @@ fn a_rule_that_reads_an_unknown_set_is_skipped() {
 
 #[test]
 fn a_bad_rule_file_is_skipped_and_an_unreadable_one_stops_removals() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.write("custom.d/good", rule("good: x, 'not valid': x", ""));
     machine.write(
         "custom.d/typo",
@@ -226,7 +226,7 @@ fn a_bad_rule_file_is_skipped_and_an_unreadable_one_stops_removals() {
 
 #[tokio::test]
 async fn a_rule_file_that_is_cut_off_inside_a_line_keeps_what_it_gave() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.write("custom.d/r", "- labels:\n    mine: long\n");
     machine.run_once("").await;
     machine.write("custom.d/r", "- labels:\n    mine: lo");
@@ -255,7 +255,7 @@ sources: {pci: {deviceClassWhitelist: [0300, '0B40', '']}}";
 
 #[tokio::test]
 async fn a_rule_file_in_a_new_subfolder_is_followed_and_outlives_a_bad_edit() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let mut worker = machine.start("core: {sleepInterval: 0}");
     worker.until(|_| true).await;
     for value in ["a", "b"] {

@@ -8,14 +8,14 @@ use super::*;
 use crate::features::FeaturesSpec;
 
 fn scan_of(files: &[(&str, &str)], yaml: &str) -> Report {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write_all(files);
     machine.scan(yaml)
 }
 
 #[test]
 fn a_server_gets_every_built_in_label() {
-    let report = Machine::server().scan("core: {labelSources: [all, -cpu]}");
+    let report = FakeMachine::server().scan("core: {labelSources: [all, -cpu]}");
     let expected = [
         "kernel-config.NO_HZ=true",
         "kernel-selinux.enabled=true",
@@ -55,7 +55,7 @@ fn a_server_gets_every_built_in_label() {
 
 #[test]
 fn an_empty_root_is_a_machine_without_anything() {
-    let report = Machine::bare().scan("");
+    let report = FakeMachine::bare().scan("");
     assert_eq!(report.warnings, [""; 0]);
     for absent in [
         "pci.device",
@@ -126,7 +126,7 @@ fn a_built_in_label_with_an_invalid_value_is_dropped_alone() {
 
 #[test]
 fn links_resolve_inside_the_root() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write("usr/lib/os-release", "ID=inside");
     machine.link("lib", "usr/lib");
     for target in [
@@ -141,7 +141,7 @@ fn links_resolve_inside_the_root() {
 
 #[test]
 fn the_kernel_config_comes_from_the_first_place_that_has_one() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     let options = |yaml: &str| set(&machine.scan(yaml), "kernel.config");
     machine.write(
         "usr/lib/modules/6.1.0/config",
@@ -166,7 +166,7 @@ fn the_kernel_config_comes_from_the_first_place_that_has_one() {
 
 #[test]
 fn enabled_modules_are_the_loaded_and_the_built_in_ones() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.write(
         "lib/modules/6.1.0/modules.builtin",
         "kernel/a/dm-mod.ko\nother\n",
@@ -181,7 +181,7 @@ fn enabled_modules_are_the_loaded_and_the_built_in_ones() {
 
 #[test]
 fn huge_pages_have_kubernetes_names() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     for size in [64, 2048, 1_048_576] {
         machine.write(
             &format!("sys/kernel/mm/hugepages/hugepages-{size}kB/nr_hugepages"),
@@ -192,7 +192,7 @@ fn huge_pages_have_kubernetes_names() {
         set(&machine.scan(""), "memory.hugepages"),
         "enabled=false hugepages-1Gi=0 hugepages-2Mi=0 hugepages-64Ki=0"
     );
-    let report = Machine::server().scan("");
+    let report = FakeMachine::server().scan("");
     assert_eq!(
         set(&report, "memory.hugepages"),
         "enabled=true hugepages-2Mi=4"
@@ -201,7 +201,7 @@ fn huge_pages_have_kubernetes_names() {
 
 #[test]
 fn bonding_masters_and_a_speed_that_cannot_be_read_pass_in_silence() {
-    let machine = Machine::bare();
+    let machine = FakeMachine::bare();
     machine.write_all(&[
         ("sys/class/net/bonding_masters", "bond0\n"),
         ("sys/class/net/ifb0/mtu", "1500\n"),
@@ -232,7 +232,7 @@ fn the_loopbacks_speed_fails_with_einval_and_it_stays() {
     }
     let host = Host {
         root: "/".into(),
-        ..Machine::bare().host()
+        ..FakeMachine::bare().host()
     };
     let report = scan(&host, &config("core: {featureSources: [network]}"));
     let interfaces = source::instances(&report.features, "network.virtual");
@@ -262,7 +262,7 @@ fn a_usb_device_without_a_class_is_listed_once_per_interface() {
 
 #[test]
 fn pci_labels_follow_the_class_list_and_the_fields() {
-    let machine = Machine::server();
+    let machine = FakeMachine::server();
     machine.plug("sys/bus/pci/devices/a", "0x0b4000", "0x8086");
     machine.write("sys/bus/pci/devices/a/sriov_totalvfs", "0\n");
     machine.write("sys/bus/pci/devices/incomplete/class", "0x030000\n");
@@ -284,7 +284,7 @@ fn a_real_servers_pci_devices_read_as_in_nfd() {
     let cases = cases();
     let host = Host {
         root: cases.join("hosts/pci-server"),
-        ..Machine::bare().host()
+        ..FakeMachine::bare().host()
     };
     let report = scan(&host, &WorkerConfig::default());
     let recorded = fs::read(cases.join("hosts/pci-server.json")).unwrap();
@@ -305,7 +305,7 @@ fn a_real_servers_pci_devices_read_as_in_nfd() {
 fn the_fake_source_runs_only_when_named() {
     let yaml = "core: {featureSources: [fake], labelSources: [fake]}\n\
                 sources: {fake: {labels: {fakefeature3: x, example.com/y: z}}}";
-    let report = Machine::server().scan(yaml);
+    let report = FakeMachine::server().scan(yaml);
     let expected = [
         "example.com/y=z",
         "fake-fakefeature1=true",

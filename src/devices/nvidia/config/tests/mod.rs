@@ -8,14 +8,14 @@ use super::*;
 use crate::{devices::nvidia::samples::config, files::config::LiveConfig};
 
 /// Flags that name a file with `text`.
-fn file(text: &str, variables: &[(&str, &str)]) -> (TempDir, Flags) {
+fn file(text: &str, variables: &[(&str, &str)]) -> (TempDir, ConfigFlags) {
     let folder = tempdir().unwrap();
     let path = folder.path().join("config");
     fs::write(&path, text).unwrap();
-    let flags = Flags {
+    let flags = ConfigFlags {
         nvidia_config: Some(path),
         variables: variables.iter().copied().collect(),
-        ..Flags::default()
+        ..ConfigFlags::default()
     };
     (folder, flags)
 }
@@ -127,7 +127,7 @@ fn flag_beats_variable_beats_file_and_an_empty_variable_is_unset() {
 }
 
 #[test]
-fn a_misplaced_key_is_told_where_it_belongs() {
+fn the_warning_for_a_misplaced_key_says_where_it_belongs() {
     let warnings = loaded("flags:\n  renameByDefault: true\nmigStrategy: mixed", &[]);
     let [rename, mig] = &warnings.unwrap().warnings[..] else {
         panic!("not two warnings");

@@ -25,13 +25,13 @@ fn mount(folder: &Path, version: &str, names: &[&str]) {
     }
 }
 
-fn folder(names: &[&str], variables: &[(&str, &str)]) -> (TempDir, Flags) {
+fn folder(names: &[&str], variables: &[(&str, &str)]) -> (TempDir, ConfigFlags) {
     let folder = tempdir().unwrap();
     mount(folder.path(), "", names);
     let source = [("CONFIG_FILE_SRCDIR", folder.path().to_str().unwrap())];
-    let flags = Flags {
+    let flags = ConfigFlags {
         variables: source.iter().chain(variables).copied().collect(),
-        ..Flags::default()
+        ..ConfigFlags::default()
     };
     (folder, flags)
 }
@@ -54,7 +54,7 @@ fn the_label_picks_then_the_default_then_each_fallback() {
 }
 
 #[test]
-fn what_a_label_can_mend_does_not_stop_the_start_and_is_never_a_path() {
+fn what_a_label_can_fix_does_not_stop_the_start_and_is_never_a_path() {
     let (folder, mut flags) = folder(&["a", "b"], &[]);
     let outside = folder.path().join("a");
     fs::write(folder.path().join("b"), "version: v2").unwrap();

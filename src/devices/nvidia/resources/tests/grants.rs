@@ -18,11 +18,11 @@ fn host() -> HostFacts {
     }
 }
 
-fn on_host(gpus: impl IntoIterator<Item = Gpu>, text: &str) -> Offered {
+fn on_host(gpus: impl IntoIterator<Item = Gpu>, text: &str) -> OfferedResources {
     offer_of(machine(gpus), &[], config(text), &host())
 }
 
-impl Offered {
+impl OfferedResources {
     fn grant(&self, words: &str) -> Result<Grant, String> {
         self.resources["nvidia.com/gpu"].allocate(&ids(words))
     }
@@ -46,7 +46,7 @@ impl Offered {
     }
 }
 
-fn with_imex(plugin: &str) -> Offered {
+fn with_imex(plugin: &str) -> OfferedResources {
     let text = format!("imex: {{channelIDs: [0]}}\nflags: {{plugin: {{{plugin}}}}}");
     on_host([a100(), a100()], &text)
 }
@@ -132,7 +132,7 @@ fn annotations_take_the_prefix_and_combine_with_the_variable() {
 #[test]
 fn device_specs_go_by_minor_and_come_from_the_dev_root() {
     let offered = on_host(
-        [cut(&[1, 1, 1])],
+        [with_mig(&[1, 1, 1])],
         "imex: {channelIDs: [0]}\n\
          flags: {migStrategy: single, nvidiaDriverRoot: /d/, plugin: {
              passDeviceSpecs: true, deviceIDStrategy: index}}",
@@ -196,7 +196,11 @@ fn several_replicas_are_refused_if_asked_and_under_mps_by_default() {
     }
 }
 
-fn on_gke(gpus: &[Gpu], is_partitioned: bool, sharing: Option<(SharingStrategy, u32)>) -> Offered {
+fn on_gke(
+    gpus: &[Gpu],
+    is_partitioned: bool,
+    sharing: Option<(SharingStrategy, u32)>,
+) -> OfferedResources {
     let mut config = config("");
     config.gke = true;
     let gke = Some(GkeConfig {
@@ -234,7 +238,11 @@ fn gke_gives_nodes_and_the_driver_and_no_variable() {
 
 #[test]
 fn gke_partitions_and_shares_by_its_own_config() {
-    let offered = on_gke(&[cut(&[1])], true, Some((SharingStrategy::TimeSlicing, 2)));
+    let offered = on_gke(
+        &[with_mig(&[1])],
+        true,
+        Some((SharingStrategy::TimeSlicing, 2)),
+    );
     offered.assert_is("gpu: nvidia10/gi1/vgpu0 nvidia10/gi1/vgpu1", "");
     assert!(
         offered

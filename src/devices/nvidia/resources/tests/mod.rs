@@ -8,7 +8,7 @@ use super::*;
 use crate::devices::nvidia::{
     inventory::{Gpu, Link, Mig, MigDevice},
     plan::mps_resources,
-    samples::{a100, any_config, any_machine, config, cut, machine, seeded, slice},
+    samples::{a100, any_config, any_machine, config, machine, seeded, slice, with_mig},
 };
 
 const SINGLE: &str = "flags: {migStrategy: single}\n";
@@ -23,7 +23,7 @@ fn offer_of(
     sick: &[&str],
     config: NvidiaConfig,
     facts: &HostFacts,
-) -> Offered {
+) -> OfferedResources {
     let unhealthy = sick
         .iter()
         .map(|&it| (it.into(), "Xid 79".into()))
@@ -38,11 +38,11 @@ fn offer_of(
     )
 }
 
-fn offered(gpus: impl IntoIterator<Item = Gpu>, text: &str) -> Offered {
+fn offered(gpus: impl IntoIterator<Item = Gpu>, text: &str) -> OfferedResources {
     offer_of(machine(gpus), &[], config(text), &HostFacts::default())
 }
 
-impl Offered {
+impl OfferedResources {
     /// Each resource and its IDs, with `!` before those that are unhealthy.
     fn summary(&self) -> String {
         let resources = self.resources.iter().map(|(name, resource)| {
@@ -77,13 +77,13 @@ fn ids(words: &str) -> Vec<String> {
 
 #[test]
 fn each_mig_strategy_names_its_devices() {
-    let gpus = [a100(), cut(&[1, 3, 1])];
+    let gpus = [a100(), with_mig(&[1, 3, 1])];
     offered(gpus.clone(), "").assert_is("gpu: GPU-0 GPU-1", "");
     offered(gpus, MIXED).assert_is(
         "gpu: GPU-0; mig-1g.5gb: MIG-1-0 MIG-1-2; mig-3g.20gb: MIG-1-1",
         "",
     );
-    offered([cut(&[2]), cut(&[2])], SINGLE).assert_is("gpu: MIG-0-0 MIG-1-0", "");
+    offered([with_mig(&[2]), with_mig(&[2])], SINGLE).assert_is("gpu: MIG-0-0 MIG-1-0", "");
     offered([a100()], SINGLE).assert_is("gpu: GPU-0", "");
     offered([a100()], "flags: {labelsOnly: true}").assert_is("", "");
 }
@@ -133,16 +133,19 @@ fn profiles_are_named_as_nvidia_names_them() {
             mig: Mig::Enabled(vec![device]),
             ..a100()
         };
-        assert_eq!(Unit::parts(&gpu).next().unwrap().profile().unwrap(), name);
+        assert_eq!(
+            GpuUnit::parts(&gpu).next().unwrap().profile().unwrap(),
+            name
+        );
     }
 }
 
 #[test]
 fn a_layout_that_stops_nvidias_plugin_is_a_warning() {
-    offered([cut(&[1]), a100()], SINGLE).assert_is("", "on for GPU 0 and off for GPU 1");
-    offered([cut(&[1]), cut(&[])], SINGLE).assert_is("", "GPU 1 has no MIG devices");
-    offered([cut(&[1, 2])], SINGLE).assert_is("", "0:0 and 0:1 differ");
-    offered([a100(), cut(&[])], MIXED).assert_is("gpu: GPU-0", "GPU 1 is not offered");
+    offered([with_mig(&[1]), a100()], SINGLE).assert_is("", "on for GPU 0 and off for GPU 1");
+    offered([with_mig(&[1]), with_mig(&[])], SINGLE).assert_is("", "GPU 1 has no MIG devices");
+    offered([with_mig(&[1, 2])], SINGLE).assert_is("", "0:0 and 0:1 differ");
+    offered([a100(), with_mig(&[])], MIXED).assert_is("gpu: GPU-0", "GPU 1 is not offered");
 
     let mut part = slice(3);
     part.attributes.compute_slices = 1;
@@ -172,7 +175,7 @@ fn rename_and_devices_choose_what_is_shared_and_under_which_name() {
 
     let text = "sharing: {timeSlicing: {renameByDefault: true, resources: [
         {name: mig-1g.5gb, replicas: 2, devices: ['0:1']}]}}";
-    offered([cut(&[1, 1])], &format!("{MIXED}{text}")).assert_is(
+    offered([with_mig(&[1, 1])], &format!("{MIXED}{text}")).assert_is(
         "mig-1g.5gb: MIG-0-0; mig-1g.5gb.shared: MIG-0-1::0 MIG-0-1::1",
         "",
     );
@@ -195,10 +198,10 @@ fn mps_shares_whole_gpus_up_to_their_limit() {
     };
     offered([pascal], &mps("gpu", 17)).assert_is("", "at most 16");
     offered([a100()], &mps("gpu", 49)).assert_is("", "at most 48");
-    offered([cut(&[1])], &(mps("gpu", 2) + SINGLE)).assert_is("", "MIG on");
+    offered([with_mig(&[1])], &(mps("gpu", 2) + SINGLE)).assert_is("", "MIG on");
 
     let (inventory, config) = (
-        machine([cut(&[1]), a100()]),
+        machine([with_mig(&[1]), a100()]),
         config(&(mps("gpu", 48) + MIXED)),
     );
     let [resource] = &mps_resources(&inventory, &config)[..] else {
@@ -209,10 +212,10 @@ fn mps_shares_whole_gpus_up_to_their_limit() {
 }
 
 #[test]
-fn an_ailment_reaches_every_replica_and_every_affected_instance() {
+fn a_fault_reaches_every_replica_and_every_affected_instance() {
     let entries = "{name: gpu, replicas: 2}, {name: mig-1g.5gb, replicas: 2}";
     let config = config(&(sharing("timeSlicing", entries) + MIXED));
-    let inventory = machine([a100(), a100(), cut(&[1, 2]), cut(&[1, 2])]);
+    let inventory = machine([a100(), a100(), with_mig(&[1, 2]), with_mig(&[1, 2])]);
     offer_of(
         inventory,
         &["GPU-0", "GPU-2", "MIG-3-0"],
@@ -228,8 +231,8 @@ fn an_ailment_reaches_every_replica_and_every_affected_instance() {
 }
 
 #[test]
-fn a_gpu_that_is_offered_whole_has_the_ailments_of_its_instances() {
-    let inventory = machine([cut(&[1, 2]), cut(&[1, 2])]);
+fn a_gpu_that_is_offered_whole_has_the_faults_of_its_instances() {
+    let inventory = machine([with_mig(&[1, 2]), with_mig(&[1, 2])]);
     offer_of(inventory, &["MIG-1-0"], config(""), &HostFacts::default())
         .assert_is("gpu: GPU-0 !GPU-1", "");
 }
@@ -299,7 +302,7 @@ proptest! {
 
 #[test]
 fn a_cordon_takes_every_replica_and_mig_device_of_its_gpu_and_no_other() {
-    let inventory = Arc::new(machine([a100(), a100(), cut(&[1, 1])]));
+    let inventory = Arc::new(machine([a100(), a100(), with_mig(&[1, 1])]));
     let config = config(&format!(
         "{MIXED}{}",
         sharing("timeSlicing", "{name: gpu, replicas: 2}")

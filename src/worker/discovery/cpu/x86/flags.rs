@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Model,
+    CpuModel,
     leaves::{EXTENDED, HYPERVISOR, Leaves, bit, signature},
     present,
     table::{LEVELS, Needs, ROWS},
@@ -22,7 +22,7 @@ const FIXED_COUNTERS: [&str; 4] = [
     "PMU_FIXEDCOUNTER_TOPDOWN_SLOTS",
 ];
 
-pub fn decode(leaves: &Leaves, model: &Model, xcr0: u64) -> BTreeSet<&'static str> {
+pub fn decode(leaves: &Leaves, model: &CpuModel, xcr0: u64) -> BTreeSet<&'static str> {
     let mut flags = BTreeSet::new();
     if !leaves.has(1) {
         return flags;
@@ -68,7 +68,7 @@ pub fn decode(leaves: &Leaves, model: &Model, xcr0: u64) -> BTreeSet<&'static st
 }
 
 /// Before Haswell and before Zen 2.
-fn has_slow_avx(model: &Model) -> bool {
+fn has_slow_avx(model: &CpuModel) -> bool {
     match model.vendor {
         Some("Intel") => model.family == 6 && model.id < 0x3c,
         Some("AMD") => (model.family, model.id) < (0x17, 0x31),
@@ -77,7 +77,7 @@ fn has_slow_avx(model: &Model) -> bool {
 }
 
 /// AMD's CPUs that transient scheduler attacks do not affect, but that have no bit to say so.
-fn is_immune_to_tsa(model: &Model) -> bool {
+fn is_immune_to_tsa(model: &CpuModel) -> bool {
     model.vendor == Some("AMD")
         && matches!(
             (model.family, model.id),
@@ -86,7 +86,7 @@ fn is_immune_to_tsa(model: &Model) -> bool {
 }
 
 /// The HTT bit alone is also set by CPUs with several cores of one thread each.
-fn has_sibling_threads(leaves: &Leaves, model: &Model) -> bool {
+fn has_sibling_threads(leaves: &Leaves, model: &CpuModel) -> bool {
     let [_, counts, _, features] = leaves.get(1, 0);
     if !bit(features, 28) || !leaves.has(4) {
         return false;

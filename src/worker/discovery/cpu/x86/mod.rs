@@ -13,13 +13,13 @@ use std::collections::BTreeSet;
 use leaves::{Leaves, Lookup, bit};
 pub use native::native;
 
-use super::{Model, attributes};
+use super::{CpuModel, attributes};
 use crate::features::FeatureSet;
 
 /// All that CPUID contributes to the `cpu.*` sets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cpu {
-    pub model: Model,
+    pub model: CpuModel,
     pub flags: BTreeSet<&'static str>,
     pub rdt: BTreeSet<&'static str>,
     /// 0 without AVX10.

@@ -1,7 +1,7 @@
 //! Who made the CPU, which one it is, and the hypervisor that it runs under.
 
 use super::{
-    Model,
+    CpuModel,
     leaves::{HYPERVISOR, Leaves, bit, signature},
 };
 
@@ -27,7 +27,7 @@ const VENDORS: [(&str, &[&str]); 18] = [
     ("XenHVM", &["XenVMMXenVMM"]),
 ];
 
-pub fn decode(leaves: &Leaves) -> Model {
+pub fn decode(leaves: &Leaves) -> CpuModel {
     let [_, ebx, ecx, edx] = leaves.get(0, 0);
     let [version, _, features, _] = leaves.get(1, 0);
     let (family, id) = (version >> 8 & 0xf, version >> 4 & 0xf);
@@ -37,7 +37,7 @@ pub fn decode(leaves: &Leaves) -> Model {
         0xf => (family + extended_family, extended_id << 4 | id),
         _ => (family, id),
     };
-    Model {
+    CpuModel {
         vendor: vendor(&signature([ebx, edx, ecx])),
         family,
         id,

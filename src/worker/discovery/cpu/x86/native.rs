@@ -11,7 +11,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::Cpu;
 
-/// How long to wait for a turn on one core, which a real-time task may never give up.
+/// How long to wait to be scheduled on one core, which a real-time task may never give up.
 const CORE_DEADLINE: Duration = Duration::from_secs(2);
 
 /// This machine's CPU. It is decoded once, so no two passes can disagree.

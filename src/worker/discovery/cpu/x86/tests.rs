@@ -144,7 +144,7 @@ fn flags_that_nfd_takes_from_another_features_bit_stay() {
 }
 
 #[test]
-fn leaves_past_the_last_are_not_believed() {
+fn leaves_past_the_last_are_ignored() {
     let chip = intel()
         .last_leaf(6)
         .set(EXTENDED, 0, EAX, EXTENDED + 7)

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     MonitorSettings,
     pci::PciScan,
-    session::{HelperSession, NO_GPU},
+    session::{HelperFailure, HelperSession},
     supervisor::Supervisor,
     tracker::{InventoryTracker, SavedInventory},
 };
@@ -115,7 +115,7 @@ impl Prober {
         };
         // Device nodes outlast a GPU that is unplugged.
         let is_false_alarm =
-            self.pci.has_gpu_off_the_bus && self.supervisor.failure.as_deref() == Some(NO_GPU);
+            self.pci.has_gpu_off_the_bus && self.supervisor.failure == Some(HelperFailure::NoGpu);
         let gpus = if !inventory.gpus.is_empty() {
             if probes.is_empty() {
                 warnings.push(format!(

@@ -16,8 +16,6 @@ const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(8);
 /// A helper through which no GPU has answered for this long is given up.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
 
-pub const NO_GPU: &str = "it finds no GPU";
-
 pub struct LastProbe {
     pub at: Instant,
     pub result: Result<Box<GpuSample>, ProbeFailure>,
@@ -39,8 +37,14 @@ pub struct HelperSession {
     last_answer: Option<Instant>,
 }
 
-pub enum SessionEnd {
+/// Why a helper cannot be used. In its message, "it" is NVML.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum HelperFailure {
+    #[error("{0}")]
     Failed(String),
+    #[error("it finds no GPU")]
+    NoGpu,
+    #[error("a call into it hangs")]
     Hung,
 }
 
@@ -117,9 +121,9 @@ impl HelperSession {
 
     /// Why the helper should be replaced, if it should. `time_limit` is for its first answer:
     /// without persistence mode, opening NVML starts every GPU, which is slow.
-    pub fn end(&self, now: Instant, time_limit: Duration) -> Option<SessionEnd> {
+    pub fn end(&self, now: Instant, time_limit: Duration) -> Option<HelperFailure> {
         if let Some(reason) = &self.failure {
-            return Some(SessionEnd::Failed(reason.clone()));
+            return Some(HelperFailure::Failed(reason.clone()));
         }
         let mut failures = self
             .probes
@@ -131,9 +135,9 @@ impl HelperSession {
             None => now - self.started >= time_limit,
         };
         over.then(|| match failures.next() {
-            Some(failure) => SessionEnd::Failed(failure.reason.clone()),
-            None if self.settled && self.counted() == 0 => SessionEnd::Failed(NO_GPU.into()),
-            None => SessionEnd::Hung,
+            Some(failure) => HelperFailure::Failed(failure.reason.clone()),
+            None if self.settled && self.counted() == 0 => HelperFailure::NoGpu,
+            None => HelperFailure::Hung,
         })
     }
 

@@ -9,7 +9,7 @@ use std::{cmp::Reverse, future, sync::Arc, time::Duration};
 
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::session::{HelperSession, SessionEnd};
+use super::session::{HelperFailure, HelperSession};
 use crate::{
     devices::nvidia::nvml::{Helper, HelperSource, protocol::GpuEvent},
     queue::{Backoff, Retries},
@@ -60,7 +60,7 @@ pub struct Supervisor {
     trials: RetrySchedule,
     hangs: u32,
     /// Why the last helper was given up, until another answers.
-    pub failure: Option<String>,
+    pub failure: Option<HelperFailure>,
 }
 
 impl Supervisor {
@@ -150,13 +150,8 @@ impl Supervisor {
             }
             return false;
         };
-        self.failure = Some(match end {
-            SessionEnd::Failed(reason) => reason,
-            SessionEnd::Hung => {
-                self.hangs += 1;
-                "a call into it hangs".to_owned()
-            }
-        });
+        self.hangs += u32::from(end == HelperFailure::Hung);
+        self.failure = Some(end);
         self.current = self.trial.take();
         self.starts.postpone(now);
         true
@@ -191,9 +186,9 @@ impl Supervisor {
 
     fn start(&mut self, source: &HelperSource, now: Instant) -> Option<RunningHelper> {
         let Ok(permit) = self.permits.clone().try_acquire_owned() else {
-            self.failure = Some(format!(
+            self.failure = Some(HelperFailure::Failed(format!(
                 "{MAX_HELPERS} helpers are stuck in the driver and cannot be killed; reboot the node"
-            ));
+            )));
             return None;
         };
         Some(RunningHelper {
@@ -213,6 +208,12 @@ mod tests {
         supervisor.permits.forget_permits(MAX_HELPERS);
         supervisor.ensure_running(&HelperSource::default(), 1, Instant::now());
         assert!(supervisor.session().is_none());
-        assert!(supervisor.failure.unwrap().contains("reboot the node"));
+        assert!(
+            supervisor
+                .failure
+                .unwrap()
+                .to_string()
+                .contains("reboot the node")
+        );
     }
 }

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::{
     pci::{Card, PciScan},
-    session::{HelperSession, SessionEnd},
+    session::{HelperFailure, HelperSession},
     tracker::InventoryTracker,
 };
 use crate::devices::{
@@ -241,7 +241,7 @@ fn gpus_that_start_slowly_are_waited_for_and_one_that_hangs_is_not() {
     assert!(session.end(start + 24 * SECOND, SECOND).is_none());
     assert!(matches!(
         session.end(start + 25 * SECOND, SECOND),
-        Some(SessionEnd::Hung)
+        Some(HelperFailure::Hung)
     ));
 }
 

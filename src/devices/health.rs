@@ -1,4 +1,4 @@
-//! What the master is told of the devices' health. Pure.
+//! The devices' health, as it is sent to the master. Pure.
 
 use std::collections::BTreeMap;
 

@@ -40,7 +40,7 @@ struct FakeResource {
     first: Box<dyn Fn() + Send + Sync>,
 }
 
-fn things_that(ids: &[&str], first: impl Fn() + Send + Sync + 'static) -> Arc<dyn Resource> {
+fn resource_that(ids: &[&str], first: impl Fn() + Send + Sync + 'static) -> Arc<dyn Resource> {
     let device = |id: &&str| Device {
         id: (*id).into(),
         healthy: !id.starts_with("bad"),
@@ -52,8 +52,8 @@ fn things_that(ids: &[&str], first: impl Fn() + Send + Sync + 'static) -> Arc<dy
     })
 }
 
-fn things(ids: &[&str]) -> Arc<dyn Resource> {
-    things_that(ids, || ())
+fn fake_resource(ids: &[&str]) -> Arc<dyn Resource> {
+    resource_that(ids, || ())
 }
 
 impl Resource for FakeResource {
@@ -206,7 +206,7 @@ async fn prefer(
 
 #[tokio::test]
 async fn the_folder_may_come_late_and_be_made_anew() {
-    let mut node = ServerFixture::new(things(&["a"]));
+    let mut node = ServerFixture::new(fake_resource(&["a"]));
     let mut earlier = Vec::new();
     for _ in 0..2 {
         task::yield_now().await;
@@ -220,7 +220,7 @@ async fn the_folder_may_come_late_and_be_made_anew() {
 
 #[tokio::test]
 async fn it_registers_with_a_new_kubelet_even_while_the_old_one_holds_its_stream() {
-    let mut node = ServerFixture::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(fake_resource(&["a"]));
     let (_, _held) = node.accept().await;
     node.start_kubelet();
     assert_eq!(next_ids(&mut node.accept().await.1).await, ["a"]);
@@ -228,7 +228,7 @@ async fn it_registers_with_a_new_kubelet_even_while_the_old_one_holds_its_stream
 
 #[tokio::test]
 async fn a_socket_that_the_kubelet_takes_to_be_connected_is_not_offered_again() {
-    let mut node = ServerFixture::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(fake_resource(&["a"]));
     let refusal = Status::unknown("device plugin already connected");
     let (refused, _) = node.answer(Err(refusal)).await;
     let (accepted, _) = node.answer(Ok(())).await;
@@ -238,14 +238,14 @@ async fn a_socket_that_the_kubelet_takes_to_be_connected_is_not_offered_again() 
 
 #[tokio::test]
 async fn a_registration_that_leads_to_no_stream_is_made_again() {
-    let mut node = ServerFixture::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(fake_resource(&["a"]));
     let (first, _) = node.answer(Ok(())).await;
     assert_eq!(node.answer(Ok(())).await.0, first);
 }
 
 #[tokio::test]
 async fn the_list_is_sent_again_when_another_plugin_leaves() {
-    let mut node = ServerFixture::new(things(&["a"]));
+    let mut node = ServerFixture::new(fake_resource(&["a"]));
     let _other = node.listen("other.sock");
     node.start_kubelet();
     let (_, mut lists) = node.accept().await;
@@ -256,12 +256,12 @@ async fn the_list_is_sent_again_when_another_plugin_leaves() {
 
 #[tokio::test]
 async fn a_resource_that_goes_and_comes_back_is_emptied_first() {
-    let mut node = ServerFixture::with_kubelet(things(&["a"]));
+    let mut node = ServerFixture::with_kubelet(fake_resource(&["a"]));
     let (client, mut lists) = node.accept().await;
     assert_eq!(next_ids(&mut lists).await, ["a"]);
     node.offer.send_replace(Resources::new());
     assert!(next_ids(&mut lists).await.is_empty());
-    node.offer(NAME, things(&["b"]));
+    node.offer(NAME, fake_resource(&["b"]));
     assert_eq!(lists.message().await.unwrap(), None);
     drop((client, lists));
     assert_eq!(next_ids(&mut node.accept().await.1).await, ["b"]);
@@ -269,7 +269,7 @@ async fn a_resource_that_goes_and_comes_back_is_emptied_first() {
 
 #[tokio::test]
 async fn a_bad_allocate_fails_alone_and_says_why() {
-    let mut node = ServerFixture::with_kubelet(things(&["a", "b", "bad"]));
+    let mut node = ServerFixture::with_kubelet(fake_resource(&["a", "b", "bad"]));
     let (client, _lists) = node.accept().await;
     let cases: [(&[&[&str]], _, _); 5] = [
         (&[], Code::InvalidArgument, "no device was asked for"),
@@ -301,7 +301,7 @@ async fn a_bad_allocate_fails_alone_and_says_why() {
 
 #[tokio::test]
 async fn no_request_for_a_preference_fails() {
-    let mut node = ServerFixture::with_kubelet(things(&["a", "b", "c", "bad"]));
+    let mut node = ServerFixture::with_kubelet(fake_resource(&["a", "b", "c", "bad"]));
     let (client, _lists) = node.accept().await;
     assert_eq!(prefer(&client, &["a", "b", "c"], &[], 2).await, ["b", "c"]);
     let odd = ["a", "a", "z", "bad"];
@@ -312,7 +312,7 @@ async fn no_request_for_a_preference_fails() {
 
 #[tokio::test]
 async fn a_resource_that_panics_or_hangs_stalls_nothing_else() {
-    let mut node = ServerFixture::with_kubelet(things_that(&["a", "b"], || panic!("on purpose")));
+    let mut node = ServerFixture::with_kubelet(resource_that(&["a", "b"], || panic!("on purpose")));
     let (faulty, mut lists) = node.accept().await;
     next_ids(&mut lists).await;
     assert_eq!(prefer(&faulty, &["a", "b"], &["a"], 2).await, ["a"]);
@@ -328,11 +328,11 @@ async fn a_resource_that_panics_or_hangs_stalls_nothing_else() {
         hang.1.notify_one();
         hang.0.wait();
     };
-    node.offer(NAME, things_that(&["c", "d"], hang));
+    node.offer(NAME, resource_that(&["c", "d"], hang));
     next_ids(&mut lists).await;
     let meanwhile = async {
         entered.notified().await;
-        node.offer("example.com/other", things(&["x"]));
+        node.offer("example.com/other", fake_resource(&["x"]));
         allocate(&node.accept().await.0, &[&["x"]]).await
     };
     let (choice, other) = tokio::join!(prefer(&faulty, &["c", "d"], &["c"], 2), meanwhile);
@@ -343,7 +343,7 @@ async fn a_resource_that_panics_or_hangs_stalls_nothing_else() {
 #[test]
 fn a_list_is_cut_to_what_the_kubelet_takes() {
     let id = "GPU-00000000-0000-0000-0000-000000000000::1234";
-    let resource = things(&vec![id; 70_000]);
+    let resource = fake_resource(&vec![id; 70_000]);
     let list = wire::list(resource.devices());
     assert!(((4 << 20) - 100..=4 << 20).contains(&list.encoded_len()));
     assert!(list.devices.len() > 60_000);

@@ -173,7 +173,7 @@ fn a_repeat_starts_the_quiet_minute_again_and_a_silent_gpu_passes_no_test() {
 }
 
 #[test]
-fn the_gravest_fault_gives_the_reason_and_only_a_known_reboot_ends_it() {
+fn the_most_severe_fault_gives_the_reason_and_only_a_known_reboot_ends_it() {
     let mut node = HealthFixture::new().xid(74).xid(79).xid(48);
     node.faults.forget_earlier_boots(None);
     node.faults.forget_earlier_boots(Some("boot"));

@@ -207,7 +207,7 @@ fn a_failed_query_keeps_its_field_and_an_unsupported_one_does_not() {
 }
 
 #[test]
-fn one_failed_probe_is_forgiven_unless_nvml_is_certain() {
+fn one_failed_probe_is_tolerated_unless_nvml_is_certain() {
     let (start, pci) = (Instant::now(), pci("ab", "first"));
     let (mut tracker, mut session) = (tracker("ab", &pci, start), session("ab", start));
     let now = start + 3 * SECOND;
@@ -246,7 +246,7 @@ fn gpus_that_start_slowly_are_waited_for_and_one_that_hangs_is_not() {
 }
 
 #[test]
-fn a_gpu_that_has_been_cut_anew_is_not_alive_until_its_layout_is_taken_in() {
+fn a_repartitioned_gpu_does_not_count_as_answering_until_its_layout_is_recorded() {
     let (then, pci) = (Instant::now(), pci("ab", "first"));
     let (mut tracker, now) = (tracker("ab", &pci, then), then + 60 * SECOND);
     let mut early = session("a??", now);

@@ -193,13 +193,13 @@ async fn the_list_has_what_is_or_would_be_offered_and_a_fault_that_is_over() {
         assert_eq!(list.gpus[1].model, "NVIDIA A100-SXM4-40GB");
 
         node.xid.send_replace(Some(79));
-        let sick = until_listed(&mut outputs, |list| !list.gpus[0].ailment.is_empty()).await;
-        assert_eq!(sick.gpus[0].ailment, "Xid 79: fell off the bus");
+        let faulty = until_listed(&mut outputs, |list| !list.gpus[0].ailment.is_empty()).await;
+        assert_eq!(faulty.gpus[0].ailment, "Xid 79: fell off the bus");
         let (root, state_dir) = (node.root.path(), node.root.path().join("state"));
         clear(root.into(), &state_dir, None).await.unwrap();
-        let well = until_listed(&mut outputs, |list| list.gpus[0].ailment.is_empty()).await;
-        assert_eq!(well.gpus[0].last_fault, sick.gpus[0].ailment);
-        assert!(well.gpus[0].last_fault_unix_ms > 0);
-        assert_eq!(well.gpus[1].last_fault, "");
+        let recovered = until_listed(&mut outputs, |list| list.gpus[0].ailment.is_empty()).await;
+        assert_eq!(recovered.gpus[0].last_fault, faulty.gpus[0].ailment);
+        assert!(recovered.gpus[0].last_fault_unix_ms > 0);
+        assert_eq!(recovered.gpus[1].last_fault, "");
     }
 }

@@ -159,7 +159,7 @@ async fn a_source_that_panics_is_unknown_and_the_others_go_on() {
     clippy::await_holding_lock,
     reason = "holding it is what makes the source hang"
 )]
-async fn a_source_that_hangs_keeps_its_value_costs_one_thread_and_is_heard_when_it_answers() {
+async fn a_source_that_hangs_keeps_its_value_costs_one_thread_and_is_used_when_it_answers() {
     static DRIVER: Mutex<()> = Mutex::new(());
     static READS: AtomicUsize = AtomicUsize::new(0);
     const SLOW: FeatureSource = FeatureSource {

@@ -28,7 +28,7 @@ fn the_example_config_is_the_default() {
 }
 
 #[test]
-fn a_misspelt_or_misplaced_key_is_pointed_out_and_nfds_own_pass_in_silence() {
+fn a_misspelt_or_misplaced_key_is_pointed_out_and_nfds_own_give_no_warning() {
     let machine = FakeMachine::bare();
     let text = "core:\n  sleepIntervall: 1s\n  klog: {v: 3}\n  ownerRefs: []\n  noOwnerRefs: true\n\
                 sources:\n  configOpts: [HZ]\n";

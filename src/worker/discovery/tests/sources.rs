@@ -200,7 +200,7 @@ fn huge_pages_have_kubernetes_names() {
 }
 
 #[test]
-fn bonding_masters_and_a_speed_that_cannot_be_read_pass_in_silence() {
+fn bonding_masters_and_a_speed_that_cannot_be_read_give_no_warning() {
     let machine = FakeMachine::bare();
     machine.write_all(&[
         ("sys/class/net/bonding_masters", "bond0\n"),

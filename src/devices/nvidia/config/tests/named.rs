@@ -6,7 +6,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::*;
 
-/// A config that can be told by its driver root.
+/// A config that a test can recognize by its driver root.
 fn text(mark: &str) -> String {
     format!("flags: {{nvidiaDriverRoot: {mark}}}")
 }

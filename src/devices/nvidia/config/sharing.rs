@@ -18,8 +18,8 @@ const MAX_NAME: usize = 63;
 #[serde(rename_all = "camelCase", default)]
 pub struct Sharing {
     pub(super) time_slicing: Option<Replicated>,
-    /// It has the same keys as `timeSlicing`. The schema omits them, so that a misplaced key gets a
-    /// hint to `timeSlicing`.
+    /// It has the same keys as `timeSlicing`.
+    // The schema omits them, so that a misplaced key gets a hint to `timeSlicing`.
     #[schemars(with = "Ignored")]
     pub(super) mps: Option<Replicated>,
 }

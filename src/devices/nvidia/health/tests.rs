@@ -233,10 +233,14 @@ fn the_manual_has_the_table_of_xids() {
         }
     }
     let row = |(remedy, reason): (Option<Remedy>, _)| {
-        (
-            remedy.map_or("None".into(), |remedy| format!("{remedy:?}")),
-            reason,
-        )
+        let name_in_manual = match remedy {
+            None => "None",
+            Some(Remedy::QuietMinute) => "Pause",
+            Some(Remedy::DriverAgrees) => "Consult",
+            Some(Remedy::Reset) => "Reset",
+            Some(Remedy::Reboot) => "Reboot",
+        };
+        (name_in_manual.to_owned(), reason)
     };
     for xid in 0..1000 {
         let other = || row((Some(Remedy::DriverAgrees), "GPU error"));

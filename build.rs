@@ -101,12 +101,12 @@ fn commit() -> Option<String> {
 }
 
 fn checked_out() -> Option<String> {
-    // Otherwise git would tell of whatever repository the sources were unpacked in.
+    // Otherwise git would describe whatever repository the sources were unpacked in.
     if !Path::new(".git").exists() {
         return None;
     }
     let commit = git(&["rev-parse", "--short=12", "HEAD"])?;
-    // To run again is to compile the whole crate again, which is too much to pay for each commit.
+    // Rerunning this script recompiles the whole crate, which is too slow to do after each commit.
     if env::var("PROFILE").is_ok_and(|profile| profile == "debug") {
         return Some(format!("debug build, first made at {commit}"));
     }

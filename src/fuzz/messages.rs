@@ -32,15 +32,15 @@ pub fn worker_messages(input: &[u8]) -> bool {
             Kind::Report(_) | Kind::Token(_) => {}
         }
     }
-    for (id, ailment) in devices.ailing() {
-        assert_printable(&[id, ailment].concat());
+    for (id, reason) in devices.unhealthy() {
+        assert_printable(&[id, reason].concat());
     }
     for gpu in &gpus {
         assert_printable(&[&*gpu.uuid, &gpu.model, &gpu.ailment, &gpu.last_fault].concat());
     }
     topology.warnings.iter().for_each(assert_printable);
     let published = topology.zones().map(|it| Content::from(&it));
-    published.is_some() && !gpus.is_empty() && devices.ailing().count() > 0
+    published.is_some() && !gpus.is_empty() && devices.unhealthy().count() > 0
 }
 
 /// Takes the body of a request to the FPGA webhook.

@@ -116,13 +116,13 @@ impl Events {
     }
 
     /// Warns of the errors in `rules` that do not depend on any node.
-    pub fn warn_of_problems(&self, subject: &EventSubject, rules: &RuleSet) {
+    pub fn warn_of_static_errors(&self, subject: &EventSubject, rules: &RuleSet) {
         for error in rules.problems() {
-            self.warn_of_rule(subject, &error);
+            self.warn_of_rule_error(subject, &error);
         }
     }
 
-    pub fn warn_of_rule(&self, subject: &EventSubject, error: &RuleError) {
+    pub fn warn_of_rule_error(&self, subject: &EventSubject, error: &RuleError) {
         let message = format!("rule \"{}\": {}", error.rule, error.cause);
         self.warn_once(subject, "RuleError", &error.rule, &message);
     }

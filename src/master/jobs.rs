@@ -16,7 +16,7 @@ pub enum Job {
     /// The status of a NodeFeatureGroup.
     Group(ObjectKey),
     /// A NodeFeature to garbage-collect if its Node is gone.
-    Collect(ObjectKey),
+    CollectGarbage(ObjectKey),
     /// The NodeResourceTopology of this name.
     Topology(String),
 }
@@ -26,7 +26,7 @@ impl fmt::Display for Job {
         match self {
             Self::Node(name) => write!(formatter, "Node {name}"),
             Self::Group(key) => write!(formatter, "NodeFeatureGroup {key}"),
-            Self::Collect(key) => write!(formatter, "NodeFeature {key}"),
+            Self::CollectGarbage(key) => write!(formatter, "NodeFeature {key}"),
             Self::Topology(name) => write!(formatter, "NodeResourceTopology {name}"),
         }
     }

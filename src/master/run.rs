@@ -92,7 +92,7 @@ pub struct InstanceName {
 /// Why the master could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    #[error("{0}; mend the config, or name another with --config")]
+    #[error("{0}; fix the config, or name another with --config")]
     Config(#[from] config::Error),
     #[error(transparent)]
     Connect(#[from] ConnectError),
@@ -342,7 +342,7 @@ struct MasterProbe {
 }
 
 impl Probe for MasterProbe {
-    fn unready(&self) -> Option<String> {
+    fn why_not_ready(&self) -> Option<String> {
         if self.replica.shutdown.is_cancelled() {
             return Some("the master is shutting down".into());
         }

@@ -132,7 +132,7 @@ impl StateConfigMap {
     }
 
     /// Stops restoring a record that cannot be read, so that an admin can fix it by hand.
-    pub fn leave_to_admin(&self, key: &str) {
+    pub fn stop_restoring(&self, key: &str) {
         self.records.lock().remove(key);
     }
 

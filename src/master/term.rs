@@ -274,7 +274,7 @@ impl TermComponents {
                 cordons: self.cordons.clone(),
                 config: replica.config.clone(),
                 max_qps: replica.max_qps,
-                ending: replica.shutdown.clone(),
+                shutdown: replica.shutdown.clone(),
                 began: Instant::now(),
                 tainted_since: parking_lot::Mutex::default(),
             },

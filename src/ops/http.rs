@@ -20,7 +20,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// The source of a process's readiness and metrics.
 pub trait Probe: Send + Sync + 'static {
     /// Returns why the process is not ready, or `None` if it is ready.
-    fn unready(&self) -> Option<String>;
+    fn why_not_ready(&self) -> Option<String>;
 
     /// Brings the metrics up to date, and returns them.
     fn metrics(&self) -> &Registry;
@@ -69,7 +69,7 @@ pub async fn serve(listener: Listener, probe: Arc<dyn Probe>) {
 }
 
 async fn ready(State(probe): State<Arc<dyn Probe>>) -> impl IntoResponse {
-    match probe.unready() {
+    match probe.why_not_ready() {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     }

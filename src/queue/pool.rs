@@ -27,9 +27,9 @@ pub struct FinishedUpdate {
     /// How long the key was due before its update started.
     pub waited: Duration,
     pub took: Duration,
-    pub outcome: UpdateResult,
+    pub result: UpdateResult,
     /// What the queue did about the error, if the update failed.
-    pub verdict: Option<RetryDecision>,
+    pub retry: Option<RetryDecision>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -171,19 +171,19 @@ async fn run_update<K: QueueKey>(
     let _busy = BusyGuard(&throttle);
     let (key, waited, started) = (taken.key.clone(), taken.waited, Instant::now());
     let update = AssertUnwindSafe(async { handler.update(&key, &throttle).await });
-    let outcome = update.catch_unwind().await.unwrap_or_else(|_| {
+    let result = update.catch_unwind().await.unwrap_or_else(|_| {
         UpdateResult::error(
             "the update panicked, which is a bug in nodemark; the master's log says where",
         )
     });
-    let verdict = queue.finish(taken, &outcome);
+    let retry = queue.finish(taken, &result);
     handler.finished(
         &key,
         &FinishedUpdate {
             waited,
             took: started.elapsed(),
-            outcome,
-            verdict,
+            result,
+            retry,
         },
     );
 }

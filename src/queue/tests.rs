@@ -177,7 +177,7 @@ impl Handler<u8> for Scripted {
         | ScriptedUpdate::Panic(time)) = step;
         sleep(Duration::from_millis(time)).await;
         match step {
-            ScriptedUpdate::End(_, outcome) => outcome,
+            ScriptedUpdate::End(_, result) => result,
             ScriptedUpdate::Panic(_) => std::panic::resume_unwind(Box::new(())),
             ScriptedUpdate::Write(_) => {
                 if throttle.before_write().await.is_err() {
@@ -193,12 +193,12 @@ impl Handler<u8> for Scripted {
         let model = &mut *self.0.lock();
         model.in_flight.remove(&key);
         let errors = model.errors.remove(&key).unwrap_or(0);
-        match run.outcome {
+        match run.result {
             UpdateResult::Done => drop(model.failed.remove(&key)),
             UpdateResult::Error { .. } if errors == RETRIES => {
                 let again = !model.failed.insert(key);
                 model.check(
-                    run.verdict == Some(RetryDecision::Failed { again }),
+                    run.retry == Some(RetryDecision::Failed { again }),
                     "six tries at most",
                     key,
                 );
@@ -207,8 +207,8 @@ impl Handler<u8> for Scripted {
             | UpdateResult::Stale
             | UpdateResult::Interrupted
             | UpdateResult::Deferred => {
-                let error = matches!(run.outcome, UpdateResult::Error { .. });
-                let retried = matches!(run.verdict, Some(RetryDecision::Retry { .. }));
+                let error = matches!(run.result, UpdateResult::Error { .. });
+                let retried = matches!(run.retry, Some(RetryDecision::Retry { .. }));
                 model.check(
                     retried == error,
                     "an error, and only that, spends a retry",

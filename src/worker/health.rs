@@ -57,7 +57,7 @@ impl WorkerHealth {
 impl Probe for WorkerHealth {
     /// A worker stays ready when the master goes away: that is no fault of the worker's, and must not
     /// hold up a rollout that has got past it.
-    fn unready(&self) -> Option<String> {
+    fn why_not_ready(&self) -> Option<String> {
         let waiting =
             self.reporter.accepted.get() == 0 && !self.config.borrow().value.core.no_publish;
         waiting.then(|| "the master has not accepted a report yet; the log says why".into())

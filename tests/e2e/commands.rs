@@ -60,7 +60,7 @@ async fn a_startup_error_is_one_line_that_says_what_to_do() {
         (
             &["worker", "--node-name=n0", "--config=torn"],
             1,
-            &["torn:", "mend the config"],
+            &["torn:", "fix the config"],
         ),
         (
             &["features", "--host-root=missing"],

@@ -27,7 +27,7 @@ async fn a_cordon_is_recorded_reaches_its_worker_and_outlives_the_master_and_the
     let mut worker = RawWorker::new(&cluster, &master, "gpu-7").await;
     assert!(next_cordons(&mut worker).await.is_empty());
     let early = master.admin(&["gpu", "cordon", "gpu-7", FIRST]).await;
-    early.fails(1, &[FIRST, "its worker has told of none"]);
+    early.fails(1, &[FIRST, "its worker has reported none"]);
     worker.list_gpus(&[FIRST, SECOND]).await;
     master.until_prints(&["gpu", "list"], SECOND).await;
 

@@ -162,7 +162,10 @@ fn record(harness: &mut Harness<'_>, comparison: &Comparison, rounds: &[Pair]) -
         (comparison.master_cpu, median(|(ours, _)| ours.master_cpu)),
         (comparison.fleet_cpu, median(|(ours, _)| ours.own_cpu)),
         (comparison.server_cpu, median(|(ours, _)| ours.server_cpu)),
-        (comparison.bare_server_cpu, median(|(_, bare)| bare.server_cpu)),
+        (
+            comparison.bare_server_cpu,
+            median(|(_, bare)| bare.server_cpu),
+        ),
     ] {
         harness.record(figure, value)?;
     }

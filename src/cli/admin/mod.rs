@@ -49,7 +49,7 @@ enum AdminCommand {
     Pause(pause::Options),
     /// End a pause, and try failed nodes again
     Resume,
-    /// Set the number of updaters, until the leader changes or the config sets another
+    /// Set the number of updaters, until the config's value is edited
     Resize {
         #[arg(value_name = "N", allow_negative_numbers = true)]
         parallelism: Parallelism,
@@ -65,7 +65,7 @@ enum AdminCommand {
     Explain(explain::Options),
     /// Show what would change on the Nodes under other rules, or now; writes nothing
     Plan(plan::Options),
-    /// Release changes that are held by the brake, or because the rules' CRD has gone
+    /// Release changes that are held by the brake, or because the CRD of rules or NodeFeatures has gone
     Approve {
         /// A key that `status` names
         #[arg(value_name = "KEY", required_unless_present = "all", value_parser = clap::builder::NonEmptyStringValueParser::new())]

@@ -16,7 +16,7 @@ use crate::devices::health::UnhealthyReasons;
 pub struct HostScan {
     pub facts: HostFacts,
     /// The GPUs that a container could not use, whatever NVML says of them.
-    pub unready: UnhealthyReasons,
+    pub not_ready: UnhealthyReasons,
     pub warnings: Vec<String>,
 }
 
@@ -30,14 +30,14 @@ impl HostScan {
     }
 
     /// The result of a scan that failed: the values of the last one, and a warning.
-    pub fn failed(cause: &str, last: &HostFacts, unready: &UnhealthyReasons) -> Self {
+    pub fn failed(cause: &str, last: &HostFacts, not_ready: &UnhealthyReasons) -> Self {
         let facts = HostFacts {
             failures: vec![format!("cannot read what the host has for GPUs: {cause}")],
             ..last.clone()
         };
         Self {
             facts,
-            unready: unready.clone(),
+            not_ready: not_ready.clone(),
             warnings: Vec::new(),
         }
     }
@@ -49,9 +49,9 @@ impl HostScan {
             inventory,
         );
         for resource in mps_resources(inventory, config) {
-            if let Some(reason) = mps::unready(host_root, config, &resource.name) {
+            if let Some(reason) = mps::why_not_ready(host_root, config, &resource.name) {
                 let gpus = resource.gpus.iter();
-                (self.unready).extend(gpus.map(|(gpu, _)| (gpu.uuid.clone(), reason.clone())));
+                (self.not_ready).extend(gpus.map(|(gpu, _)| (gpu.uuid.clone(), reason.clone())));
             }
         }
     }
@@ -69,7 +69,7 @@ impl HostScan {
             Ok(warnings) => self.warnings = warnings,
             Err(error) => {
                 let gpus = inventory.gpus.iter();
-                (self.unready).extend(gpus.map(|gpu| (gpu.uuid.clone(), error.to_string())));
+                (self.not_ready).extend(gpus.map(|gpu| (gpu.uuid.clone(), error.to_string())));
             }
         }
     }

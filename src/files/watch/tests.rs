@@ -182,9 +182,6 @@ async fn what_arrives_whole_is_never_being_written() {
 async fn an_overflow_says_that_anything_may_have_changed() {
     let capacity = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
     let capacity: usize = capacity.trim().parse().unwrap();
-    if capacity > 100_000 {
-        return eprintln!("skipped: the inotify queue is too long to fill");
-    }
     let (folder, file, mut watch) = watched();
     // The kernel merges repeats, so the writes alternate between two files.
     let writers = ["a", "b"].map(|name| File::create(folder.path().join(name)).unwrap());

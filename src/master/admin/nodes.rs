@@ -207,7 +207,7 @@ impl NodeQueries {
         let worker = &inputs.worker;
         let refusal =
             (worker.refusal.iter()).map(|it| format!("its newest report was refused: {it}"));
-        let unhealthy = worker.devices.ailing();
+        let unhealthy = worker.devices.unhealthy();
         let unhealthy = unhealthy.map(|(id, reason)| format!("{id} is out of service: {reason}"));
         let reported = worker.report.iter().flat_map(|report| &report.warnings);
         let topology = self.failure(&Job::Topology(name.into()));

@@ -59,7 +59,7 @@ pub struct Overview {
     pub config: watch::Receiver<LiveConfig<MasterConfig>>,
     pub max_qps: u32,
     /// Cancelled when the master starts to shut down.
-    pub ending: CancellationToken,
+    pub shutdown: CancellationToken,
     /// When the term began.
     pub began: Instant,
     /// When each node was first seen with the startup taint. The taint itself does not say when it
@@ -79,7 +79,7 @@ impl Overview {
             cache.rules.being_deleted().len() + cache.features.being_deleted().len();
         let mut status = v1::Status {
             version: VERSION.into(),
-            ready: !self.ending.is_cancelled() && self.pause.is_loaded(),
+            ready: !self.shutdown.is_cancelled() && self.pause.is_loaded(),
             paused: paused.is_some(),
             paused_since: rfc3339(pause.since),
             pause_reason: pause.reason,
@@ -200,7 +200,11 @@ impl Overview {
                 .map(|why| format!("nothing is removed while {why}")),
         );
         status.rules_unknown = !unknown.is_empty();
-        warnings.extend(self.lost_objects.warnings().chain(self.cordons.trouble()));
+        warnings.extend(
+            self.lost_objects
+                .warnings()
+                .chain(self.cordons.load_error()),
+        );
         let error = config.error.iter();
         warnings.extend(error.map(|error| format!("the last good config is in force: {error}")));
         warnings.extend(config.warnings.iter().cloned());
@@ -220,7 +224,7 @@ impl Overview {
             status.nodes += u32::from(inputs.node.is_some());
             status.connected += u32::from(inputs.worker.connected);
             status.silent += u32::from(inputs.report_source().is_none());
-            status.unhealthy_devices += count(inputs.worker.devices.ailing().count());
+            status.unhealthy_devices += count(inputs.worker.devices.unhealthy().count());
             has_topology |= inputs.worker.topology.is_published();
             inputs.for_each_features(|features| sets.add(features));
             if let Some(node) = &inputs.node {

@@ -88,7 +88,7 @@ fn status(leader: &TestLeader) -> v1::Status {
         cordons: Arc::new(Cordons::new(state.clone(), &stored)),
         config: watch::channel(config).1,
         max_qps: 1,
-        ending: CancellationToken::new(),
+        shutdown: CancellationToken::new(),
         began: Instant::now(),
         tainted_since: parking_lot::Mutex::default(),
     };

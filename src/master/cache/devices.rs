@@ -22,7 +22,7 @@ const EVENT_LIFE: SignedDuration = SignedDuration::from_hours(1);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthState {
     /// Why the device is unhealthy; `None` if it has recovered.
-    pub ailment: Option<String>,
+    pub unhealthy_reason: Option<String>,
     pub since: Timestamp,
 }
 
@@ -43,9 +43,9 @@ pub struct HealthChange {
 
 impl Devices {
     /// Each unhealthy device, and why.
-    pub fn ailing(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub fn unhealthy(&self) -> impl Iterator<Item = (&str, &str)> {
         let states = self.states.iter();
-        states.filter_map(|(id, state)| Some((id.as_str(), state.ailment.as_deref()?)))
+        states.filter_map(|(id, state)| Some((id.as_str(), state.unhealthy_reason.as_deref()?)))
     }
 
     /// Applies `health`, and returns the changes that should become Events.
@@ -53,7 +53,7 @@ impl Devices {
         let states = health.devices.into_iter().take(MAX_DEVICES).map(|device| {
             let reason = Some(showable(&device.ailment, MAX_HEALTH_REASON_BYTES));
             let state = HealthState {
-                ailment: reason.filter(|reason| !reason.is_empty()),
+                unhealthy_reason: reason.filter(|reason| !reason.is_empty()),
                 since: Timestamp::from_millisecond(device.since_unix_ms).unwrap_or(now),
             };
             (showable(&device.id, MAX_ID_BYTES), state)
@@ -78,18 +78,18 @@ fn changes(
     now: Timestamp,
 ) -> Vec<HealthChange> {
     let is_changed = |(id, state): &(&String, &HealthState)| match before.get(*id) {
-        Some(earlier) => earlier.ailment != state.ailment,
-        None => state.ailment.is_some() || now.duration_since(state.since) < EVENT_LIFE,
+        Some(earlier) => earlier.unhealthy_reason != state.unhealthy_reason,
+        None => state.unhealthy_reason.is_some() || now.duration_since(state.since) < EVENT_LIFE,
     };
     // A restarted worker lists only the devices that have been unhealthy since it started. So a
     // device that is no longer listed has recovered.
     let recovered = HealthState {
-        ailment: None,
+        unhealthy_reason: None,
         since: now,
     };
     let unlisted = before
         .iter()
-        .filter(|(id, state)| state.ailment.is_some() && !after.contains_key(*id))
+        .filter(|(id, state)| state.unhealthy_reason.is_some() && !after.contains_key(*id))
         .map(|(id, _)| (id, &recovered));
 
     let mut changes: Vec<HealthChange> = Vec::new();
@@ -113,9 +113,9 @@ mod tests {
 
     /// Returns the Events. Each device is an ID, why it is unhealthy, and an age in minutes.
     fn events(devices: &mut Devices, listed: &[(&str, &str, i64)]) -> Vec<String> {
-        let listed = listed.iter().map(|&(id, ailment, age)| v1::DeviceState {
+        let listed = listed.iter().map(|&(id, reason, age)| v1::DeviceState {
             id: id.into(),
-            ailment: ailment.into(),
+            ailment: reason.into(),
             since_unix_ms: NOW - age * 60_000,
         });
         let health = v1::DeviceHealth {
@@ -123,8 +123,8 @@ mod tests {
         };
         let changes = devices.update(health, Timestamp::from_millisecond(NOW).unwrap());
         let line = |HealthChange { state, ids }| {
-            let ailment = state.ailment.as_deref().unwrap_or("well");
-            format!("{}: {ailment}", ids.join("+"))
+            let reason = state.unhealthy_reason.as_deref().unwrap_or("well");
+            format!("{}: {reason}", ids.join("+"))
         };
         changes.into_iter().map(line).collect()
     }
@@ -134,12 +134,12 @@ mod tests {
         let devices = &mut Devices::default();
         let faulty = [("a", "hang", 0), ("b", "hang", 0), ("c", "Xid\n79", 0)];
         assert_eq!(events(devices, &faulty), ["a+b: hang", "c: Xid\\n79"]);
-        assert_eq!(devices.ailing().count(), 3);
+        assert_eq!(devices.unhealthy().count(), 3);
         assert!(events(devices, &faulty).is_empty());
         // A restarted worker gives the old fault a new time, and has never seen `b` unhealthy.
         let later = [("a", "", 0), ("c", "Xid\n79", -1)];
         assert_eq!(events(devices, &later), ["a+b: well"]);
-        assert_eq!(devices.ailing().count(), 1);
+        assert_eq!(devices.unhealthy().count(), 1);
     }
 
     #[test]

@@ -78,7 +78,7 @@ impl WorkerState {
     }
 }
 
-struct WorkerStream {
+struct OpenStream {
     id: StreamId,
     identity: Arc<NodeIdentity>,
     /// Notifies the stream of changes to the Node. Dropping it ends the stream.
@@ -90,7 +90,7 @@ struct WorkerStream {
 struct WorkerRecord {
     worker: WorkerState,
     /// Oldest first.
-    streams: Vec<WorkerStream>,
+    streams: Vec<OpenStream>,
     /// The stream that sent the last accepted report.
     reported_by: StreamId,
     /// Keeps an upload in the pool until the report that names it comes.
@@ -155,7 +155,7 @@ impl Reports {
         if record.streams.len() == MAX_STREAMS {
             record.streams.remove(0);
         }
-        record.streams.push(WorkerStream {
+        record.streams.push(OpenStream {
             id,
             identity,
             node_changed,

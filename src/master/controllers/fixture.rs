@@ -147,7 +147,7 @@ impl TestLeader {
     pub async fn new(flags: Overrides) -> Self {
         let server = Arc::new(Mutex::new(FakeApiServer::default()));
         server.lock().edit(STATE_OBJECT, &json!({}));
-        let (client, lease) = (client_of(server.clone()), HeldLease::unending());
+        let (client, lease) = (client_of(server.clone()), HeldLease::for_test());
         let stored = StoredRecords::read(Api::default_namespaced(client.clone()), None);
         let stored = stored.await.unwrap();
         let state = Arc::new(StateConfigMap::new(&stored, lease.clone()));

@@ -39,7 +39,7 @@ impl GarbageCollector {
         for row in cache.features.rows.values() {
             let is_orphan = (row.node.as_ref()).is_some_and(|node| cache.nodes.get(node).is_none());
             if is_orphan && is_old_enough(row.created) {
-                (self.jobs).add(Job::Collect(row.subject.key.clone()), Priority::Low);
+                (self.jobs).add(Job::CollectGarbage(row.subject.key.clone()), Priority::Low);
             }
         }
     }
@@ -80,7 +80,7 @@ impl GarbageCollector {
         }
         let permit = self
             .gate
-            .permit(&Job::Collect(key.clone()), throttle)
+            .permit(&Job::CollectGarbage(key.clone()), throttle)
             .await?;
 
         // A deletion cannot be undone, and no `resourceVersion` ties it to the Node. So ask the API

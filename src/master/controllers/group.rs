@@ -106,9 +106,9 @@ impl GroupController {
         let membership = rules::membership(rules, &features);
         for error in &membership.errors {
             self.metrics.rule_errors.inc();
-            self.events.warn_of_rule(&group.subject, error);
+            self.events.warn_of_rule_error(&group.subject, error);
         }
-        match membership.verdict {
+        match membership.matched {
             GroupMatch::Yes => true,
             GroupMatch::No => was_member && is_incomplete,
             GroupMatch::Unknown => was_member,

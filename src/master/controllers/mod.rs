@@ -70,7 +70,7 @@ impl Handler<Job> for Dispatcher {
             match job {
                 Job::Node(name) => self.nodes.update(name, throttle).await,
                 Job::Group(key) => self.groups.update(key, throttle).await,
-                Job::Collect(key) => self.garbage.collect(key, throttle).await,
+                Job::CollectGarbage(key) => self.garbage.collect(key, throttle).await,
                 Job::Topology(name) => self.topology.update(name, throttle).await,
             }
         };
@@ -83,12 +83,12 @@ impl Handler<Job> for Dispatcher {
     }
 
     fn finished(&self, job: &Job, run: &FinishedUpdate) {
-        if run.outcome == UpdateResult::Deferred {
+        if run.result == UpdateResult::Deferred {
             return;
         }
         self.metrics.queue_wait.observe(run.waited.as_secs_f64());
         self.metrics.update_duration.observe(run.took.as_secs_f64());
-        match (&run.outcome, run.verdict) {
+        match (&run.result, run.retry) {
             (UpdateResult::Stale, _) => drop(self.metrics.conflicts.inc()),
             (UpdateResult::Error { cause, .. }, Some(RetryDecision::Retry { after })) => {
                 self.metrics.retries.inc();

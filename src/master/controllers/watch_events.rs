@@ -87,7 +87,7 @@ impl WatchEvents {
         if change == NodeChange::Deleted {
             reports.node_deleted(&name);
             for (key, _) in cache.features.rows.for_node(&name) {
-                self.jobs.add(Job::Collect(key), Priority::Low);
+                self.jobs.add(Job::CollectGarbage(key), Priority::Low);
             }
             self.topology.queue_orphan(&name, |_| true);
         } else if change == NodeChange::Added || priority == Priority::Low {
@@ -115,7 +115,7 @@ impl WatchEvents {
 
     fn check_rules(&self, row: &RuleRow) {
         (self.events).warn_if_unreadable(&row.subject, row.error.as_ref());
-        self.events.warn_of_problems(&row.subject, &row.rules);
+        self.events.warn_of_static_errors(&row.subject, &row.rules);
     }
 
     fn check_features(&self, row: &FeatureRow) {
@@ -124,7 +124,7 @@ impl WatchEvents {
 
     fn check_group(&self, row: &GroupRow) {
         match &row.rules {
-            Ok(rules) => self.events.warn_of_problems(&row.subject, rules),
+            Ok(rules) => self.events.warn_of_static_errors(&row.subject, rules),
             Err(error) => self.events.warn_if_unreadable(&row.subject, Some(error)),
         }
     }

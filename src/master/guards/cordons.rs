@@ -45,7 +45,7 @@ impl Cordons {
     pub fn new(state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
         let record = stored.parse(STATE_KEY).map(Option::unwrap_or_default);
         if record.is_err() {
-            state.leave_to_admin(STATE_KEY);
+            state.stop_restoring(STATE_KEY);
         }
         Self {
             state,
@@ -74,7 +74,7 @@ impl Cordons {
 
     /// A warning if the stored record cannot be read, so that it is unknown which GPUs are
     /// cordoned.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn load_error(&self) -> Option<String> {
         let cause = self.record.read().as_ref().err().cloned()?;
         Some(format!(
             "{cause}, so workers keep the cordons that they have; fix or remove that key, and restart the leader"
@@ -84,7 +84,7 @@ impl Cordons {
     /// Sets or lifts a cordon, and stores that. On an error nothing has changed.
     pub async fn set(&self, node: &str, uuid: &str, cordon: Option<Cordon>) -> Result<(), Status> {
         let _changing = self.changing.lock().await;
-        if let Some(warning) = self.trouble() {
+        if let Some(warning) = self.load_error() {
             return Err(Status::failed_precondition(warning));
         }
         let (mut record, is_added) = (self.read(CordonsRecord::clone), cordon.is_some());
@@ -130,7 +130,7 @@ mod tests {
         let load = |record: &str| {
             let stored = StoredRecords::of(&[(STATE_KEY, record)]);
             Cordons::new(
-                Arc::new(StateConfigMap::new(&stored, HeldLease::unending())),
+                Arc::new(StateConfigMap::new(&stored, HeldLease::for_test())),
                 &stored,
             )
         };
@@ -138,7 +138,7 @@ mod tests {
             r#"{"version":1,"nodes":{"n":{"GPU-1":{"since":"2026-01-02T03:04:05Z","by":"me"}}}}"#,
         );
         assert_eq!(cordons.on("n")["GPU-1"].by, "me");
-        assert_eq!((cordons.count(), cordons.trouble()), (1, None));
-        assert!(load("{").trouble().unwrap().contains("key cordons"));
+        assert_eq!((cordons.count(), cordons.load_error()), (1, None));
+        assert!(load("{").load_error().unwrap().contains("key cordons"));
     }
 }

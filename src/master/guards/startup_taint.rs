@@ -93,9 +93,11 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     if uncounted.is_none() && node.allocatable.keys().any(is_allocatable) {
         return None;
     }
-    Some(match (inputs.worker.devices.ailing().next(), uncounted) {
-        (Some((_, reason)), _) => format!("none is allocatable: {reason}"),
-        (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
-        (None, None) => format!("no resource in {GPU_RESOURCES} is allocatable"),
-    })
+    Some(
+        match (inputs.worker.devices.unhealthy().next(), uncounted) {
+            (Some((_, reason)), _) => format!("none is allocatable: {reason}"),
+            (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
+            (None, None) => format!("no resource in {GPU_RESOURCES} is allocatable"),
+        },
+    )
 }

@@ -103,7 +103,7 @@ impl HeldLease {
 
     /// Returns a Lease that does not expire during a test.
     #[cfg(test)]
-    pub fn unending() -> Self {
+    pub fn for_test() -> Self {
         Self::new(Instant::now() + std::time::Duration::from_hours(24), None)
     }
 

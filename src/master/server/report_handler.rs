@@ -119,11 +119,11 @@ impl ReportHandler {
             (self.store.reports).edit(node, stream, |it| it.devices.update(health, now))?;
         for HealthChange { state, ids } in changes {
             let (since, ids) = (state.since, ids.join(", "));
-            let (severity, reason, message) = match &state.ailment {
-                Some(ailment) => (
+            let (severity, reason, message) = match &state.unhealthy_reason {
+                Some(cause) => (
                     Severity::Warning,
                     "DeviceUnhealthy",
-                    format!("{ailment}; out of service since {since:.0}: {ids}"),
+                    format!("{cause}; out of service since {since:.0}: {ids}"),
                 ),
                 None => (
                     Severity::Normal,
@@ -142,13 +142,16 @@ impl ReportHandler {
     /// `None` while the cordons are unknown.
     pub(super) fn settings(&self, name: &str, node: &NodeView) -> Option<v1::NodeSettings> {
         let fpga_mode = node.annotations.get(MODE_ANNOTATION);
-        self.cordons.trouble().is_none().then(|| v1::NodeSettings {
-            device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
-            cordoned_gpus: self.cordons.on(name).into_keys().collect(),
-            // No valid mode is this long, so shortening the value loses nothing.
-            fpga_mode: fpga_mode
-                .map(|it| text::shorten(it, 63))
-                .unwrap_or_default(),
-        })
+        self.cordons
+            .load_error()
+            .is_none()
+            .then(|| v1::NodeSettings {
+                device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
+                cordoned_gpus: self.cordons.on(name).into_keys().collect(),
+                // No valid mode is this long, so shortening the value loses nothing.
+                fpga_mode: fpga_mode
+                    .map(|it| text::shorten(it, 63))
+                    .unwrap_or_default(),
+            })
     }
 }

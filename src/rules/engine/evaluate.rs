@@ -170,7 +170,7 @@ pub enum GroupMatch {
 /// The result of evaluating a group's rules on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
-    pub verdict: GroupMatch,
+    pub matched: GroupMatch,
     pub errors: Vec<RuleError>,
 }
 
@@ -178,7 +178,7 @@ pub struct Membership {
 pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     let mut errors = Vec::new();
     let steps = run([group], &mut FeatureScope::new(features), &mut errors, None);
-    let verdict = if steps
+    let matched = if steps
         .iter()
         .any(|step| matches!(step, RuleStep::Matched(_)))
     {
@@ -188,7 +188,7 @@ pub fn membership(group: &RuleSet, features: &Features) -> Membership {
     } else {
         GroupMatch::Unknown
     };
-    Membership { verdict, errors }
+    Membership { matched, errors }
 }
 
 /// A rule that matched, or that might have matched if it could be evaluated.

@@ -25,7 +25,7 @@ pub async fn checker_sees_every_breach(world: &World) {
     assert_eq!(breaches_after(1, foreign).await, [Breach::Foreign]);
     world.until_right().await;
 
-    // From here on the master mends nothing, and each write is also one in a pause.
+    // From here on the master repairs nothing, and each write is also one in a pause.
     world.pause().await;
     let breaches_after = async |node, patch| {
         let mut breaches = breaches_after(node, patch).await;

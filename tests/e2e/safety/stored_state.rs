@@ -173,5 +173,5 @@ async fn a_new_master_starts_on_the_last_good_config() {
         crate::support::nodemark(&["master", "--kubeconfig", &kubeconfig, "--config", &other]);
     run(&mut start)
         .await
-        .fails(1, &["other.yaml", "mend the config"]);
+        .fails(1, &["other.yaml", "fix the config"]);
 }

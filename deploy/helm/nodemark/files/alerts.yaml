@@ -77,7 +77,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} rules have an error. What they gave stays as it is until they are mended."
+          summary: "{{ $value }} rules have an error. What they gave stays as it is until they are fixed."
       - alert: NodemarkKeyContested
         expr: max without (instance, pod, node) (nodemark_master_contested_keys) > 0
         for: 5m

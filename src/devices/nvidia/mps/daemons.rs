@@ -146,14 +146,14 @@ impl Daemons {
 
     /// Ends those that `ends` picks, and waits for them. It may be cancelled, and called again.
     pub async fn end(&mut self, ends: impl Fn(&str, &DaemonSpec) -> bool) {
-        let mut ending = Vec::new();
+        let mut stopped = Vec::new();
         for (resource, running) in &self.running {
             if ends(resource, &running.spec) {
                 running.stop.cancel();
-                ending.push(resource.clone());
+                stopped.push(resource.clone());
             }
         }
-        for resource in ending {
+        for resource in stopped {
             if let Some(running) = self.running.get_mut(&resource) {
                 let _ = (&mut running.supervisor).await;
             }

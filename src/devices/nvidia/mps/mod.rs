@@ -89,7 +89,7 @@ enum DaemonError {
 }
 
 /// Why a container could not use `resource`, which MPS shares, right now. It blocks, briefly.
-pub fn unready(host_root: &Path, config: &NvidiaConfig, resource: &str) -> Option<String> {
+pub fn why_not_ready(host_root: &Path, config: &NvidiaConfig, resource: &str) -> Option<String> {
     let is_serving = MpsFolders::new(host_root, config, resource).is_serving();
     (!is_serving).then(|| {
         format!("no MPS daemon serves {resource}; see the log of `nodemark mps` on this node")

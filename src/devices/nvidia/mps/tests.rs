@@ -73,19 +73,22 @@ fn a_lost_gpu_is_no_change_of_settings_but_a_withdrawn_or_added_one_is() {
 #[test]
 fn a_resource_is_ready_only_while_its_mark_is_held() {
     let (host, config) = (tempfile::tempdir().unwrap(), NvidiaConfig::default());
-    let unready = |resource| unready(host.path(), &config, resource);
-    assert!(unready(GPU).unwrap().contains(GPU));
+    let why_not_ready = |resource| why_not_ready(host.path(), &config, resource);
+    assert!(why_not_ready(GPU).unwrap().contains(GPU));
 
     let folders = MpsFolders::new(host.path(), &config, GPU);
     let _claim = folders.claim().unwrap();
     assert!(matches!(folders.claim(), Err(DaemonError::Taken(_))));
-    assert!(unready(GPU).is_some());
+    assert!(why_not_ready(GPU).is_some());
     let mark = folders.mark_serving().unwrap();
     assert_eq!(
-        (unready(GPU), unready("nvidia.com/other").is_some()),
+        (
+            why_not_ready(GPU),
+            why_not_ready("nvidia.com/other").is_some()
+        ),
         (None, true)
     );
     // A child of another test may hold a copy of the descriptor for a moment.
     mark.unlock().unwrap();
-    assert!(unready(GPU).is_some());
+    assert!(why_not_ready(GPU).is_some());
 }

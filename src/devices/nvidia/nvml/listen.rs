@@ -114,13 +114,13 @@ struct ClosedConnections {
 
 impl ClosedConnections {
     /// An error ends the process, so that the kubelet starts it again and someone sees that.
-    fn record(&mut self, ending: ClosedConnection) -> io::Result<()> {
+    fn record(&mut self, closed: ClosedConnection) -> io::Result<()> {
         // A worker calls every few seconds for as long as the driver is away.
-        if ending.reason != self.last_reason {
-            info!(reason = escape(&ending.reason), "a connection has ended");
-            self.last_reason = ending.reason;
+        if closed.reason != self.last_reason {
+            info!(reason = escape(&closed.reason), "a connection has ended");
+            self.last_reason = closed.reason;
         }
-        self.stuck.extend(ending.stuck);
+        self.stuck.extend(closed.stuck);
         self.stuck.retain(|child| !child.is_finished());
         if self.stuck.len() < MAX_STUCK {
             return Ok(());
@@ -145,8 +145,8 @@ impl HelperServer {
         let last_message = HelperMessage::Failed(reason.clone());
         let _ = timeout(HELLO_DEADLINE, wire::write(&mut writer, &last_message)).await;
         drop((reader, writer));
-        if let Some(ending) = &mut child {
-            let _ = timeout(KILL_DEADLINE, ending).await;
+        if let Some(exit) = &mut child {
+            let _ = timeout(KILL_DEADLINE, exit).await;
         }
         let stuck = child.filter(|child| !child.is_finished());
         ClosedConnection { reason, stuck }

@@ -73,7 +73,7 @@ pub async fn start(
         name,
         choices,
         facts: reported.facts.clone(),
-        unready: UnhealthyReasons::new(),
+        not_ready: UnhealthyReasons::new(),
         reported,
         store,
         task: BlockingTask::default(),
@@ -119,7 +119,7 @@ struct GpuService {
     /// Since when it has waited for the master to say which named config applies.
     awaits_choice_since: Option<Instant>,
     facts: HostFacts,
-    unready: UnhealthyReasons,
+    not_ready: UnhealthyReasons,
     reported: ReportedLabels,
     store: StateFile<ReportedLabels>,
     task: BlockingTask<HostScan>,
@@ -237,10 +237,10 @@ impl GpuService {
             let blocked_by = self.gate.blocked_by.clone().filter(|_| offers);
             let prepares = offers && blocked_by.is_none();
             let scan = self.scan_host(inventory, config, prepares).await;
-            (self.facts, self.unready, warnings) = (scan.facts, scan.unready, scan.warnings);
+            (self.facts, self.not_ready, warnings) = (scan.facts, scan.not_ready, scan.warnings);
             let held =
                 (inventory.gpus.iter()).filter_map(|gpu| Some((&gpu.uuid, blocked_by.as_ref()?)));
-            for (id, reason) in held.chain(&self.unready) {
+            for (id, reason) in held.chain(&self.not_ready) {
                 unhealthy
                     .entry(id.clone())
                     .or_insert_with(|| reason.clone());
@@ -314,7 +314,7 @@ impl GpuService {
         };
         let scan = self.task.run(scan).await;
         scan.unwrap_or_else(|error| {
-            HostScan::failed(&error.to_string(), &self.facts, &self.unready)
+            HostScan::failed(&error.to_string(), &self.facts, &self.not_ready)
         })
     }
 }

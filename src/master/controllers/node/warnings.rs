@@ -25,9 +25,9 @@ impl NodeWarnings<'_> {
     /// Warns of rules that failed, and of output that the filters dropped.
     pub fn warn_of_output(&self, decision: &Decision, inputs: &NodeInputs, rules: &RuleSnapshot) {
         let desired = &decision.comparison.target.desired;
-        let warn_of_rule = |error: &RuleError| {
+        let warn_of_rule_error = |error: &RuleError| {
             if let Some(row) = (rules.rows.iter()).find(|row| row.rules.name() == error.object) {
-                self.events.warn_of_rule(&row.subject, error);
+                self.events.warn_of_rule_error(&row.subject, error);
             }
         };
         for dropped in &desired.dropped {
@@ -37,7 +37,7 @@ impl NodeWarnings<'_> {
             // One cause can drop a key on thousands of nodes, so the warning is given once, on the
             // object at fault if there is one. `admin node` shows it for each node.
             if let Some(error) = dropped.rule_error() {
-                warn_of_rule(&error);
+                warn_of_rule_error(&error);
             } else if let Some(row) = object {
                 (self.events).warn_once(&row.subject, "InvalidObject", "", &dropped.to_string());
             } else if self.events.is_new(&dropped.to_string()) {
@@ -46,7 +46,7 @@ impl NodeWarnings<'_> {
         }
         for error in &desired.errors {
             self.metrics.rule_errors.inc();
-            warn_of_rule(error);
+            warn_of_rule_error(error);
         }
     }
 

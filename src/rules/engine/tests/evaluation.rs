@@ -231,7 +231,7 @@ fn an_at_value_stands_for_an_attribute_and_nothing_else() {
 
 #[test]
 fn a_node_is_in_a_group_if_any_rule_matches_and_unknown_only_if_none_does() {
-    for (terms, verdict, errors) in [
+    for (terms, matched, errors) in [
         ([FALSE, TRUE], GroupMatch::Yes, 0),
         ([UNKNOWN, TRUE], GroupMatch::Yes, 0),
         ([TRUE, FAILS], GroupMatch::Yes, 1),
@@ -243,8 +243,8 @@ fn a_node_is_in_a_group_if_any_rule_matches_and_unknown_only_if_none_does() {
         let group = RuleSet::compile_group("group", &terms.map(|term| rule(term).unwrap()));
         let found = membership(&group, &node_with_unknown_set());
         assert_eq!(
-            (found.verdict, found.errors.len()),
-            (verdict, errors),
+            (found.matched, found.errors.len()),
+            (matched, errors),
             "{terms:?}"
         );
     }

@@ -224,12 +224,8 @@ fn bonding_masters_and_a_speed_that_cannot_be_read_give_no_warning() {
 
 #[test]
 fn the_loopbacks_speed_fails_with_einval_and_it_stays() {
-    let Err(error) = fs::read("/sys/class/net/lo/speed") else {
-        return eprintln!("skipped: this kernel gives lo a speed");
-    };
-    if error.kind() != std::io::ErrorKind::InvalidInput {
-        return eprintln!("skipped: {error}");
-    }
+    let error = fs::read("/sys/class/net/lo/speed").unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::InvalidInput);
     let host = Host {
         root: "/".into(),
         ..FakeMachine::bare().host()

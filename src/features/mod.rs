@@ -21,6 +21,13 @@ pub use spec::FeaturesSpec;
 /// itself, so anything that GFD has left behind is ignored.
 pub const GPU_SET: &str = "nvidia.gpu";
 
+/// The worker's sources, as `core.featureSources` and `core.labelSources` name them. Device
+/// providers are not among them.
+pub const SOURCE_NAMES: [&str; 11] = [
+    "cpu", "custom", "fake", "kernel", "local", "memory", "network", "pci", "storage", "system",
+    "usb",
+];
+
 /// The sets that nodemark itself can give a node. Most machines lack some.
 pub const BUILT_IN_SETS: [&str; 34] = [
     "cpu.coprocessor",

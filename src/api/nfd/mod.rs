@@ -23,7 +23,7 @@ pub const NODE_NAME_LABEL: &str = "nfd.node.kubernetes.io/node-name";
 pub const WORKER_VERSION_ANNOTATION: &str = "nfd.node.kubernetes.io/worker.version";
 /// GFD's NodeFeature is named this, and then its node.
 pub const GFD_PREFIX: &str = "nvidia-features-for-";
-/// Marks a NodeFeature that `admin hand-back` has written for NFD's master. Ours passes over it.
+/// Marks a NodeFeature that `admin hand-back` has written for NFD's master. Our master ignores it.
 pub const HAND_BACK_LABEL: &str = "nodemark.io/hand-back";
 
 /// What to add to the node.

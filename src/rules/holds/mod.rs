@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::nfd::{Taint, TaintEffect},
-    features::{key_pattern::KeyPattern, names::FEATURE_NAMESPACE},
+    features::{SOURCE_NAMES, key_pattern::KeyPattern, names::FEATURE_NAMESPACE},
     text,
 };
 
@@ -96,9 +96,10 @@ impl HoldScope {
                 "nvidia.com/vgpu.*".into(),
             ]),
             "nvidia" => built_in(vec!["nvidia.com/*".into()]),
-            "cpu" | "fake" | "kernel" | "memory" | "network" | "pci" | "storage" | "system"
-            | "usb" => built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")]),
-            // This is a source of a newer worker, so its labels could be anything.
+            _ if SOURCE_NAMES.contains(&source) => {
+                built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")])
+            }
+            // Nothing is known of this source or provider, so its labels could be anything.
             _ => built_in(vec!["*".into()]),
         };
         let label = |pattern: String| (ItemKind::Label, KeyPattern::new(pattern));

@@ -6,18 +6,12 @@ use std::collections::BTreeSet;
 use super::WorkerConfig;
 use crate::{
     api::nfd,
-    features::{BUILT_IN_SETS, names},
+    features::{BUILT_IN_SETS, SOURCE_NAMES, names},
     rules::{RuleError, custom::CustomRules},
     text::shorten,
 };
 
-/// The names that `core.featureSources` and `core.labelSources` accept.
-pub const SOURCE_NAMES: [&str; 11] = [
-    "cpu", "custom", "fake", "kernel", "local", "memory", "network", "pci", "storage", "system",
-    "usb",
-];
-
-/// The sets of those sources, which are the ones that `core.noPublishFeatures` can name.
+/// The sets of the worker's sources, which are the ones that `core.noPublishFeatures` can name.
 pub fn source_sets() -> BTreeSet<&'static str> {
     let has_source = |set: &&str| {
         set.split_once('.')

@@ -2,8 +2,9 @@
 
 use super::*;
 use crate::{
+    features::SOURCE_NAMES,
     files::config::{self, load},
-    worker::config::mistakes::{self, SOURCE_NAMES, source_sets},
+    worker::config::mistakes::{self, source_sets},
 };
 
 /// A list of one rule, which gives `label` if `term` matches.

@@ -6,16 +6,21 @@ use std::{
 };
 
 use anyhow::{bail, ensure};
+use kube::Resource as _;
 use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
-    api::nfd::{NODE_NAME_LABEL, NodeFeatureRuleSpec, NodeFeatureSpec, WORKER_VERSION_ANNOTATION},
+    api::nfd::{
+        NODE_NAME_LABEL, NodeFeatureRule, NodeFeatureRuleSpec, NodeFeatureSpec,
+        WORKER_VERSION_ANNOTATION,
+    },
     features::{Attributes, FeaturesSpec, Report},
     files::{
         config::Ignored,
         yaml::{self, Decoded, Document, FilePosition, UnknownKey},
     },
     rules::RuleSet,
+    text,
 };
 
 /// A Kubernetes object of which only `spec` is read. The rest is accepted as it is, since exported
@@ -64,7 +69,7 @@ pub struct RuleManifest {
 }
 
 /// The features and labels that one NodeFeature, or one scan of this machine, gives a node.
-pub struct Said {
+pub struct NodeFeatureReport {
     pub name: String,
     /// Whether it comes from another program than the node's worker, be that ours or NFD's.
     pub is_third_party: bool,
@@ -93,6 +98,9 @@ pub fn rule_manifests(
         else {
             continue;
         };
+        if let Some(why) = why_never_read(&document) {
+            bail!(why);
+        }
         let position = document.position();
         ensure!(
             !name.is_empty(),
@@ -120,7 +128,7 @@ pub fn reports(
     paths: &[PathBuf],
     node: Option<&str>,
     warnings: &mut Vec<String>,
-) -> anyhow::Result<Vec<Said>> {
+) -> anyhow::Result<Vec<NodeFeatureReport>> {
     let mut objects = Vec::new();
     let earlier_warnings = warnings.len();
     for document in documents(paths, warnings)? {
@@ -135,6 +143,8 @@ pub fn reports(
             ));
         } else {
             let found = object::<NodeFeatureSpec>(&document, "NodeFeature", warnings)?;
+            // Its features are still good for trying rules on.
+            warnings.extend(found.as_ref().and_then(|_| why_never_read(&document)));
             objects.extend(found.map(|(metadata, decoded)| (metadata, decoded.value.spec)));
         }
     }
@@ -175,7 +185,7 @@ pub fn reports(
     Ok(objects.into_iter().map(to_report).collect())
 }
 
-fn to_report((metadata, spec): (FileMetadata, NodeFeatureSpec)) -> Said {
+fn to_report((metadata, spec): (FileMetadata, NodeFeatureSpec)) -> NodeFeatureReport {
     let FileMetadata {
         name,
         namespace,
@@ -183,7 +193,7 @@ fn to_report((metadata, spec): (FileMetadata, NodeFeatureSpec)) -> Said {
         annotations,
     } = metadata;
     let slash = if namespace.is_empty() { "" } else { "/" };
-    Said {
+    NodeFeatureReport {
         name: format!("NodeFeature {namespace}{slash}{name}"),
         is_third_party: !annotations.contains_key(WORKER_VERSION_ANNOTATION)
             && labels.get(NODE_NAME_LABEL) != Some(&name),
@@ -241,6 +251,18 @@ fn object<Spec: DeserializeOwned>(
             decode::<WithSpec<Spec>>(document, warnings)?,
         ))),
     }
+}
+
+/// Says so if the master would never see this object, because it is of another API group or version.
+/// NFD's operators have kinds of the same names in `nfd.openshift.io` and `nfd.kubernetes.io`.
+fn why_never_read(document: &Document) -> Option<String> {
+    let ours = NodeFeatureRule::api_version(&());
+    let written = document.api_version().filter(|&it| it != ours)?;
+    Some(format!(
+        "{}: the master does not read objects of apiVersion \"{}\"; change it to {ours}, and apply the object again",
+        document.position(),
+        text::showable(written, 320)
+    ))
 }
 
 fn decode<T: DeserializeOwned>(

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{
     admin::explain,
-    objects::{self, Said},
+    objects::{self, NodeFeatureReport},
     output,
 };
 use crate::{
@@ -92,7 +92,7 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
     let mut warnings = Vec::new();
     let rules = objects::rules(&options.rules, &mut warnings)?;
     let reports = if options.from.is_empty() {
-        vec![Said {
+        vec![NodeFeatureReport {
             name: "this machine".into(),
             is_third_party: false,
             report: options.machine.scan(&mut warnings).await?,
@@ -120,7 +120,7 @@ pub async fn labels(options: LabelsOptions) -> anyhow::Result<()> {
         },
     );
 
-    let denied = |loaded: &Said| settings.deny_feature_labels && loaded.is_third_party;
+    let denied = |loaded: &NodeFeatureReport| settings.deny_feature_labels && loaded.is_third_party;
     let labels: Vec<Packed> =
         (reports.iter().map(|loaded| (&loaded.report.labels).into())).collect();
     let contributions: Vec<_> = (reports.iter().zip(&labels))

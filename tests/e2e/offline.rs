@@ -203,3 +203,53 @@ spec: {labels: {a.io/third: x}, features: {attributes: {v.card: {elements: {port
     let reason = &explained["items"][0]["claims"][0]["reason"];
     assert_eq!(reason, "restrictions.denyNodeFeatureLabels is set");
 }
+
+#[tokio::test]
+async fn an_object_of_another_api_group_or_version_is_named_and_promises_no_label() {
+    for other in [
+        "nfd.openshift.io/v1alpha1",
+        "nfd.kubernetes.io/v1alpha1",
+        "nfd.k8s-sigs.io/v1",
+    ] {
+        let advice = [other, "change it to nfd.k8s-sigs.io/v1alpha1"];
+        let refused = try_rule(&RULE.replace("nfd.k8s-sigs.io/v1alpha1", other)).await;
+        refused.fails(1, &advice);
+
+        let node = format!(
+            "{{apiVersion: {other}, kind: NodeFeature, spec: {{features: {{{FEATURES}}}}}}}"
+        );
+        let files = [("rule.yaml", RULE), ("node.yaml", &node)];
+        let warned = labels(&files, "--rules rule.yaml --from node.yaml").await;
+        assert!(
+            advice.iter().all(|it| warned.stderr.contains(it)),
+            "{}",
+            warned.stderr
+        );
+        assert!(warned.stdout.contains("a.io/big"));
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_nfd_has_retired_is_shown_with_its_replacement() {
+    let files = [
+        (
+            "master.yaml",
+            "autoDefaultNs: false\nresourceLabels: [a.io/slots]\n",
+        ),
+        (
+            "worker.yaml",
+            "sources:\n  custom:\n    - name: stick\n      matchOn: [{usbId: {vendor: ['0403']}}]\n",
+        ),
+    ];
+    let flags = "--config worker.yaml --master-config master.yaml --host-root .";
+    let warnings = labels(&files, flags).await.stderr;
+    for (key, replacement) in [
+        ("autoDefaultNs", "--disable-auto-prefix"),
+        ("resourceLabels", "extendedResources"),
+        ("matchOn", "matchFeatures"),
+    ] {
+        let says_both = |line: &str| line.contains(key) && line.contains(replacement);
+        assert!(warnings.lines().any(says_both), "{key}: {warnings}");
+    }
+    assert!(!warnings.contains("nearest"), "{warnings}");
+}

@@ -2,6 +2,7 @@
 
 use std::{fmt, io, sync::Arc};
 
+use super::retired;
 use crate::text::{escape, shorten};
 
 /// The most of a path, a value or a cause that a message shows, in bytes.
@@ -68,6 +69,13 @@ pub struct UnknownKey {
 
 impl fmt::Display for UnknownKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(replacement) = retired::replacement(&self.position.path) {
+            return write!(
+                f,
+                "{}: NFD has retired this key; {replacement}",
+                self.position
+            );
+        }
         write!(f, "{}: unknown key", self.position)?;
         match &self.nearest {
             Some(nearest) if nearest.eq_ignore_ascii_case(&self.position.path) => {

@@ -11,6 +11,7 @@
 mod decode;
 mod input;
 mod messages;
+mod retired;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -137,6 +138,14 @@ impl Document {
         match self.root.get("kind") {
             Some(YamlValue::Text { text, .. }) => Some(text),
             _ => self.kind.as_deref(),
+        }
+    }
+
+    /// The Kubernetes `apiVersion`, if this is an object that has one.
+    pub fn api_version(&self) -> Option<&str> {
+        match self.root.get("apiVersion") {
+            Some(YamlValue::Text { text, .. }) => Some(text),
+            _ => None,
         }
     }
 

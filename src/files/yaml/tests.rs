@@ -246,6 +246,24 @@ fn a_syntax_error_points_to_a_no_break_space_above_it() {
 }
 
 #[test]
+fn indenting_with_tabs_is_named_as_the_cause() {
+    for (text, line) in [
+        ("labels:\n\ta: b", 2),
+        ("labels:\r\n\r\n\ta: b\r\n\tc: d", 3),
+        ("\tcount: 1\n\tlabels: {}", 1),
+        ("labels:\n  a: b\n\tc: d", 3),
+        ("labels:\n  a: b\n  \tc: d", 3),
+        ("rules:\n\t- name: a", 2),
+        ("rules:\n- name: a\n\tterms: []", 3),
+        ("labels:\n  a: |\n\ttext", 3),
+    ] {
+        let expected = format!("f:{line}: YAML does not allow tabs for indentation; use spaces");
+        assert_eq!(error(text), expected, "{text:?}");
+    }
+    assert!(!error("a: |\n  b\n  \tc\nd: e\n f: g").contains("tabs"));
+}
+
+#[test]
 fn depth_and_aliases_are_limited() {
     let nested = |depth, inner| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
     assert!(value::<serde_json::Value>(nested(tree::MAX_DEPTH, "a")).is_array());

@@ -80,16 +80,22 @@ pub(super) fn build(text: &str) -> Result<Vec<YamlNode>, ParseFailure> {
     Ok(builder.roots)
 }
 
-/// Adds a hint to a syntax error if there is a no-break space above it. Text pasted from a web page
-/// has those, they are invisible, and the parser fails only on a later line.
+/// Adds a hint to a syntax error if an invisible character may have caused it.
 fn bad_syntax(text: &str, line: usize, cause: String) -> ParseFailure {
-    let is_pasted = |line: &str| {
+    // Text pasted from a web page has no-break spaces, and the parser fails only on a later line.
+    let has_no_break_space = |line: &str| {
         line.split('#')
             .next()
             .is_some_and(|it| it.contains('\u{a0}'))
     };
-    let cause = match text.lines().take(line).position(is_pasted) {
+    // Only the failing line is checked for tabs, since a template above it may well have some.
+    let is_indented_with_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
+    let failing = text.lines().nth(line.saturating_sub(1));
+    let cause = match text.lines().take(line).position(has_no_break_space) {
         Some(index) => format!("{cause}; line {} has a no-break space", index + 1),
+        None if failing.is_some_and(is_indented_with_tab) => {
+            "YAML does not allow tabs for indentation; use spaces".to_owned()
+        }
         None => cause,
     };
     ParseFailure { line, cause }

@@ -44,11 +44,11 @@ fn parse_version(release: &str) -> Attributes {
         "_",
     );
     let full = full.trim_matches(['-', '_', '.']);
-    // A `+` ends the numbers as a `-` does; by now it is a `_`.
-    let head = full.split(['-', '_']).next().unwrap_or_default();
-    let numbers: Vec<&str> = head.split('.').collect();
+    // Distributions append anything to the three numbers, even a fourth one.
+    let mut parts = full.split(|c: char| !c.is_ascii_digit() && c != '.');
+    let numbers: Vec<&str> = parts.next().unwrap_or_default().split('.').collect();
     let mut version = Attributes::from([("full".into(), full.into())]);
-    if numbers.len() <= 3 && numbers.iter().all(|part| is_number(part)) {
+    if numbers.first().is_some_and(|major| is_number(major)) {
         for (index, name) in ["major", "minor", "revision"].into_iter().enumerate() {
             let number = numbers.get(index).copied().unwrap_or_default();
             version.insert(name.into(), number.into());

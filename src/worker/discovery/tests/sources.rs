@@ -83,7 +83,9 @@ fn kernel_releases_give_a_valid_name_and_their_numbers() {
         ),
         ("6.6.56+", "6.6.56", Some(["6", "6", "56"])),
         ("6.1-rc2", "6.1-rc2", Some(["6", "1", ""])),
-        ("5.15.1.4-x", "5.15.1.4-x", None),
+        ("6.6.57.1-5.azl3", "6.6.57.1-5.azl3", Some(["6", "6", "57"])),
+        ("5.4.0.el8", "5.4.0.el8", Some(["5", "4", "0"])),
+        ("4.19.57v7l", "4.19.57v7l", Some(["4", "19", "57"])),
         ("custom", "custom", None),
     ] {
         let report = scan_of(&[("proc/sys/kernel/osrelease", release)], "");

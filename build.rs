@@ -85,6 +85,7 @@ fn ignore_tests_that_cannot_run() {
         ("no_cases", !is_set("NODEMARK_CASES")),
         ("no_chart", is_set("NODEMARK_NO_CHART")),
         ("no_lab", is_set("NODEMARK_NO_LAB")),
+        ("no_proxies", is_set("NODEMARK_NO_PROXIES")),
     ] {
         println!("cargo::rustc-check-cfg=cfg({cfg})");
         if is_lacking {

@@ -1,17 +1,17 @@
 //! The Kubernetes API: how to reach it, and calls that have a deadline and no retries of their own.
 
-use std::{env, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use http::{Request, header::RETRY_AFTER};
 use http_body_util::BodyExt;
 use kube::{
-    Client, Config,
+    Client,
     api::{ListParams, ObjectList},
-    config::{KubeConfigOptions, Kubeconfig},
     core::Status,
 };
 use serde::de::DeserializeOwned;
 
+use super::client::ClusterAccess;
 use crate::text;
 
 /// The timeout that the API server is given for each write.
@@ -59,6 +59,8 @@ impl OwnNamespace {
 pub enum ConnectError {
     #[error("no usable kubeconfig ({0}); set --kubeconfig or KUBECONFIG to a valid one")]
     Config(String),
+    #[error("cannot get a credential for the cluster at {url} ({cause})")]
+    Credential { url: String, cause: String },
     #[error(
         "cannot reach the cluster at {url} ({cause}); check that it is up, and that --kubeconfig or KUBECONFIG names the right one"
     )]
@@ -74,53 +76,25 @@ pub async fn connect(location: &Location) -> Result<Client, ConnectError> {
     Ok(connect_and_locate(location).await?.0)
 }
 
-/// As [`connect`], but also returns the config that the client was built from.
-pub async fn connect_and_locate(location: &Location) -> Result<(Client, Config), ConnectError> {
-    let mut config = configure(location).await?;
-    // The work queue does the retrying, so the client must not.
-    config.default_retry = false;
-    config.connect_timeout = Some(Duration::from_secs(10));
-    let url = config.cluster_url.to_string();
-    let client = Client::try_from(config.clone())
-        .map_err(|error| ConnectError::Config(text::causes(&error)))?;
+/// As [`connect`], but also returns what the client was built from.
+pub async fn connect_and_locate(
+    location: &Location,
+) -> Result<(Client, ClusterAccess), ConnectError> {
+    let access = ClusterAccess::load(location.kubeconfig.as_deref(), location.context.as_deref())
+        .map_err(|error| ConnectError::Config(text::causes(&*error)))?;
+    let url = access.server().to_string();
+    if let Err(error) = access.log_in().await {
+        let cause = text::causes(&*error);
+        return Err(ConnectError::Credential { url, cause });
+    }
+    let client = access.client();
     match call(client.apiserver_version()).await {
-        Ok(_) => Ok((client, config)),
+        Ok(_) => Ok((client, access)),
         Err(cause) if matches!(cause.code, Some(401 | 403)) => {
             Err(ConnectError::Rejected { url, cause })
         }
         Err(cause) => Err(ConnectError::Unreachable { url, cause }),
     }
-}
-
-async fn configure(location: &Location) -> Result<Config, ConnectError> {
-    let options = KubeConfigOptions {
-        context: location.context.clone(),
-        ..Default::default()
-    };
-    let is_explicit = location.kubeconfig.is_some()
-        || location.context.is_some()
-        || env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
-    let from_file = async {
-        let file = location
-            .kubeconfig
-            .as_ref()
-            .map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
-        Config::from_custom_kubeconfig(file, &options).await
-    };
-    from_file.await.or_else(|error| {
-        // If the user named a kubeconfig, its failure must not fall back to the pod's own cluster.
-        let from_pod = if is_explicit {
-            None
-        } else {
-            Config::incluster().ok()
-        };
-        // Only the first line of the parser's message is shown. The rest quotes the file, which
-        // holds credentials.
-        let cause = error.to_string();
-        from_pod.ok_or_else(|| {
-            ConnectError::Config(text::escape(cause.lines().next().unwrap_or_default()))
-        })
-    })
 }
 
 /// A call that was refused, or got no answer.

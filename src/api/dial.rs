@@ -20,6 +20,8 @@ use tonic::{
 
 use crate::text;
 
+/// The `User-Agent` of every request, to the master or to any other server.
+pub const USER_AGENT: &str = concat!("nodemark/", env!("CARGO_PKG_VERSION"));
 /// The audience that the master requires in every token.
 pub const AUDIENCE: &str = "nodemark";
 /// The name of the master's Service. The certificates that the master issues itself always have it.
@@ -44,6 +46,9 @@ pub const PROBES: u32 = 3;
 /// behind a proxy. They are rare because answering them is most of an idle master's work.
 const PING_INTERVAL: Duration = Duration::from_mins(1);
 pub const PING_DEADLINE: Duration = Duration::from_secs(20);
+/// A tunnel has no TCP keepalive, so it is pinged more often. With [`PING_DEADLINE`], a dead one is
+/// dropped within 30 s.
+const TUNNEL_PING_INTERVAL: Duration = Duration::from_secs(5);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
 /// A master's address, as `HOST:PORT`.
@@ -152,6 +157,7 @@ pub async fn dial_through(
         future::ready(tunnel.take().ok_or_else(closed))
     });
     let endpoint = endpoint(address, server_name, ca)?;
+    let endpoint = endpoint.http2_keep_alive_interval(TUNNEL_PING_INTERVAL);
     let connected = endpoint.connect_with_connector(once).await;
     connected.map_err(|error| unreachable(address, &error))
 }
@@ -165,7 +171,7 @@ fn endpoint(address: &Address, server_name: Option<&str>, ca: &str) -> Result<En
         .domain_name(server_name.unwrap_or(address.server_name()))
         .timeout(CONNECT_DEADLINE);
     Ok(Endpoint::from_shared(format!("https://{address}"))
-        .and_then(|endpoint| endpoint.tls_config(tls))
+        .and_then(|endpoint| endpoint.user_agent(USER_AGENT)?.tls_config(tls))
         .map_err(|error| unreachable(address, &error))?
         .connect_timeout(CONNECT_DEADLINE)
         .tcp_nodelay(true)

@@ -1,5 +1,6 @@
 //! What goes over the wire: the gRPC protocol, the Kubernetes API and the custom resources.
 
+pub mod client;
 pub mod cluster;
 #[cfg(test)]
 mod crd_files;

@@ -2,6 +2,7 @@
 //! and must mean the same here.
 
 pub mod duration;
+pub mod no_proxy;
 pub mod pattern;
 pub mod template;
 pub mod yaml_scalar;

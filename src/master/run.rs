@@ -189,9 +189,9 @@ impl RunningMaster {
         info!(version = VERSION, namespace, %parallelism, max_qps = options.max_qps, "loading");
 
         let bound = grpc_listener.address().map_err(CandidateError::NoRoute)?;
-        let me = Candidate::new(options.candidate, bound, &access.cluster_url).await?;
+        let me = Candidate::new(options.candidate, bound, access.first_hop()).await?;
         let leases = Api::namespaced(
-            lease_client(access).map_err(StartError::Thread)?,
+            lease_client(&access).map_err(StartError::Thread)?,
             &namespace,
         );
         let (lease, leadership) = (lease_name(replica.instance.as_deref()), &server.leadership);

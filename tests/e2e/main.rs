@@ -13,6 +13,7 @@ mod auth;
 mod bounds;
 mod brake;
 mod certificates;
+mod client;
 mod commands;
 mod cordon;
 mod crds;

@@ -6,22 +6,24 @@
 
 use std::io;
 
-use kube::{Client, Config};
+use kube::Client;
 use tokio::runtime::Builder;
 use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 
+use crate::api::client::ClusterAccess;
+
 /// Returns a client with its own connections and its own thread, which lasts as long as the
 /// process.
-pub fn lease_client(config: Config) -> io::Result<Client> {
+pub fn lease_client(access: &ClusterAccess) -> io::Result<Client> {
     let mut builder = Builder::new_multi_thread();
     builder.worker_threads(1).thread_name("lease").enable_all();
     let runtime = &*Box::leak(Box::new(builder.build()?));
     // A client spawns a task on the runtime where it is created, and each connection on the runtime
     // where a request first needs it. So both must happen on the new runtime.
     let _runtime_guard = runtime.enter();
-    let namespace = config.default_namespace.clone();
-    let client = Client::try_from(config).map_err(io::Error::other)?;
+    let client = access.client();
+    let namespace = client.default_namespace().to_owned();
     let send = move |request| {
         let client = client.clone();
         let call = runtime.spawn(async move { client.send(request).await });
@@ -55,7 +57,7 @@ mod tests {
         let (release, released) = mpsc::channel();
         let busy = tokio::spawn(async move { released.recv_timeout(Duration::from_secs(30)) });
 
-        let client = lease_client(Config::new(url.parse().unwrap())).unwrap();
+        let client = lease_client(&ClusterAccess::anonymous(url.parse().unwrap())).unwrap();
         let answer = client.request_text(http::Request::new(Vec::new())).await;
         assert_eq!(answer.unwrap(), "ok");
         let _ = release.send(());

@@ -185,7 +185,8 @@ impl KubeletConfigFlags {
         let get = async {
             let token = Token::new(&dial::read(&self.kubelet_token_file).await?)?;
             config.auth_info.token = Some(token.text().into());
-            let request = Request::get(path).body(Vec::new().into())?;
+            let request = Request::get(path).header("user-agent", dial::USER_AGENT);
+            let request = request.body(Vec::new().into())?;
             let (head, body) = (kube::Client::try_from(config)?.send(request).await?).into_parts();
             if !head.status.is_success() {
                 return Err(format!("the answer is {}", head.status).into());

@@ -1,6 +1,7 @@
 //! Helpers that the tests share.
 
 mod cluster;
+mod forward_proxy;
 mod grpc;
 mod host;
 mod master;
@@ -11,6 +12,7 @@ mod proxy;
 use std::time::Duration;
 
 pub use cluster::Cluster;
+pub use forward_proxy::ForwardProxy;
 pub use grpc::{RawWorker, v1, with_token};
 pub use host::Host;
 pub use master::{LEASE, Master, STATE, http_get};

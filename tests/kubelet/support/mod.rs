@@ -7,4 +7,5 @@ mod nodemark;
 mod pod;
 
 pub use lab::{Lab, NODE};
+pub use nodemark::Master;
 pub use pod::Pod;

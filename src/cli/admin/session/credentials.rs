@@ -7,13 +7,14 @@ use k8s_openapi::api::{
     authentication::v1::{SelfSubjectReview, TokenRequest, TokenRequestSpec},
     core::v1::{ConfigMap, ServiceAccount},
 };
-use kube::{Api, Client, api::PostParams, config::Kubeconfig};
+use kube::{Api, Client, api::PostParams};
 use tokio::{sync::OnceCell, time::timeout};
 
 use super::AccessFlags;
 use crate::{
     api::{
-        cluster::{self, Location},
+        client::ClusterAccess,
+        cluster,
         dial::{self, AUDIENCE, CA_KEY, CA_OBJECT, Token},
     },
     text,
@@ -30,7 +31,7 @@ pub struct Credentials {
     pub access: AccessFlags,
     pub namespace: String,
     /// Connected on first use. With `--token-file` and `--ca-file` it may never be needed.
-    cluster: OnceCell<Client>,
+    cluster: OnceCell<(Client, ClusterAccess)>,
 }
 
 impl Credentials {
@@ -43,11 +44,9 @@ impl Credentials {
     }
 
     pub async fn cluster(&self) -> anyhow::Result<Client> {
-        Ok(self
-            .cluster
-            .get_or_try_init(|| cluster::connect(&self.access.cluster))
-            .await?
-            .clone())
+        let connect = || cluster::connect_and_locate(&self.access.cluster);
+        let (client, _) = self.cluster.get_or_try_init(connect).await?;
+        Ok(client.clone())
     }
 
     pub async fn token(&self) -> anyhow::Result<Token> {
@@ -106,18 +105,8 @@ impl Credentials {
             answer.ok()?.status?.user_info?.username
         };
         let name = timeout(NAME_DEADLINE, from_review).await.ok().flatten();
-        let name = name.or_else(|| kubeconfig_user(&self.access.cluster))?;
-        Some(text::shorten(&name, MAX_NAME_BYTES))
+        let (_, access) = self.cluster.get()?;
+        let name = name.as_deref().or(access.user_name())?;
+        Some(text::shorten(name, MAX_NAME_BYTES))
     }
-}
-
-/// What the kubeconfig calls the user of the context in use.
-fn kubeconfig_user(location: &Location) -> Option<String> {
-    let path = location.kubeconfig.as_ref();
-    let file = path
-        .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
-        .ok()?;
-    let chosen = location.context.clone().or(file.current_context)?;
-    let context = file.contexts.into_iter().find(|it| it.name == chosen)?;
-    context.context?.user
 }

@@ -10,10 +10,11 @@ use std::{
 };
 
 /// These are printed as they are by `nodemark admin -o json`.
-const PRINTED: [&str; 10] = [
+const PRINTED: [&str; 11] = [
     "Status",
     "Hold",
     "StartupWait",
+    "Outage",
     "ApproveResponse",
     "ListGpusResponse",
     "Gpu",

@@ -106,6 +106,10 @@ pub const RECONNECT_REQUESTS: Figure =
 pub const RESTART: Figure = Figure::new("Master restart: all nodes current", " s", 1).at_most(30.0);
 pub const RESTART_REQUESTS: Figure =
     Figure::new("Master restart: Node GETs and writes", "", 0).at_most(0.0);
+pub const THROTTLED: Figure = Figure::new("20% of requests refused: master is ready", " s", 1);
+pub const THROTTLED_KUBECTL: Figure = Figure::new("20% of requests refused: kubectl", " s", 1);
+pub const THROTTLED_RATIO: Figure =
+    Figure::new("20% of requests refused: master to kubectl", "×", 2).at_most(2.0);
 pub const IDLE_CPU: Figure = Figure::new("Idle master: share of a core", "%", 2).at_most(2.0);
 pub const IDLE_WRITES: Figure = Figure::new("Idle master: Node writes", "", 0).at_most(0.0);
 pub const WORKER_MEMORY: Figure = Figure::new("Worker's peak memory", " MiB", 1).at_most(16.0);
@@ -136,6 +140,9 @@ pub const RESULTS: &[Figure] = &[
     RECONNECT_REQUESTS,
     RESTART,
     RESTART_REQUESTS,
+    THROTTLED,
+    THROTTLED_KUBECTL,
+    THROTTLED_RATIO,
     IDLE_CPU,
     IDLE_WRITES,
     WORKER_MEMORY,

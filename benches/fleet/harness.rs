@@ -79,8 +79,8 @@ impl<'a> Harness<'a> {
         let log = results.folder().join(format!("master-{nodes}.log"));
         let mut harness = Self {
             nodes,
+            setup: Setup::new(binary, cluster.path("master.kubeconfig"), log)?,
             cluster,
-            setup: Setup::new(binary, log)?,
             reports: machines::reports(nodes),
             progress,
             results,

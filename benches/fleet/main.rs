@@ -13,8 +13,8 @@ mod master;
 mod plot;
 mod probes;
 mod process;
-
 mod progress;
+mod relay;
 mod results;
 mod scenarios;
 

@@ -26,15 +26,17 @@ use crate::{
 const DEADLINE: Duration = Duration::from_mins(1);
 
 /// The settings that stay the same across restarts of the master.
+#[derive(Clone)]
 pub struct Setup {
     pub binary: PathBuf,
+    pub kubeconfig: PathBuf,
     pub address: String,
-    http_address: String,
-    log: PathBuf,
+    pub http_address: String,
+    pub log: PathBuf,
 }
 
 impl Setup {
-    pub fn new(binary: &Path, log: PathBuf) -> Result<Self> {
+    pub fn new(binary: &Path, kubeconfig: PathBuf, log: PathBuf) -> Result<Self> {
         // These are below Linux's ephemeral ports, one of which a worker could take while the
         // master restarts.
         let ports = (0..100).map(|_| fastrand::u16(10_000..20_000));
@@ -43,6 +45,7 @@ impl Setup {
         File::create(&log)?;
         Ok(Self {
             binary: binary.into(),
+            kubeconfig,
             address: grpc.local_addr()?.to_string(),
             http_address: http.local_addr()?.to_string(),
             log,
@@ -74,7 +77,7 @@ impl Master {
         max_qps: u32,
     ) -> Result<Self> {
         let child = process::command(&setup.binary)
-            .env("KUBECONFIG", cluster.path("master.kubeconfig"))
+            .env("KUBECONFIG", &setup.kubeconfig)
             .args(["master", "--max-qps", &max_qps.to_string()])
             .args(["--listen", &setup.address])
             .args(["--http-listen", &setup.http_address])

@@ -1,8 +1,8 @@
-//! The Kubernetes API: how to reach it, and calls that have a deadline and no retries of their own.
+//! The Kubernetes API: how to reach it, and calls that have a deadline.
 
 use std::{path::PathBuf, time::Duration};
 
-use http::{Request, header::RETRY_AFTER};
+use http::Request;
 use http_body_util::BodyExt;
 use kube::{
     Client,
@@ -11,7 +11,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 
-use super::client::ClusterAccess;
+use super::{client::ClusterAccess, read_retries};
 use crate::text;
 
 /// The timeout that the API server is given for each write.
@@ -87,7 +87,7 @@ pub async fn connect_and_locate(
         let cause = text::causes(&*error);
         return Err(ConnectError::Credential { url, cause });
     }
-    let client = access.client();
+    let client = read_retries::retrying(access.client());
     match call(client.apiserver_version()).await {
         Ok(_) => Ok((client, access)),
         Err(cause) if matches!(cause.code, Some(401 | 403)) => {
@@ -137,6 +137,11 @@ impl CallError {
         Self::new(None, message)
     }
 
+    /// Whether the API server was busy or out of reach, so that the same call may work later.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.code, None | Some(429 | 500..))
+    }
+
     /// Whether the answer was 404, for any reason. A missing CRD gives that too.
     pub fn is_not_found(&self) -> bool {
         self.code == Some(404)
@@ -162,16 +167,33 @@ impl From<kube::Error> for CallError {
     }
 }
 
-/// Runs a `kube` call with our deadline, since `kube` has none of its own.
+/// Runs a `kube` call with our deadline, since `kube` has none of its own. The time that a read
+/// waits because of `Retry-After` does not count.
 pub async fn call<T, E: Into<CallError>>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, CallError> {
-    match tokio::time::timeout(DEADLINE, call).await {
-        Ok(result) => result.map_err(Into::into),
-        Err(_) => Err(CallError::other(&format!(
-            "no answer from the API server in {DEADLINE:?}"
-        ))),
-    }
+    call_within(DEADLINE, call).await
+}
+
+/// As [`call`], with another deadline.
+pub async fn call_within<T, E: Into<CallError>>(
+    deadline: Duration,
+    call: impl Future<Output = Result<T, E>>,
+) -> Result<T, CallError> {
+    let result = read_retries::timeout_without_waits(deadline, call).await;
+    result
+        .ok_or_else(|| no_answer(deadline))?
+        .map_err(Into::into)
+}
+
+/// As [`call`], but waits count too. This is for a read that an admin's call may wait for.
+pub async fn call_promptly<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    let result = tokio::time::timeout(DEADLINE, call).await;
+    Ok(result.map_err(|_| no_answer(DEADLINE))??)
+}
+
+fn no_answer(deadline: Duration) -> CallError {
+    CallError::other(&format!("no answer from the API server in {deadline:?}"))
 }
 
 /// Lists a collection in pages of `page_size`, each with its own deadline, and returns what `keep`
@@ -232,12 +254,8 @@ pub async fn write<T: DeserializeOwned>(
                 &format!("{} {}", head.status, String::from_utf8_lossy(&body)),
             ),
         };
-        let seconds = head
-            .headers
-            .get(RETRY_AFTER)
-            .and_then(|value| value.to_str().ok()?.parse().ok());
         Err(CallError {
-            retry_after: seconds.map(Duration::from_secs),
+            retry_after: read_retries::retry_after(&head.headers),
             ..error
         })
     })

@@ -37,6 +37,8 @@ pub const USER_HEADER: &str = "nodemark-user-bin";
 pub const LEADER_HEADER: &str = "nodemark-leader";
 /// The metadata key in which a worker gives its machine's boot ID, when it opens its stream.
 pub const BOOT_ID_HEADER: &str = "nodemark-boot-id";
+/// The metadata key that a worker sets if it will exit once it has reported.
+pub const ONESHOT_HEADER: &str = "nodemark-oneshot";
 /// TCP keepalive starts after a connection has been idle for this long. It detects a dead machine
 /// without waking either process.
 pub const PROBE_AFTER: Duration = Duration::from_secs(20);

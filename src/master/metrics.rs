@@ -40,6 +40,8 @@ pub struct MasterMetrics {
     held_nodes: Gauges,
     startup_nodes: Gauges,
     startup_oldest: Gauges,
+    outage_nodes: Gauges,
+    outage_oldest: Gauges,
     /// One gauge for each entry of [`FROM_STATUS`], in the same order.
     from_status: [Gauge; FROM_STATUS.len()],
     registry: Registry,
@@ -234,7 +236,19 @@ impl MasterMetrics {
             startup_oldest: register(
                 r,
                 "startup_taint_oldest_seconds",
-                "The longest that this leader has seen a node with the startup taint, by what it waits for",
+                "The longest that this master has seen a node with the startup taint, by what it waits for",
+                Gauges::default(),
+            ),
+            outage_nodes: register(
+                r,
+                "outage_nodes",
+                "Nodes that should have a worker and have none that works, by state",
+                Gauges::default(),
+            ),
+            outage_oldest: register(
+                r,
+                "outage_oldest_seconds",
+                "The longest that this leader has seen a node without a working worker, by state",
                 Gauges::default(),
             ),
             from_status: FROM_STATUS
@@ -243,9 +257,15 @@ impl MasterMetrics {
         }
     }
 
-    /// Sets the gauges from `status`, and returns the registry. `startup_waits` lists every value of
-    /// the label `waiting_for`, so that one for which no node waits is exported as 0.
-    pub fn refresh(&self, status: &Status, startup_waits: &[&'static str]) -> &Registry {
+    /// Sets the gauges from `status`, and returns the registry. `startup_waits` and `outages` list
+    /// every value of the labels `waiting_for` and `state`, so that one with no node is exported as
+    /// 0.
+    pub fn refresh(
+        &self,
+        status: &Status,
+        startup_waits: &[&'static str],
+        outages: &[&'static str],
+    ) -> &Registry {
         for (gauge, (.., read)) in self.from_status.iter().zip(FROM_STATUS) {
             gauge.set(read(status).into());
         }
@@ -261,6 +281,12 @@ impl MasterMetrics {
                     .get_or_create(&[("waiting_for", awaited)])
                     .set(value.into());
             }
+        }
+        for &state in outages {
+            let outage = status.outages.iter().find(|it| it.state == state);
+            let (nodes, oldest) = outage.map_or((0, 0), |it| (it.nodes, it.oldest_seconds));
+            (self.outage_nodes.get_or_create(&[("state", state)])).set(nodes.into());
+            (self.outage_oldest.get_or_create(&[("state", state)])).set(oldest.into());
         }
         &self.registry
     }

@@ -1,8 +1,15 @@
 //! Starts the master, leads whenever it is elected, and drains on shutdown.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use kube::Api;
+use kube::{Api, Client};
 use prometheus_client::registry::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{task::JoinSet, time::sleep};
@@ -10,13 +17,14 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    admin::count,
-    cache::Cache,
+    admin::{count, outages::Outage},
+    cache::{Cache, watch::LoadState},
     config::{MasterConfig, Overrides, Settings},
     fpga,
     guards::{last_good_config, startup_taint::Awaited},
     leader::{
-        Candidate, CandidateError, CandidateFlags, Election, HeldLease, Leadership, lease_client,
+        Candidate, CandidateError, CandidateFlags, Election, HeldLease, Leadership, LeaseVersion,
+        PollOutcome, RETRY_INTERVAL, lease_client, read_lease_version,
     },
     metrics::MasterMetrics,
     server::{
@@ -40,12 +48,14 @@ use crate::{
         http::{self, Probe},
         listener::{ListenAddress, ListenError, Listener},
     },
-    queue::{Backoff, Retries},
+    queue::{Backoff, RETRIES, Retries, retry_delay},
     rules::node::Tracking,
 };
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-master.conf";
 const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
+/// How long a master whose lists are refused leaves a free Lease to one that has loaded.
+const LOADED_HEAD_START: Duration = Duration::from_secs(3);
 
 /// The flags of `nodemark master`.
 #[derive(Debug, clap::Args)]
@@ -142,6 +152,9 @@ struct RunningMaster {
     election: Election,
     /// The current term, while this master leads.
     term: Option<LeaderTerm>,
+    /// The version that the Lease had before the first lists, until the first term begins.
+    lease_before_lists: Option<LeaseVersion>,
+    probe: Arc<MasterProbe>,
 }
 
 impl RunningMaster {
@@ -155,28 +168,47 @@ impl RunningMaster {
             config::load::<MasterConfig>(&source)?;
         }
         let (client, access) = connected?;
-        let tls = Certificates::load(&client, &namespace, &options.tls).await?;
-        let stored = StoredRecords::read(
-            Api::namespaced(client.clone(), &namespace),
-            instance.as_deref(),
+        let leases = lease_client(&access).map_err(StartError::Thread)?;
+        let (leases, lease) = (
+            Api::namespaced(leases, &namespace),
+            lease_name(instance.as_deref()),
         );
-        let last_good = last_good_config::stored(&stored.await.map_err(StartError::State)?);
-        let live = config::load_or_last_good::<MasterConfig>(&source, last_good.as_ref())?;
-        let settings = Settings::new(&live.value, &options.overrides);
-        let parallelism = settings.parallelism;
+        let lease_before_lists = read_lease_version(&leases, &lease).await;
+
+        // A busy API server may delay each request, so the lists and the other reads all begin at
+        // once. No setting affects the lists.
+        let defaults = Settings::new(&MasterConfig::default(), &options.overrides);
         let tracking = Tracking::new(instance.as_deref());
+        let cache = Arc::new(Cache::new(namespace.clone(), tracking, defaults));
+        cache.follow(&client, tasks);
+        let account = options.worker_service_account;
+        let config_maps = Api::namespaced(client.clone(), &namespace);
+        let (tls, stored, authenticator) = tokio::join!(
+            load_certificates(&client, &namespace, &options.tls),
+            StoredRecords::read(config_maps, instance.as_deref()),
+            Authenticator::new(client.clone(), &namespace, &account),
+        );
+        let tls = tls?;
+        let last_good = last_good_config::stored(&stored.map_err(StartError::State)?);
+        let live = config::load_or_last_good::<MasterConfig>(&source, last_good.as_ref())?;
+        cache.configure(Settings::new(&live.value, &options.overrides));
+        let lease_before_lists = match lease_before_lists {
+            Err(error) if !error.is_transient() => return Err(StartError::Lease(error)),
+            read => read.ok(),
+        };
+
         let replica = Arc::new(Replica {
             client: client.clone(),
-            cache: Arc::new(Cache::new(namespace.clone(), tracking, settings)),
+            cache: cache.clone(),
             metrics: Arc::new(MasterMetrics::new()),
             config: config::follow(source, live),
             instance,
             max_qps: options.max_qps,
+            worker_account: account,
             shutdown: CancellationToken::new(),
         });
-        let account = &options.worker_service_account;
         let server = Arc::new(Server {
-            authenticator: Arc::new(Authenticator::new(client.clone(), &namespace, account).await),
+            authenticator: Arc::new(authenticator),
             leadership: Leadership::default(),
             services: parking_lot::RwLock::default(),
             metrics: replica.metrics.clone(),
@@ -186,24 +218,12 @@ impl RunningMaster {
         raise_file_limit();
         let grpc_listener = Listener::bind(options.listen, "--listen")?;
         let http_listener = Listener::bind(options.http_listen, "--http-listen")?;
+        let parallelism = cache.settings().parallelism;
         info!(version = VERSION, namespace, %parallelism, max_qps = options.max_qps, "loading");
 
         let bound = grpc_listener.address().map_err(CandidateError::NoRoute)?;
         let me = Candidate::new(options.candidate, bound, access.first_hop()).await?;
-        let leases = Api::namespaced(
-            lease_client(&access).map_err(StartError::Thread)?,
-            &namespace,
-        );
-        let (lease, leadership) = (lease_name(replica.instance.as_deref()), &server.leadership);
-        let mut election = Election::new(leases, lease, me, leadership.clone());
-        // Try for the Lease before the watches start. Acquiring it later forces a relist, which a
-        // master with no rival can thus avoid.
-        let held_lease = election.try_acquire().await.map_err(StartError::Lease)?;
-
-        // Start the watches before the term begins, or the term would see no watches and conclude
-        // that all have loaded.
-        let cache = &replica.cache;
-        cache.follow(&client, tasks);
+        let leadership = &server.leadership;
         let is_leader = {
             let leadership = leadership.clone();
             move || leadership.is_leader()
@@ -214,28 +234,18 @@ impl RunningMaster {
             &options.tls,
             &tls,
             &client,
-            cache,
+            &cache,
             leadership,
             tasks,
         )?;
         tasks.spawn(follow_config(replica.clone(), options.overrides));
         tasks.spawn(sweep(cache.clone(), server.authenticator.clone()));
-        let term = match held_lease {
-            Some(held_lease) => Some(
-                LeaderTerm::begin(&replica, held_lease)
-                    .await
-                    .map_err(StartError::State)?,
-            ),
-            None => None,
-        };
-        *server.services.write() = term.as_ref().map(|term| term.services.clone());
-        tasks.spawn(http::serve(
-            http_listener,
-            Arc::new(MasterProbe {
-                replica: replica.clone(),
-                server: server.clone(),
-            }),
-        ));
+        let probe = Arc::new(MasterProbe {
+            replica: replica.clone(),
+            server: server.clone(),
+            knows_role: AtomicBool::new(false),
+        });
+        tasks.spawn(http::serve(http_listener, probe.clone()));
         tasks.spawn(server::serve(
             grpc_listener,
             tls,
@@ -243,36 +253,64 @@ impl RunningMaster {
             cache.watches.clone(),
         ));
         Ok(Self {
+            election: Election::new(leases, lease, me, leadership.clone()),
             replica,
             server,
-            election,
-            term,
+            term: None,
+            lease_before_lists,
+            probe,
         })
+    }
+
+    /// Polls the Lease until this master has acquired it.
+    ///
+    /// A master that is still loading leaves the Lease to one that can do the work. If the API
+    /// server refuses a list, it refuses every replica. One of them must then lead, although it
+    /// cannot write, or admins could neither pause it nor get a status that names the cause.
+    async fn stand_by(&mut self) -> HeldLease {
+        let watches = &self.replica.cache.watches;
+        loop {
+            let state = watches.load_state();
+            let delay = match state {
+                LoadState::Loading => None,
+                LoadState::Refused => Some(LOADED_HEAD_START),
+                LoadState::Loaded => Some(Duration::ZERO),
+            };
+            match self.election.poll(delay).await {
+                PollOutcome::Acquired {
+                    held_lease,
+                    vacant_at,
+                } => {
+                    // If another master may have led since the lists began, list again: rules from
+                    // a lagging watch would undo what that master wrote from newer ones.
+                    let before_lists = self.lease_before_lists.take();
+                    if vacant_at.is_none() || vacant_at != before_lists {
+                        watches.relist();
+                    }
+                    return held_lease;
+                }
+                PollOutcome::StandingBy if state == LoadState::Loaded => {
+                    self.probe.set_knows_role()
+                }
+                PollOutcome::StandingBy | PollOutcome::Failed => {}
+            }
+            tokio::select! {
+                () = sleep(RETRY_INTERVAL) => {}
+                () = watches.loaded(), if state != LoadState::Loaded => {}
+            }
+        }
     }
 
     /// Alternates between standing by and leading. Returns only if a task of a term has ended.
     async fn lead_when_elected(&mut self) {
-        let watches = &self.replica.cache.watches;
         loop {
-            let mut acquired = None;
-            if self.term.is_none() {
-                // A replica that cannot load must not take the Lease from one that could.
-                watches.loaded().await;
-                acquired = Some(self.election.acquire().await);
-                // List everything again: rules from a lagging watch would undo what the last leader
-                // wrote from newer ones.
-                watches.relist();
-            }
+            let held_lease = self.stand_by().await;
             let lead = async {
-                if let Some(held_lease) = acquired {
-                    let term = self
-                        .term
-                        .insert(begin_term_with_retries(&self.replica, held_lease).await);
-                    *self.server.services.write() = Some(term.services.clone());
-                }
-                if let Some(term) = &mut self.term {
-                    term.task_ended().await;
-                }
+                let term = begin_term_with_retries(&self.replica, held_lease).await;
+                let term = self.term.insert(term);
+                *self.server.services.write() = Some(term.services.clone());
+                self.probe.set_knows_role();
+                term.task_ended().await;
             };
             tokio::select! {
                 () = self.election.keep_renewing() => {}
@@ -283,6 +321,24 @@ impl RunningMaster {
             self.term = None;
         }
     }
+}
+
+/// Loads the certificates. The first master must write them, so this retries a throttled write as
+/// the queue would.
+async fn load_certificates(
+    client: &Client,
+    namespace: &str,
+    flags: &TlsFlags,
+) -> Result<Certificates, TlsError> {
+    for errors in 0..RETRIES {
+        match Certificates::load(client, namespace, flags).await {
+            Err(TlsError::Cluster { cause, .. }) if cause.code == Some(429) => {
+                sleep(retry_delay(errors, cause.retry_after)).await;
+            }
+            loaded => return loaded,
+        }
+    }
+    Certificates::load(client, namespace, flags).await
 }
 
 /// Begins a term, and retries for as long as the stored state cannot be used.
@@ -339,6 +395,15 @@ fn raise_file_limit() {
 struct MasterProbe {
     replica: Arc<Replica>,
     server: Arc<Server>,
+    /// Whether this master, once loaded, has begun to lead or has found that another does. Until
+    /// then it could neither serve nor redirect a worker.
+    knows_role: AtomicBool,
+}
+
+impl MasterProbe {
+    fn set_knows_role(&self) {
+        self.knows_role.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Probe for MasterProbe {
@@ -346,7 +411,10 @@ impl Probe for MasterProbe {
         if self.replica.shutdown.is_cancelled() {
             return Some("the master is shutting down".into());
         }
-        self.replica.cache.watches.why_not_loaded()
+        self.replica.cache.watches.why_not_loaded().or_else(|| {
+            (!self.knows_role.load(Ordering::Relaxed))
+                .then(|| "the master has yet to lead, or to find the leader".into())
+        })
     }
 
     fn metrics(&self) -> &Registry {
@@ -361,6 +429,6 @@ impl Probe for MasterProbe {
                 ..v1::Status::default()
             },
         };
-        metrics.refresh(&status, &Awaited::NAMES)
+        metrics.refresh(&status, &Awaited::NAMES, &Outage::NAMES)
     }
 }

@@ -232,6 +232,6 @@ impl StateConfigMap {
 }
 
 async fn fetch(api: &Api<ConfigMap>) -> Result<BTreeMap<String, String>, CallError> {
-    let found = cluster::call(api.get_opt(STATE_OBJECT)).await?;
+    let found = cluster::call_promptly(api.get_opt(STATE_OBJECT)).await?;
     Ok(found.and_then(|object| object.data).unwrap_or_default())
 }

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use super::{
     admin::{
         Admin, commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries,
-        status::Overview,
+        outages::Outages, status::Overview,
     },
     cache::{Cache, Store, topology::publisher},
     config::MasterConfig,
@@ -64,6 +64,8 @@ pub struct Replica {
     pub config: watch::Receiver<LiveConfig<MasterConfig>>,
     pub instance: Option<String>,
     pub max_qps: u32,
+    /// The name of the workers' ServiceAccount.
+    pub worker_account: String,
     /// Cancelled when the master starts to shut down.
     pub shutdown: CancellationToken,
 }
@@ -89,6 +91,7 @@ struct TermComponents {
     forgotten: Arc<Forgotten>,
     cordons: Arc<Cordons>,
     memories: Arc<NodeMemories>,
+    outages: Arc<Outages>,
     garbage: Arc<GarbageCollector>,
     topology: Arc<TopologyController>,
 }
@@ -200,6 +203,7 @@ impl TermComponents {
             forgotten: Arc::new(Forgotten::new(store.clone(), state.clone(), stored)),
             cordons: Arc::new(Cordons::new(state.clone(), stored)),
             memories: Arc::default(),
+            outages: Arc::new(Outages::new(store.clone(), replica.worker_account.clone())),
             garbage: Arc::new(GarbageCollector {
                 client: client.clone(),
                 store: store.clone(),
@@ -261,6 +265,7 @@ impl TermComponents {
             jobs: self.jobs.clone(),
             brake: self.brake.clone(),
             memories: self.memories.clone(),
+            outages: self.outages.clone(),
         });
         Admin {
             overview: Overview {
@@ -276,7 +281,6 @@ impl TermComponents {
                 max_qps: replica.max_qps,
                 shutdown: replica.shutdown.clone(),
                 began: Instant::now(),
-                tainted_since: parking_lot::Mutex::default(),
             },
             inspector: Inspector::new(nodes.clone()),
             gpus: Gpus {
@@ -337,7 +341,7 @@ impl TermComponents {
             pool_size.clone(),
             replica.config.clone(),
         );
-        let lost_objects = self.lost_objects.clone();
+        let (lost_objects, outages) = (self.lost_objects.clone(), self.outages.clone());
         tasks.spawn(async move {
             let WatchEvents {
                 jobs,
@@ -360,6 +364,7 @@ impl TermComponents {
                 pause.end_timed_pauses(),
                 pool_size.follow_config(),
                 brake.keep(&cache),
+                outages.keep_checking(),
                 group::queue_outdated(&cache, jobs),
                 topology.review_after_lists(),
             );

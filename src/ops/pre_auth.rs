@@ -179,6 +179,10 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub fn address(&self) -> IpAddr {
+        self.address
+    }
+
     /// Exempts the connection from eviction and from the timeout until the guard is dropped.
     pub fn begin_authenticated_call(&self) -> AuthenticatedCall {
         self.authenticated_calls.send_modify(|calls| *calls += 1);

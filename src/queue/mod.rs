@@ -34,7 +34,7 @@ pub const RETRIES: u32 = 5;
 pub const WRITE_BACKOFF: Backoff =
     Backoff::new(Duration::from_millis(200), Duration::from_secs(4), 0.2);
 /// The longest `Retry-After` from a server that is honoured.
-const MAX_RETRY_AFTER: Duration = Duration::from_mins(1);
+pub const MAX_RETRY_AFTER: Duration = Duration::from_mins(1);
 /// How long a stale key waits for [`Queue::wake`] before it runs again anyway.
 const STALE_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::{Cluster, Host, Master, Process, Proxy, feature, run, until};
+use crate::support::{Cluster, Host, Master, Process, feature, run, until};
 
 const GPU: &str = "feature.node.kubernetes.io/pci-0302_10de.present";
 
@@ -159,27 +159,29 @@ async fn a_silent_node_is_left_untouched_until_an_admin_forgets_its_worker() {
 }
 
 #[tokio::test]
-async fn nothing_is_written_before_every_watch_has_loaded() {
+async fn nothing_is_written_while_a_list_is_forbidden_and_admins_can_see_why_and_pause() {
     let cluster = Cluster::acquire().await;
-    let proxy = Proxy::start(&cluster).await;
-    proxy.hold("GET /apis/nfd.k8s-sigs.io/v1alpha1/nodefeaturerules");
-    let host = Host::new(&cluster, "n0").await;
-    let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
+    cluster.revoke("namespaces").await;
+    let (host, audit) = (Host::new(&cluster, "n0").await, cluster.audit().await);
+    let kubeconfig = cluster.kubeconfig_of("nodemark-master").await;
+    let master = Master::launch(&cluster, &kubeconfig, &[]).await;
     host.oneshot(&master).await.ok();
-    let only_rules = (503, "the master is still loading nodefeaturerules\n".into());
-    until("only rules are left to load", async || {
-        master.http("/readyz").await == only_rules
-    })
-    .await;
+    let only_namespaces = (503, "the master is still loading namespaces\n".into());
+    assert_eq!(master.http("/readyz").await, only_namespaces);
     let status = master.status().await;
     assert_eq!(
         (&status["ready"], &status["queued"]),
         (&json!(false), &json!(1))
     );
+    let warnings = status["warnings"].to_string();
+    assert!(warnings.contains("cannot watch namespaces"), "{warnings}");
     assert_eq!(master.http("/healthz").await.0, 200);
-    assert_eq!(proxy.state().arrivals, []);
+    master.admin(&["pause"]).await.ok();
 
-    proxy.open();
+    cluster.install().await;
+    master.until_ready().await;
+    assert_eq!(audit.nodes().await, [""; 0]);
+    master.admin(&["resume"]).await.ok();
     cluster.until_label("n0", GPU, Some("true")).await;
 }
 

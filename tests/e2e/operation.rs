@@ -63,6 +63,7 @@ async fn sigterm_lets_writes_finish() {
     let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let mut master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
+    master.until_ready().await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     proxy.hold(Proxy::NODE_PATCHES);
     worker.report(&[("gpu", "true")]).await;

@@ -9,6 +9,7 @@ use crate::support::{
 };
 
 async fn fleet(cluster: &Cluster, master: &Master, size: usize) -> Vec<RawWorker> {
+    master.until_ready().await;
     let mut workers = Vec::new();
     for index in 0..size {
         workers.push(RawWorker::new(cluster, master, &format!("n{index}")).await);

@@ -1,8 +1,11 @@
 //! The startup taint. `tests/kubelet` tests it with GPUs that a real kubelet counts.
 
-use serde_json::json;
+use std::time::Duration;
 
-use crate::support::{Cluster, Master, RawWorker, feature, nodemark, run};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::support::{Cluster, Master, RawWorker, feature, nodemark, run, until};
 
 const TAINT: &str = "startup-taint.cluster-autoscaler.kubernetes.io/nodemark";
 
@@ -46,6 +49,34 @@ async fn only_the_startup_taint_is_removed_once_labels_and_gpus_are_ready() {
         .await;
     cluster.until_node_has("gpu", "taints", other).await;
     master.until_metric(&waiting("gpus"), 0).await;
+}
+
+#[tokio::test]
+async fn a_wait_counts_from_when_the_taint_was_first_seen_even_if_nobody_asked() {
+    let cluster = Cluster::acquire().await;
+    let master = Master::start(&cluster, &["--startup-taint", TAINT]).await;
+    let taint = json!({"key": TAINT, "effect": "NoSchedule"});
+    cluster.add_node("n0").await;
+    cluster.add_taint("n0", taint.clone()).await;
+    (master.until_prints(&["explain", "n0"], "waits for its worker")).await;
+    let seen = Instant::now();
+    until("2 s have passed", async || {
+        seen.elapsed() > Duration::from_secs(2)
+    })
+    .await;
+    let oldest = async || master.status().await["startup"][0]["oldestSeconds"].as_u64();
+    assert!(oldest().await >= Some(2));
+
+    // A taint that is set again starts a new wait.
+    let again = Instant::now();
+    (cluster.patch_node("n0", json!({"spec": {"taints": []}}))).await;
+    (cluster.patch_node("n0", json!({"spec": {"taints": [taint]}}))).await;
+    until("the wait is new", async || {
+        oldest()
+            .await
+            .is_some_and(|it| it <= again.elapsed().as_secs())
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -206,20 +206,16 @@ async fn the_master_writes_nothing_and_is_not_ready_while_a_paged_list_keeps_fai
     proxy.hold(&format!("GET {FEATURES}?"));
     let audit = cluster.audit().await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
-    master.until_metric("nodes", NODES as u64).await;
-    // In each attempt to list, the first page arrives and the second fails.
-    for status in [504, 410] {
-        for refusal in [None, Some(status)] {
-            proxy.until_held(1).await;
-            proxy.state().held_refusals.extend(refusal);
-            proxy.release(1);
-        }
+    // The first page arrives. The second fails, and then its token expires.
+    for refusal in [None, Some(504), Some(410), None] {
+        proxy.until_held(1).await;
+        proxy.state().held_refusals.extend(refusal);
+        proxy.release(1);
         proxy.until_held(1).await;
         let loading = (503, "the master is still loading nodefeatures\n".into());
-        assert_eq!(master.http("/readyz").await, loading);
+        until_equal("/readyz", &loading, async || master.http("/readyz").await).await;
     }
-    let warnings = master.status().await["warnings"].to_string();
-    assert!(warnings.contains("cannot watch nodefeatures"), "{warnings}");
+    assert!(master.process.log().contains("cannot watch nodefeatures"));
 
     proxy.open();
     assert_eq!(master.idle().await["warnings"], json!([]));

@@ -109,6 +109,7 @@ async fn a_write_from_a_stale_cache_is_refused_and_spends_no_retry() {
     let cluster = Cluster::acquire().await;
     let proxy = Proxy::start(&cluster).await;
     let master = Master::launch(&cluster, &proxy.kubeconfig, &[]).await;
+    master.until_ready().await;
     let mut worker = RawWorker::new(&cluster, &master, "n0").await;
     let audit = cluster.audit().await;
     proxy.hold(Proxy::NODE_PATCHES);

@@ -3,6 +3,7 @@
 mod idle;
 mod steady;
 mod sweep;
+mod throttled;
 mod throughput;
 
 use anyhow::{Context, Result};
@@ -25,6 +26,8 @@ pub enum Scenario {
     Reconnect,
     /// The master restarts
     Restart,
+    /// The master loads while 20% of requests get a 429, alternating with kubectl
+    Throttled,
     /// --parallelism and --max-qps, at the first size only
     Sweep,
     /// Label a new cluster in which no two nodes share a feature set
@@ -50,6 +53,7 @@ impl Scenario {
             Self::Idle => idle::run(harness).await,
             Self::Reconnect => steady::reconnect(harness).await,
             Self::Restart => steady::restart(harness).await,
+            Self::Throttled => throttled::rounds(harness, rounds).await,
             Self::Sweep => sweep::all(harness).await,
             Self::Unshared => throughput::unshared(harness).await,
         };

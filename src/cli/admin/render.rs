@@ -52,6 +52,12 @@ fn optional_rows(status: &v1::Status) -> Vec<(&'static str, String)> {
             format!("{unhealthy} unhealthy, {cordoned} cordoned"),
         ));
     }
+    for outage in &status.outages {
+        let (nodes, names) = (outage.nodes, outage.names.join(", "));
+        let (state, seconds) = (&outage.state, outage.oldest_seconds);
+        let line = format!("{nodes} {state}, for up to {seconds} s, such as {names}");
+        rows.push(("Outage", line));
+    }
     for wait in &status.startup {
         let line = format!(
             "{} waiting for {}, for up to {} s, such as {}",

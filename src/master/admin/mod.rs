@@ -7,6 +7,7 @@ pub mod gpus;
 mod holds;
 pub mod inspector;
 pub mod nodes;
+pub mod outages;
 mod plan;
 mod plan_summary;
 mod proposal;

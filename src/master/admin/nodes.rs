@@ -13,6 +13,7 @@ use tonic::Status;
 use super::{
     format::{count, quotable, rfc3339},
     holds,
+    outages::{Outage, Outages},
     selector::LabelSelector,
 };
 use crate::{
@@ -48,6 +49,7 @@ enum NodeState {
     Silent,
     /// The brake holds one of its changes.
     Held,
+    Outage(Outage),
     Updating,
     Queued,
     /// No other state applies.
@@ -55,20 +57,33 @@ enum NodeState {
 }
 
 impl NodeState {
-    fn name(self) -> &'static str {
-        STATES[self as usize]
+    const fn name(self) -> &'static str {
+        match self {
+            Self::Unregistered => "unregistered",
+            Self::Failed => "failed",
+            Self::Silent => "silent",
+            Self::Held => "held",
+            Self::Outage(outage) => outage.name(),
+            Self::Updating => "updating",
+            Self::Queued => "queued",
+            Self::Current => "current",
+        }
     }
 }
 
 /// The name of each state that a node can be in, in the order of `NodeState`.
-pub const STATES: [&str; 7] = [
-    "unregistered",
-    "failed",
-    "silent",
-    "held",
-    "updating",
-    "queued",
-    "current",
+pub const STATES: [&str; 11] = [
+    NodeState::Unregistered.name(),
+    NodeState::Failed.name(),
+    NodeState::Silent.name(),
+    NodeState::Held.name(),
+    Outage::Down.name(),
+    Outage::Flapping.name(),
+    Outage::Missing.name(),
+    Outage::Unreachable.name(),
+    NodeState::Updating.name(),
+    NodeState::Queued.name(),
+    NodeState::Current.name(),
 ];
 
 /// Answers questions about single nodes from the store, and changes nothing.
@@ -77,6 +92,7 @@ pub struct NodeQueries {
     pub jobs: Jobs,
     pub brake: Arc<Brake>,
     pub memories: Arc<NodeMemories>,
+    pub outages: Arc<Outages>,
 }
 
 impl NodeQueries {
@@ -133,14 +149,19 @@ impl NodeQueries {
             )));
         }
         let no_labels = node::SharedMap::default();
+        let outages = self.outages.check();
         let mut found = self.store.node_names().into_iter().filter_map(|name| {
             let inputs = (name > request.after).then(|| self.store.inputs(&name))?;
+            let outage = outages.get(&name).map(|found| found.outage);
             let is_asked = |state: NodeState| request.states.iter().any(|it| it == state.name());
             let labels = inputs.node.as_ref().map_or(&no_labels, |node| &node.labels);
             (selector.matches(labels)
                 && (request.states.is_empty()
-                    || self.states(&name, &inputs).into_iter().any(is_asked)))
-            .then(|| self.summary(&name, &inputs))
+                    || self
+                        .states(&name, &inputs, outage)
+                        .into_iter()
+                        .any(is_asked)))
+            .then(|| self.summary(&name, &inputs, outage))
         });
         let limit = Some(request.limit as usize).filter(|&limit| limit > 0);
         let nodes: Vec<_> = found.by_ref().take(limit.unwrap_or(usize::MAX)).collect();
@@ -152,20 +173,22 @@ impl NodeQueries {
     }
 
     /// Every state that applies to the node, in order. There is always at least one.
-    fn states(&self, name: &str, inputs: &NodeInputs) -> Vec<NodeState> {
+    fn states(&self, name: &str, inputs: &NodeInputs, outage: Option<Outage>) -> Vec<NodeState> {
         let key_status = self.jobs.queue.key_status(&Job::Node(name.into()));
         let is_held = !self.brake.counts.lock().held_on(name).is_empty();
         let candidates = [
-            (NodeState::Unregistered, inputs.node.is_none()),
-            (NodeState::Failed, key_status.failed),
-            (NodeState::Silent, inputs.report_source().is_none()),
-            (NodeState::Held, is_held),
-            (NodeState::Updating, key_status.in_flight),
-            (NodeState::Queued, key_status.queued),
+            inputs.node.is_none().then_some(NodeState::Unregistered),
+            key_status.failed.then_some(NodeState::Failed),
+            inputs
+                .report_source()
+                .is_none()
+                .then_some(NodeState::Silent),
+            is_held.then_some(NodeState::Held),
+            outage.map(NodeState::Outage),
+            key_status.in_flight.then_some(NodeState::Updating),
+            key_status.queued.then_some(NodeState::Queued),
         ];
-        let mut states: Vec<_> = (candidates.into_iter())
-            .filter_map(|(state, applies)| applies.then_some(state))
-            .collect();
+        let mut states: Vec<_> = candidates.into_iter().flatten().collect();
         if states.is_empty() {
             states.push(NodeState::Current);
         }
@@ -217,7 +240,7 @@ impl NodeQueries {
             .collect()
     }
 
-    fn summary(&self, name: &str, inputs: &NodeInputs) -> v1::NodeSummary {
+    fn summary(&self, name: &str, inputs: &NodeInputs, outage: Option<Outage>) -> v1::NodeSummary {
         let key_status = self.jobs.queue.key_status(&Job::Node(name.into()));
         let report_source = inputs.report_source();
         let worker = match report_source {
@@ -228,7 +251,7 @@ impl NodeQueries {
         };
         v1::NodeSummary {
             name: name.into(),
-            state: self.states(name, inputs)[0].name().into(),
+            state: self.states(name, inputs, outage)[0].name().into(),
             worker: worker.into(),
             worker_version: inputs
                 .worker
@@ -258,7 +281,7 @@ impl NodeQueries {
         let inputs = self.store.inputs(name);
         let owned = |kind| self.owned(&inputs, kind).into_iter();
         let mut detail = v1::NodeDetail {
-            summary: Some(self.summary(name, &inputs)),
+            summary: Some(self.summary(name, &inputs, self.outages.of(name))),
             labels: owned(ItemKind::Label).collect(),
             annotations: owned(ItemKind::Annotation).collect(),
             resources: owned(ItemKind::Resource).collect(),

@@ -1,12 +1,7 @@
 //! What `admin status` and the metrics say of the master and its nodes.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +9,7 @@ use super::{
     format::{count, rfc3339},
     holds::HoldTotals,
     nodes::NodeQueries,
+    outages::Outage,
     unknown_sets::KnownSets,
 };
 use crate::{
@@ -28,7 +24,7 @@ use crate::{
             lost_objects::LostObjects,
             pause::PauseControl,
             pool_size::PoolSize,
-            startup_taint::Awaited,
+            startup_taint::{self, Awaited},
         },
         jobs::{Job, Jobs},
     },
@@ -62,9 +58,6 @@ pub struct Overview {
     pub shutdown: CancellationToken,
     /// When the term began.
     pub began: Instant,
-    /// When each node was first seen with the startup taint. The taint itself does not say when it
-    /// was set.
-    pub tainted_since: Mutex<HashMap<String, Instant>>,
 }
 
 impl Overview {
@@ -101,6 +94,7 @@ impl Overview {
         self.add_brake(&mut status);
         self.add_own_warnings(&mut status);
         self.add_nodes(&mut status);
+        status.outages = self.outages();
         status
     }
 
@@ -239,7 +233,9 @@ impl Overview {
                 (nodes_by_warning.entry(warning).or_default()).push(name.clone());
             }
             if let Some(awaited) = self.nodes.startup_wait(&name, &inputs) {
-                starting.push((name, awaited.name()));
+                let key = startup_taint::key(&inputs);
+                let since = key.and_then(|key| cache.nodes.tainted_since(&name, key));
+                starting.push((since.unwrap_or_else(Instant::now), name, awaited.name()));
             }
         }
         // A missing CRD deserves a warning only if some worker reports a topology.
@@ -275,34 +271,59 @@ impl Overview {
         status.contested_keys = count(holds.contested_keys);
         status.held = holds.summaries();
         status.held_nodes = holds.nodes;
-        status.startup = self.startup(starting);
-    }
-
-    /// Groups the nodes that have the startup taint by what they wait for. `nodes` must be all of
-    /// them.
-    fn startup(&self, nodes: Vec<(String, &str)>) -> Vec<v1::StartupWait> {
-        let mut tainted_since = self.tainted_since.lock();
-        let earlier = std::mem::take(&mut *tainted_since);
-        let mut dated: Vec<_> = (nodes.into_iter())
-            .map(|(name, awaited)| {
-                let since = earlier.get(&name).copied().unwrap_or_else(Instant::now);
-                tainted_since.insert(name.clone(), since);
-                (since, name, awaited)
+        let waits = group_by_cause(starting, &Awaited::NAMES).into_iter();
+        status.startup = waits
+            .map(|group| v1::StartupWait {
+                waiting_for: group.cause.into(),
+                nodes: group.nodes,
+                oldest_seconds: group.oldest_seconds,
+                names: group.names,
             })
             .collect();
-        dated.sort_unstable();
-        let group = |awaited: &str| {
-            let nodes: Vec<_> = dated.iter().filter(|node| node.2 == awaited).collect();
-            let oldest = nodes.first()?.0.elapsed().as_secs();
-            Some(v1::StartupWait {
-                waiting_for: awaited.into(),
-                nodes: count(nodes.len()),
-                oldest_seconds: oldest.try_into().unwrap_or(u32::MAX),
-                names: (nodes.iter().take(SHOWN_NAMES).map(|node| node.1.clone())).collect(),
-            })
-        };
-        Awaited::NAMES.into_iter().filter_map(group).collect()
     }
+
+    fn outages(&self) -> Vec<v1::Outage> {
+        let found = self.nodes.outages.check().into_iter();
+        let found = found.map(|(name, it)| (it.since, name, it.outage.name()));
+        let groups = group_by_cause(found.collect(), &Outage::NAMES).into_iter();
+        groups
+            .map(|group| v1::Outage {
+                state: group.cause.into(),
+                nodes: group.nodes,
+                oldest_seconds: group.oldest_seconds,
+                names: group.names,
+            })
+            .collect()
+    }
+}
+
+/// The nodes that wait for the same cause.
+struct WaitingNodes {
+    cause: &'static str,
+    nodes: u32,
+    oldest_seconds: u32,
+    /// Those that have waited longest.
+    names: Vec<String>,
+}
+
+/// Groups nodes, each given as when it began to wait, its name and the cause, in the order of
+/// `causes`.
+fn group_by_cause(
+    mut nodes: Vec<(Instant, String, &str)>,
+    causes: &[&'static str],
+) -> Vec<WaitingNodes> {
+    nodes.sort_unstable();
+    let group = |&cause: &&'static str| {
+        let nodes: Vec<_> = nodes.iter().filter(|node| node.2 == cause).collect();
+        let oldest = nodes.first()?.0.elapsed().as_secs();
+        Some(WaitingNodes {
+            cause,
+            nodes: count(nodes.len()),
+            oldest_seconds: oldest.try_into().unwrap_or(u32::MAX),
+            names: (nodes.iter().take(SHOWN_NAMES).map(|node| node.1.clone())).collect(),
+        })
+    };
+    causes.iter().filter_map(group).collect()
 }
 
 /// The most common warnings, each with a few of its nodes.

@@ -5,7 +5,7 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
-use super::{inspector::Inspector, nodes::NodeQueries, status::Overview};
+use super::{inspector::Inspector, nodes::NodeQueries, outages::Outages, status::Overview};
 use crate::{
     api::v1,
     features::SetState,
@@ -62,6 +62,7 @@ fn queries(leader: &TestLeader) -> Arc<NodeQueries> {
         jobs: controller.jobs.clone(),
         brake: controller.brake.clone(),
         memories: controller.memories.clone(),
+        outages: Arc::new(Outages::new(leader.store.clone(), "worker".into())),
     })
 }
 
@@ -90,7 +91,6 @@ fn status(leader: &TestLeader) -> v1::Status {
         max_qps: 1,
         shutdown: CancellationToken::new(),
         began: Instant::now(),
-        tainted_since: parking_lot::Mutex::default(),
     };
     overview.status()
 }

@@ -1,21 +1,39 @@
-//! Which labels each DaemonSet selects nodes by.
+//! Which nodes each DaemonSet runs on, and which labels it selects them by.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
-    core::v1::{NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm},
+    core::v1::{NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Toleration},
 };
 use parking_lot::Mutex;
 
 use super::table::{ObjectTable, Row, WatchUpdate};
 use crate::{
+    api::{dial::AUDIENCE, nfd::Taint},
     features::Attributes,
     master::key::ObjectKey,
-    rules::{filter::ItemKind, holds::ItemChange, node::SharedMap},
+    rules::{
+        filter::ItemKind,
+        holds::ItemChange,
+        node::{NodeView, SharedMap},
+    },
 };
 
-/// The cluster's DaemonSets, from which the brake and `plan` tell what a change would evict.
+/// The taints that the DaemonSet controller makes every pod tolerate, as `key:Effect`.
+const ALWAYS_TOLERATED: [&str; 6] = [
+    "node.kubernetes.io/not-ready:NoExecute",
+    "node.kubernetes.io/unreachable:NoExecute",
+    "node.kubernetes.io/disk-pressure:NoSchedule",
+    "node.kubernetes.io/memory-pressure:NoSchedule",
+    "node.kubernetes.io/pid-pressure:NoSchedule",
+    "node.kubernetes.io/unschedulable:NoSchedule",
+];
+/// It adds this one for a pod with `hostNetwork`.
+const TOLERATED_ON_HOST_NETWORK: &str = "node.kubernetes.io/network-unavailable:NoSchedule";
+
+/// The cluster's DaemonSets. They tell the brake and `plan` what a change would evict, and `status`
+/// which nodes should have a worker.
 #[derive(Default)]
 pub struct DaemonSets {
     rows: ObjectTable<DaemonSetRow>,
@@ -23,7 +41,7 @@ pub struct DaemonSets {
 }
 
 impl DaemonSets {
-    /// Applies `change`. Returns whether anything that decides evictions has changed.
+    /// Applies `change`. Returns whether any DaemonSet's placement has changed.
     pub fn apply(&self, change: WatchUpdate<DaemonSetRow>) -> bool {
         let was_listed = self.list_error().is_none();
         match &change {
@@ -56,6 +74,10 @@ pub struct DaemonSetRow {
     /// The labels that decide whether it selects a node.
     required_keys: BTreeSet<String>,
     preferred_keys: BTreeSet<String>,
+    tolerations: Vec<Toleration>,
+    host_network: bool,
+    /// The pods' ServiceAccount, if they get a token with which to log in to a master.
+    logs_in_as: Option<String>,
 }
 
 impl Row for DaemonSetRow {}
@@ -70,6 +92,7 @@ fn label_keys<'a>(terms: impl Iterator<Item = &'a NodeSelectorTerm>) -> BTreeSet
 impl DaemonSetRow {
     pub fn new(object: DaemonSet) -> Self {
         let pod = (object.spec.and_then(|spec| spec.template.spec)).unwrap_or_default();
+        let has_token = has_token_for_master(&pod);
         let NodeAffinity {
             preferred_during_scheduling_ignored_during_execution: preferred,
             required_during_scheduling_ignored_during_execution: required,
@@ -84,7 +107,30 @@ impl DaemonSetRow {
             labels,
             required,
             required_keys,
+            tolerations: pod.tolerations.unwrap_or_default(),
+            host_network: pod.host_network.unwrap_or_default(),
+            logs_in_as: pod.service_account_name.filter(|_| has_token),
         }
+    }
+
+    /// Whether its pods are workers, whose ServiceAccount is `account` in `namespace`. The pods for
+    /// MPS and NVML have that account too, but no token.
+    pub fn runs_workers(&self, namespace: &str, account: &str) -> bool {
+        self.key.namespace == namespace && self.logs_in_as.as_deref() == Some(account)
+    }
+
+    /// Whether the DaemonSet controller would start a pod on the Node `name`.
+    pub fn schedules_on(&self, name: &str, node: &NodeView) -> bool {
+        self.selects(name, |key| node.labels.get(key).map(String::as_str))
+            && node.taints.iter().all(|taint| self.tolerates(taint))
+    }
+
+    fn tolerates(&self, taint: &Taint) -> bool {
+        let identity = taint.identity();
+        taint.effect == "PreferNoSchedule"
+            || ALWAYS_TOLERATED.contains(&identity.as_str())
+            || (self.host_network && identity == TOLERATED_ON_HOST_NETWORK)
+            || (self.tolerations.iter()).any(|toleration| toleration_matches(toleration, taint))
     }
 
     /// Whether `change` affects a label that decides which nodes this DaemonSet selects.
@@ -126,6 +172,27 @@ impl DaemonSetRow {
         (self.labels.iter()).all(|(key, value)| label(key) == Some(value.as_str()))
             && (self.required.as_ref()).is_none_or(|terms| terms.iter().any(term_matches))
     }
+}
+
+fn has_token_for_master(pod: &PodSpec) -> bool {
+    (pod.volumes.iter().flatten())
+        .filter_map(|volume| volume.projected.as_ref()?.sources.as_ref())
+        .flatten()
+        .filter_map(|source| source.service_account_token.as_ref())
+        .any(|token| token.audience.as_deref() == Some(AUDIENCE))
+}
+
+fn toleration_matches(toleration: &Toleration, taint: &Taint) -> bool {
+    let is_empty_or = |field: Option<&str>, value: &str| {
+        field.is_none_or(|field| field.is_empty() || field == value)
+    };
+    is_empty_or(toleration.key.as_deref(), &taint.key)
+        && is_empty_or(toleration.effect.as_deref(), &taint.effect)
+        && match toleration.operator.as_deref().unwrap_or_default() {
+            "Exists" => true,
+            "Equal" | "" => toleration.value.as_deref().unwrap_or_default() == taint.value,
+            _ => false,
+        }
 }
 
 fn requirement_matches(requirement: &NodeSelectorRequirement, value: Option<&str>) -> bool {

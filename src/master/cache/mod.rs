@@ -6,16 +6,19 @@
 
 mod admission;
 mod cluster;
+mod connections;
 pub mod daemon_sets;
 pub mod devices;
 mod inputs;
 mod node_object;
 mod nodes;
 mod objects;
+mod reflector;
 mod reports;
 pub mod retained;
 mod sets;
 mod table;
+mod taint_times;
 pub mod topology;
 pub mod watch;
 mod watch_handlers;

@@ -6,7 +6,7 @@ use kube::{Api, Client, api::ListParams};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use super::{node_object::NodeObject, table::WatchUpdate};
+use super::{node_object::NodeObject, table::WatchUpdate, taint_times::TaintTimes};
 use crate::{
     api::cluster::{self, CallError},
     rules::{
@@ -48,6 +48,7 @@ pub struct NodeCache {
     views: RwLock<HashMap<String, Arc<NodeView>>>,
     tracking: Tracking,
     nfd_master_activity: Mutex<NfdMasterActivity>,
+    taint_times: Mutex<TaintTimes>,
 }
 
 impl NodeCache {
@@ -56,6 +57,7 @@ impl NodeCache {
             views: RwLock::default(),
             tracking,
             nfd_master_activity: Mutex::default(),
+            taint_times: Mutex::default(),
         }
     }
 
@@ -74,6 +76,12 @@ impl NodeCache {
             .values()
             .filter(|view| view.value(kind, key).is_some()))
         .count()
+    }
+
+    /// When this master first saw the Node with a taint of this key. Most taints do not say when
+    /// they were set.
+    pub fn tainted_since(&self, name: &str, key: &str) -> Option<Instant> {
+        self.taint_times.lock().since(name, key)
     }
 
     pub fn nfd_master_activity(&self) -> NfdMasterActivity {
@@ -122,6 +130,10 @@ impl NodeCache {
                 }
                 changes.extend(earlier.into_keys().map(|name| (name, NodeChange::Deleted)));
             }
+        }
+        let mut taint_times = self.taint_times.lock();
+        for (name, _) in &changes {
+            taint_times.update(name, views.get(name).map(Arc::as_ref));
         }
         changes
     }
@@ -181,7 +193,8 @@ impl NodeCache {
 /// Reads the Node from the API server. This is a list, since the master's role may not get a Node.
 pub async fn find_node(client: &Client, name: &str) -> Result<Option<NodeView>, CallError> {
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
-    let mut listed = cluster::call(Api::<NodeObject>::all(client.clone()).list(&named)).await?;
+    let mut listed =
+        cluster::call_promptly(Api::<NodeObject>::all(client.clone()).list(&named)).await?;
     Ok(listed.items.pop().map(NodeObject::into_view))
 }
 

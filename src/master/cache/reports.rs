@@ -7,10 +7,11 @@ use std::sync::{
 
 use dashmap::DashMap;
 use jiff::Timestamp;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::{
     admission::StoredReport,
+    connections::ConnectionHistory,
     devices::Devices,
     topology::{DesiredTopology, ReportedTopology},
 };
@@ -91,6 +92,7 @@ struct WorkerRecord {
     worker: WorkerState,
     /// Oldest first.
     streams: Vec<OpenStream>,
+    connections: ConnectionHistory,
     /// The stream that sent the last accepted report.
     reported_by: StreamId,
     /// Keeps an upload in the pool until the report that names it comes.
@@ -139,6 +141,10 @@ impl Reports {
         worker
     }
 
+    pub fn connections(&self, node: &str) -> ConnectionHistory {
+        (self.records.get(node).map(|record| record.connections)).unwrap_or_default()
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.records
             .iter()
@@ -161,7 +167,15 @@ impl Reports {
             node_changed,
         });
         record.worker.connected = true;
+        record.connections.connect(Instant::now());
         (id, ended)
+    }
+
+    /// Records that the worker of the node's newest stream will exit once it has reported.
+    pub fn mark_oneshot(&self, node: &str) {
+        if let Some(mut record) = self.records.get_mut(node) {
+            record.connections.is_oneshot = true;
+        }
     }
 
     /// Unregisters a stream. The worker's last report is kept, unless the Node is gone too.
@@ -175,6 +189,7 @@ impl Reports {
             if record.worker.connected {
                 return false;
             }
+            record.connections.disconnect(Instant::now());
             record.uploaded.clear();
             record.node_was_deleted && !node_exists
         });
@@ -238,6 +253,7 @@ impl Reports {
             return Err(WorkerConnected);
         }
         record.worker = WorkerState::default();
+        record.connections = ConnectionHistory::default();
         record.worker.forgotten = true;
         record.worker.topology.desired = DesiredTopology::Withdraw;
         record.worker.identity = Some(Arc::new(NodeIdentity {

@@ -1,32 +1,18 @@
-//! Lists and watches each kind of object, and tracks whether those watches are loaded and working.
+//! Starts the watch of each kind of object, and tracks whether those watches are loaded and working.
 
-use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug};
 
-use futures::StreamExt;
-use kube::{
-    Api, Client, Resource,
-    runtime::watcher::{self, Event},
-};
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout},
-};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::table::WatchUpdate;
-use crate::{
-    api::cluster::CallError,
-    master::key::ObjectKey,
-    queue::{Backoff, Retries},
+use super::{
+    reflector::{FailureBackoff, Reflector},
+    table::WatchUpdate,
 };
+use crate::api::cluster::CallError;
 
-/// Small pages keep the peak of memory low: a NodeFeature can be 130 kB.
-const PAGE_SIZE: u32 = 100;
-/// The API server gives up on a page after a minute.
-const PAGE_DEADLINE: Duration = Duration::from_secs(70);
-/// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
-const WATCH_SECONDS: u32 = 60;
 const NODES: &str = "nodes";
 
 /// A kind of object that can be watched.
@@ -53,7 +39,7 @@ pub enum Optional {
 }
 
 impl Optional {
-    fn allows(self, error: &CallError) -> bool {
+    pub(super) fn allows(self, error: &CallError) -> bool {
         match self {
             Self::No => false,
             Self::IfNotInstalled => error.code == Some(404),
@@ -63,19 +49,34 @@ impl Optional {
     }
 }
 
+/// How far the first list of a kind, or of all kinds, has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LoadState {
+    #[default]
+    Loading,
+    /// The API server forbids a list that the master needs, or does not serve it. Waiting will not
+    /// help until an admin has changed that.
+    Refused,
+    Loaded,
+}
+
 /// The status of one kind's watch.
 #[derive(Clone, Default, PartialEq)]
 struct WatchStatus {
-    loaded: bool,
+    state: LoadState,
     /// Its list began before the last call of [`Watches::relist`].
     outdated: bool,
-    /// Why the watch last failed. The next successful list clears it.
+    /// Why the watch last failed. The next list or watch that works clears it.
     error: Option<String>,
 }
 
 impl WatchStatus {
+    fn is_loaded(&self) -> bool {
+        self.state == LoadState::Loaded
+    }
+
     fn is_current(&self) -> bool {
-        self.loaded && !self.outdated
+        self.is_loaded() && !self.outdated
     }
 }
 
@@ -92,9 +93,16 @@ impl Watches {
     pub fn loading(&self) -> Vec<String> {
         let all = self.statuses.borrow();
         all.iter()
-            .filter(|(_, status)| !status.loaded)
+            .filter(|(_, status)| !status.is_loaded())
             .map(|(kind, _)| kind.clone())
             .collect()
+    }
+
+    /// The state of the kind that is furthest behind.
+    pub fn load_state(&self) -> LoadState {
+        let all = self.statuses.borrow();
+        let least = all.values().map(|status| status.state).min();
+        least.unwrap_or(LoadState::Loaded)
     }
 
     /// Says which kinds are still loading, if any, for the readiness probe and for admins.
@@ -105,7 +113,7 @@ impl Watches {
 
     /// Returns when every kind has been listed once.
     pub async fn loaded(&self) {
-        self.until_all(|status| status.loaded).await;
+        self.until_all(WatchStatus::is_loaded).await;
     }
 
     /// Makes every watch start over with a list, except that of Nodes. A write from a stale Node is
@@ -153,158 +161,92 @@ impl Watches {
         Convert: Fn(K) -> V,
         Apply: Fn(WatchUpdate<V>),
     {
-        let mut task = WatchTask {
+        let status = StatusReporter {
             watches: self.clone(),
             kind: K::plural(&()).into(),
-            optional,
             generation: 0,
-            retries: Retries::new(Backoff::RECONNECT),
-            last_failure: Instant::now(),
         };
-        task.update_status(|_| {});
+        status.update(|_| {});
+        let (mut generations, relists) = (self.generation.subscribe(), status.kind != NODES);
+        let mut reflector = Reflector {
+            api: Api::all(client),
+            page_size: page_size(&status.kind),
+            optional,
+            convert,
+            apply,
+            status,
+            backoff: FailureBackoff::default(),
+        };
         async move {
-            let mut generations = task.watches.generation.subscribe();
-            let relists = task.kind != NODES;
             loop {
-                task.generation = *generations.borrow_and_update();
+                reflector.status.generation = *generations.borrow_and_update();
                 tokio::select! {
                     _ = generations.changed(), if relists => {}
-                    () = task.run(Api::all(client.clone()), &convert, &apply) => {}
+                    () = reflector.run() => {}
                 }
             }
         }
     }
 }
 
-/// Runs the watch of one kind.
-struct WatchTask {
+/// A busy API server may delay each request, so pages are as large as kubectl's where objects are
+/// small. Elsewhere small pages keep the peak of memory low: a NodeFeature can be 130 kB.
+fn page_size(kind: &str) -> u32 {
+    if [NODES, "namespaces"].contains(&kind) {
+        500
+    } else {
+        100
+    }
+}
+
+/// Keeps the status of one kind's watch.
+pub(super) struct StatusReporter {
     watches: Watches,
     kind: String,
-    optional: Optional,
     /// The value of [`Watches::generation`] when the current list began.
     generation: u64,
-    retries: Retries,
-    last_failure: Instant,
 }
 
-impl WatchTask {
-    /// Lists and then watches. Returns after a failure and its backoff, for the caller to start
-    /// over.
-    async fn run<K: Watched, V>(
-        &mut self,
-        api: Api<K>,
-        convert: impl Fn(K) -> V,
-        apply: impl Fn(WatchUpdate<V>),
-    ) {
-        let config = watcher::Config::default()
-            .page_size(PAGE_SIZE)
-            .timeout(WATCH_SECONDS);
-        let mut events = pin!(watcher::watcher(api, config));
-        let row = |object: K| (ObjectKey::from(object.meta()), convert(object));
-        let mut listing = None;
-        loop {
-            let deadline = if listing.is_some() {
-                PAGE_DEADLINE
-            } else {
-                Duration::MAX
-            };
-            let Ok(Some(event)) = timeout(deadline, events.next()).await else {
-                return self
-                    .fail(CallError::other("its list timed out"), true, apply)
-                    .await;
-            };
-            match event {
-                Ok(Event::Init) => listing = Some(Vec::new()),
-                Ok(Event::InitApply(object)) => listing.get_or_insert_default().push(row(object)),
-                Ok(Event::InitDone) => {
-                    self.clear_error();
-                    apply(WatchUpdate::Replace(listing.take().unwrap_or_default()));
-                    self.mark_listed();
-                }
-                Ok(Event::Apply(object)) => {
-                    let (key, row) = row(object);
-                    apply(WatchUpdate::Put(key, row));
-                }
-                Ok(Event::Delete(object)) => apply(WatchUpdate::Delete(object.meta().into())),
-                // The watch's `resourceVersion` has expired, and the watcher lists again by itself.
-                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                // A connection broke, and the watcher goes on from where it was.
-                Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_))) => {
-                    tokio::time::sleep(Backoff::RECONNECT.delay(0)).await;
-                }
-                // Start over with a list, since only that shows that the error is over: a working
-                // watch may send nothing.
-                Err(error) => return self.fail(call_error(error), listing.is_some(), apply).await,
-            }
-        }
-    }
-
-    async fn fail<V>(
-        &mut self,
-        error: CallError,
-        was_listing: bool,
-        apply: impl Fn(WatchUpdate<V>),
-    ) {
+impl StatusReporter {
+    pub fn set_error(&self, error: &CallError, optional: Optional) {
         let kind = &self.kind;
-        let message = if error.is_not_found() && self.optional.allows(&error) {
+        let message = if error.is_not_found() && optional.allows(error) {
             format!(
                 "the CRD for {kind} is not installed; apply deploy/crds to use them, or serve their version if it is"
             )
         } else {
             format!("cannot watch {kind}: {error}")
         };
-        if was_listing && self.optional.allows(&error) {
-            apply(WatchUpdate::Unlisted(error.to_string()));
-            self.mark_listed();
-        }
-        self.back_off(message).await;
-    }
-
-    async fn back_off(&mut self, message: String) {
-        self.update_status(|status| {
+        self.update(|status| {
             if status.error.as_ref() != Some(&message) {
                 warn!("{message}");
             }
             status.error = Some(message);
         });
-        // Only time resets the backoff. If a successful list did, a role that may list but not
-        // watch would make the master list in a tight loop.
-        if self.last_failure.elapsed() > PAGE_DEADLINE * 2 {
-            self.retries.reset();
-        }
-        self.last_failure = Instant::now();
-        self.retries.wait().await;
     }
 
-    fn clear_error(&self) {
-        self.update_status(|status| {
-            if status.error.is_some() {
-                info!("{} are loaded", self.kind);
+    pub fn clear_error(&self) {
+        self.update(|status| {
+            if status.error.take().is_some() {
+                info!("{} are watched again", self.kind);
             }
-            status.error = None;
         });
     }
 
-    fn mark_listed(&self) {
-        self.update_status(|status| {
-            status.loaded = true;
+    pub fn mark_refused(&self) {
+        self.update(|status| status.state = status.state.max(LoadState::Refused));
+    }
+
+    pub fn mark_loaded(&self) {
+        self.update(|status| {
+            status.state = LoadState::Loaded;
             status.outdated &= self.generation != *self.watches.generation.borrow();
         });
     }
 
-    fn update_status(&self, change: impl FnOnce(&mut WatchStatus)) {
+    fn update(&self, change: impl FnOnce(&mut WatchStatus)) {
         self.watches
             .statuses
             .send_modify(|all| change(all.entry(self.kind.clone()).or_default()));
-    }
-}
-
-fn call_error(error: watcher::Error) -> CallError {
-    match error {
-        watcher::Error::InitialListFailed(error)
-        | watcher::Error::WatchStartFailed(error)
-        | watcher::Error::WatchFailed(error) => CallError::from(error),
-        watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
-        other @ watcher::Error::NoResourceVersion => CallError::other(&other.to_string()),
     }
 }

@@ -8,12 +8,12 @@ use kube::{
     Api,
     api::{ObjectMeta, PostParams},
 };
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::{
     Candidate, HeldLease, Leadership,
-    lease::{self, LEASE_SECONDS, ObservedLease},
+    lease::{self, LEASE_SECONDS, LeaseVersion, ObservedLease},
 };
 use crate::{
     api::{
@@ -29,7 +29,7 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const RENEW_DEADLINE: Duration = Duration::from_secs(LEASE_SECONDS as u64 - 5);
 /// How often a standby reads the Lease, and a leader retries a failed renewal. It accounts for most
 /// of the time that a handover takes.
-const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How soon the Lease is written again while its copy of the pause is out of date.
 const PAUSE_COPY_DELAY: Duration = Duration::from_millis(100);
 /// The deadline of one call. It is short enough for a second try within [`RENEW_DEADLINE`].
@@ -42,10 +42,30 @@ pub struct Election {
     me: Candidate,
     leadership: Leadership,
     observed: ObservedLease,
+    /// Since when each poll has found the Lease free.
+    free_since: Option<Instant>,
     /// While this master leads: the Lease as it last wrote it, and the handle that the term uses.
     held: Option<(Lease, HeldLease)>,
     /// The last leader or error that was logged, so that it is not repeated on every poll.
     last_logged: String,
+}
+
+/// The outcome of one [`Election::poll`].
+pub enum PollOutcome {
+    Acquired {
+        held_lease: HeldLease,
+        /// The version that the Lease had, if it had no holder.
+        vacant_at: Option<LeaseVersion>,
+    },
+    StandingBy,
+    /// The Lease could not be read or written. The error has been logged.
+    Failed,
+}
+
+/// Reads the version that the Lease has now.
+pub async fn read_lease_version(api: &Api<Lease>, name: &str) -> Result<LeaseVersion, CallError> {
+    let found = with_deadline(api.get_opt(name)).await?;
+    Ok(LeaseVersion::of(found.as_ref()))
 }
 
 impl Election {
@@ -56,38 +76,46 @@ impl Election {
             me,
             leadership,
             observed: ObservedLease::default(),
+            free_since: None,
             held: None,
             last_logged: String::new(),
         }
     }
 
-    /// Acquires the Lease if it is free.
-    pub async fn try_acquire(&mut self) -> Result<Option<HeldLease>, CallError> {
-        let found = with_deadline(self.api.get_opt(&self.name)).await?;
-        if (self.observed).is_free(found.as_ref(), &self.me, Instant::now()) {
-            return match self.acquire_or_renew(found).await {
-                Err(error) if error.is_conflict() => Ok(None),
-                acquired => acquired.map(Some),
-            };
-        }
-        let holder = found.as_ref().and_then(LeaseHolder::of);
-        let leader = text::escape(holder.as_ref().map_or("", LeaseHolder::pod));
-        if self.should_log(&leader) {
-            info!(leader, "standing by");
-        }
-        self.leadership.stand_by(holder.and_then(|it| it.address));
-        Ok(None)
+    /// Reads the Lease, and acquires it if it has been free for `delay`. Without a `delay`, this
+    /// only finds out who leads.
+    pub async fn poll(&mut self, delay: Option<Duration>) -> PollOutcome {
+        self.try_poll(delay).await.unwrap_or_else(|error| {
+            self.log_error(&error);
+            PollOutcome::Failed
+        })
     }
 
-    /// Polls the Lease until this master has acquired it.
-    pub async fn acquire(&mut self) -> HeldLease {
-        loop {
-            match self.try_acquire().await {
-                Ok(Some(held_lease)) => return held_lease,
-                Ok(None) => {}
-                Err(error) => self.log_error(&error),
+    async fn try_poll(&mut self, delay: Option<Duration>) -> Result<PollOutcome, CallError> {
+        let found = with_deadline(self.api.get_opt(&self.name)).await?;
+        if !(self.observed).is_free(found.as_ref(), &self.me, Instant::now()) {
+            let holder = found.as_ref().and_then(LeaseHolder::of);
+            let leader = text::escape(holder.as_ref().map_or("", LeaseHolder::pod));
+            if self.should_log(&leader) {
+                info!(leader, "standing by");
             }
-            sleep(RETRY_INTERVAL).await;
+            self.free_since = None;
+            self.leadership.stand_by(holder.and_then(|it| it.address));
+            return Ok(PollOutcome::StandingBy);
+        }
+        self.leadership.stand_by(None);
+        let free_for = self.free_since.get_or_insert_with(Instant::now).elapsed();
+        if delay.is_none_or(|delay| free_for < delay) {
+            return Ok(PollOutcome::StandingBy);
+        }
+        let vacant_at = (!self.observed.has_holder()).then(|| LeaseVersion::of(found.as_ref()));
+        match self.acquire_or_renew(found).await {
+            Ok(held_lease) => Ok(PollOutcome::Acquired {
+                held_lease,
+                vacant_at,
+            }),
+            Err(error) if error.is_conflict() => Ok(PollOutcome::StandingBy),
+            Err(error) => Err(error),
         }
     }
 
@@ -121,7 +149,7 @@ impl Election {
                 },
             };
         }
-        self.held = None;
+        (self.held, self.free_since) = (None, None);
         self.leadership.stand_by(None);
     }
 

@@ -25,6 +25,11 @@ const PAUSE_ANNOTATION: &str = "nodemark.io/pause";
 pub struct ObservedLease(Option<(Option<LeaseSpec>, Instant)>);
 
 impl ObservedLease {
+    /// Whether another master held the Lease when it was last seen, even if that has expired.
+    pub fn has_holder(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Records `lease`, which has just been read and is `None` if it does not exist, and returns
     /// whether `me` may acquire it.
     pub fn is_free(&mut self, lease: Option<&Lease>, me: &Candidate, now: Instant) -> bool {
@@ -43,6 +48,17 @@ impl ObservedLease {
         }
         // Deleting the Lease does not stop its holder, so the last observation still has to expire.
         self.0.as_ref().is_none_or(|(_, expires)| *expires <= now)
+    }
+}
+
+/// Tells whether a Lease has been written between two reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LeaseVersion(Option<String>);
+
+impl LeaseVersion {
+    /// `lease` is `None` if it does not exist.
+    pub fn of(lease: Option<&Lease>) -> Self {
+        Self(lease.and_then(ResourceExt::resource_version))
     }
 }
 

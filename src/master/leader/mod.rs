@@ -14,7 +14,8 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{
     candidate::{Candidate, CandidateError, CandidateFlags},
-    election::Election,
+    election::{Election, PollOutcome, RETRY_INTERVAL, read_lease_version},
+    lease::LeaseVersion,
     lease_client::lease_client,
 };
 use crate::api::dial::Address;

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{
-        dial::BOOT_ID_HEADER,
+        dial::{BOOT_ID_HEADER, ONESHOT_HEADER},
         sets::MAX_REPORT_SETS,
         v1::{self, master_message, report_service_server::ReportService, worker_message},
     },
@@ -77,6 +77,9 @@ impl ReportService for ReportServer {
         let boot_id = boot_id.and_then(|id| Some(text::shorten(id.to_str().ok()?, 64)));
         let identity = Arc::new(bind_to_node(&handler, &worker, boot_id).await?);
         let (id, node_changes) = handler.store.reports.open(&worker.node, identity.clone());
+        if request.metadata().contains_key(ONESHOT_HEADER) {
+            handler.store.reports.mark_oneshot(&worker.node);
+        }
         let mut stream = WorkerStream {
             handler: handler.clone(),
             authenticator: self.authenticator.clone(),

@@ -197,7 +197,7 @@ impl Reporter {
             loop {
                 let report = self.newest().await?;
                 let delivery = async {
-                    let mut stream = self.open().await?;
+                    let mut stream = self.open(&[(dial::ONESHOT_HEADER, "true")]).await?;
                     // First, so that the answer to the report shows that they have arrived.
                     for message in self
                         .side_channels
@@ -241,7 +241,7 @@ impl Reporter {
     /// Reports now and on every change, for as long as one stream lasts.
     async fn follow(&mut self) -> Result<std::convert::Infallible, ReportError> {
         self.newest().await?;
-        let mut stream = self.open().await?;
+        let mut stream = self.open(&[]).await?;
         self.metrics.connected.set(1);
         let mut side_channels = select_all(self.side_channels.iter().cloned().map(values));
         loop {
@@ -267,8 +267,11 @@ impl Reporter {
         }
     }
 
-    async fn open(&self) -> Result<ReportStream, ReportError> {
-        ReportStream::open(&self.link, self.boot_id.as_deref(), self.settings.clone()).await
+    /// Opens a stream whose metadata is the boot ID and `extra`.
+    async fn open(&self, extra: &[(&'static str, &str)]) -> Result<ReportStream, ReportError> {
+        let mut metadata = extra.to_vec();
+        metadata.extend(self.boot_id.as_deref().map(|id| (dial::BOOT_ID_HEADER, id)));
+        ReportStream::open(&self.link, &metadata, self.settings.clone()).await
     }
 
     async fn newest(&mut self) -> Result<Arc<Report>, ReportError> {

@@ -55,15 +55,15 @@ impl ReportStream {
     /// one redirect, so masters that name each other, or one that is gone, cannot trap it.
     pub async fn open(
         flags: &MasterFlags,
-        boot_id: Option<&str>,
+        metadata: &[(&'static str, &str)],
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
-        let first = Self::open_at(&flags.master, flags, boot_id, settings.clone()).await;
+        let first = Self::open_at(&flags.master, flags, metadata, settings.clone()).await;
         if let Err(ReportError::Status(refusal)) = &first
             && let Some(leader) = dial::leader_named_by(refusal)
         {
             debug!(%leader, "reached a standby");
-            return Self::open_at(&leader, flags, boot_id, settings).await;
+            return Self::open_at(&leader, flags, metadata, settings).await;
         }
         first
     }
@@ -71,7 +71,7 @@ impl ReportStream {
     async fn open_at(
         master: &Address,
         flags: &MasterFlags,
-        boot_id: Option<&str>,
+        metadata: &[(&'static str, &str)],
         settings: watch::Sender<Option<v1::NodeSettings>>,
     ) -> Result<Self, ReportError> {
         let token_stamp = stamp(flags);
@@ -82,8 +82,10 @@ impl ReportStream {
         let mut client = ReportServiceClient::new(dial::dial(master, Some(name), &ca).await?);
         let (outgoing, queued) = mpsc::channel(2);
         let mut request = token.request(ReceiverStream::new(queued));
-        if let Some(Ok(boot_id)) = boot_id.map(str::parse) {
-            request.metadata_mut().insert(dial::BOOT_ID_HEADER, boot_id);
+        for &(key, value) in metadata {
+            if let Ok(value) = value.parse() {
+                request.metadata_mut().insert(key, value);
+            }
         }
         let incoming = with_deadline(client.connect(request)).await?.into_inner();
         let mut token_checks = interval(TOKEN_INTERVAL);

@@ -38,6 +38,15 @@ const HEALTHY: &[(&str, &str)] = &[
     ("master_unhealthy_devices", "0"),
     ("master_cordoned_gpus", "1x30 0"),
     ("master_shadow_differences", "0"),
+    // Rollouts that never end, and machines that are away for repair.
+    (r#"master_outage_nodes{state="worker-down"}"#, "500"),
+    (r#"master_outage_nodes{state="worker-flapping"}"#, "2"),
+    (r#"master_outage_nodes{state="worker-missing"}"#, "40"),
+    (r#"master_outage_nodes{state="unreachable"}"#, "7"),
+    (OLDEST_DOWN, "90"),
+    (OLDEST_FLAPPING, "90"),
+    (OLDEST_MISSING, "300"),
+    (OLDEST_UNREACHABLE, "0+60"),
     ("worker_connected", "1"),
     ("worker_config_error", "0"),
     ("worker_nvidia_config_error", "0"),
@@ -46,6 +55,10 @@ const HEALTHY: &[(&str, &str)] = &[
     ("worker_topology_stale", "0"),
 ];
 const QUEUE_WAIT_UNDER_A_MINUTE: &str = r#"master_queue_wait_seconds_bucket{le="59.049"}"#;
+const OLDEST_DOWN: &str = r#"master_outage_oldest_seconds{state="worker-down"}"#;
+const OLDEST_FLAPPING: &str = r#"master_outage_oldest_seconds{state="worker-flapping"}"#;
+const OLDEST_MISSING: &str = r#"master_outage_oldest_seconds{state="worker-missing"}"#;
+const OLDEST_UNREACHABLE: &str = r#"master_outage_oldest_seconds{state="unreachable"}"#;
 const EXPIRY: &str = "master_certificate_expiry_timestamp_seconds";
 
 /// Each row has an alert, the series that triggers it, that series' values, and the minute by which
@@ -69,6 +82,9 @@ const ALERT_CASES: &[(&str, &str, &str, u32)] = &[
     ("DevicesUnhealthy", "master_unhealthy_devices", "1", 31),
     ("GpusCordoned", "master_cordoned_gpus", "1", 1441),
     ("ShadowDiffers", "master_shadow_differences", "1", 16),
+    ("WorkersDown", OLDEST_DOWN, "0+60", 13),
+    ("WorkersFlapping", OLDEST_FLAPPING, "0+60", 13),
+    ("WorkersMissing", OLDEST_MISSING, "0+60", 13),
     ("WorkersDisconnected", "worker_connected", "0", 16),
     ("WorkerConfigError", "worker_config_error", "1", 6),
     ("WorkerConfigError", "worker_nvidia_config_error", "1", 6),

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, request::Parts};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -26,6 +26,9 @@ struct Shared {
     gate: Semaphore,
 }
 
+/// Sees each request first. It may change the request, or answer in place of the API server.
+type Hook = Box<dyn FnMut(&mut Parts) -> Option<Response<Body>> + Send>;
+
 /// What the proxy is told to do, and what it has seen.
 #[derive(Default)]
 pub struct ProxyState {
@@ -45,6 +48,7 @@ pub struct ProxyState {
     pub arrivals: Vec<Instant>,
     /// How many requests are held now.
     pub held: usize,
+    pub hook: Option<Hook>,
 }
 
 impl Proxy {
@@ -116,6 +120,9 @@ impl Shared {
     ) -> Result<Response<Body>, kube::Error> {
         let (mut parts, body) = request.into_parts();
         parts.headers.remove("host");
+        if let Some(answer) = (self.state.lock().hook.as_mut()).and_then(|hook| hook(&mut parts)) {
+            return Ok(answer);
+        }
         let path = parts.uri.path().trim_end_matches("/status").to_owned();
         let is_node_patch = parts.method == Method::PATCH && path.starts_with("/api/v1/nodes/");
         let (held, mut refusal) = {

@@ -116,6 +116,30 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Out of shadow mode, nodemark would change {{ $value }} nodes.
+      - alert: NodemarkWorkersDown
+        expr: >-
+          max without (instance, pod, node) (nodemark_master_outage_nodes{state="worker-down"}) > 0
+          and max without (instance, pod, node) (nodemark_master_outage_oldest_seconds) > 10 * 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The workers of {{ $value }} nodes have gone, one of them over 10 minutes ago.
+      - alert: NodemarkWorkersFlapping
+        expr: >-
+          max without (instance, pod, node) (nodemark_master_outage_nodes{state="worker-flapping"}) > 0
+          and max without (instance, pod, node) (nodemark_master_outage_oldest_seconds) > 10 * 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The workers of {{ $value }} nodes keep disconnecting, one of them for over 10 minutes.
+      - alert: NodemarkWorkersMissing
+        expr: >-
+          max without (instance, pod, node) (nodemark_master_outage_nodes{state="worker-missing"}) > 0
+          and max without (instance, pod, node) (nodemark_master_outage_oldest_seconds) > 10 * 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: No worker has started on {{ $value }} nodes, on one of them for over 10 minutes.
 
   - name: nodemark-worker
     rules:

@@ -13,7 +13,8 @@ use crate::{
 /// so no decision rests on it.
 pub async fn describe(client: &Client, node: &str, kind: ItemKind, key: &str) -> String {
     let named = ListParams::default().fields(&format!("metadata.name={node}"));
-    let listed = cluster::call(Api::<Node>::all(client.clone()).list_metadata(&named)).await;
+    let listed =
+        cluster::call_promptly(Api::<Node>::all(client.clone()).list_metadata(&named)).await;
     let entries = listed
         .iter()
         .flatten()

@@ -6,6 +6,7 @@
 
 mod reviews;
 pub mod token;
+mod unlisted_keys;
 
 use std::{
     sync::{Arc, Weak},
@@ -14,6 +15,7 @@ use std::{
 
 use dashmap::{DashMap, DashSet};
 use jiff::Timestamp;
+use k8s_openapi::api::authentication::v1::UserInfo;
 use kube::Client;
 use parking_lot::RwLock;
 use tokio::time::Instant;
@@ -24,6 +26,7 @@ pub use self::reviews::Verb;
 use self::{
     reviews::ReviewLimiter,
     token::{JwkSet, Jwt, SignatureCheck},
+    unlisted_keys::UnlistedKeys,
 };
 use crate::{
     api::{
@@ -74,6 +77,7 @@ pub struct Authenticator {
     worker_user: String,
     keys: RwLock<JwkSet>,
     key_refreshes: RateLimiter,
+    unlisted_keys: UnlistedKeys,
     worker_reviews: ReviewLimiter,
     admin_reviews: ReviewLimiter,
     unverified_reviews: ReviewLimiter,
@@ -95,6 +99,7 @@ impl Authenticator {
             worker_user: format!("system:serviceaccount:{namespace}:{worker_account}"),
             keys: RwLock::default(),
             key_refreshes: RateLimiter::per_second(1),
+            unlisted_keys: UnlistedKeys::default(),
             worker_reviews: ReviewLimiter::new(client.clone(), 16, 512),
             admin_reviews: ReviewLimiter::new(client.clone(), 4, 64),
             unverified_reviews: ReviewLimiter::new(client.clone(), 8, 256),
@@ -121,7 +126,8 @@ impl Authenticator {
         let jwt = Jwt::parse(token)
             .ok_or_else(|| Status::unauthenticated("the token is not a ServiceAccount's"))?;
         let expires = Instant::now() + time_left(&jwt)?;
-        let user = if self.is_signed(Some(&jwt)).await? {
+        let is_signed = self.is_signed(Some(&jwt)).await?;
+        let user = if is_signed {
             let limits = self.limits_of(self.node_of(&jwt.claims.sub, jwt.claims.node())?);
             limits.rate.take().await;
             // When a whole fleet connects at once, each refusal would cost both sides another TLS
@@ -139,13 +145,17 @@ impl Authenticator {
                 self.worker_reviews.review_token(token).await?
             }
         } else {
-            self.unverified_reviews.review_token(token).await?
+            // Without the box, every call's future would reserve space for this rare case.
+            Box::pin(self.review_unverified_worker(token, &jwt, connection)).await?
         };
         let extra = |key| user.extra.as_ref()?.get(key)?.first();
         let node = self.node_of(
             user.username.as_deref().unwrap_or_default(),
             extra(NODE_NAME_EXTRA).map(String::as_str),
         )?;
+        if !is_signed {
+            self.unlisted_keys.learn(&jwt);
+        }
         let mut known = self
             .active_workers
             .entry(sets::digest(token.as_bytes()))
@@ -160,6 +170,27 @@ impl Authenticator {
             *known = Arc::downgrade(&worker);
             worker
         }))
+    }
+
+    /// Reviews a token that claims to be a worker's, and whose signature cannot be checked here.
+    async fn review_unverified_worker(
+        &self,
+        token: &str,
+        jwt: &Jwt<'_>,
+        connection: Option<&Connection>,
+    ) -> Result<UserInfo, Status> {
+        // The real token of another account would pass its review, and so cost its holder nothing.
+        let node = self.node_of(&jwt.claims.sub, jwt.claims.node())?;
+        let address = connection.map(Connection::address);
+        let Some(slot) = self.unlisted_keys.slot(jwt, address).await else {
+            self.admit_unverified()?;
+            return self.unverified_reviews.review_token(token).await;
+        };
+        let user = self.worker_reviews.review_token(token).await?;
+        // This comes after the review, or a forged token could use up a real node's rate.
+        self.limits_of(node).rate.take().await;
+        slot.passed();
+        Ok(user)
     }
 
     /// As [`Self::worker`], but a token that has a stream open needs no second review.
@@ -190,7 +221,11 @@ impl Authenticator {
             // Any pod can get a signed token, so a user who is not known as an admin is limited
             // like an unverified one.
             (true, _) if !self.unverified_rate.try_take() => return Err(reviews::busy()),
-            _ => &self.unverified_reviews,
+            (true, _) => &self.unverified_reviews,
+            (false, _) => {
+                self.admit_unverified()?;
+                &self.unverified_reviews
+            }
         };
         let user = reviewer.review_token(token).await?;
         let name = user.username.clone().unwrap_or_default();
@@ -208,6 +243,7 @@ impl Authenticator {
 
     /// Drops the entries of callers that have no call open.
     pub fn sweep(&self) {
+        self.unlisted_keys.sweep();
         self.active_workers
             .retain(|_, worker| worker.strong_count() > 0);
         // The map holds these strongly, so that a rate limit survives between a caller's calls.
@@ -216,7 +252,7 @@ impl Authenticator {
     }
 
     /// Returns true if the cluster signed the token for our audience, and false if the token is
-    /// unverified. A forged token is refused, and so is an unverified one above the rate limit.
+    /// unverified. A forged token is refused.
     async fn is_signed(&self, jwt: Option<&Jwt<'_>>) -> Result<bool, Status> {
         let verify = || {
             jwt.map_or(SignatureCheck::Unchecked, |jwt| {
@@ -232,11 +268,6 @@ impl Authenticator {
         {
             signature = verify();
         }
-        let rate = if self.keys.read().are_usable() {
-            &self.unverified_rate
-        } else {
-            &self.keyless_rate
-        };
         match signature {
             SignatureCheck::Good if jwt.is_some_and(|jwt| jwt.claims.is_for(AUDIENCE)) => Ok(true),
             SignatureCheck::Good => Err(Status::unauthenticated(format!(
@@ -245,15 +276,24 @@ impl Authenticator {
             SignatureCheck::Forged => {
                 Err(Status::unauthenticated("the token's signature is wrong"))
             }
-            SignatureCheck::Unchecked if rate.try_take() => Ok(false),
-            SignatureCheck::Unchecked => Err(reviews::busy()),
+            SignatureCheck::Unchecked => Ok(false),
         }
+    }
+
+    /// Refuses an unverified token that is above the rate limit.
+    fn admit_unverified(&self) -> Result<(), Status> {
+        let rate = if self.keys.read().are_usable() {
+            &self.unverified_rate
+        } else {
+            &self.keyless_rate
+        };
+        rate.try_take().then_some(()).ok_or_else(reviews::busy)
     }
 
     async fn refresh_keys(&self) -> Result<(), cluster::CallError> {
         let mut request = http::Request::new(Vec::new());
         *request.uri_mut() = http::Uri::from_static("/openid/v1/jwks");
-        let keys = cluster::call(self.client.request(request)).await?;
+        let keys = cluster::call_promptly(self.client.request(request)).await?;
         *self.keys.write() = keys;
         Ok(())
     }

@@ -72,6 +72,11 @@ impl<'a> Jwt<'a> {
             signature: decode(signature)?,
         })
     }
+
+    /// The ID of the key that the token claims to be signed with; empty if it names none.
+    pub fn key_id(&self) -> &str {
+        self.header.kid.as_deref().unwrap_or_default()
+    }
 }
 
 /// The keys that sign ServiceAccount tokens, as `/openid/v1/jwks` gives them.

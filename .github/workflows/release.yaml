@@ -61,6 +61,8 @@ jobs:
 
           sed -i "/# No image is published/d; s|repository: nodemark$|repository: $registry/nodemark|" \
             deploy/helm/nodemark/values.yaml
+          runbook=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_REF_NAME/docs/alerts.md
+          sed -i "s|runbookUrl: \"\"$|runbookUrl: \"$runbook#:~:text={alert}\"|" deploy/helm/nodemark/values.yaml
           helm package deploy/helm/nodemark
           helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
           helm push "nodemark-$version.tgz" "oci://$registry/charts"

@@ -55,7 +55,9 @@ spec:
   replicas: 2
   strategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
   selector:
     matchLabels:
       app.kubernetes.io/name: nodemark
@@ -126,14 +128,14 @@ spec:
             - {name: http, containerPort: 8080, protocol: TCP}
           startupProbe:
             httpGet: {path: /healthz, port: http}
+            failureThreshold: 300
             periodSeconds: 1
             timeoutSeconds: 5
-            failureThreshold: 300
           livenessProbe:
             httpGet: {path: /healthz, port: http}
+            failureThreshold: 6
             periodSeconds: 20
             timeoutSeconds: 10
-            failureThreshold: 6
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
@@ -144,13 +146,15 @@ spec:
             requests:
               cpu: 100m
               memory: 128Mi
-          # No UID is set, so that a platform can choose one. The image's default is 65532.
           securityContext:
-            runAsNonRoot: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities:
+              drop:
+              - ALL
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            runAsNonRoot: true
+            seccompProfile:
+              type: RuntimeDefault
           volumeMounts:
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
       volumes:

@@ -36,7 +36,8 @@ metadata:
 spec:
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: "10%"}
+    rollingUpdate:
+      maxUnavailable: 10%
   selector:
     matchLabels:
       app.kubernetes.io/name: nodemark
@@ -74,6 +75,7 @@ spec:
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: NODEMARK_HOST_ROOT, value: /host}
             - {name: NODEMARK_STATE_DIR, value: /var/lib/nodemark}
+            - {name: NODEMARK_EXTRA_CUSTOM_DIR, value: /etc/kubernetes/node-feature-discovery/custom.d}
             # Where NVIDIA's runtime is the default, this keeps it from injecting the driver into
             # this pod.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
@@ -82,14 +84,14 @@ spec:
             - {name: http, containerPort: 8080, protocol: TCP}
           startupProbe:
             httpGet: {path: /healthz, port: http}
+            failureThreshold: 300
             periodSeconds: 1
             timeoutSeconds: 5
-            failureThreshold: 300
           livenessProbe:
             httpGet: {path: /healthz, port: http}
+            failureThreshold: 6
             periodSeconds: 20
             timeoutSeconds: 10
-            failureThreshold: 6
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
@@ -101,17 +103,15 @@ spec:
               cpu: 10m
               memory: 32Mi
           securityContext:
-            # The kubelet's folder and the state folder belong to root.
-            runAsUser: 0
-            # NVML opens the GPUs' devices and shows MIG only to a privileged container, and sysfs
-            # shows a vGPU only to CAP_SYS_ADMIN.
             privileged: true
             readOnlyRootFilesystem: true
+            runAsUser: 0
           volumeMounts:
             - {name: token, mountPath: /var/run/secrets/nodemark, readOnly: true}
             - {name: ca, mountPath: /etc/nodemark/ca, readOnly: true}
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
             - {name: state, mountPath: /var/lib/nodemark}
+            - {name: custom, mountPath: /etc/kubernetes/node-feature-discovery/custom.d}
             # The whole folder is mounted, since the kubelet may recreate device-plugins.
             - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: false, mountPropagation: HostToContainer}
             - {name: nvidia, mountPath: /etc/nodemark/nvidia, readOnly: true}
@@ -124,10 +124,14 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {audience: nodemark, path: token}
-        # The master creates this ConfigMap, so on a first install this pod waits for the master.
-        - {name: ca, configMap: {name: nodemark-ca}}
+        # The master creates this ConfigMap. It is optional, so that devices are served before any
+        # master has run.
+        - {name: ca, configMap: {name: nodemark-ca, optional: true}}
         - {name: config, configMap: {name: nodemark-worker}}
         - {name: state, hostPath: {path: /var/lib/nodemark, type: DirectoryOrCreate}}
+        # This folder is there even when empty. If it were missing, the worker would take that for a
+        # lost mount, and keep the labels of ConfigMaps that you have removed.
+        - {name: custom, emptyDir: {}}
         - {name: kubelet, hostPath: {path: "/var/lib/kubelet", type: Directory}}
         - {name: nvidia, configMap: {name: "nodemark-nvidia"}}
         - {name: host, hostPath: {path: /}}

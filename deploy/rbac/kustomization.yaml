@@ -5,3 +5,4 @@ resources:
   - master.yaml
   - worker.yaml
   - admin.yaml
+  - viewer.yaml

@@ -163,6 +163,7 @@ impl ScratchDir {
         let host = Host {
             root: self.0.clone(),
             features_dir: self.0.join("features.d"),
+            extra_custom_dir: None,
             node_name: "n".into(),
         };
         let mut config = WorkerConfig::default();

@@ -28,6 +28,9 @@ pub struct HostFlags {
     /// Folder of feature files [default: NFD's features.d, under --host-root]
     #[arg(long, value_name = "DIR")]
     features_dir: Option<PathBuf>,
+    /// A further folder of custom rules, such as mounted ConfigMaps, which run after the host's custom.d
+    #[arg(long, value_name = "DIR")]
+    extra_custom_dir: Option<PathBuf>,
     /// The worker's config file [default: NFD's nfd-worker.conf, if it is there]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -44,6 +47,7 @@ impl HostFlags {
         Ok(Host {
             root: self.host_root.clone(),
             features_dir,
+            extra_custom_dir: self.extra_custom_dir.clone(),
             node_name,
         })
     }

@@ -72,7 +72,7 @@ async fn a_bad_token_is_refused_with_the_matching_status() {
         (
             mint("nodemark-worker", "nodemark", json!(null)).await,
             Code::PermissionDenied,
-            "names no node",
+            "names no node; bind it to a pod that has a node or, from Kubernetes 1.31, to a Node",
         ),
     ];
     for (token, code, cause) in cases {

@@ -8,6 +8,8 @@ image:
   pullPolicy: IfNotPresent
 # As in a pod: [{name: my-registry}].
 imagePullSecrets: []
+# Labels for every object and pod, except the CRDs.
+commonLabels: {}
 
 # How many Nodes are updated at once, from 1 to 1000.
 parallelism: 10
@@ -30,6 +32,9 @@ protectOwnership: true
 # An admission policy that refuses to delete the CRDs, and with them every rule. Not installed in
 # shadow mode.
 protectCrds: true
+# The role nodemark-viewer-login, which can only read, and an admission policy that limits its
+# port-forwards to the masters.
+viewerRole: true
 
 # text or json.
 logFormat: text
@@ -60,10 +65,43 @@ master:
   extraArgs: []
   # Variables, as NAME: value.
   env: {}
+  # Further variables, as in a container, so with valueFrom too.
+  extraEnvs: []
+  # On the hosts' network, each replica needs a node of its own.
+  hostNetwork: false
+  # Empty means ClusterFirst, and ClusterFirstWithHostNet with hostNetwork.
+  dnsPolicy: ""
+  dnsConfig: {}
+  # The port for probes and metrics. Null means 8080, and 18081 with hostNetwork.
+  port: null
+  # The port for workers and admins. Null means 8443, and 18443 with hostNetwork.
+  grpcPort: null
+  # As a Deployment's strategy. By default a new master starts before an old one stops; with
+  # hostNetwork, after.
+  updateStrategy: {}
+  revisionHistoryLimit: null
+  deploymentAnnotations: {}
+  serviceAccount:
+    annotations: {}
+  # Timings and thresholds, such as {failureThreshold: 10}. Those that you leave out keep their defaults.
+  startupProbe: {}
+  livenessProbe: {}
+  readinessProbe: {}
+  podSecurityContext: {}
+  # Each field that you set replaces the chart's, and the others stay.
+  securityContext: {}
+  # With false, the pod has a user namespace of its own.
+  hostUsers: null
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 worker:
   # What config/worker.yaml describes; NFD's worker.config goes here unchanged. An edit restarts no pod.
   config: {}
+  # The names of ConfigMaps in this namespace whose keys are files of custom rules, as in NFD's
+  # custom.d. An edit restarts no pod. A new worker does not start while one of them is missing.
+  customConfigMaps: []
   # Any of nvidia, volumes and fpga. With nvidia the pod is privileged; a cluster without GPUs wants [].
   plugins: [nvidia]
   # The kubelet's --root-dir.
@@ -78,6 +116,8 @@ worker:
   # How many workers are replaced at once. Their nodes keep their labels, but offer no device
   # meanwhile.
   maxUnavailable: 10%
+  # As in a DaemonSet, such as {type: OnDelete}. There is no maxSurge: a node has one worker at a time.
+  updateStrategy: {}
   # A worker takes about 12Mi. The rest is for NVML, whose needs depend on the driver and the GPUs.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
@@ -89,6 +129,25 @@ worker:
   podAnnotations: {}
   extraArgs: []
   env: {}
+  # The port for probes and metrics. Null means 8080, and 18080 with hostNetwork.
+  port: null
+  # The rest are as the master's. The first four also apply to the NVML helper's and the MPS pod.
+  hostNetwork: false
+  dnsPolicy: ""
+  dnsConfig: {}
+  podSecurityContext: {}
+  securityContext: {}
+  extraEnvs: []
+  revisionHistoryLimit: null
+  daemonsetAnnotations: {}
+  serviceAccount:
+    annotations: {}
+  startupProbe: {}
+  livenessProbe: {}
+  readinessProbe: {}
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 nvidia:
   # What config/nvidia.yaml describes. An edit restarts no pod.
@@ -135,21 +194,38 @@ fpga:
     # What happens to a pod with an FPGA while no master answers. With Ignore, it is admitted
     # unchecked.
     failurePolicy: Fail
+    # Null means 9443, and 19443 with master.hostNetwork.
+    port: null
 
 # A NodeResourceTopology for each node.
 topology:
   enabled: false
   # What config/topology.yaml describes.
   config: {}
-  # Empty means config.yaml in the kubelet's folder. With https://$(NODE_IP):10250/configz, workers
-  # are allowed to read nodes/configz.
+  # Empty means config.yaml in the kubelet's folder. With file:///PATH, the host's file of that path
+  # is read. With https://$(NODE_IP):10250/configz, workers are allowed to read nodes/configz.
   kubeletConfigUri: ""
 
-# Lets only workers reach the master's gRPC port.
+# Lets only workers reach the master's gRPC port, and lets masters and workers reach only what they
+# need, also in a namespace that denies all traffic by default.
 networkPolicy:
   enabled: false
   # Who may read metrics, as the `from` of a NetworkPolicy. Empty means anyone.
   metricsFrom: []
+  # The API server's ports, as `kubectl get endpointslice kubernetes -n default` shows them. Empty
+  # means 443, 6443, 8443 and 16443.
+  apiServerPorts: []
+  # The API server's addresses, as the `to` of a NetworkPolicy. Empty means any.
+  apiServerTo: []
+  # The nodes' addresses, in the same form, for pods with hostNetwork and for the kubelet's configz.
+  # Empty means any.
+  nodes: []
+  # Further egress rules for masters and workers, such as for a proxy or an init container.
+  extraEgress: []
+
+# Gives the master's Lease, `pause` and logins priority at a busy API server.
+flowSchema:
+  enabled: false
 
 # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
 podMonitor:
@@ -159,6 +235,13 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # Each alert's annotation runbook_url, in which {alert} stands for the alert's name.
+  runbookUrl: ""
+  # Labels for every alert.
+  alertLabels: {}
+  # Changes to single alerts, by name: enabled, threshold, for, labels and annotations. See
+  # docs/alerts.md.
+  alerts: {}
 
 # A ConfigMap for Grafana's sidecar.
 dashboard:

@@ -1,14 +1,11 @@
 //! `custom.d`: files of rules that the worker runs itself.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{iter, path::Path, sync::Arc};
 
 use super::{
     Host,
     compose::RULES_SET,
-    dropin::{DropInFile, ParsedFile},
+    dropin::{DropInFile, FolderLocation, ParsedFile},
     findings::Findings,
 };
 use crate::{
@@ -34,11 +31,15 @@ impl DropInFile for RuleFile {
     const MAX_BYTES: usize = 1 << 20;
     const HAS_SUBFOLDERS: bool = true;
 
-    fn folder(host: &Host) -> PathBuf {
-        match host.features_dir.file_name() {
+    fn folders(host: &Host) -> Vec<FolderLocation> {
+        let on_host = match host.features_dir.file_name() {
             Some(_) => host.features_dir.with_file_name("custom.d"),
             None => host.features_dir.join("../custom.d"),
-        }
+        };
+        let extra = (host.extra_custom_dir.clone()).map(|path| ("custom-extra", path));
+        (iter::once((Self::SOURCE, on_host)).chain(extra))
+            .map(|(name, path)| FolderLocation { name, path })
+            .collect()
     }
 
     fn is_on(config: &WorkerConfig) -> bool {

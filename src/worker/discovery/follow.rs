@@ -66,7 +66,7 @@ pub(super) fn follow_with(
     let (reports, receiver) = watch::channel(None);
     tokio::spawn(async move {
         let host = Arc::new(host);
-        let (sender, updates) = mpsc::channel(sources.len() + 3);
+        let (sender, updates) = mpsc::channel(sources.len() + 4);
         let mut wakes = BTreeMap::<&str, Arc<Notify>>::new();
         let mut task = |name| SourceTask {
             host: Arc::clone(&host),
@@ -79,8 +79,12 @@ pub(super) fn follow_with(
         for source in sources {
             tasks.spawn(task(source.name).follow_source(source));
         }
-        tasks.spawn(task(FeatureFile::SOURCE).follow_folder::<FeatureFile>());
-        tasks.spawn(task(RuleFile::SOURCE).follow_folder::<RuleFile>());
+        for folder in FeatureFile::folders(&host) {
+            tasks.spawn(task(folder.name).follow_folder::<FeatureFile>(folder));
+        }
+        for folder in RuleFile::folders(&host) {
+            tasks.spawn(task(folder.name).follow_folder::<RuleFile>(folder));
+        }
         tasks.spawn(forward_devices(devices, config.clone(), sender));
         tokio::select! {
             () = reports.closed() => {}

@@ -1,17 +1,12 @@
 //! `features.d`: labels and features that other programs leave in files.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
 use super::{
     Host,
-    dropin::{DropInFile, ParsedFile},
+    dropin::{DropInFile, FolderLocation, ParsedFile},
     findings::{Findings, LabelFile},
 };
 use crate::{
@@ -60,8 +55,11 @@ impl DropInFile for FeatureFile {
     const MAX_BYTES: usize = 65_536;
     const HAS_SUBFOLDERS: bool = false;
 
-    fn folder(host: &Host) -> PathBuf {
-        host.features_dir.clone()
+    fn folders(host: &Host) -> Vec<FolderLocation> {
+        vec![FolderLocation {
+            name: Self::SOURCE,
+            path: host.features_dir.clone(),
+        }]
     }
 
     fn is_on(config: &WorkerConfig) -> bool {

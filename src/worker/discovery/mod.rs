@@ -37,7 +37,7 @@ use tokio::time::Instant;
 use self::{
     compose::compose,
     custom::RuleFile,
-    dropin::{Boot, DropInFile, DropInFolder, KnownTexts, Listing, SavedTexts},
+    dropin::{Boot, DropInFile, DropInFolder, FolderLocation, KnownTexts, Listing, SavedTexts},
     findings::Findings,
     last_good::LastGoodSets,
     local::FeatureFile,
@@ -71,6 +71,8 @@ pub struct Host {
     pub root: PathBuf,
     /// `features.d`, used as it is. `custom.d` is beside it.
     pub features_dir: PathBuf,
+    /// A second folder of custom rules, which need not be the host's. It is used as it is.
+    pub extra_custom_dir: Option<PathBuf>,
     pub node_name: String,
 }
 
@@ -94,16 +96,22 @@ pub fn scan_with(host: &Host, config: &WorkerConfig, devices: Vec<DeviceFindings
     };
     let sources = SOURCES.iter().filter(|s| config.core.reads(s.name));
     let mut findings: Vec<Findings> = sources.map(read).collect();
-    findings.extend(scan_folder::<FeatureFile>(host, config));
-    findings.extend(scan_folder::<RuleFile>(host, config));
+    findings.extend(scan_folders::<FeatureFile>(host, config));
+    findings.extend(scan_folders::<RuleFile>(host, config));
     findings.push(Findings::of_devices(devices));
     compose(SOURCES, &findings, config, Ok(()))
 }
 
-fn scan_folder<T: DropInFile>(host: &Host, config: &WorkerConfig) -> Option<Findings> {
-    T::is_on(config).then(|| {
-        let (path, now) = (T::folder(host), Instant::now());
-        let listing = Listing::<T>::read(&path, &KnownTexts::new());
+fn scan_folders<T: DropInFile>(host: &Host, config: &WorkerConfig) -> Vec<Findings> {
+    if !T::is_on(config) {
+        return Vec::new();
+    }
+    let scan = |FolderLocation { path, .. }| {
+        let (listing, now) = (
+            Listing::<T>::read(&path, &KnownTexts::new()),
+            Instant::now(),
+        );
         DropInFolder::new(path, SavedTexts::new(), now).update(listing, Path::new(""), now)
-    })
+    };
+    T::folders(host).into_iter().map(scan).collect()
 }

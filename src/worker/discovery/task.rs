@@ -18,8 +18,8 @@ use tokio::{
 use super::{
     Host,
     dropin::{
-        Boot, BootGrace, DropInFile, DropInFolder, FolderWatch, KnownTexts, Listing, ListingError,
-        SavedTexts, Writers,
+        Boot, BootGrace, DropInFile, DropInFolder, FolderLocation, FolderWatch, KnownTexts,
+        Listing, ListingError, SavedTexts, Writers,
     },
     findings::Findings,
     last_good::LastGoodSets,
@@ -81,12 +81,12 @@ impl SourceTask {
         }
     }
 
-    pub async fn follow_folder<T: DropInFile>(mut self) {
-        let path = T::folder(&self.host);
+    pub async fn follow_folder<T: DropInFile>(mut self, location: FolderLocation) {
+        let FolderLocation { name, path } = location;
         let mut watch = FolderWatch::new(path.clone(), Vec::new());
-        let (mut store, saved) = StateFile::<SavedTexts>::open(self.state_file(T::SOURCE)).await;
+        let (mut store, saved) = StateFile::<SavedTexts>::open(self.state_file(name)).await;
         let mut folder = restore::<T>(&path, saved).await;
-        let grace_file = self.state_file(&format!("{}-boot", T::SOURCE));
+        let grace_file = self.state_file(&format!("{name}-boot"));
         let (mut grace_store, grace) = StateFile::<BootGrace>::open(grace_file).await;
         let root = self.host.root.clone();
         let boot = BlockingTask::default().run(move || Boot::read(&root)).await;
@@ -116,7 +116,7 @@ impl SourceTask {
             let valid_for = findings.valid_for;
             (findings.warnings).extend(grace_store.save(folder.saved_grace()).await);
             findings.warnings.extend(store.save(folder.saved()).await);
-            self.send(T::SOURCE, config, findings).await;
+            self.send(name, config, findings).await;
             let own_change = async {
                 tokio::select! {
                     _ = watch.watch.changed() => {}

@@ -66,6 +66,10 @@ pub struct MasterFlags {
 pub enum ReportError {
     #[error(transparent)]
     Dial(#[from] DialError),
+    #[error(
+        "{0}; the CA is there once a master has started, and the kubelet has had a minute or two to mount it"
+    )]
+    NoCa(DialError),
     #[error("the stream to the master ended with {}", dial::describe(.0))]
     Status(Status),
     #[error("the master refused the report: {0}")]
@@ -90,7 +94,7 @@ impl ReportError {
     /// Whether waiting may help without anyone's changing anything.
     fn is_transient(&self) -> bool {
         match self {
-            Self::Dial(_) => true,
+            Self::Dial(_) | Self::NoCa(_) => true,
             Self::Status(status) => !matches!(
                 status.code(),
                 Code::Unauthenticated | Code::PermissionDenied

@@ -76,7 +76,7 @@ impl ReportStream {
     ) -> Result<Self, ReportError> {
         let token_stamp = stamp(flags);
         let token = read_token(flags).await?;
-        let ca = dial::read(&flags.ca_file).await?;
+        let ca = (dial::read(&flags.ca_file).await).map_err(ReportError::NoCa)?;
         // The leader proves the same name as the standby, whatever address that gave.
         let name = (flags.tls_server_name.as_deref()).unwrap_or(flags.master.server_name());
         let mut client = ReportServiceClient::new(dial::dial(master, Some(name), &ca).await?);

@@ -3,6 +3,7 @@
 //! They are read apart from the scans, so that a slow answer delays no scan.
 
 use std::{
+    net::{Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
@@ -76,15 +77,24 @@ impl FromStr for KubeletConfigUri {
         if let Some(path) = text.strip_prefix("file://").filter(|it| !it.is_empty()) {
             return Ok(Self::File(path.into()));
         }
+        let bracketed = bracket_ipv6_host(text);
+        let text = bracketed.as_deref().unwrap_or(text);
         let https = text.parse::<Uri>().ok().and_then(|uri| {
             let server = format!("https://{}", uri.authority()?).parse().ok()?;
             let path = uri.path_and_query()?.to_string();
             (uri.scheme() == Some(&Scheme::HTTPS)).then_some(Self::Https { server, path })
         });
-        https.ok_or(
-            "write https://HOST:10250/configz, with an IPv6 address in brackets, or file:///PATH",
-        )
+        https.ok_or("write https://HOST:10250/configz, or file:///PATH")
     }
+}
+
+/// Puts brackets around the host of `https://ADDRESS:PORT/PATH`, if that is a bare IPv6 address.
+/// Kubernetes expands `$(NODE_IP)` to one, and a manifest must serve both address families.
+fn bracket_ipv6_host(uri: &str) -> Option<String> {
+    let (authority, path) = uri.strip_prefix("https://")?.split_once('/')?;
+    let (host, port) = authority.rsplit_once(':')?;
+    let address = SocketAddr::from((host.parse::<Ipv6Addr>().ok()?, port.parse().ok()?));
+    Some(format!("https://{address}/{path}"))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -236,4 +246,29 @@ pub fn parse(name: &str, bytes: &[u8]) -> PolicyResult {
         Ok((key.into(), value.into()))
     };
     settings.into_iter().map(setting).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_address_of_either_family_makes_a_uri() {
+        let server = |authority: &str| match format!("https://{authority}/configz").parse() {
+            Ok(KubeletConfigUri::Https { server, .. }) => Some(server.authority()?.to_string()),
+            _ => None,
+        };
+        for (authority, expected) in [
+            ("10.0.0.1:10250", Some("10.0.0.1:10250")),
+            ("[fd00::1]:10250", Some("[fd00::1]:10250")),
+            ("fd00::1:10250", Some("[fd00::1]:10250")),
+            ("fd00::1:443", Some("[fd00::1]:443")),
+            ("fd00:::10250", Some("[fd00::]:10250")),
+            ("1:2:3:4:5:6:7:8:10250", Some("[1:2:3:4:5:6:7:8]:10250")),
+            ("fd00::1:99999", None),
+            ("fd00::g:10250", None),
+        ] {
+            assert_eq!(server(authority).as_deref(), expected, "{authority}");
+        }
+    }
 }

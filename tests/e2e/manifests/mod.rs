@@ -4,27 +4,34 @@ pub mod chart;
 mod lifecycle;
 mod monitoring;
 mod ownership;
+mod pods;
+mod traffic;
 
 use std::fs;
 
 use chart::{CHART, tool};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use crate::support::{Cluster, Output, ROOT, nodemark, run, yaml};
 
 const EVERYTHING: &str = "--values=../../../tests/e2e/manifests/everything.yaml";
+const CUSTOMIZED: &str = "--values=../../../tests/e2e/manifests/customized.yaml";
 const OPERATOR: &str = "--values=values-gpu-operator.yaml";
 const OPENSHIFT: &str = "--values=values-openshift.yaml";
 const SHADOW: &str = "--set=shadow=true,pruneOnUninstall=false,fpga.webhook.enabled=false";
 /// Sets of values that together take every branch of the templates.
-const PROFILES: [&[&str]; 5] = [
+const PROFILES: [&[&str]; 7] = [
     &[],
     &[EVERYTHING, OPERATOR, OPENSHIFT],
     &[EVERYTHING, OPERATOR, SHADOW],
     &["--set=worker.plugins={volumes,fpga},maxRemovals=1000000,master.tolerateAllTaints=false"],
     &["--set=nvidia.existingConfigMap=mine,nvidia.mps.enabled=true"],
+    &[EVERYTHING, OPERATOR, OPENSHIFT, CUSTOMIZED],
+    &[
+        "--set=worker.plugins={volumes},worker.customConfigMaps={a},topology.enabled=true,topology.kubeletConfigUri=file:///etc/k/config,master.hostUsers=false,master.updateStrategy.type=Recreate,viewerRole=false",
+    ],
 ];
 
 async fn helm(verb: &str, values: &[&str]) -> Output {
@@ -46,6 +53,17 @@ fn pod<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
+}
+
+/// Where on the host the path is that follows `flag` in the arguments of a pod's container.
+fn on_host(pod: &Value, flag: &str) -> Option<PathBuf> {
+    let container = &pod["containers"][0];
+    let path = items(&container["args"]).find_map(|it| it.as_str()?.strip_prefix(flag))?;
+    items(&container["volumeMounts"]).find_map(|mount| {
+        let rest = Path::new(path).strip_prefix(mount["mountPath"].as_str()?);
+        let volume = items(&pod["volumes"]).find(|it| it["name"] == mount["name"])?;
+        Some(Path::new(volume["hostPath"]["path"].as_str()?).join(rest.ok()?))
+    })
 }
 
 #[tokio::test]
@@ -222,18 +240,9 @@ async fn pods_get_the_right_tolerations_affinities_and_selectors() {
 async fn device_plugins_register_in_the_fixed_folder_whatever_the_kubelet_dir_is() {
     let objects = render(&[EVERYTHING]).await;
     let worker = pod(&objects, "DaemonSet", "nodemark-worker");
-    let container = &worker["containers"][0];
-    let on_host = |flag: &str| {
-        let path = items(&container["args"]).find_map(|it| it.as_str()?.strip_prefix(flag))?;
-        items(&container["volumeMounts"]).find_map(|mount| {
-            let rest = Path::new(path).strip_prefix(mount["mountPath"].as_str()?);
-            let volume = items(&worker["volumes"]).find(|it| it["name"] == mount["name"])?;
-            Some(Path::new(volume["hostPath"]["path"].as_str()?).join(rest.ok()?))
-        })
-    };
     let expected = ["/var/lib/k0s/kubelet", "/var/lib/kubelet/device-plugins"];
     assert_eq!(
-        ["--kubelet-dir=", "--device-plugin-dir="].map(on_host),
+        ["--kubelet-dir=", "--device-plugin-dir="].map(|flag| on_host(worker, flag)),
         expected.map(|path| Some(path.into()))
     );
 }
@@ -269,6 +278,33 @@ async fn a_bad_value_is_refused_by_name() {
         ),
         ("master.config.nfdApiParallelism=3", "set parallelism"),
         ("master.extraArgs={--instance=a}", "set instance"),
+        ("master.livenessProbe.failureTreshold=3", "failureTreshold"),
+        ("master.securityContext.runAsUsr=3", "runAsUsr"),
+        ("master.port=8443", "must all differ"),
+        (
+            "master.hostNetwork=true,master.hostUsers=false",
+            "hostUsers",
+        ),
+        (
+            "master.hostNetwork=true,worker.hostNetwork=true,worker.port=18081",
+            "must all differ",
+        ),
+        ("worker.updateStrategy.rollingUpdate.maxSurge=1", "maxSurge"),
+        ("worker.customConfigMaps={../a}", "customConfigMaps"),
+        // These two are among NFD's defaults, and would keep every worker from starting.
+        ("worker.securityContext.runAsNonRoot=true", "runAsNonRoot"),
+        (
+            "worker.securityContext.allowPrivilegeEscalation=false",
+            "allowPrivilegeEscalation",
+        ),
+        (
+            "prometheusRule.enabled=true,prometheusRule.alerts.Paused.for=1m",
+            "names Paused",
+        ),
+        (
+            "prometheusRule.enabled=true,prometheusRule.alerts.NodemarkNoLeader.threshold=1",
+            "no threshold",
+        ),
     ] {
         let refusal = helm("template", &["--set", value]).await;
         assert!(

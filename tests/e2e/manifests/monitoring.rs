@@ -1,6 +1,6 @@
 //! The alerts and the dashboard.
 
-use std::{collections::BTreeSet, fs};
+use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use regex::Regex;
 use serde_json::{Value, json};
@@ -154,6 +154,73 @@ async fn each_alert_fires_only_for_its_own_cause_and_is_documented() {
     let file = format!("{CHART}/files/alerts.yaml");
     let tests = json!({"rule_files": [file], "tests": cases});
     promtool(&["test", "rules"], &tests).await;
+}
+
+/// Renders the PrometheusRule with these values under `prometheusRule`, and writes it in `folder` as
+/// a rule file. Returns that file and its rules.
+async fn render_rules(folder: &TempDir, mut values: Value) -> (PathBuf, Vec<Value>) {
+    let file = folder.path().join("rules.json");
+    values["enabled"] = true.into();
+    let objects = render(&[&format!("--set-json=prometheusRule={values}")]).await;
+    let spec = &find(&objects, "PrometheusRule", "nodemark").unwrap()["spec"];
+    fs::write(&file, spec.to_string()).unwrap();
+    let rules = items(&spec["groups"]).flat_map(|group| items(&group["rules"]));
+    (file, rules.cloned().collect())
+}
+
+#[tokio::test]
+#[cfg_attr(no_chart, ignore = "needs helm and promtool")]
+async fn every_alert_takes_a_runbook_link_and_a_threshold() {
+    // No case reaches these thresholds. A certificate's is the least time that it may have left.
+    let cases: Vec<_> = (ALERT_CASES.iter())
+        .filter(|row| row.0 != "NoLeader")
+        .collect();
+    let out_of_reach = cases.iter().map(|row| {
+        let threshold = if row.1 == EXPIRY { 1 } else { 1_000_000 };
+        (
+            format!("Nodemark{}", row.0),
+            json!({"threshold": threshold}),
+        )
+    });
+    let url = "https://example.com/{alert}";
+    let values = json!({"runbookUrl": url, "alerts": out_of_reach.collect::<Value>()});
+    let folder = TempDir::new().unwrap();
+    let (file, rules) = render_rules(&folder, values).await;
+    for rule in rules {
+        let link = url.replace("{alert}", rule["alert"].as_str().unwrap());
+        assert_eq!(rule["annotations"]["runbook_url"], link);
+    }
+    let quiet = cases
+        .iter()
+        .map(|row| promtool_test((row.1, row.2), row.3, &[]));
+    let tests = json!({"rule_files": [file], "tests": quiet.collect::<Value>()});
+    promtool(&["test", "rules"], &tests).await;
+
+    let alerts = json!({
+        "NodemarkWorkersSilent": {"threshold": 20, "for": "1m", "labels": {"severity": "critical"}},
+        "NodemarkWorkersDisconnected": {"threshold": 0.5},
+        "NodemarkNoLeader": {"enabled": false},
+    });
+    let values = json!({"alertLabels": {"team": "gpu"}, "alerts": alerts});
+    let (file, rules) = render_rules(&folder, values).await;
+    let silent = rules
+        .iter()
+        .find(|it| it["alert"] == "NodemarkWorkersSilent");
+    assert_eq!(
+        silent.unwrap()["labels"],
+        json!({"severity": "critical", "team": "gpu"})
+    );
+    let tests = [
+        promtool_test(("master_workers_silent", "20"), 2, &[]),
+        promtool_test(("master_workers_silent", "21"), 2, &["WorkersSilent"]),
+        promtool_test(("worker_connected", "0"), 16, &["WorkersDisconnected"]),
+        promtool_test(("master_leader", "0"), 6, &[]),
+    ];
+    promtool(
+        &["test", "rules"],
+        &json!({"rule_files": [file], "tests": tests}),
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The files that a worker reloads. No bad edit, restart or reboot removes a label.
 
+mod extra_custom_dir;
 mod folders;
 mod nvidia_config;
 mod worker_config;

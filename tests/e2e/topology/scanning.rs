@@ -208,9 +208,10 @@ async fn without_the_kubelets_config_the_zones_are_published_and_the_status_says
     assert_eq!(policy(&fixture.object("n0").await), "None");
 }
 
-/// Serves `/configz` to callers with the token `secret`. Returns its URI and its certificate.
-async fn configz() -> (String, String) {
-    let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+/// Serves `/configz` to callers with the token `secret`, at a loopback address. Returns its URI,
+/// as Kubernetes would expand it from `$(NODE_IP)`, and its certificate.
+async fn configz(address: &str) -> (String, String) {
+    let made = rcgen::generate_simple_self_signed([address.into()]).unwrap();
     let key = made.signing_key.serialize_der().try_into().unwrap();
     #[expect(deprecated, reason = "ring is the one TLS stack here")]
     let tls = rustls::ServerConfig::builder_with_provider(
@@ -222,8 +223,9 @@ async fn configz() -> (String, String) {
         .with_no_client_auth();
     let tls = tls.with_single_cert(vec![made.cert.der().clone()], key);
     let tls = TlsAcceptor::from(Arc::new(tls.unwrap()));
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let uri = format!("https://{}/configz", listener.local_addr().unwrap());
+    let listener = TcpListener::bind((address, 0)).await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let uri = format!("https://{address}:{port}/configz");
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             let Ok(mut stream) = tls.accept(stream).await else {
@@ -250,8 +252,10 @@ async fn configz() -> (String, String) {
 #[tokio::test]
 async fn the_kubelet_config_uri_is_trusted_only_with_the_right_certificate() {
     let fixture = Fixture::new().await;
-    let (uri, certificate) = configz().await;
-    let ca = fixture.cluster.file("kubelet.crt", &configz().await.1);
+    let (uri, certificate) = configz("127.0.0.1").await;
+    let ca = fixture
+        .cluster
+        .file("kubelet.crt", &configz("127.0.0.1").await.1);
     let token = fixture.cluster.file("kubelet.token", "other");
     let flags = [
         ["--kubelet-config-uri", &uri],
@@ -270,4 +274,21 @@ async fn the_kubelet_config_uri_is_trusted_only_with_the_right_certificate() {
         .until("the URI is heard", |it| policy(it) == "RestrictedPodLevel")
         .await;
     assert_eq!(fixture.warnings().await, "[]");
+}
+
+#[tokio::test]
+async fn the_kubelet_config_uri_may_have_a_bare_ipv6_address() {
+    let fixture = Fixture::new().await;
+    let (uri, certificate) = configz("::1").await;
+    let ca = fixture.cluster.file("kubelet.crt", &certificate);
+    let token = fixture.cluster.file("kubelet.token", "secret");
+    let flags = [
+        ["--kubelet-config-uri", &uri],
+        ["--kubelet-ca-file", &ca],
+        ["--kubelet-token-file", &token],
+    ];
+    let _worker = fixture.worker(&flags.concat()).await;
+    fixture
+        .until("the URI is heard", |it| policy(it) == "RestrictedPodLevel")
+        .await;
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::network;
 use crate::{
-    e2e::{nodemark, run, until_within},
+    e2e::{Output, nodemark, run, until_within},
     support::{
         Lab,
         chart::{CHART, tool},
@@ -49,6 +49,15 @@ impl Installation {
         let mut admin = nodemark(&["admin", "--namespace", self.namespace]);
         admin.env("KUBECONFIG", self.lab.cluster_file("kubeconfig"));
         run(admin.args(arguments)).await.ok()
+    }
+
+    /// Runs `nodemark admin` with a kubeconfig that has this token in place of the admin's.
+    pub async fn admin_as(&self, token: &str, arguments: &[&str]) -> Output {
+        let config = fs::read_to_string(self.lab.cluster_file("kubeconfig")).unwrap();
+        let config = config.replace("token: admin", &format!("token: {}", token.trim()));
+        let mut admin = nodemark(&["admin", "--namespace", self.namespace]);
+        admin.env("KUBECONFIG", self.lab.file("other.kubeconfig", &config));
+        run(admin.args(arguments)).await
     }
 
     pub async fn status(&self) -> Value {

@@ -3,6 +3,7 @@
 //! Nothing in them is overridden. The lab builds the image that they name, and `network` stands in
 //! for DNS and kube-proxy.
 
+mod customized;
 mod installation;
 mod network;
 mod operator;

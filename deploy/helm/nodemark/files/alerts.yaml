@@ -3,6 +3,9 @@
 # Only the leader reports real values, so the masters' series are aggregated, and an alert survives
 # a change of leader. A problem that can affect every worker at once is counted, and gives one
 # alert.
+#
+# The chart takes the number that ends an expression for the alert's threshold. For an expression that
+# ends otherwise, a threshold is one that the alert's value must exceed.
 groups:
   - name: nodemark-master
     rules:

@@ -1,116 +1,92 @@
 {{/*
 Names are fixed, since `nodemark admin` and the workers find things by them, and no label names the
 release or its version. So the kustomize base is what this chart renders.
+
+A value that an earlier release lacked is missing after `helm upgrade --reuse-values`, so the
+templates give such values their defaults themselves.
 */}}
 
-{{/* The standard labels. Takes the component's name. */}}
-{{- define "nodemark.labels" -}}
+{{/* The labels that select a component's pods. Takes the component's name. */}}
+{{- define "nodemark.selector" -}}
 app.kubernetes.io/name: nodemark
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* An object's metadata. Takes a list: the context, the name, the component. */}}
+{{/* An object's labels. Takes a list: the context, the component, and any maps of further labels. */}}
+{{- define "nodemark.labels" -}}
+{{- $selector := include "nodemark.selector" (index . 1) }}
+{{- $labels := dict }}
+{{- range prepend (slice . 2) (index . 0).Values.commonLabels }}
+{{- range $key, $value := . }}{{ $_ := set $labels $key $value }}{{ end }}
+{{- end }}
+{{- $selector }}
+{{- with omit $labels "app.kubernetes.io/name" "app.kubernetes.io/component" }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* An object's metadata. Takes a list: the context, the name, the component, and any maps of further labels. */}}
 {{- define "nodemark.metadata" -}}
 metadata:
   name: {{ index . 1 }}
   namespace: {{ (index . 0).Release.Namespace | quote }}
   labels:
-    {{- include "nodemark.labels" (index . 2) | nindent 4 }}
+    {{- include "nodemark.labels" (prepend (slice . 2) (index . 0)) | nindent 4 }}
 {{- end }}
 
-{{/* A pod template's metadata. Takes a list: the component, its values. */}}
-{{- define "nodemark.podMetadata" -}}
+{{/* The metadata of an object that has no namespace. Takes a list: the context, the name, the component. */}}
+{{- define "nodemark.clusterMetadata" -}}
 metadata:
+  name: {{ index . 1 }}
   labels:
-    {{- include "nodemark.labels" (index . 0) | nindent 4 }}
-    {{- with omit ((index . 1).podLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/component" }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
-  {{- with (index . 1).podAnnotations }}
-  annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
+    {{- include "nodemark.labels" (list (index . 0) (index . 2)) | nindent 4 }}
 {{- end }}
 
-{{/* The fields that every pod's spec has. */}}
-{{- define "nodemark.pod" -}}
-# Flags read NODEMARK_* variables, and service links would set NODEMARK_MASTER_PORT and the like.
-enableServiceLinks: false
-{{- with .Values.imagePullSecrets }}
-imagePullSecrets:
-  {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end }}
-
-{{/* A pod's scheduling fields. Takes a component's values. */}}
-{{- define "nodemark.placement" -}}
-{{- range $key := list "priorityClassName" "nodeSelector" "affinity" "tolerations" }}
-{{- with get $ $key }}
+{{/* Takes a map, and renders those of its entries that are not empty, each after a line break. */}}
+{{- define "nodemark.fields" -}}
+{{- range $key, $value := . }}
+{{- with $value }}
 {{ toYaml (dict $key .) }}
 {{- end }}
 {{- end }}
 {{- end }}
 
+{{/* Takes a list or a map, and renders it after a line break unless it is empty. */}}
+{{- define "nodemark.items" -}}
+{{- with . }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
 {{/*
-Takes a value that is on by default, and renders "true" unless that value is false. The value can be
-missing after `helm upgrade --reuse-values` from a release that did not have it.
+Takes a list: a map of defaults as YAML, and the user's map. Renders the first, with each key that the
+second has replaced whole. A null counts as unset.
 */}}
+{{- define "nodemark.override" -}}
+{{- $map := fromYaml (index . 0) }}
+{{- range $key, $value := index . 1 }}
+{{- if not (kindIs "invalid" $value) }}{{ $_ := set $map $key $value }}{{ end }}
+{{- end }}
+{{- toYaml $map }}
+{{- end }}
+
+{{/*
+The ports, as YAML. On a host's network they default to ones that differ from each other and from
+NFD's, and that other programs rarely have.
+*/}}
+{{- define "nodemark.ports" -}}
+{{- with .Values }}
+{{- $master := .master.hostNetwork | default false -}}
+grpc: {{ .master.grpcPort | default (ternary 18443 8443 $master) | int }}
+master: {{ .master.port | default (ternary 18081 8080 $master) | int }}
+webhook: {{ .fpga.webhook.port | default (ternary 19443 9443 $master) | int }}
+worker: {{ .worker.port | default (ternary 18080 8080 (.worker.hostNetwork | default false)) | int }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a value that is on by default, and renders "true" unless that value is false. */}}
 {{- define "nodemark.unlessFalse" -}}
 {{- if ne (toString .) "false" }}true{{ end }}
-{{- end }}
-
-{{/*
-Like nodemark.placement, for a pod that must run even if a rule has tainted every node. Takes a
-list: the component, its values.
-
-The first toleration that matches a taint decides how long the pod stays. So the user's tolerations
-come first, and the time limits for a dead node come before the toleration of every taint.
-
-That last one also lets the scheduler choose a cordoned or dead node. The anti-affinity keeps a
-replacement off the node that its predecessor is leaving: unlike a spread constraint, it counts
-pods that are terminating.
-*/}}
-{{- define "nodemark.placementDespiteTaints" -}}
-{{- $values := deepCopy (index . 1) }}
-{{- $tolerations := $values.tolerations | default list }}
-{{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
-{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 60) }}
-{{- end }}
-{{- $_ := set $values "tolerations" (append $tolerations (dict "operator" "Exists")) }}
-{{- $siblings := dict "matchLabels" (include "nodemark.labels" (index . 0) | fromYaml) }}
-{{- $term := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $siblings) }}
-{{- $affinity := $values.affinity | default dict }}
-{{- $anti := $affinity.podAntiAffinity | default dict }}
-{{- $preferred := "preferredDuringSchedulingIgnoredDuringExecution" }}
-{{- $_ := set $anti $preferred (append (get $anti $preferred | default list) $term) }}
-{{- include "nodemark.placement" (set $values "affinity" (set $affinity "podAntiAffinity" $anti)) }}
-{{- end }}
-
-{{/* The fields that every container has. It ends inside `env`, so the caller can add variables. */}}
-{{- define "nodemark.container" -}}
-{{- with .Values.image -}}
-{{- $version := printf ":%s" (.tag | default $.Chart.AppVersion) -}}
-image: {{ print .repository (ternary $version (print "@" .digest) (empty .digest)) | quote }}
-imagePullPolicy: {{ .pullPolicy }}
-{{- end }}
-terminationMessagePolicy: FallbackToLogsOnError
-env:
-  - {name: NODEMARK_LOG_FORMAT, value: {{ .Values.logFormat }}}
-  - {name: NODEMARK_LOG_LEVEL, value: {{ .Values.logLevel }}}
-{{- end }}
-
-{{/* Takes a map of variables. Helm holds numbers as floats, which toJson writes in full. */}}
-{{- define "nodemark.env" -}}
-{{- range $name, $value := . }}
-- {name: {{ quote $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
-{{- end }}
-{{- end }}
-
-{{- define "nodemark.unprivileged" -}}
-allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
-readOnlyRootFilesystem: true
-seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
 {{/* Not empty if the worker reads NVIDIA GPUs. */}}
@@ -144,13 +120,6 @@ seccompProfile: {type: RuntimeDefault}
 - {name: nvidia, configMap: {name: {{ .Values.nvidia.existingConfigMap | default "nodemark-nvidia" | quote }}}}
 {{- end }}
 
-{{/* Places a pod on the GPU nodes that have a worker. Takes a list: the context, those nodes' labels. */}}
-{{- define "nodemark.gpuPlacement" -}}
-{{- $worker := (index . 0).Values.worker }}
-{{- $placement := pick $worker "priorityClassName" "affinity" "tolerations" }}
-{{- include "nodemark.placement" (set $placement "nodeSelector" (merge (index . 1) ($worker.nodeSelector | default dict))) }}
-{{- end }}
-
 {{/* A binding's body. Takes a list: the context, the kind of role, the name of both role and account. */}}
 {{- define "nodemark.binding" -}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 1 }}, name: {{ index . 2 }}}
@@ -158,20 +127,21 @@ subjects:
   - {kind: ServiceAccount, name: {{ index . 2 }}, namespace: {{ (index . 0).Release.Namespace | quote }}}
 {{- end }}
 
-{{/* The probes are lenient: a start may wait for the API server, and a busy node must not cause a restart. */}}
-{{- define "nodemark.probes" -}}
-startupProbe:
-  httpGet: {path: /healthz, port: http}
-  periodSeconds: 1
-  timeoutSeconds: 5
-  failureThreshold: 300
-livenessProbe:
-  httpGet: {path: /healthz, port: http}
-  periodSeconds: 20
-  timeoutSeconds: 10
-  failureThreshold: 6
-readinessProbe:
-  httpGet: {path: /readyz, port: http}
-  periodSeconds: 5
-  timeoutSeconds: 5
+{{/* The rules that `nodemark admin` needs to act as an account. Takes the account's name. */}}
+{{- define "nodemark.loginRules" -}}
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  resourceNames: [{{ . }}]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [nodemark-ca]
+  verbs: [get]
+# These let `nodemark admin` find the leader, and reach it from outside the cluster.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [pods/portforward]
+  verbs: [get, create]
 {{- end }}

@@ -30,6 +30,23 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- $context := include "nodemark.workerSecurityContext" $ | fromYaml }}
+{{- if and (or $context.runAsNonRoot (.worker.podSecurityContext).runAsNonRoot) (not $context.runAsUser) }}
+{{- fail "the worker runs as root, which owns its folders on the host: remove runAsNonRoot from worker.securityContext and worker.podSecurityContext" }}
+{{- end }}
+{{- if and $context.privileged (eq (toString $context.allowPrivilegeEscalation) "false") }}
+{{- fail "the worker is privileged, as nvidia in worker.plugins needs: remove worker.securityContext.allowPrivilegeEscalation" }}
+{{- end }}
+{{- $ports := include "nodemark.ports" $ | fromYaml }}
+{{- $used := list $ports.grpc $ports.master }}
+{{- if .fpga.webhook.enabled }}{{ $used = append $used $ports.webhook }}{{ end }}
+{{- if and .master.hostNetwork .worker.hostNetwork }}{{ $used = append $used $ports.worker }}{{ end }}
+{{- if ne (len $used) (len (uniq $used)) }}
+{{- fail "master.port, master.grpcPort, fpga.webhook.port and, if both pods have hostNetwork, worker.port must all differ" }}
+{{- end }}
+{{- if and .master.hostNetwork (eq (toString .master.hostUsers) "false") }}
+{{- fail "master.hostUsers: false cannot go with master.hostNetwork" }}
+{{- end }}
 {{- if hasKey .master.config "nfdApiParallelism" }}
 {{- fail "master.config.nfdApiParallelism would be ignored: set parallelism" }}
 {{- end }}

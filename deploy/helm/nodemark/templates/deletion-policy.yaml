@@ -3,10 +3,7 @@
 # nodemark's CRDs, whoever installed them, and for the namespace that kustomize makes.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata:
-  name: nodemark-deletion
-  labels:
-    {{- include "nodemark.labels" "policy" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-deletion" "policy") }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -40,10 +37,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: nodemark-deletion
-  labels:
-    {{- include "nodemark.labels" "policy" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-deletion" "policy") }}
 spec:
   policyName: nodemark-deletion
   validationActions: [Deny]

@@ -2,10 +2,7 @@
 # The master fills in caBundle, and keeps it current.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata:
-  name: nodemark-fpga
-  labels:
-    {{- include "nodemark.labels" "master" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-fpga" "master") }}
 webhooks:
   - name: fpga.mutator.webhooks.intel.com
     admissionReviewVersions: [v1]

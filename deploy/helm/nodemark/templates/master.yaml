@@ -1,4 +1,5 @@
 {{- $master := .Values.master -}}
+{{- $ports := include "nodemark.ports" . | fromYaml -}}
 apiVersion: v1
 kind: ConfigMap
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}
@@ -11,7 +12,7 @@ kind: Service
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}
 spec:
   selector:
-    {{- include "nodemark.labels" "master" | nindent 4 }}
+    {{- include "nodemark.selector" "master" | nindent 4 }}
   ports:
     # The port is not named grpc, because a service mesh would then treat it as plaintext.
     - {name: tls, port: 8443, targetPort: tls, protocol: TCP}
@@ -27,24 +28,27 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      {{- include "nodemark.labels" "master" | nindent 6 }}
+      {{- include "nodemark.selector" "master" | nindent 6 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}
+  {{- include "nodemark.fields" (dict "annotations" $master.deploymentAnnotations) | indent 2 }}
 spec:
   replicas: {{ int $master.replicas }}
+  {{- include "nodemark.revisionHistoryLimit" $master | indent 2 }}
   strategy:
-    type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- /* On the hosts' network a further master needs a further node, and there may be none. */}}
+    {{- $surge := ternary 1 0 (empty $master.hostNetwork) }}
+    {{- include "nodemark.updateStrategy" (list (dict "maxSurge" $surge "maxUnavailable" (sub 1 $surge)) $master.updateStrategy) | nindent 4 }}
   selector:
     matchLabels:
-      {{- include "nodemark.labels" "master" | nindent 6 }}
+      {{- include "nodemark.selector" "master" | nindent 6 }}
   template:
-    {{- include "nodemark.podMetadata" (list "master" $master) | nindent 4 }}
+    {{- include "nodemark.podMetadata" (list . "master" $master) | nindent 4 }}
     spec:
       serviceAccountName: nodemark-master
-      {{- include "nodemark.pod" . | nindent 6 }}
+      {{- include "nodemark.pod" (list . $master) | nindent 6 }}
       {{- if include "nodemark.unlessFalse" $master.tolerateAllTaints }}
       {{- include "nodemark.placementDespiteTaints" (list "master" $master) | indent 6 }}
       {{- else }}
@@ -63,12 +67,19 @@ spec:
           matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
-              {{- include "nodemark.labels" "master" | nindent 14 }}
+              {{- include "nodemark.selector" "master" | nindent 14 }}
+      {{- include "nodemark.fields" (pick $master "initContainers") | indent 6 }}
       containers:
         - name: master
           args:
             - master
             - --config=/etc/nodemark/config/master.yaml
+            {{- if ne (int $ports.grpc) 8443 }}
+            - --listen=:{{ $ports.grpc }}
+            {{- end }}
+            {{- if ne (int $ports.master) 8080 }}
+            - --http-listen=:{{ $ports.master }}
+            {{- end }}
             - --parallelism={{ int .Values.parallelism }}
             - --max-qps={{ int .Values.maxQps }}
             {{- with toJson .Values.maxRemovals | trimAll "\"" }}
@@ -84,7 +95,7 @@ spec:
             - --shadow
             {{- end }}
             {{- if .Values.fpga.webhook.enabled }}
-            - --fpga-webhook-listen=:9443
+            - --fpga-webhook-listen=:{{ $ports.webhook }}
             {{- end }}
             {{- if $master.tlsSecret }}
             - --tls-cert-file=/etc/nodemark/tls/tls.crt
@@ -98,26 +109,27 @@ spec:
             - {name: NODEMARK_POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: NODEMARK_ADVERTISE_ADDRESS, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- include "nodemark.env" $master.env | indent 12 }}
+            {{- include "nodemark.items" $master.extraEnvs | indent 12 }}
           ports:
-            - {name: tls, containerPort: 8443, protocol: TCP}
-            - {name: http, containerPort: 8080, protocol: TCP}
+            - {name: tls, containerPort: {{ $ports.grpc }}, protocol: TCP}
+            - {name: http, containerPort: {{ $ports.master }}, protocol: TCP}
             {{- if .Values.fpga.webhook.enabled }}
-            - {name: tls-fpga, containerPort: 9443, protocol: TCP}
+            - {name: tls-fpga, containerPort: {{ $ports.webhook }}, protocol: TCP}
             {{- end }}
-          {{- include "nodemark.probes" . | nindent 10 }}
+          {{- include "nodemark.probes" $master | nindent 10 }}
           resources:
             {{- toYaml $master.resources | nindent 12 }}
-          # No UID is set, so that a platform can choose one. The image's default is 65532.
           securityContext:
-            runAsNonRoot: true
-            {{- include "nodemark.unprivileged" . | nindent 12 }}
+            {{- include "nodemark.masterSecurityContext" . | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
             {{- if $master.tlsSecret }}
             - {name: tls, mountPath: /etc/nodemark/tls, readOnly: true}
             {{- end }}
+            {{- include "nodemark.items" $master.extraVolumeMounts | indent 12 }}
       volumes:
         - {name: config, configMap: {name: nodemark-master}}
         {{- with $master.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
+        {{- include "nodemark.items" $master.extraVolumes | indent 8 }}

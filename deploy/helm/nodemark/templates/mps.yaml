@@ -12,9 +12,9 @@ spec:
   updateStrategy: {type: OnDelete}
   selector:
     matchLabels:
-      {{- include "nodemark.labels" "mps" | nindent 6 }}
+      {{- include "nodemark.selector" "mps" | nindent 6 }}
   template:
-    {{- include "nodemark.podMetadata" (list "mps" .Values.worker) | nindent 4 }}
+    {{- include "nodemark.podMetadata" (list . "mps" .Values.worker) | nindent 4 }}
     spec:
       serviceAccountName: nodemark-worker
       automountServiceAccountToken: false
@@ -23,7 +23,7 @@ spec:
       {{- with $mps.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
-      {{- include "nodemark.pod" . | nindent 6 }}
+      {{- include "nodemark.pod" (list . .Values.worker) | nindent 6 }}
       {{- include "nodemark.gpuPlacement" (list . $labels) | indent 6 }}
       containers:
         - name: mps
@@ -41,8 +41,8 @@ spec:
           volumeMounts:
             - {name: mps, mountPath: {{ print "/host" $mps.root | quote }}, mountPropagation: Bidirectional}
             - {name: shm, mountPath: /dev/shm, mountPropagation: HostToContainer}
-            - {name: state, mountPath: /host/var/lib/nodemark, readOnly: true}
-            - {name: sys, mountPath: /host/sys, readOnly: true}
+            - {name: state, mountPath: /host/var/lib/nodemark, {{ include "nodemark.readOnly" . }}}
+            - {name: sys, mountPath: /host/sys, {{ include "nodemark.readOnly" . }}}
             - {name: nvidia, mountPath: /etc/nodemark/nvidia, readOnly: true}
       volumes:
         - {name: mps, hostPath: {path: {{ quote $mps.root }}, type: DirectoryOrCreate}}

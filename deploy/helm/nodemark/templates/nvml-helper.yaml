@@ -7,18 +7,17 @@ kind: DaemonSet
 {{ include "nodemark.metadata" (list . "nodemark-nvml-helper" "nvml-helper") }}
 spec:
   updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: {{ toJson .Values.worker.maxUnavailable }}}
+    {{- include "nodemark.workerUpdateStrategy" . | nindent 4 }}
   selector:
     matchLabels:
-      {{- include "nodemark.labels" "nvml-helper" | nindent 6 }}
+      {{- include "nodemark.selector" "nvml-helper" | nindent 6 }}
   template:
-    {{- include "nodemark.podMetadata" (list "nvml-helper" .Values.worker) | nindent 4 }}
+    {{- include "nodemark.podMetadata" (list . "nvml-helper" .Values.worker) | nindent 4 }}
     spec:
       serviceAccountName: nodemark-worker
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 10
-      {{- include "nodemark.pod" . | nindent 6 }}
+      {{- include "nodemark.pod" (list . .Values.worker) | nindent 6 }}
       {{- include "nodemark.gpuPlacement" (list . (dict $operator.clientLabel "true")) | indent 6 }}
       containers:
         - name: nvml-helper

@@ -4,10 +4,7 @@
 # an admin has put there, and have the master remove it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata:
-  name: nodemark-ownership
-  labels:
-    {{- include "nodemark.labels" "policy" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-ownership" "policy") }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -38,10 +35,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: nodemark-ownership
-  labels:
-    {{- include "nodemark.labels" "policy" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-ownership" "policy") }}
 spec:
   policyName: nodemark-ownership
   validationActions: [Deny]

@@ -1,7 +1,7 @@
 {{- define "nodemark.pruneMetadata" -}}
 name: nodemark-prune
 labels:
-  {{- include "nodemark.labels" "prune" | nindent 2 }}
+  {{- include "nodemark.labels" (list $ "prune") | nindent 2 }}
 annotations:
   helm.sh/hook: post-delete
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
@@ -42,6 +42,31 @@ kind: ClusterRoleBinding
 metadata:
   {{- include "nodemark.pruneMetadata" . | nindent 2 }}
 {{ include "nodemark.binding" (list . "ClusterRole" "nodemark-prune") }}
+{{- if .Values.networkPolicy.enabled }}
+---
+# The release's other policies are already deleted when this hook runs.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  namespace: {{ quote .Release.Namespace }}
+  {{- include "nodemark.pruneMetadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "nodemark.selector" "prune" | nindent 6 }}
+  policyTypes: [Egress]
+  egress:
+    {{- include "nodemark.apiServerEgress" . | nindent 4 }}
+{{- end }}
+{{- if and .Values.openshift .Values.master.hostNetwork }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: {{ quote .Release.Namespace }}
+  {{- include "nodemark.pruneMetadata" . | nindent 2 }}
+{{ include "nodemark.hostNetworkBinding" (list . "nodemark-prune") }}
+{{- end }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -52,11 +77,11 @@ metadata:
 spec:
   backoffLimit: 3
   template:
-    {{- include "nodemark.podMetadata" (list "prune" .Values.master) | nindent 4 }}
+    {{- include "nodemark.podMetadata" (list . "prune" .Values.master) | nindent 4 }}
     spec:
       serviceAccountName: nodemark-prune
       restartPolicy: Never
-      {{- include "nodemark.pod" . | nindent 6 }}
+      {{- include "nodemark.pod" (list . .Values.master) | nindent 6 }}
       # Every node may have a taint that this job is meant to remove.
       {{- include "nodemark.placementDespiteTaints" (list "prune" (pick .Values.master "nodeSelector" "affinity")) | indent 6 }}
       containers:
@@ -66,9 +91,10 @@ spec:
             {{- with .Values.instance }}
             - {name: NODEMARK_INSTANCE, value: {{ quote . }}}
             {{- end }}
+            {{- /* On a host's network, these often say where the API server is. */}}
+            {{- include "nodemark.env" (pick .Values.master.env "KUBERNETES_SERVICE_HOST" "KUBERNETES_SERVICE_PORT") | indent 12 }}
           resources:
             {{- toYaml .Values.master.resources | nindent 12 }}
           securityContext:
-            runAsNonRoot: true
-            {{- include "nodemark.unprivileged" . | nindent 12 }}
+            {{- include "nodemark.masterSecurityContext" . | nindent 12 }}
 {{- end }}

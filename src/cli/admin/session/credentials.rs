@@ -3,25 +3,20 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use k8s_openapi::api::{
-    authentication::v1::{SelfSubjectReview, TokenRequest, TokenRequestSpec},
-    core::v1::{ConfigMap, ServiceAccount},
-};
+use k8s_openapi::api::{authentication::v1::SelfSubjectReview, core::v1::ConfigMap};
 use kube::{Api, Client, api::PostParams};
 use tokio::{sync::OnceCell, time::timeout};
 
-use super::AccessFlags;
+use super::{AccessFlags, account};
 use crate::{
     api::{
         client::ClusterAccess,
         cluster,
-        dial::{self, AUDIENCE, CA_KEY, CA_OBJECT, Token},
+        dial::{self, CA_KEY, CA_OBJECT, Token},
     },
     text,
 };
 
-/// The shortest life that the API server gives a token.
-const TOKEN_SECONDS: i64 = 600;
 /// How long to wait for the user's name. It is only for the record, and must not delay a `pause`.
 const NAME_DEADLINE: Duration = Duration::from_secs(3);
 const MAX_NAME_BYTES: usize = 256;
@@ -53,28 +48,8 @@ impl Credentials {
         if let Some(path) = &self.access.token_file {
             return Ok(Token::new(&dial::read(path).await?)?);
         }
-        let (namespace, account) = (&self.namespace, &self.access.service_account);
-        let spec = TokenRequestSpec {
-            audiences: vec![AUDIENCE.into()],
-            expiration_seconds: Some(TOKEN_SECONDS),
-            bound_object_ref: None,
-        };
-        let (accounts, request) = (
-            Api::<ServiceAccount>::namespaced(self.cluster().await?, namespace),
-            TokenRequest {
-                spec,
-                ..TokenRequest::default()
-            },
-        );
-        let minted =
-            cluster::call(accounts.create_token_request(account, &PostParams::default(), &request))
-                .await;
-        let minted = minted.map_err(|error| {
-            anyhow!("cannot mint a token for {namespace}/{account} ({error}); check --namespace, and that you have role nodemark-admin-login")
-        })?;
-        Ok(Token::new(
-            &minted.status.map(|status| status.token).unwrap_or_default(),
-        )?)
+        let chosen = self.access.service_account.as_deref();
+        account::mint_token(self.cluster().await?, &self.namespace, chosen).await
     }
 
     pub async fn ca(&self) -> anyhow::Result<String> {

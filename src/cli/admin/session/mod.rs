@@ -1,5 +1,6 @@
 //! Sends an admin's calls to the leader. The user's own credential goes only to the API server.
 
+mod account;
 mod credentials;
 mod route;
 
@@ -41,14 +42,9 @@ pub struct AccessFlags {
     /// Any replica of the master, or a port-forward to one [default: forward to the leader's pod]
     #[arg(long, value_name = "HOST:PORT", global = true)]
     master: Option<Address>,
-    /// The account to mint a token for
-    #[arg(
-        long,
-        value_name = "NAME",
-        default_value = "nodemark-admin",
-        global = true
-    )]
-    service_account: String,
+    /// The account to mint a token for [default: nodemark-admin if you may, else nodemark-viewer]
+    #[arg(long, value_name = "NAME", global = true)]
+    service_account: Option<String>,
     /// A token with audience nodemark, instead of minting one
     #[arg(long, value_name = "FILE", global = true)]
     token_file: Option<PathBuf>,

@@ -130,7 +130,7 @@ impl Connector<'_> {
                 "there is no {lease_title}, so no master has led; check --namespace and --instance, and that the master is running"
             )),
             Some(401 | 403) => LeaderUnreachable::Permanent(anyhow!(
-                "cannot read {lease_title} ({error}); check that you have role nodemark-admin-login, or give --master"
+                "cannot read {lease_title} ({error}); check that you have role nodemark-admin-login or nodemark-viewer-login, or give --master"
             )),
             _ => LeaderUnreachable::Transient(anyhow!("cannot read {lease_title} ({error})")),
         })?;
@@ -174,7 +174,7 @@ impl Connector<'_> {
             Some(Ok(forward)) => forward,
             Some(Err(error)) if matches!(error.code, Some(401 | 403)) => {
                 return Err(LeaderUnreachable::Permanent(anyhow!(
-                    "{}; check that you have role nodemark-admin-login, or give --master",
+                    "{}; check that you have role nodemark-admin-login or nodemark-viewer-login, or give --master",
                     failed(&error)
                 )));
             }

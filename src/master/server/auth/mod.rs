@@ -308,7 +308,7 @@ impl Authenticator {
         }
         node.filter(|node| !node.is_empty()).ok_or_else(|| {
             Status::permission_denied(
-                "the token names no node; bind it to a pod or a Node, on Kubernetes 1.30 or later",
+                "the token names no node; bind it to a pod that has a node or, from Kubernetes 1.31, to a Node",
             )
         })
     }

@@ -122,8 +122,12 @@ impl ReviewLimiter {
         if review.status.is_some_and(|status| status.allowed) {
             return Ok(());
         }
+        let advice = match verb {
+            Verb::Get => "to read, `nodemark admin` needs role nodemark-viewer-login",
+            Verb::Update => "to change anything, `nodemark admin` needs role nodemark-admin-login",
+        };
         Err(Status::permission_denied(format!(
-            "{name} may not {verb} resource pool in group nodemark.io, in namespace {namespace}"
+            "{name} may not {verb} resource pool in group nodemark.io, in namespace {namespace}; {advice}"
         )))
     }
 

@@ -37,7 +37,8 @@ pub trait DropInFile: Sized + Send + Sync + 'static {
     /// Whether files one level down count.
     const HAS_SUBFOLDERS: bool;
 
-    fn folder(host: &Host) -> PathBuf;
+    /// The folders of such files, in the order in which they apply.
+    fn folders(host: &Host) -> Vec<FolderLocation>;
 
     fn is_on(config: &WorkerConfig) -> bool;
 
@@ -55,6 +56,13 @@ pub trait DropInFile: Sized + Send + Sync + 'static {
     /// Merges `files`, of which later ones win. `unknown` is set if some file could not be read,
     /// and says why.
     fn findings(files: &[Arc<ParsedFile<Self>>], unknown: Option<&str>) -> Findings;
+}
+
+/// Where a drop-in folder is.
+pub struct FolderLocation {
+    /// Names the folder's state files. Findings are merged in the order of these names.
+    pub name: &'static str,
+    pub path: PathBuf,
 }
 
 /// A file's text, and what it says.

@@ -25,6 +25,7 @@ fn nfds_test_files_read_as_in_nfd() {
     let cases = cases();
     let host = Host {
         features_dir: cases.join("features.d"),
+        extra_custom_dir: None,
         ..FakeMachine::bare().host()
     };
     let report = scan(&host, &config(LOCAL));

@@ -118,6 +118,7 @@ impl FakeMachine {
         Host {
             root: self.0.path().into(),
             features_dir: self.path("features.d"),
+            extra_custom_dir: None,
             node_name: "n0".into(),
         }
     }

@@ -1,10 +1,7 @@
 {{- if .Values.podMonitor.enabled -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-{{ include "nodemark.metadata" (list . "nodemark" "monitoring") }}
-    {{- with .Values.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+{{ include "nodemark.metadata" (list . "nodemark" "monitoring" .Values.podMonitor.labels) }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: nodemark}

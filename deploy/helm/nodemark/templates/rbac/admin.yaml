@@ -24,18 +24,4 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "nodemark.metadata" (list . "nodemark-admin-login" "admin") }}
 rules:
-  - apiGroups: [""]
-    resources: [serviceaccounts/token]
-    resourceNames: [nodemark-admin]
-    verbs: [create]
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [nodemark-ca]
-    verbs: [get]
-  # These let `nodemark admin` find the leader, and reach it from outside the cluster.
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get]
-  - apiGroups: [""]
-    resources: [pods/portforward]
-    verbs: [get, create]
+  {{- include "nodemark.loginRules" "nodemark-admin" | nindent 2 }}

@@ -1,13 +1,11 @@
 apiVersion: v1
 kind: ServiceAccount
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}
+  {{- include "nodemark.fields" (.Values.master.serviceAccount | default dict) | indent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: nodemark-master
-  labels:
-    {{- include "nodemark.labels" "master" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-master" "master") }}
 rules:
   # No `get`: every write is computed from the watch.
   - apiGroups: [""]
@@ -76,10 +74,7 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata:
-  name: nodemark-master
-  labels:
-    {{- include "nodemark.labels" "master" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-master" "master") }}
 {{ include "nodemark.binding" (list . "ClusterRole" "nodemark-master") }}
 ---
 # The master creates these objects by server-side apply, for which RBAC can limit `create` by name.

@@ -2,15 +2,13 @@
 apiVersion: v1
 kind: ServiceAccount
 {{ include "nodemark.metadata" (list . "nodemark-worker" "worker") }}
+  {{- include "nodemark.fields" (.Values.worker.serviceAccount | default dict) | indent 2 }}
 automountServiceAccountToken: false
 {{- if include "nodemark.configz" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: nodemark-worker
-  labels:
-    {{- include "nodemark.labels" "worker" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-worker" "worker") }}
 rules:
   - apiGroups: [""]
     resources: [nodes/configz]
@@ -18,9 +16,6 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata:
-  name: nodemark-worker
-  labels:
-    {{- include "nodemark.labels" "worker" | nindent 4 }}
+{{ include "nodemark.clusterMetadata" (list . "nodemark-worker" "worker") }}
 {{ include "nodemark.binding" (list . "ClusterRole" "nodemark-worker") }}
 {{- end }}

@@ -5,10 +5,13 @@
 //!
 //! - [`plugin_server`] serves each provider's [`resource`]s to the kubelet, and [`cdi`] writes specs.
 //! - [`faults`] keeps hardware errors across restarts.
-//! - [`publisher`] sends the master the GPU list and the devices' [`health`].
+//! - [`admin_choices`] keeps the config and the [`cordons`] that admins have chosen for the node.
+//! - [`publisher`] enforces those cordons, and sends the master the GPU list and the devices' [`health`].
 //! - [`registry`] makes providers of the flags, and [`running`] starts them and merges their outputs.
 
+mod admin_choices;
 mod cdi;
+mod cordons;
 pub mod faults;
 mod fpga;
 mod health;

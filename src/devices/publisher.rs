@@ -6,10 +6,11 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{
+    cordons::{self, CordonedGpus, GpuResources},
     faults::LastFault,
     health::{HealthHistory, UnhealthyReasons},
     provider::ProviderOutputs,
-    resource::{CordonedDevices, Resources},
+    resource::Resources,
 };
 use crate::{
     api::v1::{DeviceHealth, GpuList, GpuState},
@@ -32,8 +33,9 @@ pub struct Publisher {
     offer: watch::Sender<Resources>,
     health: watch::Sender<Option<DeviceHealth>>,
     list: watch::Sender<Option<GpuList>>,
+    resources: GpuResources,
     unhealthy: UnhealthyReasons,
-    cordons: CordonedDevices,
+    cordons: CordonedGpus,
     history: HealthHistory,
 }
 
@@ -48,8 +50,29 @@ impl Publisher {
         }
     }
 
-    pub fn publish_offer(&self, resources: Resources) {
-        self.offer.send_replace(resources);
+    /// Offers `resources`, less the GPUs that are cordoned.
+    pub fn publish_offer(&mut self, resources: GpuResources) {
+        self.resources = resources;
+        self.send_offer();
+    }
+
+    /// Applies `cordons` to the present offer, and to later offers and lists.
+    pub fn set_cordons(&mut self, cordons: CordonedGpus) {
+        if cordons == self.cordons {
+            return;
+        }
+        for gpu in cordons.difference(&self.cordons) {
+            info!(gpu = escape(gpu), "cordoned");
+        }
+        for gpu in self.cordons.difference(&cordons) {
+            info!(gpu = escape(gpu), "no longer cordoned");
+        }
+        self.cordons = cordons;
+        self.send_offer();
+    }
+
+    fn send_offer(&self) {
+        (self.offer).send_replace(cordons::apply(&self.resources, &self.cordons));
     }
 
     pub fn publish_health(&mut self, unhealthy: UnhealthyReasons, now: Timestamp) {
@@ -69,15 +92,8 @@ impl Publisher {
         self.unhealthy = unhealthy;
     }
 
-    /// Lists `gpus` with the offer and the health that were published last.
-    pub fn publish_list(&mut self, gpus: &[ListedGpu], cordons: CordonedDevices) {
-        for gpu in cordons.difference(&self.cordons) {
-            info!(gpu = escape(gpu), "cordoned");
-        }
-        for gpu in self.cordons.difference(&cordons) {
-            info!(gpu = escape(gpu), "no longer cordoned");
-        }
-        self.cordons = cordons;
+    /// Lists `gpus` with the offer, the health and the cordons that were given last.
+    pub fn publish_list(&self, gpus: &[ListedGpu]) {
         let count = |devices: usize| devices.try_into().unwrap_or(u32::MAX);
         let list = GpuList {
             gpus: gpus.iter().map(|gpu| self.state(gpu)).collect(),

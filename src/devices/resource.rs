@@ -1,9 +1,6 @@
 //! The resources that a provider offers, and what a container gets with them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::sync::watch;
 
@@ -13,9 +10,6 @@ use crate::features::Attributes;
 /// change.
 pub type Resources = BTreeMap<String, Arc<dyn Resource>>;
 pub type Offer = watch::Receiver<Resources>;
-
-/// The UUIDs of the GPUs that an admin has taken out of scheduling.
-pub type CordonedDevices = BTreeSet<String>;
 
 /// One resource at one moment. No method may block or wait for hardware.
 pub trait Resource: Send + Sync {

@@ -117,10 +117,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::devices::{
-        publisher::{ListedGpu, Publisher},
-        resource::CordonedDevices,
-    };
+    use crate::devices::publisher::{ListedGpu, Publisher};
 
     #[tokio::test(start_paused = true)]
     async fn the_gpus_of_two_vendors_are_one_list_once_both_have_published() {
@@ -137,7 +134,7 @@ mod tests {
                 partitions: Vec::new(),
                 last_fault: None,
             };
-            vendor.publish_list(&[gpu], CordonedDevices::new());
+            vendor.publish_list(&[gpu]);
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         }
         let Some(Kind::Gpus(list)) = list.borrow().clone() else {

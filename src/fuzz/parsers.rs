@@ -240,7 +240,7 @@ pub fn numa(input: &[u8]) -> bool {
 
 pub fn fault_file(input: &[u8]) -> bool {
     let scratch = ScratchDir::new();
-    let file = FaultFile::new(&scratch.0);
+    let file = FaultFile::new(scratch.0.join("faults.json"));
     scratch.write(file.path(), input);
     let Ok(faults) = file.read() else {
         return false;

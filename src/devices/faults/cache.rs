@@ -1,7 +1,7 @@
 //! The worker's copy of the faults, kept in step with their file. If the file cannot be used, the
 //! faults are still kept in memory.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -38,8 +38,7 @@ struct SyncResult {
 }
 
 impl FaultCache {
-    pub fn new(state_dir: &Path) -> Self {
-        let file = FaultFile::new(state_dir);
+    pub fn new(file: FaultFile) -> Self {
         Self {
             faults: Faults::default(),
             warning: None,

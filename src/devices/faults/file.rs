@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::Faults;
 use crate::files::{read::read_file, write::replace_file};
 
-pub const NAME: &str = "gpu-faults.json";
 /// The format's version. Raise it when an older worker would misread the file. Adding a field does
 /// not need that.
 const VERSION: u32 = 1;
@@ -42,8 +41,9 @@ pub enum Error {
 pub struct FaultFile(PathBuf);
 
 impl FaultFile {
-    pub fn new(state_dir: &Path) -> Self {
-        Self(state_dir.join(NAME))
+    /// Each provider needs a `path` of its own, since only it knows what its codes mean.
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
     }
 
     pub fn path(&self) -> &Path {

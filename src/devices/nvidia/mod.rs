@@ -4,7 +4,6 @@
 //! compute the [`resources`] and the [`labels`]. The [`service`] keeps both current.
 
 mod cdi;
-mod choice;
 mod command;
 pub mod config;
 mod facts;
@@ -40,6 +39,7 @@ use self::{
     report::ReportedLabels,
 };
 use super::{
+    admin_choices::ChoicesFile,
     provider::{DeviceFindings, Provider, ProviderContext, ProviderError, ProviderOutputs},
     status::{FaultStatus, GpuStatus},
 };
@@ -98,7 +98,7 @@ impl Provider for NvidiaProvider {
         let settings = self.flags.settings(host_root, &config);
         let (mut observed, faults) = monitor::status(host_root.into(), state_dir, &settings).await;
         observed.warnings.extend(warning);
-        let cordons = choice::saved_cordons(state_dir).await;
+        let cordons = ChoicesFile::new(state_dir, NAME).read().await.cordons;
         Ok(status::gpu_status(
             observed,
             &faults,

@@ -6,16 +6,16 @@ use super::{
     observed::{GpuPresence, ObservedGpus},
 };
 use crate::devices::{
+    cordons::CordonedGpus,
     faults::Fault,
     health::UnhealthyReasons,
-    resource::CordonedDevices,
     status::{DeviceStatus, FaultStatus, GpuStatus},
 };
 
 pub fn gpu_status(
     observed: ObservedGpus,
     faults: &[Fault],
-    cordons: &CordonedDevices,
+    cordons: &CordonedGpus,
     policy: &HealthPolicy,
 ) -> Result<GpuStatus, String> {
     let inventory: Option<&Inventory> = match &observed.gpus {

@@ -88,8 +88,12 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     let mut offered = list.iter().flat_map(|list| &list.resources);
     let uncounted =
         offered.find(|&(name, &count)| count > 0 && !is_nonzero(node.capacity.get(name)));
-    let is_allocatable =
-        |name: &String| name.starts_with(GPU_RESOURCES) && is_nonzero(node.allocatable.get(name));
+    // Where our worker only labels the GPUs, NVIDIA's own plugin offers them.
+    let is_gpu = |name: &String| {
+        list.is_some_and(|list| list.resources.contains_key(name))
+            || name.starts_with(GPU_RESOURCES)
+    };
+    let is_allocatable = |name: &String| is_gpu(name) && is_nonzero(node.allocatable.get(name));
     if uncounted.is_none() && node.allocatable.keys().any(is_allocatable) {
         return None;
     }
@@ -97,7 +101,7 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
         match (inputs.worker.devices.unhealthy().next(), uncounted) {
             (Some((_, reason)), _) => format!("none is allocatable: {reason}"),
             (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
-            (None, None) => format!("no resource in {GPU_RESOURCES} is allocatable"),
+            (None, None) => "no GPU resource is allocatable".into(),
         },
     )
 }

@@ -274,7 +274,7 @@ fn a_clear_and_a_new_fault_that_cross_both_hold() {
 #[test]
 fn writers_at_the_same_moment_lose_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let file = FaultFile::new(folder.path());
+    let file = FaultFile::new(folder.path().join("faults.json"));
     thread::scope(|scope| {
         for xid in 200..208 {
             let (ours, file) = (HealthFixture::new().xid(xid).faults, &file);
@@ -294,7 +294,7 @@ fn the_manuals_fault_file_is_read_and_a_newer_one_is_left_alone() {
         .find(|block| block.contains("\"bootId\""))
         .unwrap();
     let folder = tempfile::tempdir().unwrap();
-    let file = FaultFile::new(folder.path());
+    let file = FaultFile::new(folder.path().join("faults.json"));
     fs::write(file.path(), sample.trim_start_matches("json")).unwrap();
     assert_eq!(file.read().unwrap().faults[0].code, Some(79));
 

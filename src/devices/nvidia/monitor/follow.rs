@@ -205,7 +205,7 @@ impl Monitor {
 
     async fn read_faults(&mut self) {
         if self.fault_cache.is_none() && !self.prober.tracker.saved.inventory.gpus.is_empty() {
-            self.fault_cache = Some(FaultCache::new(&self.state_dir));
+            self.fault_cache = Some(FaultCache::new(super::fault_file(&self.state_dir)));
         }
         let Some(cache) = &mut self.fault_cache else {
             return;

@@ -17,7 +17,7 @@ mod tracker;
 use std::{path::Path, time::Duration};
 
 use super::{health::HealthPolicy, inventory::Inventory, nvml::HelperSource};
-use crate::{devices::faults, files::state::StateFile};
+use crate::{devices::faults::file::FaultFile, files::state::StateFile};
 
 pub use self::{
     follow::follow,
@@ -52,7 +52,9 @@ pub async fn saved_inventory(state_dir: &Path) -> Inventory {
 
 /// Whether a worker has kept anything about GPUs in this folder.
 pub fn has_state(state_dir: &Path) -> bool {
-    [INVENTORY_FILE, faults::file::NAME]
-        .iter()
-        .any(|name| state_dir.join(name).exists())
+    state_dir.join(INVENTORY_FILE).exists() || fault_file(state_dir).path().exists()
+}
+
+fn fault_file(state_dir: &Path) -> FaultFile {
+    FaultFile::new(state_dir.join("gpu-faults.json"))
 }

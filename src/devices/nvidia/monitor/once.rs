@@ -8,14 +8,12 @@ use std::{
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{INVENTORY_FILE, MonitorSettings, pci, prober::Prober, tracker::SavedInventory};
+use super::{
+    INVENTORY_FILE, MonitorSettings, fault_file, pci, prober::Prober, tracker::SavedInventory,
+};
 use crate::{
     devices::{
-        faults::{
-            Fault, Faults,
-            cache::damage_warning,
-            file::{self, FaultFile},
-        },
+        faults::{Fault, Faults, cache::damage_warning, file},
         nvidia::{health, observed::ObservedGpus},
     },
     files::{
@@ -58,7 +56,7 @@ pub async fn status(
 }
 
 async fn read_faults(state_dir: &Path) -> (Faults, Option<String>) {
-    let file = FaultFile::new(state_dir);
+    let file = fault_file(state_dir);
     let read = move || {
         Ok((
             file.read()?,
@@ -124,7 +122,7 @@ pub async fn clear(
 ) -> Result<Option<Vec<Fault>>, StateError> {
     let (_, SavedInventory { inventory, .. }) =
         StateFile::open(state_dir.join(INVENTORY_FILE)).await;
-    let file = FaultFile::new(state_dir);
+    let file = fault_file(state_dir);
     let clear = move || {
         // To clear one device the file must be readable, or the faults of the others would be lost.
         if let Some(device) = &device {

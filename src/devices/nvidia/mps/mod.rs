@@ -23,12 +23,12 @@ use tracing::info;
 
 use self::{daemons::Daemons, folders::MpsFolders};
 use super::{
-    choice,
     config::{self, NvidiaConfig},
     monitor,
     nvml::{HelperSource, Library},
 };
 use crate::{
+    devices::admin_choices::ChoicesFile,
     features::names,
     files::{
         root::{HostRootError, check_host_root},
@@ -104,7 +104,9 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), MpsErr
         .state_dir
         .unwrap_or_else(|| host_root.join(STATE_DIR));
     let state_dir = state_dir.join(&options.node_name);
-    let chosen = choice::follow_saved(state_dir.clone()).await;
+    let chosen = ChoicesFile::new(&state_dir, super::NAME)
+        .follow_config_name()
+        .await;
     // The worker saves it, and this pod only reads the state folder.
     let (_, stored) = saved_config::open(&state_dir, config::SAVED_NAME).await;
     let name = chosen.borrow().clone();

@@ -14,20 +14,21 @@ use super::{
     config::NvidiaConfig,
     facts::{CONTROL_NODES, HostFacts, IMEX_NODE, MIG_MINORS, under},
     gke,
-    inventory::Inventory,
+    inventory::{Gpu, Inventory},
     plan::{GpuUnit, plan},
     prefer::{HardwareSlot, by_links, by_use},
 };
 use crate::{
     devices::{
+        cordons::{GpuResource, GpuResources},
         health::UnhealthyReasons,
-        resource::{CordonedDevices, Device, Grant, Resource, Resources},
+        resource::{Device, Grant, Resource},
     },
     text::escape,
 };
 
 pub struct OfferedResources {
-    pub resources: Resources,
+    pub resources: GpuResources,
     /// Why devices are missing, or unhealthy for a reason that is not the hardware's.
     pub warnings: Vec<String>,
 }
@@ -35,7 +36,6 @@ pub struct OfferedResources {
 pub fn offer(
     inventory: &Arc<Inventory>,
     unhealthy: &UnhealthyReasons,
-    cordons: &CordonedDevices,
     config: &Arc<NvidiaConfig>,
     facts: &HostFacts,
 ) -> OfferedResources {
@@ -46,14 +46,13 @@ pub fn offer(
     };
     let mut warnings = plan.warnings;
     let is_ready = plan.resources.is_empty() || check_host(config, facts, &mut warnings);
-    let mut resources = Resources::new();
+    let mut resources = GpuResources::new();
     for (name, units) in plan.resources {
-        let mut resource = GpuResource {
+        let mut resource = NvidiaResource {
             name: name.clone(),
             devices: Vec::new(),
             slots: Vec::new(),
             members: Vec::new(),
-            cordoned: 0,
             inventory: Arc::clone(inventory),
             allocation: Arc::clone(&allocation),
         };
@@ -66,13 +65,7 @@ pub fn offer(
                 None => unit.gpu.has(id),
             });
             let healthy = is_ready && nodes.is_ok() && !is_unhealthy;
-            // A cordoned device is listed as unhealthy. That is the only way to keep new pods off
-            // it while running pods keep it.
-            let is_cordoned = cordons.contains(&unit.gpu.uuid);
-            resource.add(&unit, nodes.unwrap_or_default(), healthy && !is_cordoned);
-            if healthy && is_cordoned {
-                resource.cordoned += unit.replicas.unwrap_or(1);
-            }
+            resource.add(&unit, nodes.unwrap_or_default(), healthy);
         }
         resources.insert(name, Arc::new(resource));
     }
@@ -131,13 +124,12 @@ fn nodes(unit: &GpuUnit, config: &NvidiaConfig, facts: &HostFacts) -> Result<Vec
 }
 
 /// One resource.
-struct GpuResource {
+struct NvidiaResource {
     name: String,
     devices: Vec<Device>,
     /// The hardware behind each of `devices`.
     slots: Vec<HardwareSlot>,
     members: Vec<ResourceMember>,
-    cordoned: u32,
     inventory: Arc<Inventory>,
     allocation: Arc<AllocationConfig>,
 }
@@ -152,7 +144,7 @@ struct ResourceMember {
     nodes: Vec<String>,
 }
 
-impl GpuResource {
+impl NvidiaResource {
     /// What stands between a member's ID and a replica's number.
     fn separator(&self) -> &'static str {
         if self.allocation.gke.is_some() {
@@ -199,6 +191,12 @@ impl GpuResource {
         self.members.iter().position(|member| member.id == id)
     }
 
+    /// The GPU behind the device at `index`.
+    fn gpu(&self, index: usize) -> Option<&Gpu> {
+        let slot = self.slots.get(index)?;
+        self.inventory.gpus.iter().find(|gpu| gpu.index == slot.gpu)
+    }
+
     /// The best choice by links, if it is among whole GPUs that are not shared. All numbers but
     /// `size` are indexes into `devices`.
     fn closest(&self, available: &[usize], required: &[usize], size: usize) -> Option<Vec<usize>> {
@@ -210,25 +208,22 @@ impl GpuResource {
                 return None;
             }
             indexes.push(index);
-            gpus.push(
-                self.inventory
-                    .gpus
-                    .iter()
-                    .find(|gpu| gpu.index == slot.gpu)?,
-            );
+            gpus.push(self.gpu(index)?);
         }
         let chosen = by_links(&gpus, &(0..required.len()).collect::<Vec<_>>(), size);
         Some(chosen.into_iter().map(|gpu| indexes[gpu]).collect())
     }
 }
 
-impl Resource for GpuResource {
+impl GpuResource for NvidiaResource {
+    fn gpu_of(&self, index: usize) -> Option<&str> {
+        Some(&self.gpu(index)?.uuid)
+    }
+}
+
+impl Resource for NvidiaResource {
     fn devices(&self) -> &[Device] {
         &self.devices
-    }
-
-    fn cordoned(&self) -> u32 {
-        self.cordoned
     }
 
     fn allocate(&self, ids: &[String]) -> Result<Grant, String> {

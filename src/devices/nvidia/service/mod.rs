@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    choice::{self, Choice},
+    NAME,
     config::{self, NvidiaConfig},
     facts::HostFacts,
     flags::NvidiaFlags,
@@ -27,10 +27,11 @@ use super::{
 };
 use crate::{
     devices::{
+        admin_choices::{AdminChoices, ChoicesFile},
+        cordons::CordonedGpus,
         health::UnhealthyReasons,
         provider::{DeviceFindings, ProviderContext, ProviderOutputs, WorkerMode},
         publisher::Publisher,
-        resource::CordonedDevices,
     },
     files::{
         blocking::BlockingTask,
@@ -53,13 +54,14 @@ pub async fn start(
     context: ProviderContext,
     config_error: Gauge,
 ) -> Result<ProviderOutputs, config::Error> {
-    let choices = choice::follow(&context.state_dir, context.node_settings.clone()).await;
+    let file = ChoicesFile::new(&context.state_dir, NAME);
+    let choices = file.follow_master(context.node_settings.clone()).await;
     let choice = choices.borrow().clone();
 
     let (config_store, stored) = saved_config::open(&context.state_dir, config::SAVED_NAME).await;
-    let first = config::load_or_last_good(&flags.config, choice.name(), stored.as_ref())?;
+    let first = config::load_or_last_good(&flags.config, choice.config_name(), stored.as_ref())?;
     let settings = watch::Sender::new(flags.settings(&context.host_root, &first.value));
-    let name = watch::Sender::new(choice.name().map(str::to_owned));
+    let name = watch::Sender::new(choice.config_name().map(str::to_owned));
     let (store, reported) =
         StateFile::<ReportedLabels>::open(context.state_dir.join("nvidia/labels.json")).await;
     let (root, state_dir) = (context.host_root.clone(), context.state_dir.clone());
@@ -102,7 +104,6 @@ pub async fn start(
 struct OfferInputs {
     inventory: Arc<Inventory>,
     unhealthy: UnhealthyReasons,
-    cordons: CordonedDevices,
     config: Arc<NvidiaConfig>,
     facts: HostFacts,
 }
@@ -114,7 +115,7 @@ struct GpuService {
     settings: watch::Sender<monitor::MonitorSettings>,
     config: watch::Receiver<LiveConfig<NvidiaConfig>>,
     config_store: SavedConfig,
-    choices: watch::Receiver<Choice>,
+    choices: watch::Receiver<AdminChoices>,
     name: watch::Sender<Option<String>>,
     /// Since when it has waited for the master to say which named config applies.
     awaits_choice_since: Option<Instant>,
@@ -155,7 +156,7 @@ impl GpuService {
 
     fn choose(&mut self) {
         let choice = self.choices.borrow_and_update().clone();
-        send_if_changed(&self.name, choice.name().map(str::to_owned));
+        send_if_changed(&self.name, choice.config_name().map(str::to_owned));
         // On the first choice the config is loaded here. The follower would go on giving the
         // default one for a moment, and labels would flap.
         let flags = &self.flags.config;
@@ -165,8 +166,9 @@ impl GpuService {
         // The default config was only a stand-in, so it does not count as the last good version of
         // the chosen one.
         let in_force = self.config.borrow().last_good.clone();
-        let earlier = in_force.filter(|it| flags.picks(choice.name(), it));
-        if let Ok(first) = config::load_or_last_good(flags, choice.name(), earlier.as_ref()) {
+        let earlier = in_force.filter(|it| flags.picks(choice.config_name(), it));
+        if let Ok(first) = config::load_or_last_good(flags, choice.config_name(), earlier.as_ref())
+        {
             self.config = config::follow(flags.clone(), first, self.name.subscribe());
         }
     }
@@ -248,18 +250,17 @@ impl GpuService {
             inputs = offers.then(|| OfferInputs {
                 inventory: inventory.clone(),
                 unhealthy: unhealthy.clone(),
-                cordons: self.cordons(config),
                 config: config.clone(),
                 facts: self.facts.clone(),
             });
         }
+        self.publisher.set_cordons(self.cordons(config));
         self.publish_offer(inputs);
         if !observed.is_starting {
             self.publisher.publish_health(unhealthy, Timestamp::now());
         }
         if is_decided {
-            self.publisher
-                .publish_list(&observed.listed(), self.cordons(config));
+            self.publisher.publish_list(&observed.listed());
         }
         warnings
     }
@@ -269,15 +270,9 @@ impl GpuService {
         if inputs == self.offered {
             return;
         }
-        let offered = inputs.as_ref().map(|it| {
-            resources::offer(
-                &it.inventory,
-                &it.unhealthy,
-                &it.cordons,
-                &it.config,
-                &it.facts,
-            )
-        });
+        let offered = inputs
+            .as_ref()
+            .map(|it| resources::offer(&it.inventory, &it.unhealthy, &it.config, &it.facts));
         let (resources, warnings) = offered
             .map(|it| (it.resources, it.warnings))
             .unwrap_or_default();
@@ -286,11 +281,11 @@ impl GpuService {
     }
 
     /// The cordons that take effect: none where another program hands out the GPUs.
-    fn cordons(&self, config: &NvidiaConfig) -> CordonedDevices {
+    fn cordons(&self, config: &NvidiaConfig) -> CordonedGpus {
         if self.context.worker_mode == WorkerMode::Serve && !config.flags.labels_only {
             self.choices.borrow().cordons.clone()
         } else {
-            CordonedDevices::new()
+            CordonedGpus::new()
         }
     }
 

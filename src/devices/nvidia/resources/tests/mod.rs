@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::devices::nvidia::{
-    inventory::{Gpu, Link, Mig, MigDevice},
+    inventory::{Link, Mig, MigDevice},
     plan::mps_resources,
     samples::{a100, any_config, any_machine, config, machine, seeded, slice, with_mig},
 };
@@ -29,13 +29,7 @@ fn offer_of(
         .map(|&it| (it.into(), "Xid 79".into()))
         .collect();
     let (inventory, config) = (Arc::new(inventory), Arc::new(config));
-    offer(
-        &inventory,
-        &unhealthy,
-        &CordonedDevices::new(),
-        &config,
-        facts,
-    )
+    offer(&inventory, &unhealthy, &config, facts)
 }
 
 fn offered(gpus: impl IntoIterator<Item = Gpu>, text: &str) -> OfferedResources {
@@ -315,8 +309,8 @@ fn a_cordon_takes_every_replica_and_mig_device_of_its_gpu_and_no_other() {
         "Xid".into(),
     )]
     .into();
-    let offered = offer(&inventory, &unhealthy, &cordons, &config, &facts);
-    let states: Vec<_> = (offered.resources.values())
+    let offered = offer(&inventory, &unhealthy, &config, &facts);
+    let states: Vec<_> = (crate::devices::cordons::apply(&offered.resources, &cordons).values())
         .map(|it| {
             (
                 it.devices().iter().map(|it| it.healthy).collect(),

@@ -1,5 +1,6 @@
 //! Labels that a worker cannot decide on, and that should stay on the Node as they are.
 
+use super::OriginKind;
 use crate::text::showable;
 
 /// The most holds in a report, and the most keys in one hold.
@@ -27,12 +28,12 @@ impl LabelHold {
                 "there are over {MAX_COUNT} mistakes, such as: {}",
                 holds[0].reason
             );
-            let any = |source: &str| Self {
-                source: source.into(),
+            let any = |kind: OriginKind| Self {
+                source: kind.any(),
                 keys: vec!["*".into()],
                 reason: reason.clone(),
             };
-            holds = vec![any("worker rule "), any("features.d/")];
+            holds = vec![any(OriginKind::WorkerRule), any(OriginKind::FeatureFile)];
         }
         let mut room = MAX_KEY_BYTES;
         for hold in &mut holds {

@@ -13,7 +13,7 @@ use std::{
 };
 
 pub use label_hold::LabelHold;
-pub use origins::{ClaimOutcome, Origin, Rejection};
+pub use origins::{ClaimOutcome, Origin, OriginKind, Rejection};
 pub use packed::Packed;
 pub use spec::FeaturesSpec;
 

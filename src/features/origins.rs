@@ -14,10 +14,46 @@ use crate::text::{shorten, showable};
 const MAX_BYTES: usize = 256 << 10;
 const MAX_TEXT_BYTES: usize = 400;
 
+/// The part of a worker that a label is from. A report names it as text, such as `source pci`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OriginKind {
+    /// A built-in source or a device provider.
+    Source,
+    WorkerRule,
+    FeatureFile,
+}
+
+impl OriginKind {
+    /// The text for the part of this kind that is called `name`.
+    pub fn named(self, name: &str) -> String {
+        format!("{}{name}", self.prefix())
+    }
+
+    /// The text that stands, in a hold, for every part of this kind.
+    pub fn any(self) -> String {
+        self.named("")
+    }
+
+    /// The reverse of [`Self::named`].
+    pub fn parse(text: &str) -> Option<(Self, &str)> {
+        [Self::Source, Self::WorkerRule, Self::FeatureFile]
+            .into_iter()
+            .find_map(|kind| Some((kind, text.strip_prefix(kind.prefix())?)))
+    }
+
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Source => "source ",
+            Self::WorkerRule => "worker rule ",
+            Self::FeatureFile => "features.d/",
+        }
+    }
+}
+
 /// One label that one source asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
-    /// The source's name: `source NAME`, `worker rule "RULE" (LIST)` or `features.d/FILE`.
+    /// The text from [`OriginKind::named`]: `source NAME`, `worker rule "RULE" (LIST)` or `features.d/FILE`.
     pub source: String,
     pub key: String,
     pub value: Option<String>,

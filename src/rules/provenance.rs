@@ -3,8 +3,10 @@
 use xxhash_rust::xxh64::xxh64;
 
 use super::filter::ItemKind;
-use crate::api::nfd::GFD_PREFIX;
-use crate::features::names;
+use crate::{
+    api::nfd::GFD_PREFIX,
+    features::{OriginKind, names},
+};
 
 /// A producer of a node's keys. In a hold, an empty name is a wildcard for every input of that
 /// kind.
@@ -27,13 +29,12 @@ pub enum Input {
 impl Input {
     /// Parses the name of a label's source in a worker's report.
     pub fn of_worker(origin: &str) -> Self {
-        let named = |prefix, variant: fn(String) -> Self| {
-            origin.strip_prefix(prefix).map(|name| variant(name.into()))
-        };
-        named("source ", Self::Source)
-            .or_else(|| named("worker rule ", Self::WorkerRule))
-            .or_else(|| named("features.d/", Self::FeatureFile))
-            .unwrap_or(Self::Worker)
+        match OriginKind::parse(origin) {
+            Some((OriginKind::Source, name)) => Self::Source(name.into()),
+            Some((OriginKind::WorkerRule, name)) => Self::WorkerRule(name.into()),
+            Some((OriginKind::FeatureFile, name)) => Self::FeatureFile(name.into()),
+            None => Self::Worker,
+        }
     }
 
     pub fn is_in_worker(&self) -> bool {

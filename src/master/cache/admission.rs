@@ -11,7 +11,7 @@ use crate::{
         },
         v1::{self, set_reading::State},
     },
-    features::{FeatureSet, Features, LabelHold, Packed, SetState},
+    features::{FeatureSet, Features, LabelHold, OriginKind, Packed, SetState},
     text,
 };
 
@@ -130,7 +130,7 @@ fn label_hold(reported: v1::LabelHold) -> LabelHold {
 /// skipped any of its own rules, so all their labels are held.
 fn assumed_holds(features: &Features) -> Vec<LabelHold> {
     let hold = |(set, _)| LabelHold {
-        source: "worker rule ".into(),
+        source: OriginKind::WorkerRule.any(),
         keys: vec!["*".into()],
         reason: showable(&format!(
             "the worker's own rules may read {set}, which is unknown"

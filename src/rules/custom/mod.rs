@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::nfd,
-    features::{Attributes, Features, Origin, Rejection},
+    features::{Attributes, Features, Origin, OriginKind, Rejection},
 };
 
 /// The name of a rule list in error messages, until [`CustomRules::named`] sets another.
@@ -168,7 +168,7 @@ pub fn run<'a>(
 }
 
 fn origins(RuleTrace { set, rule, result }: &RuleTrace<'_>, given: &Attributes) -> Vec<Origin> {
-    let source = format!("worker rule \"{}\" ({})", rule.name, set.name());
+    let source = OriginKind::WorkerRule.named(&format!("\"{}\" ({})", rule.name, set.name()));
     let labels = match result {
         RuleResult::Matched(labels) => labels,
         _ => &rule.labels.fixed,

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::sets::MAX_WARNINGS,
     features::{
-        Features, Report, SetState,
+        Features, OriginKind, Report, SetState,
         names::{self, FEATURE_NAMESPACE},
     },
     rules::{
@@ -56,7 +56,7 @@ pub fn compose(
             (Some(_), _) => (name, value),
         };
         let given = (source.labels)(&features, config).into_iter().map(qualify);
-        let name = format!("source {}", source.name);
+        let name = OriginKind::Source.named(source.name);
         warnings.extend(labels.add(&name, given, switched_off(source.name)));
     }
     if let Err(reason) = may_run_rules {
@@ -75,7 +75,7 @@ pub fn compose(
     for file in files {
         let mut replaced = devices.iter().filter_map(|found| found.replaces);
         let outdated = replaced.find(|it| it.name == file.name).map(|it| it.reason);
-        let name = format!("features.d/{}", file.name);
+        let name = OriginKind::FeatureFile.named(&file.name);
         let left_out = switched_off("local").or(outdated);
         if left_out.is_none() && too_large.contains(file.name.as_str()) {
             let why = format!("{name} is left out: its labels' keys are too much for one Node");
@@ -90,7 +90,10 @@ pub fn compose(
         }
     }
     for found in &devices {
-        labels.add_unfiltered(&format!("source {}", found.provider), found.labels.clone());
+        labels.add_unfiltered(
+            &OriginKind::Source.named(found.provider),
+            found.labels.clone(),
+        );
     }
     let is_from_device = |set| {
         devices

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    features::{Attributes, LabelHold, Origin, Rejection, Report, names, origins},
+    features::{Attributes, LabelHold, Origin, OriginKind, Rejection, Report, names, origins},
     gocompat::pattern::Pattern,
     rules::{
         custom::CustomOutput,
@@ -11,9 +11,6 @@ use crate::{
     },
     worker::config::check_label,
 };
-
-/// As the source of a hold, this is a wildcard for all of the worker's own rules.
-const ANY_RULE: &str = "worker rule ";
 
 /// Collects labels from sources, rules and files. A later label overrides an earlier one.
 pub struct LabelCollector<'a> {
@@ -61,7 +58,7 @@ impl<'a> LabelCollector<'a> {
         for (key, value) in output.labels {
             let reason = self.try_insert(&key, &value, &mut warnings);
             if let (Ok(()), Err(problem)) = (names::check_key(&key), check_label(&key, &value)) {
-                self.hold(ANY_RULE, vec![key.clone()], problem);
+                self.hold(&OriginKind::WorkerRule.any(), vec![key.clone()], problem);
             }
             dropped.extend(reason.map(|reason| (key, reason)));
         }
@@ -74,7 +71,11 @@ impl<'a> LabelCollector<'a> {
         for Hold { scope, reason } in output.holds {
             if let HoldScope::Output { keys, .. } = scope {
                 let keys = keys.iter().map(|(_, pattern)| pattern.to_string());
-                self.hold(ANY_RULE, keys.collect(), reason.to_string());
+                self.hold(
+                    &OriginKind::WorkerRule.any(),
+                    keys.collect(),
+                    reason.to_string(),
+                );
             }
         }
         warnings

@@ -97,7 +97,7 @@ impl MachineReport {
 #[derive(Parser)]
 struct WorkerFlags {
     #[command(flatten)]
-    link: MasterFlags,
+    master_flags: MasterFlags,
 }
 
 /// Simulated workers. Each is the real reporter, with its own connection and token.
@@ -139,7 +139,10 @@ impl Fleet {
         for (index, reports) in self.reports.iter().enumerate() {
             let (node, flags) = worker(index);
             let reporter = Reporter {
-                link: WorkerFlags::try_parse_from(["worker".into()].into_iter().chain(flags))?.link,
+                master_flags: WorkerFlags::try_parse_from(
+                    ["worker".into()].into_iter().chain(flags),
+                )?
+                .master_flags,
                 node,
                 boot_id: None,
                 reports: reports.subscribe(),

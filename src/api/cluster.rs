@@ -25,7 +25,7 @@ pub const FIELD_MANAGER: &str = "nodemark";
 
 /// Where to find the cluster, as kubectl does.
 #[derive(Clone, Debug, clap::Args)]
-pub struct Location {
+pub struct KubeconfigFlags {
     /// Kubeconfig file [default: $KUBECONFIG, then ~/.kube/config, then the pod's own account]
     #[arg(long, value_name = "FILE", global = true)]
     pub kubeconfig: Option<PathBuf>,
@@ -72,13 +72,13 @@ pub enum ConnectError {
 }
 
 /// Builds a client, and checks that the API server answers and accepts the credential.
-pub async fn connect(location: &Location) -> Result<Client, ConnectError> {
-    Ok(connect_and_locate(location).await?.0)
+pub async fn connect(location: &KubeconfigFlags) -> Result<Client, ConnectError> {
+    Ok(connect_with_access(location).await?.0)
 }
 
 /// As [`connect`], but also returns what the client was built from.
-pub async fn connect_and_locate(
-    location: &Location,
+pub async fn connect_with_access(
+    location: &KubeconfigFlags,
 ) -> Result<(Client, ClusterAccess), ConnectError> {
     let access = ClusterAccess::load(location.kubeconfig.as_deref(), location.context.as_deref())
         .map_err(|error| ConnectError::Config(text::causes(&*error)))?;
@@ -186,7 +186,8 @@ pub async fn call_within<T, E: Into<CallError>>(
         .map_err(Into::into)
 }
 
-/// As [`call`], but waits count too. This is for a read that an admin's call may wait for.
+/// As [`call`], but the time spent on `Retry-After` counts towards the deadline. Use it for a read
+/// that can keep an admin's command waiting.
 pub async fn call_promptly<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
     let result = tokio::time::timeout(DEADLINE, call).await;
     Ok(result.map_err(|_| no_answer(DEADLINE))??)

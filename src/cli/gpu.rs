@@ -42,7 +42,7 @@ pub struct Options {
 enum GpuCommand {
     /// Probe the GPUs, and show their health and their faults
     Status(GpuProviders),
-    /// Clear recorded faults, and forget GPUs that were taken out
+    /// Clear recorded faults, and forget GPUs that were removed from the machine
     Clear {
         /// The UUID of a GPU or a MIG device [default: all]
         uuid: Option<String>,

@@ -271,6 +271,6 @@ fn decode<T: DeserializeOwned>(
 ) -> anyhow::Result<Decoded<T>> {
     let decoded = document.decode::<T>()?;
     warnings.extend(decoded.unknown_keys.iter().map(ToString::to_string));
-    warnings.extend(decoded.readings.iter().map(ToString::to_string));
+    warnings.extend(decoded.ambiguous_scalars.iter().map(ToString::to_string));
     Ok(decoded)
 }

@@ -58,7 +58,7 @@ pub struct LabelsOptions {
     from: Vec<PathBuf>,
     #[command(flatten)]
     machine: FeaturesOptions,
-    /// The master's config file, for its filters
+    /// The master's config file, whose filters and restrictions are then applied
     #[arg(long, value_name = "FILE")]
     master_config: Option<PathBuf>,
     #[command(flatten)]

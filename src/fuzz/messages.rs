@@ -7,11 +7,13 @@ use serde_json::json;
 use super::{accepted, assert_printable, parts};
 use crate::{
     api::{
-        topology::Content,
+        topology::TopologyContent,
         v1::{WorkerMessage, worker_message::Kind},
     },
     master::{
-        cache::{WatchUpdate, bounded_gpus, devices::Devices, topology::ReportedTopology},
+        cache::{
+            WatchUpdate, bounded_gpus, devices::DeviceHealthStates, topology::ReportedTopology,
+        },
         fpga::{
             mappings::{self, MappingEntry, Mappings},
             review::respond,
@@ -22,7 +24,7 @@ use crate::{
 
 /// Takes the messages of one worker's stream, as protobuf.
 pub fn worker_messages(input: &[u8]) -> bool {
-    let (mut devices, mut topology) = (Devices::default(), ReportedTopology::default());
+    let (mut devices, mut topology) = (DeviceHealthStates::default(), ReportedTopology::default());
     let mut gpus = Vec::new();
     for message in parts(input).filter_map(|part| WorkerMessage::decode(part).ok()?.kind) {
         match message {
@@ -39,7 +41,7 @@ pub fn worker_messages(input: &[u8]) -> bool {
         assert_printable(&[&*gpu.uuid, &gpu.model, &gpu.ailment, &gpu.last_fault].concat());
     }
     topology.warnings.iter().for_each(assert_printable);
-    let published = topology.zones().map(|it| Content::from(&it));
+    let published = topology.zones().map(|it| TopologyContent::from(&it));
     published.is_some() && !gpus.is_empty() && devices.unhealthy().count() > 0
 }
 

@@ -101,7 +101,7 @@ pub fn yaml(input: &[u8]) -> bool {
         accepted(object.decode::<NodeFeatureGroup>());
         if let Some(decoded) = accepted(object.decode::<NodeFeature>()) {
             decoded.unknown_keys.iter().for_each(assert_printable);
-            decoded.readings.iter().for_each(assert_printable);
+            decoded.ambiguous_scalars.iter().for_each(assert_printable);
             any = true;
         }
     }

@@ -83,7 +83,7 @@ const FROM_STATUS: [(&str, &str, StatusField); 16] = [
     ),
     (
         "unhealthy_devices",
-        "Devices that workers hold out of service",
+        "Devices that workers report as unhealthy",
         |status| status.unhealthy_devices,
     ),
     (
@@ -103,7 +103,7 @@ const FROM_STATUS: [(&str, &str, StatusField); 16] = [
     ),
     (
         "broken_rules",
-        "Rules that have an error; what they gave stays",
+        "Rules that have an error; the keys that they set stay on the Nodes",
         |status| status.broken_rules,
     ),
     (
@@ -113,12 +113,12 @@ const FROM_STATUS: [(&str, &str, StatusField); 16] = [
     ),
     (
         "rival_master",
-        "1 for 10 minutes after NFD's master has changed what is nodemark's on a Node",
+        "1 for 10 minutes after NFD's master has changed a key that nodemark owns on a Node",
         |status| status.rival_master.into(),
     ),
     (
         "shadow_differences",
-        "Nodes that would change out of shadow mode",
+        "Nodes that would change if shadow mode were off",
         |status| status.shadow_differences,
     ),
 ];

@@ -37,7 +37,7 @@ use super::{
 };
 use crate::{
     api::{
-        cluster::{self, CallError, ConnectError, Location, OwnNamespace},
+        cluster::{self, CallError, ConnectError, KubeconfigFlags, OwnNamespace},
         leader::lease_name,
         v1,
     },
@@ -54,7 +54,8 @@ use crate::{
 
 const DEFAULT_CONFIG: &str = "/etc/kubernetes/node-feature-discovery/nfd-master.conf";
 const SWEEP_INTERVAL: Duration = Duration::from_mins(1);
-/// How long a master whose lists are refused leaves a free Lease to one that has loaded.
+/// How long a master whose lists are refused waits before it takes a free Lease, so that a master
+/// that has loaded gets it first.
 const LOADED_HEAD_START: Duration = Duration::from_secs(3);
 
 /// The flags of `nodemark master`.
@@ -62,7 +63,7 @@ const LOADED_HEAD_START: Duration = Duration::from_secs(3);
 pub struct Options {
     #[command(flatten)]
     overrides: Overrides,
-    /// Writes a second to the API server, at most; 0 is no limit
+    /// The most writes to the API server in one second; 0 means no limit
     #[arg(long, value_name = "N", default_value_t = 200)]
     max_qps: u32,
     /// Where workers and admins connect
@@ -88,7 +89,7 @@ pub struct Options {
     #[command(flatten)]
     namespace: OwnNamespace,
     #[command(flatten)]
-    cluster: Location,
+    cluster: KubeconfigFlags,
 }
 
 /// The flag `--instance`, which other commands take too.
@@ -161,7 +162,7 @@ impl RunningMaster {
     async fn start(options: Options, tasks: &mut JoinSet<()>) -> Result<Self, StartError> {
         let (namespace, instance) = (options.namespace.resolve(), options.instance.name);
         let source = ConfigSource::new(options.config, DEFAULT_CONFIG);
-        let connected = cluster::connect_and_locate(&options.cluster).await;
+        let connected = cluster::connect_with_access(&options.cluster).await;
         // Without a cluster there is no last good config to fall back on, so report a bad config
         // file ahead of the connection error.
         if connected.is_err() {
@@ -423,7 +424,7 @@ impl Probe for MasterProbe {
         metrics.leader.set(services.is_ok().into());
         metrics.feature_sets.set(count(cache.sets.len()).into());
         let status = match services {
-            Ok(services) => services.admin.overview.status(),
+            Ok(services) => services.admin.status_builder.status(),
             Err(_) => v1::Status {
                 parallelism: count(cache.settings().parallelism.0.get()),
                 ..v1::Status::default()

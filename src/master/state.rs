@@ -175,7 +175,7 @@ impl StateConfigMap {
             let keys = differing.keys().cloned().collect::<Vec<_>>().join(" ");
             warn!(
                 keys,
-                "ConfigMap {STATE_OBJECT} was changed or deleted, and is put back"
+                "ConfigMap {STATE_OBJECT} was changed or deleted; restoring it"
             );
         }
         self.patch(&differing).await
@@ -193,7 +193,7 @@ impl StateConfigMap {
             };
             let _ = timeout(CHECK_INTERVAL, change).await;
             if let Err(error) = self.restore().await {
-                warn!(%error, "cannot check on ConfigMap {STATE_OBJECT}");
+                warn!(%error, "cannot read or restore ConfigMap {STATE_OBJECT}");
             }
             sleep(REPAIR_INTERVAL).await;
         }

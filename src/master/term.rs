@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use super::{
     admin::{
         Admin, commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries,
-        outages::Outages, status::Overview,
+        outages::Outages, status::StatusBuilder,
     },
     cache::{Cache, Store, topology::publisher},
     config::MasterConfig,
@@ -31,7 +31,7 @@ use super::{
     },
     events::Events,
     guards::{
-        brake::Brake, cordons::Cordons, forgotten::Forgotten, gate::Gate, last_good_config,
+        brake::Brake, cordons::Cordons, forgotten::ForgottenWorkers, gate::Gate, last_good_config,
         lost_objects::LostObjects, pause::PauseControl, pool_size::PoolSize,
     },
     jobs::Jobs,
@@ -88,7 +88,7 @@ struct TermComponents {
     gate: Arc<Gate>,
     brake: Arc<Brake>,
     lost_objects: Arc<LostObjects>,
-    forgotten: Arc<Forgotten>,
+    forgotten: Arc<ForgottenWorkers>,
     cordons: Arc<Cordons>,
     memories: Arc<NodeMemories>,
     outages: Arc<Outages>,
@@ -167,7 +167,7 @@ impl LeaderTerm {
         let _ = timeout(DRAIN_DEADLINE, stopped).await;
         let stored = async { state.restore().await.and(lost_objects.store().await) };
         if !matches!(timeout(STORE_DEADLINE, stored).await, Ok(Ok(()))) {
-            warn!("cannot check on ConfigMap {STATE_OBJECT} before the handover");
+            warn!("cannot bring ConfigMap {STATE_OBJECT} up to date for the next leader");
         }
     }
 }
@@ -200,7 +200,7 @@ impl TermComponents {
             events: Arc::new(events),
             brake: Arc::new(Brake::new(state.clone(), jobs.clone(), stored)),
             lost_objects: Arc::new(LostObjects::new(cache.clone(), state.clone(), stored)),
-            forgotten: Arc::new(Forgotten::new(store.clone(), state.clone(), stored)),
+            forgotten: Arc::new(ForgottenWorkers::new(store.clone(), state.clone(), stored)),
             cordons: Arc::new(Cordons::new(state.clone(), stored)),
             memories: Arc::default(),
             outages: Arc::new(Outages::new(store.clone(), replica.worker_account.clone())),
@@ -268,7 +268,7 @@ impl TermComponents {
             outages: self.outages.clone(),
         });
         Admin {
-            overview: Overview {
+            status_builder: StatusBuilder {
                 store: self.store.clone(),
                 nodes: nodes.clone(),
                 jobs: self.jobs.clone(),
@@ -350,23 +350,23 @@ impl TermComponents {
                 ..
             } = &*watch_events;
             let once_loaded = async {
-                cache.watches.listed_anew().await;
-                watch_events.review_all();
+                cache.watches.until_relisted().await;
+                watch_events.resync();
                 pause.begin().await;
                 let (nodes, paused) = (cache.nodes.names().len(), pause.paused().is_some());
                 info!(nodes, paused, "ready");
-                tokio::join!(lost_objects.keep(), sweep(&watch_events, &memories));
+                tokio::join!(lost_objects.keep_storing(), sweep(&watch_events, &memories));
             };
             tokio::join!(
                 once_loaded,
                 state.keep_restoring(),
-                last_good_config::keep(&state, config),
+                last_good_config::keep_storing(&state, config),
                 pause.end_timed_pauses(),
                 pool_size.follow_config(),
-                brake.keep(&cache),
+                brake.keep_expiring_and_storing(&cache),
                 outages.keep_checking(),
                 group::queue_outdated(&cache, jobs),
-                topology.review_after_lists(),
+                topology.resync_after_lists(),
             );
         });
     }

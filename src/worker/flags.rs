@@ -60,8 +60,8 @@ impl HostFlags {
 #[derive(Debug, clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    pub(super) link: MasterFlags,
-    /// The Node that this worker speaks for; NODE_NAME sets it too
+    pub(super) master_flags: MasterFlags,
+    /// The Node that this worker reports for; NODE_NAME sets it too
     #[arg(long, value_name = "NAME", value_parser = names::parse_dns_name)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     pub(super) node_name: String,
@@ -86,7 +86,7 @@ pub struct Options {
     /// Report as usual, but offer the kubelet nothing, and write only to --state-dir
     #[arg(long)]
     pub(super) shadow: bool,
-    /// Report once, and exit when the master has accepted
+    /// Report once, and exit when the master has accepted the report
     #[arg(long)]
     pub(super) oneshot: bool,
     /// How long --oneshot goes on trying

@@ -55,8 +55,8 @@ impl WorkerHealth {
 }
 
 impl Probe for WorkerHealth {
-    /// A worker stays ready when the master goes away: that is no fault of the worker's, and must not
-    /// hold up a rollout that has got past it.
+    /// A worker stays ready when the master goes away. That is not the worker's fault, and turning
+    /// unready would stall the DaemonSet's rollout.
     fn why_not_ready(&self) -> Option<String> {
         let waiting =
             self.reporter.accepted.get() == 0 && !self.config.borrow().value.core.no_publish;

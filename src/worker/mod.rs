@@ -97,7 +97,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     .await?;
 
     let mut reporter = Reporter {
-        link: options.link,
+        master_flags: options.master_flags,
         node: options.node_name,
         boot_id,
         reports,

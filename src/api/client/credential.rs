@@ -107,7 +107,7 @@ impl CredentialCache {
             return Ok(credential);
         }
         let Some(issuer) = self.issuer.clone() else {
-            return Ok(self.keep(self.read_stored()?));
+            return Ok(self.set_current(self.read_stored()?));
         };
         let mut issuer = issuer.lock_owned().await;
         if let Some(renewed_meanwhile) = self.usable() {
@@ -119,7 +119,7 @@ impl CredentialCache {
         let renewal = tokio::spawn(async move {
             let outcome = timeout(ISSUE_DEADLINE, cache.issue(&mut issuer)).await;
             let timed_out = |_| anyhow!("no credential was issued in {ISSUE_DEADLINE:?}");
-            Ok(cache.keep(outcome.map_err(timed_out)??))
+            Ok(cache.set_current(outcome.map_err(timed_out)??))
         });
         renewal.await?
     }
@@ -128,7 +128,7 @@ impl CredentialCache {
         self.current.lock().clone().filter(|it| it.is_usable())
     }
 
-    fn keep(&self, credential: Credential) -> Arc<Credential> {
+    fn set_current(&self, credential: Credential) -> Arc<Credential> {
         self.current.lock().insert(Arc::new(credential)).clone()
     }
 

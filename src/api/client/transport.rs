@@ -37,15 +37,16 @@ use super::proxy::Proxy;
 use crate::{api::dial::USER_AGENT, text};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
-/// This is longer than the interval of the Lease's renewals, which thus keep their connection. It is
-/// shorter than their deadline, so that after one has timed out, the next finds no dead connection.
+/// How long an unused connection stays open. It is longer than the interval between Lease renewals,
+/// so they reuse their connection. It is shorter than a renewal's deadline, so the retry after a
+/// timeout never picks up a dead connection.
 const POOL_IDLE: Duration = Duration::from_secs(3);
 const MAX_SILENCE: Duration = Duration::from_secs(25);
 const MAX_WATCH_SECONDS: u32 = 20;
 
 /// A connection to the first hop, which is the server or its proxy.
 type HopStream = MaybeHttpsStream<TokioIo<TcpStream>>;
-type Pool = Client<BoxCloneSyncService<Uri, MaybeHttpsStream<HopStream>, BoxError>, Body>;
+type ConnectionPool = Client<BoxCloneSyncService<Uri, MaybeHttpsStream<HopStream>, BoxError>, Body>;
 pub type ResponseBody = UnsyncBoxBody<Bytes, io::Error>;
 
 /// How a server is reached and verified. As in kubectl, an `https` proxy is verified the same way.
@@ -73,7 +74,7 @@ impl Route {
     }
 
     /// A pool of connections that present `certificate`.
-    fn pool(&self, certificate: Option<&Arc<CertifiedKey>>) -> Pool {
+    fn pool(&self, certificate: Option<&Arc<CertifiedKey>>) -> ConnectionPool {
         let mut route = self.clone();
         if let Some(certificate) = certificate {
             let resolver = SingleCertAndKey::from(certificate.clone());
@@ -133,7 +134,7 @@ impl Route {
 pub struct Connections {
     route: Route,
     /// The pool, and the client certificate that its connections present.
-    pool: Mutex<(Pool, Option<Arc<CertifiedKey>>)>,
+    pool: Mutex<(ConnectionPool, Option<Arc<CertifiedKey>>)>,
 }
 
 impl Connections {
@@ -160,7 +161,7 @@ impl Connections {
     }
 
     /// Replaces the pool if the certificate has been renewed.
-    fn pool_for(&self, certificate: Option<&Arc<CertifiedKey>>) -> Pool {
+    fn pool_for(&self, certificate: Option<&Arc<CertifiedKey>>) -> ConnectionPool {
         let (pool, presented) = &mut *self.pool.lock();
         if presented.as_ref().map(|it| &it.cert) != certificate.map(|it| &it.cert) {
             (*pool, *presented) = (self.route.pool(certificate), certificate.cloned());

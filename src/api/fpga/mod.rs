@@ -76,10 +76,12 @@ impl fmt::Display for Mode {
     }
 }
 
-/// The real name of a programmed port. `None` unless the two IDs together are bytes in hex.
+/// The name under which the device plugin offers a programmed port. `None` unless the two IDs
+/// together are valid hex bytes.
 pub fn function_resource(interface_id: &str, afu_id: &str) -> Option<String> {
     let both = HEXLOWER.decode(format!("{interface_id}{afu_id}").as_bytes());
-    // In hex they would pass the 63 characters of a name.
+    // The IDs are encoded in base64, since in hex they would exceed the 63 characters of a resource
+    // name.
     let both = BASE64URL_NOPAD.encode(&both.ok()?);
     let (interface, afu) = (interface_id.get(..3)?, afu_id.get(..3)?);
     Some(format!("{RESOURCE_PREFIX}af-{interface}.{afu}.{both}"))

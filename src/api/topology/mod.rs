@@ -7,7 +7,9 @@ mod tests;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use prost::Message;
 
-pub use self::object::{Attribute, Content, Cost, NodeResourceTopology, Zone, ZoneResource};
+pub use self::object::{
+    Attribute, Cost, NodeResourceTopology, TopologyContent, Zone, ZoneResource,
+};
 use super::v1;
 use crate::{features::names, text};
 
@@ -80,7 +82,7 @@ pub fn check(topology: &v1::Topology) -> Result<(), InvalidTopology> {
     Ok(())
 }
 
-impl From<&v1::Topology> for Content {
+impl From<&v1::Topology> for TopologyContent {
     fn from(topology: &v1::Topology) -> Self {
         let name = |zone: &v1::Zone| format!("node-{}", zone.id);
         let zone = |zone: &v1::Zone| Zone {

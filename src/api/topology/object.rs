@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub struct NodeResourceTopology {
     pub metadata: ObjectMeta,
     #[serde(flatten)]
-    pub content: Content,
+    pub content: TopologyContent,
 }
 
 impl k8s_openapi::Resource for NodeResourceTopology {
@@ -40,7 +40,7 @@ impl k8s_openapi::Metadata for NodeResourceTopology {
 /// What each NUMA zone of the Node of the same name has, and how much of that is free.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Content {
+pub struct TopologyContent {
     /// The node's zones.
     pub zones: Vec<Zone>,
     /// Facts about the whole node, such as the topology manager's policy and scope.

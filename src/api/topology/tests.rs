@@ -22,7 +22,9 @@ fn without(keys: &[&str], schema: Value) -> Value {
 fn generated() -> Value {
     type TopologyObject = NodeResourceTopology;
     let settings = SchemaSettings::openapi3().with(|it| it.inline_subschemas = true);
-    let schema = settings.into_generator().into_root_schema_for::<Content>();
+    let schema = settings
+        .into_generator()
+        .into_root_schema_for::<TopologyContent>();
     let current = without(&["$schema", "title", "default"], schema.to_value());
     // Older schedulers still ask for this version.
     let mut older = current.clone();
@@ -125,9 +127,9 @@ fn policy_and_scope_are_joined_for_older_schedulers() {
         ("restricted", "socket", "None"),
     ] {
         let mut topology = of([]);
-        assert_eq!(Content::from(&topology).topology_policies, [""; 0]);
+        assert_eq!(TopologyContent::from(&topology).topology_policies, [""; 0]);
         topology.attributes = [(POLICY.into(), policy.into()), (SCOPE.into(), scope.into())].into();
-        assert_eq!(Content::from(&topology).topology_policies, [word]);
+        assert_eq!(TopologyContent::from(&topology).topology_policies, [word]);
     }
 }
 
@@ -164,5 +166,5 @@ fn the_largest_topology_fits_in_an_object() {
     });
     let topology = of(zones);
     assert_eq!(check(&topology), Ok(()));
-    assert!(json!(Content::from(&topology)).to_string().len() < 1_000_000);
+    assert!(json!(TopologyContent::from(&topology)).to_string().len() < 1_000_000);
 }

@@ -71,7 +71,7 @@ pub fn render(items: &[ExplainedItem], in_full: bool) -> String {
         titled(["KIND", "NOT SET", "WHY"], absent),
     ]);
     if all.is_empty() {
-        "Nothing asks for anything on this node.".into()
+        "No worker, rule or NodeFeature sets anything on this node.".into()
     } else {
         all
     }

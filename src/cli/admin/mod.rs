@@ -36,7 +36,7 @@ pub struct Options {
 
 #[derive(Debug, clap::Subcommand)]
 enum AdminCommand {
-    /// Show the pool, the queue, and what needs attention
+    /// Show whether the master is paused, how many updates are queued, and what needs attention
     Status {
         /// First wait until the queue is empty
         #[arg(long)]
@@ -49,7 +49,7 @@ enum AdminCommand {
     Pause(pause::Options),
     /// End a pause, and try failed nodes again
     Resume,
-    /// Set the number of updaters, until the config's value is edited
+    /// Set how many Nodes are updated at once; this lasts until the config file sets another number
     Resize {
         #[arg(value_name = "N", allow_negative_numbers = true)]
         parallelism: Parallelism,
@@ -63,11 +63,11 @@ enum AdminCommand {
     },
     /// Show where each label, annotation, resource and taint of a node is from, or why it is missing
     Explain(explain::Options),
-    /// Show what would change on the Nodes under other rules, or now; writes nothing
+    /// Show what would change on the Nodes under the current rules, or proposed ones; writes nothing
     Plan(plan::Options),
-    /// Release changes that are held by the brake, or because the CRD of rules or NodeFeatures has gone
+    /// Release changes that the brake holds, or accept the loss of objects whose CRD was deleted
     Approve {
-        /// A key that `status` names
+        /// A held key or a CRD, as `status` names it
         #[arg(value_name = "KEY", required_unless_present = "all", value_parser = clap::builder::NonEmptyStringValueParser::new())]
         keys: Vec<String>,
         /// Every key that the brake holds
@@ -77,7 +77,7 @@ enum AdminCommand {
     /// List the cluster's GPUs, and take one out of scheduling
     #[command(subcommand)]
     Gpu(gpu::AdminGpuCommand),
-    /// Queue one node, or all
+    /// Queue an update of one node, or of all nodes
     Requeue {
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         name: Option<String>,
@@ -87,7 +87,7 @@ enum AdminCommand {
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         name: String,
     },
-    /// Go back to NFD: pause, and write NodeFeatures from which its master gives what the Nodes have
+    /// Go back to NFD: pause, and write temporary NodeFeatures so that NFD's master keeps every label
     HandBack(hand_back::Options),
 }
 
@@ -174,7 +174,7 @@ pub async fn run(
                 })
                 .await?;
             let done = format!(
-                "Forgot the worker of {name}. Its labels are removed in the node's next update, which is queued; if the master restarts before that, run this again."
+                "Forgot the worker of {name}. Its labels are removed in the node's next update, which is queued."
             );
             return show(output, &json!({"forgotten": name}), &done);
         }

@@ -29,7 +29,7 @@ pub async fn run(master: &mut Session, options: Options) -> anyhow::Result<v1::S
         let before = master.status().await?;
         if before.paused && before.paused_until.is_empty() {
             output::warn(
-                "the pool was paused with no end, and now has one; `pause` alone takes that back",
+                "the pause had no time limit, and now has one; to remove the limit, run `pause` without --for",
             );
         }
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use serde::Serialize;
 
 use crate::{
-    api::{topology::Content, v1},
+    api::{topology::TopologyContent, v1},
     cli::output::table,
     features::{Attributes, FeatureSet, Features, FeaturesSpec},
     text,
@@ -22,7 +22,7 @@ fn pool(status: &v1::Status) -> String {
     }
     .to_owned();
     if status.pause_allows_new_nodes {
-        pool += ", but for new nodes,";
+        pool += " (new nodes are still labelled)";
     }
     for (prefix, part) in [
         (" since ", &status.paused_since),
@@ -76,7 +76,7 @@ pub fn approval(reply: &v1::ApproveResponse) -> String {
     let lines: Vec<_> = lines.collect();
     match reply.nodes {
         _ if lines.is_empty() => {
-            "The brake holds nothing. Lost rules are approved by the name of their CRD.".into()
+            "The brake holds nothing. To approve objects that were deleted with their CRD, give that CRD's name.".into()
         }
         0 => lines.join("\n"),
         nodes => format!("{}\nNodes queued: {nodes}", lines.join("\n")),
@@ -173,7 +173,7 @@ fn topology_lines(topology: &v1::Topology) -> Vec<String> {
         "COSTS",
     ];
     let mut rows = vec![header.map(String::from)];
-    for zone in Content::from(topology).zones {
+    for zone in TopologyContent::from(topology).zones {
         let costs: Vec<_> = zone.costs.iter().map(|it| it.value.to_string()).collect();
         let mut costs = costs.join(" ");
         let resources = zone.resources.into_iter();
@@ -265,7 +265,7 @@ pub struct NodeJson<'a> {
     taints: &'a [String],
     unknown: &'a Attributes,
     /// It has the same shape as in the NodeResourceTopology.
-    topology: Option<Content>,
+    topology: Option<TopologyContent>,
     features: FeaturesSpec,
 }
 
@@ -294,7 +294,7 @@ impl<'a> From<&'a v1::NodeDetail> for NodeJson<'a> {
             resources,
             taints,
             unknown,
-            topology: topology.as_ref().map(Content::from),
+            topology: topology.as_ref().map(TopologyContent::from),
             features,
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 
 use super::output;
 use crate::{
-    api::cluster::{self, Location, OwnNamespace},
+    api::cluster::{self, KubeconfigFlags, OwnNamespace},
     master::{
         InstanceName,
         prune::{self, topology},
@@ -24,7 +24,7 @@ pub struct Options {
     #[command(flatten)]
     namespace: OwnNamespace,
     #[command(flatten)]
-    cluster: Location,
+    cluster: KubeconfigFlags,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {

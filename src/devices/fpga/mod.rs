@@ -33,7 +33,7 @@ const SCAN_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "fpga")]
 pub struct FpgaProvider {
-    /// How FPGAs are offered, unless the Node's annotation fpga.intel.com/device-plugin-mode says
+    /// How FPGAs are offered, unless the Node's annotation fpga.intel.com/device-plugin-mode sets the mode
     #[arg(
         long = "fpga-mode",
         id = "fpga_mode",
@@ -132,7 +132,8 @@ struct FpgaScan {
 }
 
 impl FpgaScan {
-    /// It blocks. A board that cannot be read stays as it is in `last` for a while, and harms no other.
+    /// Scans the host, and blocks. A board that cannot be read keeps its values from `last`, and
+    /// does not affect the other boards.
     fn new(host_root: &Path, mode: Mode, mut last: BTreeMap<PathBuf, Board>) -> Self {
         let mut scan = Self::default();
         for board in last.values_mut() {

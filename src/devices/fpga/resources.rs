@@ -12,7 +12,7 @@ use crate::{
 const CRASHED: &str = "ffffffffffffffffffffffffffffffff";
 /// A port cannot be read while it is being programmed, which takes a scan or two.
 const MAX_FAILED_SCANS: u8 = 2;
-const MODE_ANNOTATION: &str = "com.intel.fpga.mode";
+const CONTAINER_MODE_ANNOTATION: &str = "com.intel.fpga.mode";
 
 /// One device: a port in mode `af`, and otherwise a region.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +60,9 @@ fn region(board: &Board, ports: Vec<DeviceNode>, mode: Mode) -> FpgaDevice {
     };
     if mode == Mode::Region {
         let value = format!("{RESOURCE_PREFIX}{mode}");
-        grant.annotations.insert(MODE_ANNOTATION.into(), value);
+        grant
+            .annotations
+            .insert(CONTAINER_MODE_ANNOTATION.into(), value);
         grant.cdi_devices.push(hook::device(&board.fme));
     } else {
         grant.nodes.push(node(&board.fme));

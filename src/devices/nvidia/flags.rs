@@ -23,7 +23,7 @@ pub struct NvidiaFlags {
     /// NVML's library [default: looked for in the driver's root, if the machine has an NVIDIA GPU]
     #[arg(long, value_name = "FILE")]
     nvml_library: Option<PathBuf>,
-    /// Ask the `nodemark nvml-helper` that listens here, and start none [default with --gpu-operator: /run/nodemark/nvml.sock, under --host-root]
+    /// Use the `nodemark nvml-helper` that listens on this socket, instead of starting one [default with --gpu-operator: /run/nodemark/nvml.sock, under --host-root]
     #[arg(long, value_name = "FILE", conflicts_with = "nvml_library")]
     nvml_socket: Option<PathBuf>,
     #[command(flatten)]

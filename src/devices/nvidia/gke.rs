@@ -1,4 +1,5 @@
-//! GKE's way, for nodes with no NVIDIA runtime: its config, its device IDs and its mounts.
+//! Offers GPUs as GKE's device plugin does, for nodes with no NVIDIA runtime: with its config, its
+//! device IDs and its mounts.
 
 use std::collections::BTreeSet;
 

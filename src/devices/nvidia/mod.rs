@@ -75,7 +75,7 @@ impl Provider for NvidiaProvider {
             GpuPresence::Found(_) => HostFacts::read(host_root, &live.value),
             GpuPresence::Absent | GpuPresence::Unknown(_) => HostFacts::default(),
         };
-        let config = report::applicable(&live, true);
+        let config = report::config_for_labels(&live, true);
         let mut findings =
             ReportedLabels::default().update(&observed, config, &facts, Timestamp::now());
         findings.warnings.extend(live.warnings);

@@ -81,7 +81,8 @@ impl<'a> GpuUnit<'a> {
         let mig = self.mig?;
         let (compute, slices) = (mig.attributes.compute_slices, mig.attributes.gpu_slices);
         let bytes = u128::from(mig.attributes.memory_mib) << 20;
-        // The size is a number of eighths of the GPU's, which hides what the driver reserves.
+        // The size is rounded up to eighths of the GPU's memory, since the driver reserves a little
+        // of each slice.
         let size = match self.gpu.memory_bytes.map(u128::from) {
             Some(all @ 1..) => ((8 * bytes).div_ceil(all) * all.div_ceil(1 << 30) + 4) / 8,
             _ => bytes.div_ceil(1 << 30),

@@ -17,7 +17,8 @@ use crate::{
 };
 
 const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
-/// In a report only while it is unknown, so that the master keeps the labels that depend on it.
+/// A set that is reported only as unknown, when the host's files cannot be read. It makes the
+/// master hold the labels that come from them.
 const HOST_SET: &str = "nvidia.host";
 
 const GFD_FILE: ReplacedFile = ReplacedFile {
@@ -26,7 +27,10 @@ const GFD_FILE: ReplacedFile = ReplacedFile {
 };
 
 /// The config that labels follow from, or why there is none.
-pub fn applicable(live: &LiveConfig<NvidiaConfig>, is_chosen: bool) -> Result<&NvidiaConfig, &str> {
+pub fn config_for_labels(
+    live: &LiveConfig<NvidiaConfig>,
+    is_chosen: bool,
+) -> Result<&NvidiaConfig, &str> {
     if !is_chosen {
         Err("the master has not yet said which NVIDIA config applies")
     } else if live.value.pending {
@@ -53,7 +57,7 @@ pub struct ReportedLabels {
 }
 
 impl ReportedLabels {
-    /// `config` is from [`applicable`].
+    /// `config` is from [`config_for_labels`].
     pub fn update(
         &mut self,
         observed: &ObservedGpus,
@@ -66,7 +70,7 @@ impl ReportedLabels {
             warnings: observed.warnings.clone(),
             ..DeviceFindings::default()
         };
-        let mut certain = Attributes::new();
+        let mut same_for_all_gpus = Attributes::new();
         let reading = match (&observed.gpus, config) {
             (GpuPresence::Absent, _) => {
                 *self = Self::default();
@@ -86,8 +90,8 @@ impl ReportedLabels {
                     "most GPU labels stay as they are: {incomplete_reason}"
                 ));
                 if let Ok(config) = config {
-                    certain = labels(inventory, config, facts);
-                    certain.retain(|key, value| is_same_for_all_gpus(key, value, config));
+                    same_for_all_gpus = labels(inventory, config, facts);
+                    same_for_all_gpus.retain(|key, value| is_same_for_all_gpus(key, value, config));
                 }
                 SetState::Unknown(incomplete_reason.clone())
             }
@@ -111,7 +115,7 @@ impl ReportedLabels {
         findings.features.insert(GPU_SET, reading);
         findings.replaces = findings.features.get(GPU_SET).map(|_| GFD_FILE);
         findings.labels = self.labels.clone();
-        findings.labels.extend(certain);
+        findings.labels.extend(same_for_all_gpus);
         let timestamp = self.timestamp.map(|it| (TIMESTAMP.into(), it.to_string()));
         findings.labels.extend(timestamp);
 
@@ -124,7 +128,8 @@ impl ReportedLabels {
     }
 }
 
-/// Whether a label made of some of the GPUs would be the same for all. The MPS pod selects on one.
+/// Whether this label can be set although only some GPUs have answered. `mps.capable` is needed
+/// early, since the MPS pod selects nodes by it.
 fn is_same_for_all_gpus(key: &str, value: &str, config: &NvidiaConfig) -> bool {
     key.starts_with("nvidia.com/cuda.")
         || (key == "nvidia.com/mps.capable" && value == config.sharing.is_mps().to_string())

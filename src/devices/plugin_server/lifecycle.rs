@@ -128,7 +128,8 @@ impl Lifecycle {
             {
                 return;
             }
-            // The old connection goes first: some kubelets answer its end by dropping the newest.
+            // Close the old connection before registering. When an old connection ends, some
+            // kubelets drop the newest one instead.
             (_, PluginEvent::KubeletStarted | PluginEvent::SocketLost) => LifecyclePhase::Closing {
                 listen_at: self.retry_at(AFTER_LOSS, now),
             },

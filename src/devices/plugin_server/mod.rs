@@ -107,8 +107,9 @@ struct PluginServer {
 
 struct RunningPlugin {
     task: task::Id,
-    /// If it is offered again while its task is ending, the next task waits for that, so that the
-    /// empty list cannot overtake the new one.
+    /// The resource, or `None` once it is withdrawn. If it is offered again while its task is
+    /// ending, the new task starts only afterwards, so that the old task's empty list cannot arrive
+    /// last.
     current: watch::Sender<Option<Arc<dyn Resource>>>,
 }
 

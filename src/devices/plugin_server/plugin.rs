@@ -121,7 +121,8 @@ impl Plugin {
             Some(_) => self.handle(PluginEvent::KubeletStarted),
             None => self.handle(PluginEvent::KubeletStopped),
         }
-        // Of two plugins for one resource, the kubelet keeps the last list, even if its sender leaves.
+        // If two plugins serve one resource, the kubelet keeps the last list that it got, even
+        // after its sender has left. So send ours again when another plugin's socket disappears.
         let mut gone = before.keys().filter(|it| !self.sockets.contains_key(*it));
         if gone.any(|socket| folder::may_serve(socket, &self.shared.name)) {
             self.shared.list.send_modify(|_| {});

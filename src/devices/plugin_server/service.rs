@@ -68,7 +68,8 @@ impl PluginState {
         job: impl FnOnce(&dyn Resource) -> T + Send + 'static,
     ) -> Result<T, Status> {
         let resource = self.current.borrow().clone();
-        let resource = resource.ok_or_else(|| Status::failed_precondition("it has gone"))?;
+        let resource = resource
+            .ok_or_else(|| Status::failed_precondition("the resource is no longer offered"))?;
         let answer = async {
             let thread = threads.clone().acquire_owned().await;
             blocking::run_to_end(move || {
@@ -90,9 +91,9 @@ pub struct PluginService {
 }
 
 /// Reports the end of a stream, however it comes.
-struct OpenStream(u64, mpsc::UnboundedSender<PluginEvent>);
+struct StreamEndGuard(u64, mpsc::UnboundedSender<PluginEvent>);
 
-impl Drop for OpenStream {
+impl Drop for StreamEndGuard {
     fn drop(&mut self) {
         let _ = self.1.send(PluginEvent::StreamEnded(self.0));
     }
@@ -113,7 +114,7 @@ impl DevicePlugin for PluginService {
         &self,
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        let open = OpenStream(fastrand::u64(..), self.events.clone());
+        let open = StreamEndGuard(fastrand::u64(..), self.events.clone());
         let _ = self.events.send(PluginEvent::StreamOpened(open.0));
         let mut lists = self.shared.list.subscribe();
         lists.mark_changed();

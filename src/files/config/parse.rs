@@ -134,7 +134,7 @@ pub(super) fn parse_with_mistakes<T: DeserializeOwned + JsonSchema>(
         Some(Mistake::at(position, MistakeKind::BlankKey, message))
     }));
     let messages = mistakes.iter().map(|mistake| mistake.message.clone());
-    let ambiguous = decoded.readings.iter().map(ToString::to_string);
+    let ambiguous = decoded.ambiguous_scalars.iter().map(ToString::to_string);
     let loaded = Loaded {
         warnings: messages.chain(ambiguous).collect(),
         value: decoded.value,

@@ -105,7 +105,7 @@ pub struct Decoded<T> {
     /// Keys that `T` does not have. They were ignored.
     pub unknown_keys: Vec<UnknownKey>,
     /// Unquoted text that NFD does not take as written.
-    pub readings: Vec<AmbiguousScalar>,
+    pub ambiguous_scalars: Vec<AmbiguousScalar>,
     /// Keys of `T` that were given no value.
     pub blank_keys: Vec<FilePosition>,
     /// Keys that replace an earlier one in the same map.

@@ -154,7 +154,7 @@ fn in_a_config_unquoted_text_is_spelled_as_go_spells_it() {
         let decoded = documents[0].decode_config::<Strings>(|_| false).unwrap();
         assert_eq!(json!(decoded.value), json!({spelled: spelled}));
         assert_eq!(
-            decoded.readings.is_empty(),
+            decoded.ambiguous_scalars.is_empty(),
             written.trim_matches(['"', '\'']) == spelled
         );
     }
@@ -164,10 +164,10 @@ fn in_a_config_unquoted_text_is_spelled_as_go_spells_it() {
 fn text_that_nfd_reads_otherwise_is_pointed_out() {
     let text =
         "noPublish: yes\nclasses: [0300, '0300', 0b40, 12, true, 1.10, y, 0280]\nlabels: {off: a}";
-    let readings = decoded::<TestSettings>(text).unwrap().readings;
-    let by_nfd: Vec<_> = readings.iter().map(|it| &it.by_nfd).collect();
+    let ambiguous_scalars = decoded::<TestSettings>(text).unwrap().ambiguous_scalars;
+    let by_nfd: Vec<_> = ambiguous_scalars.iter().map(|it| &it.by_nfd).collect();
     assert_eq!(by_nfd, ["192", "1.1", "true", "280", "false"]);
-    let first = readings[0].to_string();
+    let first = ambiguous_scalars[0].to_string();
     assert!(
         first.starts_with("f:2: classes[0]: 0300 is taken as written, but NFD reads it as 192")
     );

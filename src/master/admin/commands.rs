@@ -15,7 +15,7 @@ use crate::{
         controllers::topology::TopologyController,
         guards::{
             brake::{self, Brake},
-            forgotten::{ForgetError, Forgotten},
+            forgotten::{ForgetError, ForgottenWorkers},
             lost_objects::LostObjects,
             pause::{Pause, PauseControl},
             pool_size::PoolSize,
@@ -36,21 +36,21 @@ pub struct Commands {
     pub pool_size: Arc<PoolSize>,
     pub brake: Arc<Brake>,
     pub lost_objects: Arc<LostObjects>,
-    pub forgotten: Arc<Forgotten>,
+    pub forgotten: Arc<ForgottenWorkers>,
     pub topology: Arc<TopologyController>,
 }
 
 /// The error for a command that had no effect, because its record could not be stored.
 fn not_applied(what: &str, error: &CallError) -> Status {
     Status::unavailable(format!(
-        "cannot write ConfigMap {STATE_OBJECT}, so the {what} is as it was; try again: {error}"
+        "cannot write ConfigMap {STATE_OBJECT}, so the {what} is unchanged; try again: {error}"
     ))
 }
 
 /// The error for a command that took effect, though its record could not be stored.
 fn not_stored(done: &str, error: &CallError) -> Status {
     Status::internal(format!(
-        "it is {done}, but a new leader would not know, as ConfigMap {STATE_OBJECT} cannot be written: {error}"
+        "{done}, but that is lost if the leader changes, since ConfigMap {STATE_OBJECT} cannot be written: {error}"
     ))
 }
 
@@ -128,7 +128,7 @@ impl Commands {
     /// Queues one node, or all. Returns how many.
     pub fn requeue(&self, by: &str, name: Option<String>) -> usize {
         let requeued = if let Some(name) = name {
-            self.topology.review(&name, Priority::High);
+            self.topology.queue_if_outdated(&name, Priority::High);
             self.jobs.add(Job::Node(name), Priority::High);
             1
         } else {
@@ -150,7 +150,7 @@ impl Commands {
                 ForgetError::NotStored(error) => not_applied("node", &error),
             })?;
         info!(by, node = name, "forgot the worker");
-        self.topology.review(&name, Priority::High);
+        self.topology.queue_if_outdated(&name, Priority::High);
         self.jobs.inputs_changed(name, Priority::High);
         Ok(())
     }

@@ -43,7 +43,7 @@ pub fn explain(
             inputs.changes_to_show(comparison, tracking),
         );
         if let Some(key) = startup_taint::key(&inputs) {
-            let awaited = (decision.awaited.clone()).unwrap_or_else(|| nodes.unwritten(name));
+            let awaited = (decision.awaited.clone()).unwrap_or_else(|| nodes.awaited_write(name));
             show_startup_taint(&mut explanation, node, key, &awaited);
         }
     } else {
@@ -57,7 +57,7 @@ pub fn explain(
     let being_deleted = store.cache.rules.being_deleted();
     if !being_deleted.is_empty() {
         remarks.push(format!(
-            "These NodeFeatureRules have been deleted, and count for a few seconds more: {}.",
+            "These NodeFeatureRules have been deleted, and still apply for a few seconds: {}.",
             crate::text::some_of(being_deleted.iter())
         ));
     }
@@ -153,7 +153,7 @@ fn explain_changes(
                 "nodemark does not own it, and so leaves it alone".into()
             }
             (ItemState::Foreign, Some(wanted)) if is_right(wanted) => {
-                "someone else has set the same value, so it is theirs".into()
+                "someone else has set the same value, so nodemark does not own it".into()
             }
             _ => continue,
         };

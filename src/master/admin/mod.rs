@@ -6,6 +6,7 @@ mod format;
 pub mod gpus;
 mod holds;
 pub mod inspector;
+mod misspelt_sets;
 pub mod nodes;
 pub mod outages;
 mod plan;
@@ -15,18 +16,17 @@ pub mod selector;
 pub mod status;
 #[cfg(test)]
 mod tests;
-mod unknown_sets;
 
 use std::sync::Arc;
 
 pub use self::format::count;
 use self::{
-    commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries, status::Overview,
+    commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries, status::StatusBuilder,
 };
 
 /// The admin services of one term as leader.
 pub struct Admin {
-    pub overview: Overview,
+    pub status_builder: StatusBuilder,
     pub nodes: Arc<NodeQueries>,
     pub inspector: Inspector,
     pub gpus: Gpus,

@@ -200,11 +200,11 @@ impl NodeQueries {
         startup_taint::key(inputs)?;
         let memory = self.memories.get(name, inputs.node.as_ref()?);
         let awaited = startup_taint::awaited(inputs, memory.holds.iter().map(|(hold, _)| &**hold));
-        Some(awaited.unwrap_or_else(|| self.unwritten(name)))
+        Some(awaited.unwrap_or_else(|| self.awaited_write(name)))
     }
 
-    /// Why a node that lacks nothing else still has the startup taint.
-    pub(super) fn unwritten(&self, name: &str) -> Awaited {
+    /// What a node waits for if only a pending or failed write keeps its startup taint in place.
+    pub(super) fn awaited_write(&self, name: &str) -> Awaited {
         Awaited::Labels(
             match self.jobs.queue.key_status(&Job::Node(name.into())).error {
                 Some(error) => format!("the last update failed: {error}"),
@@ -324,7 +324,7 @@ impl NodeQueries {
             return warnings;
         };
         if let Some(key) = startup_taint::key(inputs) {
-            let awaited = (decision.awaited.clone()).unwrap_or_else(|| self.unwritten(name));
+            let awaited = (decision.awaited.clone()).unwrap_or_else(|| self.awaited_write(name));
             warnings.push(format!(
                 "it has the startup taint {key}, and waits for {awaited}"
             ));

@@ -7,7 +7,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{
-    nodes::NodeQueries, plan_summary::PlanSummary, proposal::Proposal, unknown_sets::KnownSets,
+    misspelt_sets::SetNamesInCluster, nodes::NodeQueries, plan_summary::PlanSummary,
+    proposal::Proposal,
 };
 use crate::{
     api::v1,
@@ -32,7 +33,7 @@ pub fn plan(
     };
     let (mut summary, mut sets) = (
         PlanSummary::new(cache.daemon_sets.all()),
-        KnownSets::default(),
+        SetNamesInCluster::default(),
     );
     let mut unreported = v1::NodeSample::default();
     let mut names = cache.nodes.names();

@@ -21,8 +21,8 @@ use crate::{
 
 /// How many pairs of values are listed for one action on one key.
 const MAX_VALUES: usize = 10;
-/// How many added labels are listed. Only they need a limit: a template can generate new keys for
-/// every node, and all other keys are written in a rule or a Node.
+/// How many added labels are listed. Only added labels need a limit, since a template can generate
+/// new keys for every node. All other keys appear literally in a rule or on a Node.
 const MAX_ADDED_LABELS: usize = 2000;
 /// How many errors are listed, and also how many warnings.
 const MAX_PROBLEMS: usize = 100;

@@ -8,9 +8,9 @@ use tokio_util::sync::CancellationToken;
 use super::{
     format::{count, rfc3339},
     holds::HoldTotals,
+    misspelt_sets::SetNamesInCluster,
     nodes::NodeQueries,
     outages::Outage,
-    unknown_sets::KnownSets,
 };
 use crate::{
     api::v1,
@@ -43,7 +43,7 @@ const SHOWN_NAMES: usize = 3;
 const NFD_MASTER_TIMEOUT: Duration = Duration::from_mins(10);
 
 /// Builds the status of the master and its nodes.
-pub struct Overview {
+pub struct StatusBuilder {
     pub store: Arc<Store>,
     pub nodes: Arc<NodeQueries>,
     pub jobs: Jobs,
@@ -60,7 +60,7 @@ pub struct Overview {
     pub began: Instant,
 }
 
-impl Overview {
+impl StatusBuilder {
     pub fn status(&self) -> v1::Status {
         let (paused, counts, cache) = (
             self.pause.paused(),
@@ -108,7 +108,7 @@ impl Overview {
         // from anyone else's. Also ignore one on a node that is being updated, which may be our own
         // write.
         let last_removal = last_removal.filter(|write| {
-            write.seen > self.began
+            write.seen_at > self.began
                 && !(self.jobs.queue.key_status(&Job::Node(write.node.clone()))).in_flight
         });
         let writers = [
@@ -118,15 +118,15 @@ impl Overview {
         let recent = (writers.into_iter()).find_map(|(who, write)| {
             Some((
                 who,
-                write.filter(|it| it.seen.elapsed() < NFD_MASTER_TIMEOUT)?,
+                write.filter(|it| it.seen_at.elapsed() < NFD_MASTER_TIMEOUT)?,
             ))
         });
         if let Some((who, write)) = recent.filter(|_| cache.settings().publish) {
             status.rival_master = true;
             status.warnings.push(format!(
-                "{who} is still writing, last to {} {} s ago; stop it, as it strips any node whose NFD worker has gone",
+                "{who} is still writing, last to {} {} s ago; stop it, since it removes the labels of any node that has no NFD worker",
                 write.node,
-                write.seen.elapsed().as_secs()
+                write.seen_at.elapsed().as_secs()
             ));
         }
     }
@@ -140,7 +140,7 @@ impl Overview {
             );
             let reach = match tripped.nodes {
                 0 => format!(
-                    "until it is known whether that is due on {}",
+                    "until this leader has checked whether that change is still due on {}",
                     some_of(counts.unchecked().iter())
                 ),
                 1 => "on 1 node".into(),
@@ -211,7 +211,7 @@ impl Overview {
     fn add_nodes(&self, status: &mut v1::Status) {
         let (cache, rules) = (&self.store.cache, self.store.rules());
         let mut nodes_by_warning = BTreeMap::<_, Vec<_>>::new();
-        let (mut holds, mut sets) = (HoldTotals::default(), KnownSets::default());
+        let (mut holds, mut sets) = (HoldTotals::default(), SetNamesInCluster::default());
         let (mut starting, mut has_topology) = (Vec::new(), false);
         for name in self.store.node_names() {
             let inputs = self.store.inputs(&name);

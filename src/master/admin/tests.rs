@@ -5,7 +5,7 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
-use super::{inspector::Inspector, nodes::NodeQueries, outages::Outages, status::Overview};
+use super::{inspector::Inspector, nodes::NodeQueries, outages::Outages, status::StatusBuilder};
 use crate::{
     api::v1,
     features::SetState,
@@ -74,7 +74,7 @@ fn status(leader: &TestLeader) -> v1::Status {
         error: None,
         last_good: None,
     };
-    let overview = Overview {
+    let status_builder = StatusBuilder {
         store: leader.store.clone(),
         nodes: queries(leader),
         jobs: leader.controller.jobs.clone(),
@@ -92,7 +92,7 @@ fn status(leader: &TestLeader) -> v1::Status {
         shutdown: CancellationToken::new(),
         began: Instant::now(),
     };
-    overview.status()
+    status_builder.status()
 }
 
 /// The nodes that `request` lists, each as `NAME STATE`.

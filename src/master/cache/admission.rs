@@ -16,7 +16,7 @@ use crate::{
 };
 
 const MAX_NAME_BYTES: usize = 253;
-/// Past this many, a node's GPUs are left out, and so are its resources.
+/// The most GPUs, and the most GPU resources, that are stored for one node.
 const MAX_GPUS: usize = 64;
 const MAX_GPU_NAME_BYTES: usize = 96;
 

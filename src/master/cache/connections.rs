@@ -1,4 +1,4 @@
-//! When a node's worker has connected and disconnected, from which a crash loop shows.
+//! Records when each worker connects and disconnects, to detect crash loops.
 
 use std::time::Duration;
 

@@ -28,7 +28,7 @@ pub struct HealthState {
 
 /// One node's devices that are unhealthy or have been, by ID.
 #[derive(Clone, Debug, Default)]
-pub struct Devices {
+pub struct DeviceHealthStates {
     states: Arc<BTreeMap<String, HealthState>>,
     /// When the current rate-limit window began, and how many Events it has had.
     event_window: Option<(Instant, usize)>,
@@ -41,7 +41,7 @@ pub struct HealthChange {
     pub ids: Vec<String>,
 }
 
-impl Devices {
+impl DeviceHealthStates {
     /// Each unhealthy device, and why.
     pub fn unhealthy(&self) -> impl Iterator<Item = (&str, &str)> {
         let states = self.states.iter();
@@ -112,7 +112,7 @@ mod tests {
     const NOW: i64 = 1_800_000_000_000;
 
     /// Returns the Events. Each device is an ID, why it is unhealthy, and an age in minutes.
-    fn events(devices: &mut Devices, listed: &[(&str, &str, i64)]) -> Vec<String> {
+    fn events(devices: &mut DeviceHealthStates, listed: &[(&str, &str, i64)]) -> Vec<String> {
         let listed = listed.iter().map(|&(id, reason, age)| v1::DeviceState {
             id: id.into(),
             ailment: reason.into(),
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn each_change_gets_one_event_which_devices_that_change_together_share() {
-        let devices = &mut Devices::default();
+        let devices = &mut DeviceHealthStates::default();
         let faulty = [("a", "hang", 0), ("b", "hang", 0), ("c", "Xid\n79", 0)];
         assert_eq!(events(devices, &faulty), ["a+b: hang", "c: Xid\\n79"]);
         assert_eq!(devices.unhealthy().count(), 3);
@@ -145,13 +145,13 @@ mod tests {
     #[test]
     fn a_new_master_reports_every_fault_but_only_recent_recoveries() {
         let listed = [("a", "Xid 79", 600), ("b", "", 600), ("c", "", 5)];
-        let events = events(&mut Devices::default(), &listed);
+        let events = events(&mut DeviceHealthStates::default(), &listed);
         assert_eq!(events, ["a: Xid 79", "c: well"]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_device_that_flaps_gets_only_so_many_events_a_minute() {
-        let devices = &mut Devices::default();
+        let devices = &mut DeviceHealthStates::default();
         let mut flap =
             || events(devices, &[("a", "hang", 0)]).len() + events(devices, &[("a", "", 0)]).len();
         assert_eq!((0..50).map(|_| flap()).sum::<usize>(), EVENTS_PER_WINDOW);

@@ -2,7 +2,8 @@
 //! writes.
 //!
 //! Every replica keeps a [`Cache`] of the cluster's objects. The leader's [`Store`] adds what the
-//! workers have reported in its term.
+//! workers have reported in its term. A *row* is one cached object, reduced to the fields that the
+//! master uses.
 
 mod admission;
 mod cluster;

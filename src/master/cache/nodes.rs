@@ -39,7 +39,7 @@ pub struct NfdMasterActivity {
 #[derive(Clone)]
 pub struct ObservedWrite {
     pub node: String,
-    pub seen: Instant,
+    pub seen_at: Instant,
     version: String,
 }
 
@@ -172,7 +172,7 @@ impl NodeCache {
         let owned = |view, kind| self.tracking.owned(view, kind);
         let write = || ObservedWrite {
             node: name.into(),
-            seen: Instant::now(),
+            seen_at: Instant::now(),
             version: after.version.clone(),
         };
         // An NFD with another `--instance` owns other keys, so only a change to our keys counts.

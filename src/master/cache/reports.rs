@@ -12,7 +12,7 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     admission::StoredReport,
     connections::ConnectionHistory,
-    devices::Devices,
+    devices::DeviceHealthStates,
     topology::{DesiredTopology, ReportedTopology},
 };
 use crate::{api::v1::GpuList, features::FeatureSet, rules::node::NodeView, text};
@@ -59,7 +59,7 @@ pub struct WorkerState {
     pub refusal: Option<String>,
     /// An admin has run `forget` for this worker, and the Node does not show that yet.
     pub forgotten: bool,
-    pub devices: Devices,
+    pub devices: DeviceHealthStates,
     /// The GPUs that the worker lists, with all text escaped.
     pub gpus: Option<Arc<GpuList>>,
     pub topology: ReportedTopology,
@@ -97,8 +97,8 @@ struct WorkerRecord {
     reported_by: StreamId,
     /// Keeps an upload in the pool until the report that names it comes.
     uploaded: Vec<Arc<FeatureSet>>,
-    /// The watch showed the Node's deletion. So if the cache has no such Node, the reason is not
-    /// that the watch lags.
+    /// The watch has shown the Node's deletion, so the Node is really gone and not just missing
+    /// from a cache that lags.
     node_was_deleted: bool,
 }
 
@@ -196,7 +196,7 @@ impl Reports {
     }
 
     /// Keeps uploaded `sets` alive until the next report. Returns false if the node has no stream.
-    pub fn hold_upload(&self, node: &str, sets: Vec<Arc<FeatureSet>>) -> bool {
+    pub fn retain_upload(&self, node: &str, sets: Vec<Arc<FeatureSet>>) -> bool {
         let record = self
             .records
             .get_mut(node)
@@ -213,8 +213,8 @@ impl Reports {
     ) -> Result<bool, Superseded> {
         let mut record = self.records.get_mut(node).ok_or(Superseded)?;
         record.switch_to_stream(stream)?;
-        let held = record.worker.report.as_ref();
-        let changed = held.is_none_or(|held| !held.has_same_effect(&report));
+        let previous = record.worker.report.as_ref();
+        let changed = previous.is_none_or(|it| !it.has_same_effect(&report));
         record.worker = WorkerState {
             connected: true,
             report: Some(Arc::new(report)),

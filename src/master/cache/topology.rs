@@ -9,7 +9,7 @@ use prost::Message;
 use super::{admission::showable, table::Row};
 use crate::api::{
     sets::{self, Digest, MAX_WARNINGS},
-    topology::{self, Content, InvalidTopology, NodeResourceTopology},
+    topology::{self, InvalidTopology, NodeResourceTopology, TopologyContent},
     v1::{self, topology_report::State},
 };
 
@@ -62,7 +62,7 @@ impl ReportedTopology {
     }
 }
 
-fn digest(content: &Content) -> Digest {
+fn digest(content: &TopologyContent) -> Digest {
     sets::digest(&serde_json::to_vec(content).unwrap_or_default())
 }
 

@@ -28,23 +28,23 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
 /// Which failures to list a kind the master tolerates. After one, the kind counts as loaded, and
 /// its cache gets a [`WatchUpdate::Unlisted`].
 #[derive(Clone, Copy)]
-pub enum Optional {
-    No,
+pub enum TolerateListError {
+    Never,
     /// On 404.
     IfNotInstalled,
     /// On 404 or 403.
     IfRefused,
     /// Whatever the failure.
-    Yes,
+    Always,
 }
 
-impl Optional {
+impl TolerateListError {
     pub(super) fn allows(self, error: &CallError) -> bool {
         match self {
-            Self::No => false,
+            Self::Never => false,
             Self::IfNotInstalled => error.code == Some(404),
             Self::IfRefused => matches!(error.code, Some(403 | 404)),
-            Self::Yes => true,
+            Self::Always => true,
         }
     }
 }
@@ -128,7 +128,7 @@ impl Watches {
     }
 
     /// Returns when the caches are at least as new as the last call of [`Self::relist`].
-    pub async fn listed_anew(&self) {
+    pub async fn until_relisted(&self) {
         self.until_all(WatchStatus::is_current).await;
     }
 
@@ -152,7 +152,7 @@ impl Watches {
     pub fn follow<K, V, Convert, Apply>(
         &self,
         client: Client,
-        optional: Optional,
+        tolerate: TolerateListError,
         convert: Convert,
         apply: Apply,
     ) -> impl Future<Output = ()> + use<K, V, Convert, Apply>
@@ -171,7 +171,7 @@ impl Watches {
         let mut reflector = Reflector {
             api: Api::all(client),
             page_size: page_size(&status.kind),
-            optional,
+            tolerate,
             convert,
             apply,
             status,
@@ -208,11 +208,11 @@ pub(super) struct StatusReporter {
 }
 
 impl StatusReporter {
-    pub fn set_error(&self, error: &CallError, optional: Optional) {
+    pub fn set_error(&self, error: &CallError, tolerate: TolerateListError) {
         let kind = &self.kind;
-        let message = if error.is_not_found() && optional.allows(error) {
+        let message = if error.is_not_found() && tolerate.allows(error) {
             format!(
-                "the CRD for {kind} is not installed; apply deploy/crds to use them, or serve their version if it is"
+                "the CRD for {kind} is not installed; to use them, apply deploy/crds (an installed CRD must serve the same API version)"
             )
         } else {
             format!("cannot watch {kind}: {error}")

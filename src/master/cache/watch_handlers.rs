@@ -18,7 +18,7 @@ use super::{
     retained::RetainedChange,
     table::{Row, WatchUpdate},
     topology::PublishedTopology,
-    watch::{Optional, Watched, Watches},
+    watch::{TolerateListError, Watched, Watches},
 };
 use crate::{
     api::{
@@ -39,42 +39,42 @@ impl Cache {
             tasks,
         };
         spawner.spawn(
-            Optional::No,
+            TolerateListError::Never,
             |_, it: NodeObject| it.into_view(),
             Self::on_nodes,
         );
         spawner.spawn(
-            Optional::IfRefused,
+            TolerateListError::IfRefused,
             |cache, it: DeserializeGuard<NodeFeature>| {
                 FeatureRow::new(it, &cache.namespace, &cache.sets)
             },
             Self::on_features,
         );
         spawner.spawn(
-            Optional::IfRefused,
+            TolerateListError::IfRefused,
             |_, it: DeserializeGuard<NodeFeatureRule>| RuleRow::new(&it),
             Self::on_rules,
         );
         spawner.spawn(
-            Optional::IfRefused,
+            TolerateListError::IfRefused,
             |_, it: DeserializeGuard<NodeFeatureGroup>| GroupRow::new(&it),
             Self::on_groups,
         );
         spawner.spawn(
-            Optional::No,
+            TolerateListError::Never,
             |_, it: PartialObjectMeta<Namespace>| {
                 NamespaceRow(it.metadata.labels.unwrap_or_default())
             },
             Self::on_namespaces,
         );
         spawner.spawn(
-            Optional::Yes,
+            TolerateListError::Always,
             |_, it: DaemonSet| DaemonSetRow::new(it),
             Self::on_daemon_sets,
         );
         spawner.watches = &self.topology_watch;
         spawner.spawn(
-            Optional::IfNotInstalled,
+            TolerateListError::IfNotInstalled,
             |_, it: DeserializeGuard<NodeResourceTopology>| PublishedTopology::new(&it),
             Self::on_topologies,
         );
@@ -175,14 +175,14 @@ struct WatchSpawner<'a> {
 impl WatchSpawner<'_> {
     fn spawn<K: Watched, V: Send + 'static>(
         &mut self,
-        optional: Optional,
+        tolerate: TolerateListError,
         convert: fn(&Cache, K) -> V,
         apply: fn(&Cache, WatchUpdate<V>),
     ) {
         let (converter, applier) = (self.cache.clone(), self.cache.clone());
         self.tasks.spawn(self.watches.follow(
             self.client.clone(),
-            optional,
+            tolerate,
             move |object| convert(&converter, object),
             move |change| apply(&applier, change),
         ));

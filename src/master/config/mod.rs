@@ -29,7 +29,7 @@ pub struct Parallelism(#[schemars(with = "u32")] pub NonZeroUsize);
 )]
 pub struct BadParallelism;
 
-/// Each updater has a connection to the API server, which is saturated long before this.
+/// Each updater has its own connection, and an API server is saturated by far fewer than this.
 const MAX_PARALLELISM: usize = 1000;
 
 impl Default for Parallelism {
@@ -194,13 +194,13 @@ impl TryFrom<WrittenSelector> for NamespaceSelector {
 /// The label policy's flags, which override the config file. `nodemark labels` takes them too.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct PolicyFlags {
-    /// Label namespaces to allow whatever else denies them
+    /// Label namespaces to allow even if they are denied otherwise
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     extra_label_ns: Option<Vec<String>>,
     /// Label namespaces to deny: exact names, or *SUFFIX
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     deny_label_ns: Option<Vec<String>>,
-    /// Publish only labels whose name, less its namespace, matches
+    /// Publish only labels whose name, without its namespace, matches this pattern
     #[arg(long, value_name = "REGEX")]
     label_whitelist: Option<Pattern>,
     /// Leave keys without a namespace as they are, as NFD's gate DisableAutoPrefix does
@@ -218,13 +218,13 @@ pub struct Overrides {
     /// Let rules set taints
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub enable_taints: Option<bool>,
-    /// Write no Node
+    /// Do not write to any Node
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub no_publish: Option<bool>,
     /// Run beside NFD: write no Node, no custom resource and no Event, and show what would differ
     #[arg(long)]
     pub shadow: bool,
-    /// Hold further removals of a key once so many nodes, or N% of those that have it, have lost it in 10 minutes; 100% turns the brake off [default: 10%, of only the changes that would evict pods]
+    /// How many nodes may lose one key in 10 minutes before the brake holds it: a count, or N% of the nodes that have the key; 100% turns the brake off. If set, every removal of a label or resource counts [default: 10%, and only changes that would evict pods count]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     pub max_removals: Option<MaxRemovals>,
     /// Remove the taint of this key from a node once it has its labels, and its GPUs are allocatable

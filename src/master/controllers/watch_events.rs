@@ -49,11 +49,11 @@ impl CacheListener for WatchEvents {
             }
             CacheEvent::Namespaces(names) => self.on_namespaces(&names),
             CacheEvent::DaemonSets => self.brake.requeue_held(),
-            CacheEvent::Topology(name) => self.topology.review(&name, Priority::High),
+            CacheEvent::Topology(name) => self.topology.queue_if_outdated(&name, Priority::High),
             CacheEvent::TopologiesListed => self.topology.notify_listed(),
             CacheEvent::Settings => {
                 self.requeue_all();
-                self.topology.review_all();
+                self.topology.queue_all_outdated();
             }
         }
     }
@@ -62,7 +62,7 @@ impl CacheListener for WatchEvents {
 impl WatchEvents {
     /// Queues and checks everything once. Each term must begin with this, since a standby queues
     /// nothing and records no Event.
-    pub fn review_all(&self) {
+    pub fn resync(&self) {
         let cache = &self.store.cache;
         self.brake.counts.lock().set_unchecked(cache.nodes.names());
         self.requeue_all();
@@ -92,7 +92,7 @@ impl WatchEvents {
             self.topology.queue_orphan(&name, |_| true);
         } else if change == NodeChange::Added || priority == Priority::Low {
             // Low priority means a list, in which a changed Node may be a new one of the same name.
-            self.topology.review(&name, priority);
+            self.topology.queue_if_outdated(&name, priority);
         }
         match change {
             NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),

@@ -60,7 +60,7 @@ pub async fn keep_current(
                 if last_error.as_ref() != Some(&cause) {
                     warn!(
                         cause,
-                        "cannot keep the caBundle of MutatingWebhookConfiguration {CONFIGURATION}"
+                        "cannot update the caBundle of MutatingWebhookConfiguration {CONFIGURATION}"
                     );
                 }
                 last_error = Some(cause);

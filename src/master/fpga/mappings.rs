@@ -49,7 +49,7 @@ pub enum MappingError {
     Mode(String),
     #[error("the interfaceId and afuId of its mapping must add up to an even number of hex digits")]
     Ids,
-    #[error("the IDs of its mapping come to {0}, which Kubernetes does not take for a name")]
+    #[error("the IDs of its mapping give the resource name {0}, which is not valid in Kubernetes")]
     Name(String),
     #[error("its mapping lacks a field")]
     Unreadable,

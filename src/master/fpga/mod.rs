@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 
 use self::mappings::{MappingEntry, MappingKind, Mappings};
 use super::{
-    cache::{Cache, watch::Optional},
+    cache::{Cache, watch::TolerateListError},
     leader::Leadership,
     server::tls::TlsFlags,
 };
@@ -56,13 +56,13 @@ pub(super) fn start(
     };
     tasks.spawn(watches.follow(
         client.clone(),
-        Optional::IfNotInstalled,
+        TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<AcceleratorFunction>| MappingEntry::of_function(&object),
         handler(MappingKind::Function),
     ));
     tasks.spawn(watches.follow(
         client.clone(),
-        Optional::IfNotInstalled,
+        TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<FpgaRegion>| MappingEntry::of_region(&object),
         handler(MappingKind::Region),
     ));

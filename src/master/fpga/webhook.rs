@@ -93,7 +93,9 @@ async fn review_pod(
         return Err((StatusCode::SERVICE_UNAVAILABLE, reason));
     }
     let too_large = || {
-        let reason = format!("a review must be whole, and at most {MAX_REVIEW_BYTES} bytes\n");
+        let reason = format!(
+            "an AdmissionReview must arrive in full, and have at most {MAX_REVIEW_BYTES} bytes\n"
+        );
         (StatusCode::PAYLOAD_TOO_LARGE, reason)
     };
     let _permit = match body.size_hint().exact() {

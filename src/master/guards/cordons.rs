@@ -112,7 +112,7 @@ impl Cordons {
         let value = (!record.nodes.is_empty()).then_some(value);
         self.state.write(STATE_KEY, value).await.map_err(|error| {
             Status::unavailable(format!(
-                "cannot write ConfigMap {STATE_OBJECT}, so the GPU is as it was; try again: {error}"
+                "cannot write ConfigMap {STATE_OBJECT}, so the GPU's cordon is unchanged; try again: {error}"
             ))
         })?;
         *self.record.write() = Ok(record);

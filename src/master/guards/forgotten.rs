@@ -32,7 +32,7 @@ pub enum ForgetError {
 }
 
 /// The nodes whose workers have been forgotten, and whose Nodes do not show that yet.
-pub struct Forgotten {
+pub struct ForgottenWorkers {
     store: Arc<Store>,
     state: Arc<StateConfigMap>,
     /// A copy of the stored record.
@@ -41,7 +41,7 @@ pub struct Forgotten {
     changing: tokio::sync::Mutex<()>,
 }
 
-impl Forgotten {
+impl ForgottenWorkers {
     /// Restores each `forget` that the last leader had not yet written to its Node.
     pub fn new(store: Arc<Store>, state: Arc<StateConfigMap>, stored: &StoredRecords) -> Self {
         let record: ForgottenRecord = (stored.parse(STATE_KEY))

@@ -29,7 +29,8 @@ impl From<NoPermit> for UpdateResult {
     fn from(refusal: NoPermit) -> Self {
         match refusal {
             NoPermit::Loading | NoPermit::Paused => Self::Deferred,
-            // Each term, and each change of the settings, begins by looking at everything.
+            // No retry is needed: a new term and a change of the settings each queue every job
+            // again.
             NoPermit::NotLeading | NoPermit::Shadow | NoPermit::NoPublish => Self::Done,
         }
     }

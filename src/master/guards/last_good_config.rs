@@ -34,7 +34,10 @@ pub fn stored(stored: &StoredRecords) -> Option<LastGood> {
 }
 
 /// Stores each new good config. Runs for as long as the config is followed.
-pub async fn keep(state: &StateConfigMap, mut config: watch::Receiver<LiveConfig<MasterConfig>>) {
+pub async fn keep_storing(
+    state: &StateConfigMap,
+    mut config: watch::Receiver<LiveConfig<MasterConfig>>,
+) {
     let mut retries = Retries::new(Backoff::RECONNECT);
     loop {
         let file = config.borrow_and_update().last_good.clone();

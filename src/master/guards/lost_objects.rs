@@ -30,8 +30,8 @@ const RULES_KEY: &str = "rules";
 const FEATURES_KEY: &str = "features";
 /// Version 1 had only rules, and no `outputs`.
 const FORMAT_VERSION: u32 = 2;
-/// How many objects of each kind are stored. Past this many, one entry stands for all, and if they
-/// are lost, only an approval ends that.
+/// How many objects of each kind are stored. Past this many, a single placeholder entry is stored
+/// instead. If that entry is then lost with its CRD, only `admin approve` clears it.
 const MAX_OBJECTS: usize = 1000;
 /// Limits the stored outputs of all rules together. A rule that does not fit is stored without its
 /// outputs.
@@ -118,7 +118,7 @@ impl LostObjects {
     }
 
     /// Calls [`Self::store`] on every change. Never returns.
-    pub async fn keep(&self) {
+    pub async fn keep_storing(&self) {
         let mut rules = self.cache.rules.changes.subscribe();
         let mut features = self.cache.features.changes.subscribe();
         let mut retries = Retries::new(Backoff::RECONNECT);

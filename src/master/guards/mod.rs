@@ -1,5 +1,5 @@
-//! The guards that decide whether a write may be made, and the admins' orders that outlive a
-//! leader.
+//! The guards that decide whether a write may be made, and the results of admin commands that must
+//! outlive a leader.
 //!
 //! The [`gate`] says whether this master may write at all. The [`brake`] and [`contention`] add holds
 //! to a node's list, beside those that its inputs bring.

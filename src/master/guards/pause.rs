@@ -131,7 +131,9 @@ impl PauseControl {
     pub async fn load(&self, stored: &StoredRecords) -> Result<(), CallError> {
         let pause = Pause::inherited(stored, self.held_lease.pause_on_lease().as_deref());
         if pause.is_some() && stored.get(PAUSE_KEY).is_none() {
-            warn!("ConfigMap {STATE_OBJECT} has lost the pause, which goes on");
+            warn!(
+                "ConfigMap {STATE_OBJECT} no longer records the pause; restoring it from the Lease"
+            );
             return self.store_and_apply(pause).await;
         }
         self.apply(pause).await;

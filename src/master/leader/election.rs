@@ -45,7 +45,7 @@ pub struct Election {
     /// Since when each poll has found the Lease free.
     free_since: Option<Instant>,
     /// While this master leads: the Lease as it last wrote it, and the handle that the term uses.
-    held: Option<(Lease, HeldLease)>,
+    acquired: Option<(Lease, HeldLease)>,
     /// The last leader or error that was logged, so that it is not repeated on every poll.
     last_logged: String,
 }
@@ -77,7 +77,7 @@ impl Election {
             leadership,
             observed: ObservedLease::default(),
             free_since: None,
-            held: None,
+            acquired: None,
             last_logged: String::new(),
         }
     }
@@ -123,7 +123,7 @@ impl Election {
     /// standby.
     pub async fn keep_renewing(&mut self) {
         let mut interval = RENEW_INTERVAL;
-        while let Some((lease, held_lease)) = &self.held {
+        while let Some((lease, held_lease)) = &self.acquired {
             let (deadline, mut pause) = (*held_lease.deadline.lock(), held_lease.pause.subscribe());
             let is_outdated = lease::pause_annotation(lease) != *pause.borrow();
             let renewal = async {
@@ -149,14 +149,14 @@ impl Election {
                 },
             };
         }
-        (self.held, self.free_since) = (None, None);
+        (self.acquired, self.free_since) = (None, None);
         self.leadership.stand_by(None);
     }
 
     /// Stops leading, and releases the Lease so that a standby need not wait for it to expire.
     pub async fn release(mut self) {
         self.leadership.stand_by(None);
-        let Some((_, held_lease)) = &self.held else {
+        let Some((_, held_lease)) = &self.acquired else {
             return;
         };
         // Read the Lease again: a cancelled renewal may have been applied, which would make the
@@ -179,7 +179,7 @@ impl Election {
     }
 
     async fn renew(&mut self) -> Result<(), CallError> {
-        let last = self.held.as_ref().map(|(lease, _)| lease.clone());
+        let last = self.acquired.as_ref().map(|(lease, _)| lease.clone());
         match self.acquire_or_renew(last).await {
             // The reply to a renewal was lost, or someone has edited, deleted or taken the Lease.
             Err(error) if error.is_conflict() || error.is_gone() => {}
@@ -189,7 +189,7 @@ impl Election {
         if found.as_ref().is_none_or(|lease| self.is_mine(lease)) {
             return self.acquire_or_renew(found).await.map(drop);
         }
-        self.held = None;
+        self.acquired = None;
         Ok(())
     }
 
@@ -204,7 +204,7 @@ impl Election {
             spec: None,
         });
         let deadline = Instant::now() + RENEW_DEADLINE;
-        let held_lease = match &self.held {
+        let held_lease = match &self.acquired {
             Some((_, held_lease)) => held_lease.clone(),
             None => HeldLease::new(deadline, lease::pause_annotation(&lease)),
         };
@@ -216,7 +216,7 @@ impl Election {
         held_lease
             .written_pause
             .send_replace(lease::pause_annotation(&written));
-        self.held = Some((written, held_lease.clone()));
+        self.acquired = Some((written, held_lease.clone()));
         self.leadership.lead(held_lease.clone());
         self.last_logged.clear();
         Ok(held_lease)

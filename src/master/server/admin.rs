@@ -88,7 +88,7 @@ fn check_reason(reason: &str) -> Result<(), Status> {
 impl AdminService for AdminServer {
     async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::Status> {
         Ok(Response::new(
-            AdminCall::new(request)?.admin.overview.status(),
+            AdminCall::new(request)?.admin.status_builder.status(),
         ))
     }
 
@@ -119,7 +119,7 @@ impl AdminService for AdminServer {
     async fn plan(&self, request: Request<v1::PlanRequest>) -> Reply<v1::PlanResponse> {
         let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         let mut plan = admin.inspector.plan(request).await?;
-        if admin.overview.pause.paused().is_some() {
+        if admin.status_builder.pause.paused().is_some() {
             let note = "The pool is paused, so nothing is written before `nodemark admin resume`.";
             plan.notes.push(note.into());
         }
@@ -130,7 +130,7 @@ impl AdminService for AdminServer {
         check_reason(&request.get_ref().reason)?;
         let pause = |call: AdminCall<v1::PauseRequest>| async move {
             call.admin.commands.pause(call.user, call.request).await?;
-            Ok(call.admin.overview.status())
+            Ok(call.admin.status_builder.status())
         };
         AdminCall::new(request)?.run_detached(pause).await
     }
@@ -138,7 +138,7 @@ impl AdminService for AdminServer {
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<v1::Status> {
         let resume = |call: AdminCall<v1::ResumeRequest>| async move {
             call.admin.commands.resume(&call.user).await?;
-            Ok(call.admin.overview.status())
+            Ok(call.admin.status_builder.status())
         };
         AdminCall::new(request)?.run_detached(resume).await
     }
@@ -149,7 +149,7 @@ impl AdminService for AdminServer {
                 .commands
                 .resize(&call.user, call.request.parallelism)
                 .await?;
-            Ok(call.admin.overview.status())
+            Ok(call.admin.status_builder.status())
         };
         AdminCall::new(request)?.run_detached(resize).await
     }

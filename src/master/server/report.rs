@@ -141,7 +141,7 @@ impl ReportService for ReportServer {
             decoding.await.map_err(|_| shutting_down())?
         };
         let sets = decoded.map_err(|error| refuse(error.to_string()))?;
-        if !handler.store.reports.hold_upload(&worker.node, sets) {
+        if !handler.store.reports.retain_upload(&worker.node, sets) {
             return Err(Status::failed_precondition("the node has no stream open"));
         }
         Ok(Response::new(v1::UploadResponse {}))

@@ -14,7 +14,7 @@ use crate::{
         cache::{self, ReportRejection, Store, StreamId, Superseded, devices::HealthChange},
         controllers::topology::TopologyController,
         events::{Events, Severity},
-        guards::{cordons::Cordons, forgotten::Forgotten, startup_taint},
+        guards::{cordons::Cordons, forgotten::ForgottenWorkers, startup_taint},
         jobs::{Job, Jobs},
         leader::HeldLease,
         metrics::MasterMetrics,
@@ -32,7 +32,7 @@ pub struct ReportHandler {
     pub jobs: Jobs,
     pub topology: Arc<TopologyController>,
     pub cordons: Arc<Cordons>,
-    pub forgotten: Arc<Forgotten>,
+    pub forgotten: Arc<ForgottenWorkers>,
     pub events: Arc<Events>,
     pub metrics: Arc<MasterMetrics>,
     pub held_lease: HeldLease,
@@ -89,7 +89,7 @@ impl ReportHandler {
             "refused"
         });
         (self.metrics.topologies.get_or_create(&[("result", result)])).inc();
-        self.topology.review(node, Priority::High);
+        self.topology.queue_if_outdated(node, Priority::High);
         Ok(())
     }
 
@@ -138,8 +138,9 @@ impl ReportHandler {
         Ok(())
     }
 
-    /// Returns the settings for the Node's worker, which cannot read the Node itself. Returns
-    /// `None` while the cordons are unknown.
+    /// Returns the settings for the Node's worker, which cannot read the Node itself. While the
+    /// stored cordons cannot be read, it returns `None`: sending an empty list would lift every
+    /// cordon.
     pub(super) fn settings(&self, name: &str, node: &NodeView) -> Option<v1::NodeSettings> {
         let fpga_mode = node.annotations.get(MODE_ANNOTATION);
         self.cordons

@@ -50,7 +50,7 @@ pub fn in_rules(rules: &CustomRules) -> Vec<String> {
         .map(|RuleError { rule, cause, .. }| about(&rule, &cause))
         .collect();
     for rule in rules.written() {
-        let causes = bad_labels(rule).chain(unknown_sets(rule, &sets));
+        let causes = bad_labels(rule).chain(misspelt_sets(rule, &sets));
         mistakes.extend(causes.map(|cause| about(&rule.name, &cause)));
     }
     mistakes
@@ -64,7 +64,7 @@ fn bad_labels(rule: &nfd::Rule) -> impl Iterator<Item = String> {
     })
 }
 
-fn unknown_sets(rule: &nfd::Rule, sets: &BTreeSet<&str>) -> impl Iterator<Item = String> {
+fn misspelt_sets(rule: &nfd::Rule, sets: &BTreeSet<&str>) -> impl Iterator<Item = String> {
     let alternatives = rule.match_any.iter().flat_map(|any| &any.match_features);
     let terms = rule.match_features.iter().chain(alternatives);
     let unknown = terms.filter(|term| !sets.contains(term.feature.to_lowercase().as_str()));

@@ -78,7 +78,9 @@ pub fn compose(
         let name = OriginKind::FeatureFile.named(&file.name);
         let left_out = switched_off("local").or(outdated);
         if left_out.is_none() && too_large.contains(file.name.as_str()) {
-            let why = format!("{name} is left out: its labels' keys are too much for one Node");
+            let why = format!(
+                "{name} is left out: its label keys would not fit in the Node's tracking annotation"
+            );
             labels.hold(&name, vec!["*".into()], why.clone());
             warnings.push(why);
         } else {
@@ -109,7 +111,7 @@ pub fn compose(
     });
     Report {
         features: published.collect(),
-        warnings: tidy_all(&warnings),
+        warnings: bounded_warnings(&warnings),
         ..labels.finish()
     }
 }
@@ -143,7 +145,7 @@ fn too_large<'a>(files: &[&'a LabelFile]) -> BTreeSet<&'a str> {
 }
 
 /// Removes duplicate warnings, escapes the rest, and limits their number and length.
-pub fn tidy_all(warnings: &[String]) -> Vec<String> {
+pub fn bounded_warnings(warnings: &[String]) -> Vec<String> {
     let mut seen = HashSet::new();
     let mut distinct = warnings.iter().filter(|&warning| seen.insert(warning));
     let first = distinct.by_ref().take(MAX_WARNINGS);

@@ -55,15 +55,16 @@ impl DropInFile for RuleFile {
         };
         let decoded = (document.decode_config::<CustomRules>(|_| false))
             .map_err(|error| error.to_string())?;
-        // A rule whose condition is misspelt would match every node. A key that has no nearest one
-        // is inside an expression, where NFD lets it pass.
+        // A rule whose condition is misspelt would match every node, so an unknown key is an error.
+        // The exception is a key inside an expression, which NFD ignores; only those have no
+        // `nearest`.
         if let Some(key) = (decoded.unknown_keys.iter()).find(|key| key.nearest.is_some()) {
             return Err(key.to_string());
         }
         file.mistakes = Mistake::in_structure(&decoded, &documents);
         let messages = file.mistakes.iter().map(|it| it.message.clone());
         file.warnings =
-            (messages.chain(decoded.readings.iter().map(ToString::to_string))).collect();
+            (messages.chain(decoded.ambiguous_scalars.iter().map(ToString::to_string))).collect();
         let in_rules = mistakes::in_rules(&decoded.value);
         (file.mistakes).extend(in_rules.iter().map(|it| Mistake::in_value(&name, it)));
         file.rules = Arc::new(decoded.value.named(&name));
@@ -77,7 +78,7 @@ impl DropInFile for RuleFile {
         Mistake::first_new(&new.content.mistakes, &old.content.mistakes).map_or(Ok(()), Err)
     }
 
-    /// What rules give depends on the machine, so replaced rules always stay for the hold time.
+    /// A rule's labels depend on the machine, so replaced rules always stay for the removal delay.
     fn covers(&self, _: &Self) -> bool {
         false
     }

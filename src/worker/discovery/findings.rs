@@ -22,7 +22,8 @@ pub struct Findings {
     pub warnings: Vec<String>,
     /// How long until this changes even if no file does.
     pub valid_for: Option<Duration>,
-    /// It still includes something that was removed too recently to be sure that it stays removed.
+    /// These findings include something that was removed from its file a moment ago, and may come
+    /// back.
     pub provisional: bool,
 }
 

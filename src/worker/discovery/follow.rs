@@ -12,9 +12,9 @@ use tokio::{
 
 use super::{
     Host, SOURCES,
-    compose::{compose, tidy_all},
+    compose::{bounded_warnings, compose},
     custom::RuleFile,
-    dropin::{DropInFile, HOLD},
+    dropin::{DropInFile, REMOVAL_DELAY},
     findings::Findings,
     local::FeatureFile,
     source::FeatureSource,
@@ -168,7 +168,7 @@ async fn publish(
     let mut latest = BTreeMap::<&str, SourceUpdate>::new();
     let mut logged = Vec::new();
     // `--oneshot` sends only the first report, so that one waits to see whether a removal lasts.
-    let mut first_report_due = Some(Instant::now() + HOLD * 2);
+    let mut first_report_due = Some(Instant::now() + REMOVAL_DELAY * 2);
     loop {
         tokio::select! {
             Some(first) = updates.recv() => {
@@ -205,7 +205,8 @@ async fn publish(
             .error
             .map(|error| format!("the last good config stays: {error}"));
         let about_config = refused.into_iter().chain(live.warnings);
-        report.warnings = tidy_all(&about_config.chain(report.warnings).collect::<Vec<_>>());
+        report.warnings =
+            bounded_warnings(&about_config.chain(report.warnings).collect::<Vec<_>>());
         reports.send_if_modified(|last| {
             let differs = last.as_deref() != Some(&report);
             if differs {

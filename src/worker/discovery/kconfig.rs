@@ -10,7 +10,7 @@ use std::{
 use flate2::read::MultiGzDecoder;
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{ReadContext, release},
 };
 use crate::{
@@ -50,7 +50,7 @@ pub fn read(context: &ReadContext) -> Result<ReadResult, ReadError> {
         .map(|path| (context.root.show(&path), context.root.open(&path)));
 
     let known = context.remembered.reading(context.set);
-    let mut gaps = Gaps::default();
+    let mut gaps = OptionalFileErrors::default();
     for (path, file) in given.into_iter().chain(usual) {
         let zipped = path.extension().is_some_and(|extension| extension == "gz");
         let parse = |file| parse(file, zipped, known).map_err(|cause| ReadError::new(path, cause));

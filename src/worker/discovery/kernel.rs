@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{
     kconfig,
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, attributes, is_number, release, true_if},
 };
 use crate::{
@@ -68,7 +68,7 @@ fn loaded_modules(context: &ReadContext) -> Result<BTreeSet<String>, ReadError> 
 fn enabled_modules(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let path = format!("lib/modules/{}/modules.builtin", release(context)?);
     let text = context.root.text(&path)?;
-    let mut gaps = Gaps::default();
+    let mut gaps = OptionalFileErrors::default();
     let mut modules = match loaded_modules(context) {
         // A kernel that cannot load modules has no such list.
         Err(error) if error.is_not_found() => {

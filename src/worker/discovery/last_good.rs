@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
     findings::Findings,
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::ReadAttempt,
 };
 use crate::features::{FeatureSet, Features, Packed, SetState};
@@ -23,8 +23,8 @@ pub struct LastGoodSets(BTreeMap<String, SavedValue>);
 struct SavedValue {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     scope: Option<String>,
-    #[serde(default, skip_serializing_if = "Gaps::is_empty")]
-    gaps: Gaps,
+    #[serde(default, skip_serializing_if = "OptionalFileErrors::is_empty")]
+    gaps: OptionalFileErrors,
     #[serde(serialize_with = "write_set", deserialize_with = "read_set")]
     set: Arc<FeatureSet>,
 }
@@ -110,7 +110,7 @@ pub fn lost(reason: &str, file: &Path) -> String {
 
 fn how_to_forget(file: &Path) -> String {
     let file = file.display();
-    format!("If that is for good, delete {file} and restart the worker")
+    format!("If that is permanent, delete {file} and restart the worker")
 }
 
 #[derive(Serialize, Deserialize)]

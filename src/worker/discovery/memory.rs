@@ -1,7 +1,7 @@
 //! NUMA nodes, swap, huge pages and persistent memory.
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, attributes, instances, true_if},
 };
 use crate::{
@@ -42,7 +42,7 @@ fn huge_pages(context: &ReadContext) -> Result<ReadResult, ReadError> {
         let none = ReadResult::attributes([("enabled", "false".into())]);
         return Ok(none.unless_remembered(&context.root.show(PATH)));
     };
-    let (mut pages, mut gaps) = (Attributes::new(), Gaps::default());
+    let (mut pages, mut gaps) = (Attributes::new(), OptionalFileErrors::default());
     for (folder, dir) in dir.folders()? {
         if let Some(name) = resource_name(&folder) {
             gaps.read(&mut pages, &name, &dir, "nr_hugepages");
@@ -67,7 +67,7 @@ fn resource_name(folder: &str) -> Option<String> {
 }
 
 fn persistent(context: &ReadContext) -> Result<ReadResult, ReadError> {
-    let (mut devices, mut gaps) = (Vec::new(), Gaps::default());
+    let (mut devices, mut gaps) = (Vec::new(), OptionalFileErrors::default());
     // The bus comes and goes with the module libnvdimm.
     let bus = context.root.enter("sys/bus/nd/devices");
     for (name, dir) in optional(bus.and_then(|bus| bus.folders()))?.unwrap_or_default() {

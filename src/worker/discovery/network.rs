@@ -1,7 +1,7 @@
 //! Network interfaces.
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, instances, true_if},
 };
 use crate::{
@@ -21,7 +21,7 @@ pub const SOURCE: FeatureSource = FeatureSource {
 
 /// The interfaces that have a device behind them, or those that do not.
 fn interfaces(context: &ReadContext, physical: bool) -> Result<ReadResult, ReadError> {
-    let (mut interfaces, mut gaps) = (Vec::new(), Gaps::default());
+    let (mut interfaces, mut gaps) = (Vec::new(), OptionalFileErrors::default());
     for (name, dir) in context.root.enter("sys/class/net")?.folders()? {
         if dir.has("device")? != physical {
             continue;

@@ -1,7 +1,7 @@
 //! PCI devices.
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, instances},
 };
 use crate::{
@@ -23,7 +23,7 @@ const OPTIONAL: [&str; 3] = [
 ];
 
 fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
-    let (mut devices, mut gaps) = (Vec::new(), Gaps::default());
+    let (mut devices, mut gaps) = (Vec::new(), OptionalFileErrors::default());
     let bus = context.root.enter("sys/bus/pci/devices")?;
     for name in bus.names()? {
         let identified = bus.enter(&name).and_then(|dir| Ok((identify(&dir)?, dir)));

@@ -13,11 +13,11 @@ use crate::{
 /// The result of reading one set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReadResult {
-    Found(Arc<FeatureSet>, Gaps),
+    Found(Arc<FeatureSet>, OptionalFileErrors),
     /// The machine does not have it. This is trusted even if it had the set before.
     Absent,
-    /// Something is not there that a running machine does not lose, though a container may lose
-    /// the mount. On a machine that never had it, the set is `otherwise`.
+    /// A file is missing that a running machine never loses, though a container may lose the mount.
+    /// If the set has no last good value, `otherwise` is used, and `None` means that it is absent.
     Missing {
         reason: String,
         otherwise: Option<Arc<FeatureSet>>,
@@ -51,7 +51,7 @@ impl ReadResult {
 
 impl From<FeatureSet> for ReadResult {
     fn from(set: FeatureSet) -> Self {
-        Gaps::default().into_result(set)
+        OptionalFileErrors::default().into_result(set)
     }
 }
 
@@ -66,12 +66,12 @@ impl From<ReadError> for ReadResult {
     }
 }
 
-/// Errors on files that a set can do without. A machine that always has them gets the set without
-/// those elements; a new one is a failure, since it would take away an element that was there.
+/// The errors from reading a set's optional files. If a file has always failed, the set just lacks
+/// that element. A new error fails the whole read, since it would remove an element that was there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gaps(BTreeSet<String>);
+pub struct OptionalFileErrors(BTreeSet<String>);
 
-impl Gaps {
+impl OptionalFileErrors {
     pub fn add(&mut self, error: &ReadError) {
         self.0.insert(error.to_string());
     }

@@ -1,7 +1,7 @@
 //! Block devices.
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, instances, true_if},
 };
 use crate::{
@@ -20,7 +20,7 @@ pub const SOURCE: FeatureSource = FeatureSource {
 };
 
 fn disks(context: &ReadContext) -> Result<ReadResult, ReadError> {
-    let (mut disks, mut gaps) = (Vec::new(), Gaps::default());
+    let (mut disks, mut gaps) = (Vec::new(), OptionalFileErrors::default());
     for (name, dir) in context.root.enter("sys/block")?.folders()? {
         let mut disk = Attributes::from([("name".into(), name)]);
         for name in ["dax", "rotational", "nr_zones", "zoned"] {

@@ -1,7 +1,7 @@
 //! The node's name, its operating system and its firmware's description of it.
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, attributes, is_number},
 };
 use crate::{
@@ -61,7 +61,7 @@ fn os_release(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let release = parse_os_release(&context.root.text(PATH)?);
     let empty = release.is_empty();
     let result = ReadResult::from(FeatureSet::of_attributes(release));
-    // A file that is mounted on its own leaves an empty one behind.
+    // If the bind mount of this one file is lost, an empty file is left in its place.
     Ok(if empty {
         result.unless_remembered(&context.root.show(PATH))
     } else {
@@ -90,7 +90,7 @@ fn parse_os_release(text: &str) -> Attributes {
 fn dmi(context: &ReadContext) -> Result<ReadResult, ReadError> {
     const PATH: &str = "sys/devices/virtual/dmi/id";
     let dir = context.root.enter(PATH)?;
-    let (mut found, mut gaps) = (Attributes::new(), Gaps::default());
+    let (mut found, mut gaps) = (Attributes::new(), OptionalFileErrors::default());
     for name in DMI_FILES {
         gaps.read(&mut found, name, &dir, name);
     }

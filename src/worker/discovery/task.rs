@@ -137,8 +137,8 @@ impl SourceTask {
         let _ = self.updates.send(update).await;
     }
 
-    /// Waits for a reason to read again. While a read is overdue, reasons are kept until it has
-    /// ended.
+    /// Waits until the source should be read again. While a read is overdue, wake-ups stay pending
+    /// until that read has ended.
     async fn wait<T: Send + 'static>(
         &mut self,
         task: &mut BlockingTask<T>,

@@ -1,7 +1,7 @@
 //! USB devices.
 
 use super::{
-    read_result::{Gaps, ReadResult},
+    read_result::{OptionalFileErrors, ReadResult},
     source::{FeatureSource, ReadContext, SetReader, instances},
 };
 use crate::{
@@ -24,7 +24,7 @@ const FILES: [(&str, &str); 4] = [
 ];
 
 fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
-    let (mut devices, mut gaps) = (Vec::new(), Gaps::default());
+    let (mut devices, mut gaps) = (Vec::new(), OptionalFileErrors::default());
     // The bus comes and goes with the module usbcore.
     let bus = context.root.enter("sys/bus/usb/devices");
     for (_, dir) in optional(bus.and_then(|bus| bus.folders()))?.unwrap_or_default() {
@@ -33,7 +33,8 @@ fn devices(context: &ReadContext) -> Result<ReadResult, ReadError> {
             gaps.read(&mut device, name, &dir, file);
         }
         device.retain(|_, value| !value.is_empty());
-        // Interfaces are listed beside devices. Asking last also drops one that has just gone.
+        // Skip interfaces, which are listed beside devices. Checking after the reads also skips a
+        // device that was unplugged meanwhile.
         if !dir.has("idProduct")? {
             continue;
         }

@@ -1,6 +1,6 @@
 //! Triggers a topology scan when the kubelet's allocations may have changed.
 //!
-//! It does nothing until asked, so a slow reader holds nothing up: what happened meanwhile comes as
+//! It works only while [`Notifier::next`] is awaited, and all changes since the last call come as
 //! one trigger. [`Watch`] handles renames, missing folders, lost events and a lack of inotify.
 
 #[cfg(test)]

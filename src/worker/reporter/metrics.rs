@@ -23,12 +23,12 @@ impl ReporterMetrics {
         );
         registry.register(
             "reports_accepted",
-            "Reports that the master took",
+            "Reports that the master accepted",
             metrics.accepted.clone(),
         );
         registry.register(
             "reports_refused",
-            "Reports that were past a limit",
+            "Reports that the master refused as too large or invalid",
             metrics.refused.clone(),
         );
         registry.register(

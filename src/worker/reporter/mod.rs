@@ -44,7 +44,7 @@ pub type SideChannel = watch::Receiver<Option<worker_message::Kind>>;
 /// How to reach the master. Both files are read afresh for every stream.
 #[derive(Debug, clap::Args)]
 pub struct MasterFlags {
-    /// The master
+    /// The master's address
     #[arg(long, value_name = "HOST:PORT", default_value = "nodemark-master:8443")]
     master: Address,
     /// A token of the worker's account, with audience nodemark, bound to this node
@@ -106,7 +106,7 @@ impl ReportError {
 
 /// Sends one node's reports to the master.
 pub struct Reporter {
-    pub link: MasterFlags,
+    pub master_flags: MasterFlags,
     pub node: String,
     /// With this the master distinguishes this machine from an earlier one of the same name.
     pub boot_id: Option<String>,
@@ -202,7 +202,8 @@ impl Reporter {
                 let report = self.newest().await?;
                 let delivery = async {
                     let mut stream = self.open(&[(dial::ONESHOT_HEADER, "true")]).await?;
-                    // First, so that the answer to the report shows that they have arrived.
+                    // These are sent before the report, so that its acknowledgement shows that they
+                    // have arrived too.
                     for message in self
                         .side_channels
                         .iter()
@@ -265,7 +266,7 @@ impl Reporter {
                 tokio::select! {
                     changed = self.reports.changed() => break changed.map_err(|_| ReportError::DiscoveryEnded)?,
                     Some(message) = side_channels.next() => stream.send(message).await,
-                    Err(error) = stream.idle(&self.link) => return Err(error),
+                    Err(error) = stream.idle(&self.master_flags) => return Err(error),
                 }
             }
         }
@@ -275,7 +276,7 @@ impl Reporter {
     async fn open(&self, extra: &[(&'static str, &str)]) -> Result<ReportStream, ReportError> {
         let mut metadata = extra.to_vec();
         metadata.extend(self.boot_id.as_deref().map(|id| (dial::BOOT_ID_HEADER, id)));
-        ReportStream::open(&self.link, &metadata, self.settings.clone()).await
+        ReportStream::open(&self.master_flags, &metadata, self.settings.clone()).await
     }
 
     async fn newest(&mut self) -> Result<Arc<Report>, ReportError> {

@@ -77,7 +77,8 @@ impl ReportStream {
         let token_stamp = stamp(flags);
         let token = read_token(flags).await?;
         let ca = (dial::read(&flags.ca_file).await).map_err(ReportError::NoCa)?;
-        // The leader proves the same name as the standby, whatever address that gave.
+        // After a redirect the certificate must still have the name of --master, whatever address
+        // the standby gave.
         let name = (flags.tls_server_name.as_deref()).unwrap_or(flags.master.server_name());
         let mut client = ReportServiceClient::new(dial::dial(master, Some(name), &ca).await?);
         let (outgoing, queued) = mpsc::channel(2);
@@ -164,7 +165,7 @@ impl ReportStream {
             }
         }
         Err(Status::aborted(
-            "the master goes on missing sets that it was sent",
+            "the master keeps asking for feature sets that were already uploaded",
         ))
     }
 

@@ -42,7 +42,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), REFRESH, 0.2);
 #[expect(clippy::struct_field_names, reason = "they are the names of flags")]
 #[expect(clippy::doc_markdown, reason = "this is help text")]
 pub struct KubeletConfigFlags {
-    /// Where policy and scope are read: https://HOST:10250/configz, or file:///PATH [default: config.yaml in --kubelet-dir]
+    /// Where to read the topology manager's policy and scope: https://HOST:10250/configz, or file:///PATH [default: config.yaml in --kubelet-dir]
     #[arg(long, value_name = "URI")]
     kubelet_config_uri: Option<KubeletConfigUri>,
     /// The token for an https URI; it needs `get` on nodes/configz
@@ -59,7 +59,7 @@ pub struct KubeletConfigFlags {
         default_value = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
     )]
     kubelet_ca_file: PathBuf,
-    /// Do not verify that certificate
+    /// Do not verify the certificate at an https URI
     #[arg(long)]
     kubelet_insecure_tls: bool,
 }

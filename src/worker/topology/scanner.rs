@@ -136,7 +136,7 @@ impl TopologyScanner {
             }
             Err(error) => {
                 self.is_stale = true;
-                let warning = format!("the last good scan stands, if there is one: {error}");
+                let warning = format!("the last good scan stays in use, if there is one: {error}");
                 (self.last.state.clone(), Some(warning))
             }
         };

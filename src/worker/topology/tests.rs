@@ -7,7 +7,7 @@ use super::{
     kubelet::{KubeletListing, api::*},
     *,
 };
-use crate::api::topology::Content;
+use crate::api::topology::TopologyContent;
 
 const GI: u64 = 1 << 30;
 
@@ -220,7 +220,7 @@ fn nodes_with_gaps_in_their_ids_and_without_cpus_memory_or_huge_pages_are_right(
     ];
     sysfs.gives(&listing, &expected);
 
-    let content = Content::from(&v1::Topology {
+    let content = TopologyContent::from(&v1::Topology {
         zones: sysfs.zones(&listing),
         ..v1::Topology::default()
     });

@@ -13,7 +13,8 @@ use crate::api::v1::{Amounts, Zone};
 
 const CPU: &str = "cpu";
 
-/// The resources of each NUMA node that the machine has. What names any other is skipped.
+/// The resources of each NUMA node. Devices and memory on a NUMA node that the machine does not
+/// have are skipped.
 type ZoneResources = BTreeMap<u32, BTreeMap<String, Amounts>>;
 
 /// The result does not depend on the order in which the kubelet lists things, which is random.
@@ -72,10 +73,10 @@ fn pinned_cpus(
     (lists.filter(|ids| !is_shared(ids)).flatten().copied()).collect()
 }
 
-/// A device on several nodes counts in each, and once held is free in none.
+/// A device on several nodes counts in each, and once allocated is free in none.
 fn count_devices(zone_resources: &mut ZoneResources, listing: &KubeletListing) {
     let containers = listing.pods.iter().flat_map(|pod| &pod.containers);
-    let held: BTreeSet<_> = containers
+    let allocated: BTreeSet<_> = containers
         .flat_map(|it| &it.devices)
         .flat_map(ids)
         .collect();
@@ -94,7 +95,7 @@ fn count_devices(zone_resources: &mut ZoneResources, listing: &KubeletListing) {
         let amounts = resources.entry(name.into()).or_default();
         amounts.capacity += 1;
         amounts.allocatable += 1;
-        amounts.available += u64::from(!held.contains(&device));
+        amounts.available += u64::from(!allocated.contains(&device));
     }
 }
 
@@ -121,14 +122,14 @@ fn count_memory(
         }
     }
 
-    // A block on several nodes drains one after the other, as in the kubelet's own account. Those
-    // with the least choice go first.
-    let held = listing.pods.iter().flat_map(held_memory);
-    let mut held: Vec<_> = held
+    // A block that spans several NUMA nodes is taken from each in turn, as the kubelet does. The
+    // blocks that span the fewest nodes are subtracted first.
+    let allocated = listing.pods.iter().flat_map(allocated_memory);
+    let mut allocated: Vec<_> = allocated
         .map(|block| (numa_nodes(block.topology.as_ref()), block))
         .collect();
-    held.sort_by_cached_key(|(nodes, _)| (nodes.len(), nodes.clone()));
-    for (nodes, block) in held {
+    allocated.sort_by_cached_key(|(nodes, _)| (nodes.len(), nodes.clone()));
+    for (nodes, block) in allocated {
         let mut left = block.size;
         for id in nodes {
             let resources = zone_resources.get_mut(&id);
@@ -142,7 +143,7 @@ fn count_memory(
 }
 
 /// What a pod holds as a whole includes what its containers do.
-fn held_memory(pod: &PodResources) -> impl Iterator<Item = &ContainerMemory> {
+fn allocated_memory(pod: &PodResources) -> impl Iterator<Item = &ContainerMemory> {
     let containers = pod.containers.iter().filter(|_| pod.memory.is_empty());
     containers.flat_map(|it| &it.memory).chain(&pod.memory)
 }

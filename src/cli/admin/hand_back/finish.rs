@@ -77,7 +77,7 @@ pub async fn finish(access: &AccessFlags, options: &Options, format: Format) -> 
     show(format, &summary, &render(&summary))?;
     ensure!(
         summary.left.count == 0,
-        "still bridged: {}; run this again when NFD's workers and GFD have published, with --drop for what they will not give",
+        "still bridged: {}; run this again when NFD's workers and GFD have published, and name any key that they will never set with --drop",
         summary.left
     );
     Ok(())

@@ -28,10 +28,10 @@ pub struct Options {
         conflicts_with = "finish"
     )]
     nfd_namespace: Option<String>,
-    /// Delete those NodeFeatures, from each node that loses nothing by it; needs no master
+    /// Once NFD runs, delete the temporary NodeFeatures of each node that no longer needs them; needs no master
     #[arg(long)]
     pub finish: bool,
-    /// With --finish: keys that NFD does not give, and that may be removed; separated by commas
+    /// With --finish: comma-separated keys that NFD does not set, and that the Nodes may lose
     #[arg(
         long,
         value_name = "KEYS",

@@ -48,7 +48,9 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
         "a master in shadow mode has taken nothing over; just uninstall it"
     );
     if status.rules_unknown {
-        output::warn("the rules went with their CRD; restore them before NFD's master starts");
+        output::warn(
+            "NodeFeatureRules or NodeFeatures were deleted with their CRD, or cannot be listed; restore them before NFD's master starts",
+        );
     }
     let nfd = &NfdClient(master.cluster().await?);
     let existing = nfd.by_node().await?;
@@ -102,7 +104,9 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
         uncovered,
         failed,
     } = &outcome;
-    let done = format!("The pool is paused. Nodes bridged in namespace {namespace}: {bridged}");
+    let done = format!(
+        "The pool is paused. Nodes bridged with temporary NodeFeatures in namespace {namespace}: {bridged}"
+    );
     show(format, &outcome, &done)?;
     ensure!(
         failed.count == 0,
@@ -110,7 +114,7 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
     );
     ensure!(
         uncovered.count == 0,
-        "the features of {uncovered} are not all known, so only labels are safe there; start NFD's workers before its master, or taints, annotations and resources may go"
+        "the features of {uncovered} are not all known, so only their labels are protected; start NFD's workers before its master, or it may remove their taints, annotations and resources"
     );
     Ok(())
 }

@@ -39,7 +39,7 @@ impl Credentials {
     }
 
     pub async fn cluster(&self) -> anyhow::Result<Client> {
-        let connect = || cluster::connect_and_locate(&self.access.cluster);
+        let connect = || cluster::connect_with_access(&self.access.cluster);
         let (client, _) = self.cluster.get_or_try_init(connect).await?;
         Ok(client.clone())
     }

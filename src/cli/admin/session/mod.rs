@@ -13,7 +13,7 @@ use tonic::{Code, Request, Response, Status, metadata::MetadataValue, transport:
 use self::{credentials::Credentials, route::LeaderUnreachable};
 use crate::{
     api::{
-        cluster::{self, Location, OwnNamespace},
+        cluster::{self, KubeconfigFlags, OwnNamespace},
         dial::{self, Address, Token, USER_HEADER},
         v1::{self, admin_service_client::AdminServiceClient},
     },
@@ -60,7 +60,7 @@ pub struct AccessFlags {
     #[command(flatten)]
     namespace: OwnNamespace,
     #[command(flatten)]
-    cluster: Location,
+    cluster: KubeconfigFlags,
 }
 
 impl AccessFlags {

@@ -51,7 +51,9 @@ impl SpecBuilder<'_> {
             match nodes.devices.get(unit.uuid()) {
                 None => leave_out("the driver does not say which device nodes it has"),
                 Some(_) if !is_device_name(&name) => {
-                    leave_out("CDI cannot spell its UUID; set deviceIDStrategy to index");
+                    leave_out(
+                        "its UUID is not a valid CDI device name; set deviceIDStrategy to index",
+                    );
                 }
                 Some(own) => devices.push(CdiDevice {
                     name,

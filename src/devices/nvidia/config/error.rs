@@ -18,7 +18,7 @@ pub enum Error {
     Variable { name: &'static str, cause: String },
     #[error("{}: cannot list the NVIDIA configs: {cause}", shown(&.folder.to_string_lossy()))]
     Folder { folder: PathBuf, cause: io::Error },
-    #[error("{by} names the NVIDIA config \"{}\", which is not among those there are: {available}", shown(.name))]
+    #[error("{by} names the NVIDIA config \"{}\", which is not among the available ones: {available}", shown(.name))]
     NoSuchConfig {
         by: &'static str,
         name: String,

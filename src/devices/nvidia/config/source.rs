@@ -27,10 +27,10 @@ pub struct ConfigFlags {
     /// The config file of NVIDIA's device plugin; CONFIG_FILE sets it too
     #[arg(long, value_name = "FILE", conflicts_with = "nvidia_config_dir")]
     pub(super) nvidia_config: Option<PathBuf>,
-    /// Folder of such files, of which the Node label nvidia.com/device-plugin.config names one; CONFIG_FILE_SRCDIR sets it too
+    /// Folder of NVIDIA config files, from which the Node label nvidia.com/device-plugin.config picks one; CONFIG_FILE_SRCDIR sets it too
     #[arg(long, value_name = "DIR")]
     pub(super) nvidia_config_dir: Option<PathBuf>,
-    /// The one for a Node without that label; DEFAULT_CONFIG sets it too [default: the one named default, or the only one]
+    /// The file in --nvidia-config-dir for a Node without that label; DEFAULT_CONFIG sets it too [default: the one named default, or the only one]
     #[arg(long, value_name = "NAME")]
     pub(super) nvidia_default_config: Option<String>,
     /// Label the GPUs, but leave it to a DRA driver to hand them out

@@ -58,7 +58,7 @@ const SETTINGS: &[(&[&str], Setter)] = settings! {
 };
 
 /// What the GPU Operator sets for NVIDIA's plugin, by the first name of its row.
-const OPERATOR: [(&str, &str); 6] = [
+const OPERATOR_DEFAULTS: [(&str, &str); 6] = [
     ("MIG_STRATEGY", "single"),
     ("MPS_ROOT", "/run/nvidia/mps"),
     ("PASS_DEVICE_SPECS", "true"),
@@ -85,7 +85,9 @@ impl Variables {
     pub fn apply(&self, config: &mut NvidiaConfig, is_under_operator: bool) -> Result<(), Error> {
         for (names, set) in SETTINGS {
             let given = names.iter().find_map(|&it| Some((it, self.get(it)?)));
-            let implied = OPERATOR.into_iter().find(|(name, _)| names.contains(name));
+            let implied = OPERATOR_DEFAULTS
+                .into_iter()
+                .find(|(name, _)| names.contains(name));
             if let Some((name, text)) = given.or(implied.filter(|_| is_under_operator)) {
                 set(config, text).map_err(|cause| Error::Variable { name, cause })?;
             }

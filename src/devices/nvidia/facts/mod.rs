@@ -212,7 +212,8 @@ fn cut_short(path: PathBuf, cause: std::io::Error) -> ReadError {
     if cause.kind() != std::io::ErrorKind::UnexpectedEof {
         return ReadError::new(path, cause);
     }
-    let advice = "the vgpu labels need all of it, which takes CAP_SYS_ADMIN";
+    let advice =
+        "the vgpu labels need the whole PCI config space, and reading that takes CAP_SYS_ADMIN";
     ReadError::new(path, std::io::Error::other(advice))
 }
 
@@ -230,8 +231,8 @@ pub fn parse_mig_minors(text: &str) -> BTreeMap<String, u32> {
     text.lines().filter_map(entry).collect()
 }
 
-/// NVIDIA's plugin by itself does not look at modules, and MOFED opens the InfiniBand devices to a
-/// container, so this is done only where the Operator would have done it.
+/// Enables the extras whose kernel modules are loaded, but only under the GPU Operator, which does
+/// the same. NVIDIA's plugin alone does not, and MOFED gives a container the InfiniBand devices.
 fn operator_extras(host: &Dir) -> Result<Extras, ReadError> {
     if !host.has(operator::DRIVER_READY)? {
         return Ok(Extras::default());

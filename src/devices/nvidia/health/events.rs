@@ -17,7 +17,7 @@ use crate::devices::{
 };
 
 /// How long a fault's event must not recur, for the remedies that need a quiet minute.
-const QUIET: SignedDuration = SignedDuration::from_secs(60);
+const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(60);
 
 /// Describes an Xid, or with `None` a double-bit ECC error.
 pub fn describe(xid: Option<u64>) -> String {
@@ -104,7 +104,7 @@ fn is_resolved(
         fault.reset_requested = true;
         return false;
     }
-    let quiet = now.duration_since(fault.last_seen) >= QUIET;
+    let quiet = now.duration_since(fault.last_seen) >= QUIET_PERIOD;
     let was_reset = fault.reset_requested && recovery == Some(Recovery::Nothing);
     match remedy {
         Remedy::QuietMinute => was_reset || quiet,

@@ -73,7 +73,8 @@ impl HealthPolicy {
 
     /// For an Xid, or with `None` for a double-bit ECC error.
     pub(super) fn remedy(&self, xid: Option<u64>) -> Option<Remedy> {
-        // An Xid follows that says whether the error was contained.
+        // A double-bit ECC error needs only the mildest remedy, since the driver follows it with an
+        // Xid that says whether it was contained.
         let Some(xid) = xid else {
             return self.remedy(Some(48)).map(|_| Remedy::QuietMinute);
         };

@@ -42,7 +42,8 @@ pub struct PciScan {
     /// The driver has a GPU, and the bus has none, as in a sandbox or on a Tegra.
     pub has_gpu_off_the_bus: bool,
     pub boot_id: Option<String>,
-    /// The other PCI devices, of which there can be hundreds, so that each is read once.
+    /// The devices that are not NVIDIA GPUs, by name and inode. There can be hundreds, so they are
+    /// remembered and not read again.
     others: BTreeSet<(OsString, u64)>,
 }
 
@@ -80,7 +81,8 @@ impl PciScan {
     }
 }
 
-/// A container has the same one as its host, whose `/proc` may not be mounted.
+/// Reads the boot ID. If the host's `/proc` is not mounted, it reads the container's, which has the
+/// same ID.
 pub fn boot_id(host_root: &Path) -> Option<String> {
     let read = |root| Dir::root(root).text("proc/sys/kernel/random/boot_id").ok();
     (read(host_root).or_else(|| read(Path::new("/")))).filter(|id| !id.is_empty())

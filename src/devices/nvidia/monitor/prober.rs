@@ -83,7 +83,7 @@ impl Prober {
 
     /// Brings the inventory up to date. Returns whether NVML has given its answer, good or bad.
     pub fn update_inventory(&mut self, faults: &Faults, now: Instant) -> bool {
-        let given_up = self.supervisor.review(now);
+        let given_up = self.supervisor.check_helpers(now);
         if let Some(early) = self.supervisor.session().filter(|session| !session.settled) {
             self.tracker.accept_early(early, now);
         }

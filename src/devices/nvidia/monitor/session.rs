@@ -121,7 +121,7 @@ impl HelperSession {
 
     /// Why the helper should be replaced, if it should. `time_limit` is for its first answer:
     /// without persistence mode, opening NVML starts every GPU, which is slow.
-    pub fn end(&self, now: Instant, time_limit: Duration) -> Option<HelperFailure> {
+    pub fn why_replace(&self, now: Instant, time_limit: Duration) -> Option<HelperFailure> {
         if let Some(reason) = &self.failure {
             return Some(HelperFailure::Failed(reason.clone()));
         }

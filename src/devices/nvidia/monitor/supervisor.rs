@@ -21,7 +21,7 @@ const MAX_HELPERS: usize = 4;
 /// this.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_DOUBLINGS: u32 = 3;
-const TRIALS: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins(10), 0.1);
+const TRIAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins(10), 0.1);
 
 struct RunningHelper {
     helper: Helper,
@@ -70,7 +70,7 @@ impl Supervisor {
             current: None,
             trial: None,
             starts: RetrySchedule::new(Backoff::RECONNECT),
-            trials: RetrySchedule::new(TRIALS),
+            trials: RetrySchedule::new(TRIAL_BACKOFF),
             hangs: 0,
             failure: None,
         }
@@ -121,17 +121,17 @@ impl Supervisor {
 
     /// Promotes a trial that does better, and drops a helper that has failed. Returns whether the
     /// current one was dropped.
-    pub fn review(&mut self, now: Instant) -> bool {
+    pub fn check_helpers(&mut self, now: Instant) -> bool {
         let time_limit = self.time_limit();
         for running in self.current.iter_mut().chain(&mut self.trial) {
             running.session.settle(now);
         }
         let is_over = |it: &mut RunningHelper| {
-            it.session.settled || it.session.end(now, time_limit).is_some()
+            it.session.settled || it.session.why_replace(now, time_limit).is_some()
         };
         if let Some(trial) = self.trial.take_if(is_over) {
             let score = |it: &HelperSession| (it.samples(now).count(), Reverse(it.missing(now)));
-            if trial.session.end(now, time_limit).is_none()
+            if trial.session.why_replace(now, time_limit).is_none()
                 && Some(score(&trial.session)) > self.session().map(score)
             {
                 self.current = Some(trial);
@@ -140,7 +140,7 @@ impl Supervisor {
         let Some(session) = self.session() else {
             return false;
         };
-        let Some(end) = session.end(now, time_limit) else {
+        let Some(end) = session.why_replace(now, time_limit) else {
             if session.settled && session.samples(now).next().is_some() {
                 (self.failure, self.hangs) = (None, 0);
                 // One that crashes soon after each start must not be started in a tight loop.

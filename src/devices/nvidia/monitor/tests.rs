@@ -238,9 +238,9 @@ fn gpus_that_start_slowly_are_waited_for_and_one_that_hangs_is_not() {
     assert!(!is_settled(10, None) && !is_settled(11, Some(('a', 0))));
     assert!(!is_settled(13, Some(('b', 1))) && !is_settled(20, None));
     assert!(is_settled(21, None));
-    assert!(session.end(start + 24 * SECOND, SECOND).is_none());
+    assert!(session.why_replace(start + 24 * SECOND, SECOND).is_none());
     assert!(matches!(
-        session.end(start + 25 * SECOND, SECOND),
+        session.why_replace(start + 25 * SECOND, SECOND),
         Some(HelperFailure::Hung)
     ));
 }

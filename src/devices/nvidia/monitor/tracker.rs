@@ -198,7 +198,7 @@ struct RemovalEvidence<'a> {
     faults: &'a Faults,
     boot_ids: &'a BTreeMap<String, String>,
     answering: Vec<&'a Gpu>,
-    /// Every GPU that NVML counts is among those.
+    /// Whether every GPU that NVML counts is in `answering`.
     is_complete: bool,
 }
 

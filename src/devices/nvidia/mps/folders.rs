@@ -109,8 +109,8 @@ impl MpsFolders {
         }
     }
 
-    /// The daemon counts as serving for as long as the result is held. The sign is a lock, since
-    /// that ends with its process, however it ends.
+    /// Marks the daemon as serving until the returned file is dropped. The mark is a file lock,
+    /// which is released however the process ends.
     pub fn mark_serving(&self) -> Result<File, DaemonError> {
         // The worker tries the lock, so the file gets its name only once it is locked.
         let (draft, mark) = (self.own.join(".starting"), self.mark());

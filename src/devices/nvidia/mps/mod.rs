@@ -47,7 +47,7 @@ pub struct Options {
     /// Folder that stands for the machine's /, in front of every default host path
     #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
-    /// The worker's, which says which named config applies [default: /var/lib/nodemark, under --host-root]
+    /// The worker's --state-dir, where it saves which named config applies [default: /var/lib/nodemark, under --host-root]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// NVML's library, in place of the one on the loader's path
@@ -70,7 +70,7 @@ pub enum MpsError {
 enum DaemonError {
     #[error("cannot use {0:?}: {1}")]
     File(PathBuf, io::Error),
-    #[error("another MPS daemon has {0:?}")]
+    #[error("another MPS daemon is using {0:?}")]
     Taken(PathBuf),
     #[error("cannot mount a tmpfs on {0:?}: {1}; the pod must be privileged")]
     Mount(PathBuf, io::Error),
@@ -107,7 +107,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), MpsErr
     let chosen = ChoicesFile::new(&state_dir, super::NAME)
         .follow_config_name()
         .await;
-    // The worker saves it, and this pod only reads the state folder.
+    // The worker saves the last good config. This pod only reads it.
     let (_, stored) = saved_config::open(&state_dir, config::SAVED_NAME).await;
     let name = chosen.borrow().clone();
     let first = config::load_or_last_good(&options.config, name.as_deref(), stored.as_ref())?;

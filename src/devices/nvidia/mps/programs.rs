@@ -25,7 +25,7 @@ const CONTROL_DEADLINE: Duration = Duration::from_secs(5);
 /// Without persistence mode it first has to wake the GPUs.
 const SMI_DEADLINE: Duration = Duration::from_secs(30);
 /// How long clients have to finish when their daemon is to end. A pod has 30 s in all.
-const DRAIN: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer lines of the daemon's are logged in pieces.
 const MAX_LINE_BYTES: u64 = 4096;
 
@@ -68,8 +68,8 @@ impl Daemon {
 
     pub async fn quit(mut self, spec: &DaemonSpec) {
         let (command, deadline) = (
-            format!("quit -t {}", DRAIN.as_secs()),
-            DRAIN + CONTROL_DEADLINE,
+            format!("quit -t {}", DRAIN_TIMEOUT.as_secs()),
+            DRAIN_TIMEOUT + CONTROL_DEADLINE,
         );
         let quit = async {
             if run(CONTROL, &mut control(spec), &command, deadline)

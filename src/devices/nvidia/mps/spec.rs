@@ -59,7 +59,8 @@ impl DaemonSpec {
             let mib = gpu.memory_bytes?.checked_div(gpu.replicas.into())? >> 20;
             (mib > 0).then(|| format!("set_default_device_pinned_mem_limit {index} {mib}M"))
         });
-        // It has one such limit for all its GPUs.
+        // The daemon has one thread limit for all its GPUs, so the GPU with the most replicas
+        // decides it.
         let most = self.gpus.iter().map(|gpu| gpu.replicas).fold(1, u32::max);
         let threads = format!("set_default_active_thread_percentage {}", 100 / most);
         memory.chain([threads]).collect()

@@ -23,7 +23,7 @@ pub struct Error {
 
 impl Error {
     /// Whether NVML says that the GPU is out of order, so that the failure is not transient.
-    pub fn is_certain(self) -> bool {
+    pub fn is_gpu_failure(self) -> bool {
         matches!(self.code, GPU_IS_LOST | RESET_REQUIRED)
     }
 }
@@ -63,7 +63,7 @@ impl From<Error> for ProbeFailure {
     fn from(error: Error) -> Self {
         Self {
             reason: error.to_string(),
-            certain: error.is_certain(),
+            certain: error.is_gpu_failure(),
         }
     }
 }

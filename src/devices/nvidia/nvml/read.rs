@@ -36,7 +36,7 @@ pub fn gpu(device: NvmlDevice, index: u32) -> Result<GpuSample> {
         ..Gpu::default()
     };
     sample.recovery = match device.recovery_action() {
-        Err(error) if error.is_certain() => return Err(error),
+        Err(error) if error.is_gpu_failure() => return Err(error),
         action => action.ok().flatten().map(recovery),
     };
     Ok(sample)
@@ -46,7 +46,7 @@ impl GpuSample {
     /// For a field that a GPU can be used without.
     fn tolerate<T>(&mut self, field: GpuField, result: Result<Option<T>>) -> Result<Option<T>> {
         match result {
-            Err(error) if !error.is_certain() => {
+            Err(error) if !error.is_gpu_failure() => {
                 self.unread.push(field);
                 self.warnings.push(error.to_string());
                 Ok(None)

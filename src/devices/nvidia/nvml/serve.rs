@@ -32,7 +32,7 @@ pub fn serve(library: Library) -> io::Result<()> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     if socket.peer_addr().is_err() {
         return Err(io::Error::other(
-            "there is nobody to serve; give --nvml-socket or --gpu-operator",
+            "this helper was not started by a worker; give --nvml-socket or --gpu-operator",
         ));
     }
     let shared = Arc::new(HelperState {

@@ -22,7 +22,7 @@ use super::{
     monitor,
     observed::{GpuPresence, ObservedGpus},
     operator::{self, OperatorGate},
-    report::{ReportedLabels, applicable},
+    report::{ReportedLabels, config_for_labels},
     resources,
 };
 use crate::{
@@ -199,7 +199,7 @@ impl GpuService {
         }
 
         let mut warnings = self.publish(&observed, &live.value).await;
-        let config = applicable(&live, self.awaits_choice_since.is_none());
+        let config = config_for_labels(&live, self.awaits_choice_since.is_none());
         let mut findings = (self.reported).update(&observed, config, &self.facts, Timestamp::now());
         // Saved before it is reported, so that whatever has been reported survives a crash.
         warnings.extend(self.store.save(self.reported.clone()).await);
@@ -240,9 +240,9 @@ impl GpuService {
             let prepares = offers && blocked_by.is_none();
             let scan = self.scan_host(inventory, config, prepares).await;
             (self.facts, self.not_ready, warnings) = (scan.facts, scan.not_ready, scan.warnings);
-            let held =
+            let blocked =
                 (inventory.gpus.iter()).filter_map(|gpu| Some((&gpu.uuid, blocked_by.as_ref()?)));
-            for (id, reason) in held.chain(&self.not_ready) {
+            for (id, reason) in blocked.chain(&self.not_ready) {
                 unhealthy
                     .entry(id.clone())
                     .or_insert_with(|| reason.clone());

@@ -60,7 +60,7 @@ pub fn decode<T: DeserializeOwned>(
                 return Ok(Decoded {
                     value,
                     unknown_keys: attempt.unknown_keys.0.into_inner(),
-                    readings: attempt.ambiguous_scalars.0.into_inner(),
+                    ambiguous_scalars: attempt.ambiguous_scalars.0.into_inner(),
                     blank_keys: attempt.blank_keys.0.into_inner(),
                     repeated_keys: attempt.repeated_keys.0.into_inner(),
                 });

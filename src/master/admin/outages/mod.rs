@@ -1,7 +1,7 @@
 //! Finds the nodes that should have a worker and have none that works, and for how long.
 //!
-//! Each rollout and each change of leader disconnects workers, and a long rollout always has some
-//! that are away. So an alert cannot rest on how many there are, but only on each one's own time.
+//! Each rollout and each change of leader disconnects workers, and during a long rollout some are
+//! always disconnected. So an alert cannot go by their number, only by how long each has been away.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 

@@ -69,8 +69,7 @@ impl Store {
         self.rules_assuming_known(&BTreeSet::new())
     }
 
-    /// As [`Self::rules`], but the NodeFeatureRules in `assumed_known` hold nothing for being
-    /// missing.
+    /// As [`Self::rules`], but a missing NodeFeatureRule in `assumed_known` causes no hold.
     pub fn rules_assuming_known(&self, assumed_known: &BTreeSet<ObjectKey>) -> RuleSnapshot {
         let (mut holds, rows) = (self.cache.rules).holds_with(assumed_known, ObjectTable::values);
         holds.extend(self.cache.features.holds());

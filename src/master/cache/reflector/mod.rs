@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     table::WatchUpdate,
-    watch::{Optional, StatusReporter, Watched},
+    watch::{StatusReporter, TolerateListError, Watched},
 };
 use crate::{
     api::cluster::{self, CallError},
@@ -24,9 +24,10 @@ use crate::{
 
 /// The API server gives up on a page after a minute.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(70);
-/// The API server is asked to end each watch after this long.
+/// The timeout that each watch asks for. The client's transport lowers it to its own, shorter
+/// limit.
 const WATCH_SECONDS: u32 = 60;
-/// A watch that sends nothing for this long has outlived its own end, so its connection is dead.
+/// A watch that sends nothing for longer than its own timeout has a dead connection.
 const IDLE_DEADLINE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 /// A watch that ends sooner than this is not opened again at once.
 const SHORT_WATCH: Duration = Duration::from_secs(1);
@@ -37,7 +38,7 @@ const LONG_OUTAGE: Duration = Duration::from_secs(10);
 pub struct Reflector<K, Convert, Apply> {
     pub api: Api<K>,
     pub page_size: u32,
-    pub optional: Optional,
+    pub tolerate: TolerateListError,
     pub convert: Convert,
     pub apply: Apply,
     pub status: StatusReporter,
@@ -98,8 +99,8 @@ where
     }
 
     fn list_failed(&self, error: &CallError) {
-        self.status.set_error(error, self.optional);
-        if self.optional.allows(error) {
+        self.status.set_error(error, self.tolerate);
+        if self.tolerate.allows(error) {
             (self.apply)(WatchUpdate::Unlisted(error.to_string()));
             self.status.mark_loaded();
         } else if matches!(error.code, Some(403 | 404)) {
@@ -123,12 +124,12 @@ where
                 WatchEnd::Unavailable(error) => {
                     let is_away = error.code != Some(429);
                     away_since = away_since.or(is_away.then_some(opened));
-                    self.status.set_error(&error, self.optional);
+                    self.status.set_error(&error, self.tolerate);
                     self.backoff.wait().await;
                 }
                 WatchEnd::Expired => return self.backoff.wait().await,
                 WatchEnd::Failed(error) => {
-                    self.status.set_error(&error, self.optional);
+                    self.status.set_error(&error, self.tolerate);
                     return self.backoff.wait().await;
                 }
             }

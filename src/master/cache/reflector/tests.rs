@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use crate::master::cache::watch::{Optional, Watches};
+use crate::master::cache::watch::{TolerateListError, Watches};
 
 /// Follows Pods for 40 s of paused time. `answer` gets each request as `list [TOKEN]`, `check` or
 /// `watch VERSION`, with the seconds that have passed. It returns `None` to never answer. Returns
@@ -40,7 +40,7 @@ async fn follow(
         Client::new(tower::service_fn(serve), "a"),
         Watches::default(),
     );
-    let following = watches.follow(client, Optional::No, |_: Pod| (), |_| ());
+    let following = watches.follow(client, TolerateListError::Never, |_: Pod| (), |_| ());
     assert!(timeout(Duration::from_secs(40), following).await.is_err());
     let mut requests = requests.lock().clone();
     requests.dedup();

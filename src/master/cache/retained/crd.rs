@@ -29,7 +29,7 @@ impl<V: RetainedRow> RetainedTable<V> {
     ) {
         loop {
             // Wait for the list, or an object that has yet to be listed would look missing.
-            watches.listed_anew().await;
+            watches.until_relisted().await;
             if self.needs_crd() {
                 let read_at = Instant::now();
                 let crd = read(client, V::CRD).await;

@@ -134,7 +134,8 @@ impl ObjectHistory {
         self.select(|absent| !absent.record.lost)
     }
 
-    /// The objects whose output may be on the Nodes, and is not known to be wanted or unwanted.
+    /// The objects whose output may still be on the Nodes, and for which the master cannot tell
+    /// whether it should stay.
     pub fn unknown(&self) -> BTreeSet<ObjectKey> {
         self.select(|absent| absent.record.lost || absent.is_placeholder)
     }

@@ -51,7 +51,8 @@ pub trait RetainedRow: Row + Sized {
         None
     }
 
-    /// What a placeholder holds, in addition to every removal and to the holds of its own row.
+    /// The scope of an extra hold that applies while this kind has a placeholder. All removals are
+    /// held in any case.
     fn placeholder_scope() -> Option<HoldScope> {
         None
     }
@@ -112,7 +113,7 @@ impl RetainedState {
                 format!("{kind}s that an earlier master knew are missing ({names})")
             } else {
                 format!(
-                    "{kind}s that went with their CRD are missing ({names}); apply the CRD and them again, or run `nodemark admin approve {crd}`"
+                    "{kind}s that went with their CRD are missing ({names}); apply the CRD and these objects again, or run `nodemark admin approve {crd}`"
                 )
             }
         });
@@ -241,8 +242,8 @@ impl<V: RetainedRow> RetainedTable<V> {
         }
     }
 
-    /// Returns the holds that apply to every node, and what `read` makes of the rows at the same
-    /// moment. The objects in `assumed_known` hold nothing for being missing.
+    /// Returns the holds that apply to every node, and the result of calling `read` on the rows at
+    /// the same moment. A missing object in `assumed_known` causes no hold.
     pub fn holds_with<T>(
         &self,
         assumed_known: &BTreeSet<ObjectKey>,

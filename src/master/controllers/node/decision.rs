@@ -15,7 +15,7 @@ use crate::{
         cache::{NodeInputs, is_difference},
         config::BrakeSettings,
         guards::{
-            brake::{self, BrakeDecision, Revision, Workloads},
+            brake::{self, BrakeDecision, EvictionCheck, Revision},
             contention::ContestedKey,
             startup_taint::{self, Awaited},
         },
@@ -154,7 +154,7 @@ impl Decision {
             return context.counts.lock().reset_node(name, undecided);
         }
         let cache = context.cache;
-        let workloads = Workloads {
+        let eviction_check = EvictionCheck {
             name,
             node,
             has_nvidia_gpu: brake::has_nvidia_gpu(&inputs.features().unwrap_or_default(), node),
@@ -168,7 +168,7 @@ impl Decision {
         counts.reset_node(name, undecided);
         // Holding one change can make another evict, as when a DaemonSet takes either of two labels.
         loop {
-            let mut counted = workloads.evictions(&self.comparison.due);
+            let mut counted = eviction_check.evictions(&self.comparison.due);
             counted.retain(|(change, _)| {
                 (brake.counts_every_removal && is_always_counted(change))
                     || !exemptions.covers(change, &self.comparison)

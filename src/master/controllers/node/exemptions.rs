@@ -26,8 +26,8 @@ const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(30);
 /// Only a reboot changes the value of this label.
 const KERNEL_LABEL: &str = "feature.node.kubernetes.io/kernel-version.full";
 
-/// The reboot whose changes are still reaching the node, if any, given its memory and the changes
-/// that are `due`.
+/// Detects a reboot of the node, or returns the one in `memory` if its changes are still reaching
+/// the Node.
 pub fn current_reboot(
     memory: &NodeMemory,
     inputs: &NodeInputs,

@@ -27,7 +27,7 @@ use crate::{
     master::{
         cache::{NodeObject, Store, StoredReport},
         events::Events,
-        guards::{brake::Brake, forgotten::Forgotten, gate::Gate, startup_taint},
+        guards::{brake::Brake, forgotten::ForgottenWorkers, gate::Gate, startup_taint},
         jobs::{Job, Jobs},
         metrics::MasterMetrics,
         state::STATE_OBJECT,
@@ -51,7 +51,7 @@ pub struct NodeController {
     pub store: Arc<Store>,
     pub gate: Arc<Gate>,
     pub brake: Arc<Brake>,
-    pub forgotten: Arc<Forgotten>,
+    pub forgotten: Arc<ForgottenWorkers>,
     pub memories: Arc<NodeMemories>,
     pub jobs: Jobs,
     pub events: Arc<Events>,
@@ -238,7 +238,8 @@ impl NodeController {
 
     async fn finish_forgetting(&self, name: &str) -> Result<(), UpdateResult> {
         let cleared = self.forgotten.clear(name).await;
-        cleared.map_err(|error| store_error("the end of a `forget` cannot be recorded", &error))?;
+        cleared
+            .map_err(|error| store_error("cannot clear the record of `admin forget`", &error))?;
         self.store.reports.finish_forgetting(name);
         Ok(())
     }
@@ -252,7 +253,7 @@ fn store_error(what: &str, error: &CallError) -> UpdateResult {
 /// what a reader will look for.
 fn summarize(patch: &Patch) -> String {
     if patch.is_bookkeeping {
-        return "only what is recorded as owned".into();
+        return "only the tracking annotations".into();
     }
     let mut changes: Vec<_> = patch.changes.iter().collect();
     changes.sort_by_key(|change| change.after.is_some());

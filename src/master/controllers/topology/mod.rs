@@ -58,19 +58,19 @@ impl TopologyController {
     }
 
     /// Checks all objects after each list, once the Nodes are loaded too. Never returns.
-    pub async fn review_after_lists(&self) {
+    pub async fn resync_after_lists(&self) {
         let cache = &self.store.cache;
         loop {
             self.listed.notified().await;
             cache.topology_watch.loaded().await;
             cache.watches.loaded().await;
-            self.review_all();
+            self.queue_all_outdated();
             self.queue_orphans(|_| true);
         }
     }
 
     /// Queues the node's object, if that needs a write. To be called after the store has the change.
-    pub fn review(&self, node: &str, priority: Priority) {
+    pub fn queue_if_outdated(&self, node: &str, priority: Priority) {
         let job = Job::Topology(node.into());
         match self.action(node) {
             // An object without a Node is not queued here, since its Node may be about to appear.
@@ -79,9 +79,9 @@ impl TopologyController {
         }
     }
 
-    pub fn review_all(&self) {
+    pub fn queue_all_outdated(&self) {
         for node in self.store.reports.names() {
-            self.review(&node, Priority::Low);
+            self.queue_if_outdated(&node, Priority::Low);
         }
     }
 

@@ -16,7 +16,7 @@ use super::{TopologyAction, TopologyController};
 use crate::{
     api::{
         cluster::{FIELD_MANAGER, WriteRequest},
-        topology::{Content, NodeResourceTopology},
+        topology::{NodeResourceTopology, TopologyContent},
     },
     master::{
         cache::{
@@ -80,7 +80,7 @@ impl TopologyController {
         node_uid: &str,
         existing: Option<&PublishedTopology>,
     ) -> Result<(), UpdateResult> {
-        let content = Content::from(&checked.topology());
+        let content = TopologyContent::from(&checked.topology());
         let unless_empty = |list: Value| Some(list).filter(|it| *it != json!([]));
         // In a merge patch a list replaces the one that is there, and null removes it. So nothing is
         // left of what another program wrote, as it would be after a server-side apply.

@@ -35,9 +35,9 @@ struct KeyCount {
     /// The nodes that were let through in this window. A retry does not count again.
     admitted: BTreeMap<String, (Timestamp, Revision)>,
     /// How many nodes earlier leaders let through, and when they let the last one through.
-    inherited: Option<(usize, Timestamp)>,
+    earlier_count: Option<(usize, Timestamp)>,
     /// How many nodes had the key before any was let through. A percentage is taken of this.
-    base: Option<usize>,
+    nodes_with_key_at_start: Option<usize>,
     /// When the limit was hit. From then on, no held node is released just because time passes.
     tripped: Option<Timestamp>,
     /// The nodes on which the change waits.
@@ -52,7 +52,7 @@ struct KeyCount {
 
 impl KeyCount {
     fn total(&self) -> usize {
-        self.admitted.len() + self.inherited.map_or(0, |(count, _)| count)
+        self.admitted.len() + self.earlier_count.map_or(0, |(count, _)| count)
     }
 
     /// Whether one more node may get `change`. `nodes_with_key` counts the nodes that have its key
@@ -73,8 +73,14 @@ impl KeyCount {
             return false;
         }
         let gone = if change.after.is_none() { total } else { 0 };
-        let base = *self.base.get_or_insert_with(|| nodes_with_key() + gone);
-        total < max.of(base) || total < max.of(*self.base.insert(base.max(nodes_with_key())))
+        let base = *self
+            .nodes_with_key_at_start
+            .get_or_insert_with(|| nodes_with_key() + gone);
+        total < max.of(base)
+            || total
+                < max.of(*self
+                    .nodes_with_key_at_start
+                    .insert(base.max(nodes_with_key())))
     }
 }
 
@@ -83,7 +89,7 @@ impl KeyCount {
 pub struct BrakeCounts {
     by_key: BTreeMap<BrakeKey, KeyCount>,
     /// The keys that are held on each node.
-    held: BTreeMap<String, Owned>,
+    held_by_node: BTreeMap<String, Owned>,
     /// The keys that tripped under an earlier leader. Only that leader knew which nodes were held.
     inherited: Owned,
     /// The nodes that this leader has yet to check, any of which may be held for an `inherited`
@@ -121,7 +127,7 @@ impl BrakeCounts {
         if let Some(unchecked) = &mut self.unchecked {
             unchecked.remove(node);
         }
-        let before = self.held.remove(node).unwrap_or_default();
+        let before = self.held_by_node.remove(node).unwrap_or_default();
         for key in &before {
             if let Some(count) = self.by_key.get_mut(key) {
                 count.held.remove(node);
@@ -173,7 +179,10 @@ impl BrakeCounts {
     fn hold(&mut self, node: &str, key: BrakeKey) {
         let count = self.by_key.entry(key.clone()).or_default();
         count.held.insert(node.into());
-        self.held.entry(node.into()).or_default().insert(key);
+        self.held_by_node
+            .entry(node.into())
+            .or_default()
+            .insert(key);
     }
 
     /// Lets all changes of `key` through. Returns the nodes that were held for it.
@@ -183,7 +192,7 @@ impl BrakeCounts {
             ..KeyCount::default()
         };
         let before = self.by_key.insert(key.clone(), approved);
-        self.held.retain(|_, keys| {
+        self.held_by_node.retain(|_, keys| {
             keys.remove(key);
             !keys.is_empty()
         });
@@ -209,10 +218,10 @@ impl BrakeCounts {
             let total = count.total();
             if count.tripped.is_none() {
                 count.admitted.retain(|_, (time, _)| is_recent(time));
-                count.inherited.take_if(|(_, time)| !is_recent(time));
+                count.earlier_count.take_if(|(_, time)| !is_recent(time));
             }
             if count.total() < total {
-                count.base = None;
+                count.nodes_with_key_at_start = None;
             }
             count.approved.take_if(|time| !is_recent(time));
             let matters = count.total() > 0 || count.tripped.is_some() || count.approved.is_some();
@@ -232,11 +241,11 @@ impl BrakeCounts {
     }
 
     pub fn held_on(&self, node: &str) -> Owned {
-        self.held.get(node).cloned().unwrap_or_default()
+        self.held_by_node.get(node).cloned().unwrap_or_default()
     }
 
     pub fn held_nodes(&self) -> Vec<String> {
-        self.held.keys().cloned().collect()
+        self.held_by_node.keys().cloned().collect()
     }
 
     pub fn tripped(&self) -> Vec<TrippedKey> {
@@ -263,7 +272,7 @@ impl BrakeCounts {
         approved.map(|((_, key), _)| key.clone()).collect()
     }
 
-    /// Sets the nodes to check: all that there are, before any has been through
+    /// Marks every node as unchecked. It must be called before any node has been through
     /// [`Self::reset_node`].
     pub fn set_unchecked(&mut self, nodes: Vec<String>) {
         self.unchecked = (!self.inherited.is_empty()).then(|| nodes.into_iter().collect());
@@ -276,7 +285,7 @@ impl BrakeCounts {
                 kind: kind.name().into(),
                 key: key.clone(),
                 count: count.total(),
-                last: times.chain(count.inherited.map(|(_, time)| time)).max(),
+                last: times.chain(count.earlier_count.map(|(_, time)| time)).max(),
                 tripped: count.tripped,
                 approved: count.approved,
             }
@@ -300,7 +309,7 @@ impl BrakeCounts {
             let key = (kind, stored.key);
             (counts.inherited).extend(stored.tripped.map(|_| key.clone()));
             let count = KeyCount {
-                inherited: stored.last.map(|last| (stored.count, last)),
+                earlier_count: stored.last.map(|last| (stored.count, last)),
                 tripped: stored.tripped,
                 approved: stored.approved,
                 ..KeyCount::default()

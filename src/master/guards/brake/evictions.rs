@@ -36,7 +36,7 @@ const GPU_LABELS: [&str; 3] = [
 ];
 
 /// What is known of the pods that a node's changes may evict.
-pub struct Workloads<'a> {
+pub struct EvictionCheck<'a> {
     pub name: &'a str,
     pub node: &'a NodeView,
     pub has_nvidia_gpu: bool,
@@ -44,7 +44,7 @@ pub struct Workloads<'a> {
     pub are_daemon_sets_listed: bool,
 }
 
-impl Workloads<'_> {
+impl EvictionCheck<'_> {
     /// Those of the `due` changes that would evict pods if all were made, each with the reason.
     pub fn evictions<'c>(&self, due: &'c [ItemChange]) -> Vec<(&'c ItemChange, Eviction)> {
         let deselecting: Vec<_> = (self.daemon_sets.iter())

@@ -17,7 +17,7 @@ use tracing::warn;
 
 pub use self::{
     counts::{BrakeCounts, BrakeDecision, BrakeKey, Revision},
-    evictions::{Workloads, has_nvidia_gpu, has_nvidia_gpu_on_bus},
+    evictions::{EvictionCheck, has_nvidia_gpu, has_nvidia_gpu_on_bus},
 };
 use crate::{
     api::cluster::CallError,
@@ -39,8 +39,8 @@ pub struct Brake {
     pub counts: Mutex<BrakeCounts>,
     state: Arc<StateConfigMap>,
     jobs: Jobs,
-    /// The revision that is stored. It is locked during a write, so that all updaters which wait
-    /// for that write share the next one.
+    /// The revision that is stored. The lock is held during a write, so all updaters that wait
+    /// meanwhile are served by one further write.
     stored: tokio::sync::Mutex<Revision>,
 }
 
@@ -133,7 +133,7 @@ impl Brake {
     }
 
     /// Expires old counts, and stores the counts whenever they have changed. Never returns.
-    pub async fn keep(&self, cache: &Cache) {
+    pub async fn keep_expiring_and_storing(&self, cache: &Cache) {
         let mut retries = Retries::new(Backoff::RECONNECT);
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;

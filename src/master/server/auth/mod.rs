@@ -65,8 +65,8 @@ pub struct CallerLimits {
     pub rate: RateLimiter,
     /// Held during an upload, so that a node runs one at a time.
     pub uploading: tokio::sync::Mutex<()>,
-    /// Held by the one new stream of a node that may wait for its review however many others are
-    /// waiting.
+    /// Locked by a new stream while it waits for its TokenReview. One stream for each node may wait
+    /// like this even when the review queue is full.
     awaiting_review: tokio::sync::Mutex<()>,
 }
 
@@ -179,7 +179,8 @@ impl Authenticator {
         jwt: &Jwt<'_>,
         connection: Option<&Connection>,
     ) -> Result<UserInfo, Status> {
-        // The real token of another account would pass its review, and so cost its holder nothing.
+        // Refuse other accounts before the review. Their real tokens would pass it, and so would
+        // escape the penalty that limits failed reviews.
         let node = self.node_of(&jwt.claims.sub, jwt.claims.node())?;
         let address = connection.map(Connection::address);
         let Some(slot) = self.unlisted_keys.slot(jwt, address).await else {

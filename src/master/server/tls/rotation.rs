@@ -21,7 +21,7 @@ pub enum RotationStep {
     Promote,
     /// Someone has put another CA in the Secret, so list the one that is still served as a previous
     /// CA, to keep it trusted.
-    Bridge,
+    KeepServedCa,
     /// Stop trusting the previous CAs.
     Retire,
 }
@@ -66,7 +66,9 @@ impl Rotation {
         if !keyring.trusted().contains(served) {
             // If the served CA is not published either, it was retired while this replica was cut
             // off, and must not come back.
-            return self.published_since(served).map(|_| RotationStep::Bridge);
+            return self
+                .published_since(served)
+                .map(|_| RotationStep::KeepServedCa);
         }
         let has_settled = served == current && self.signer.1.elapsed() >= self.overlap;
         if has_settled && !keyring.previous.is_empty() {
@@ -97,7 +99,7 @@ impl Rotation {
                     keyring.previous.push(old.certificate);
                 }
             }
-            RotationStep::Bridge => keyring.previous.push(self.signer.0.certificate.clone()),
+            RotationStep::KeepServedCa => keyring.previous.push(self.signer.0.certificate.clone()),
             RotationStep::Retire => keyring.previous.clear(),
         }
         Ok(keyring)
@@ -227,7 +229,12 @@ mod tests {
         let mut theirs = Keyring::new(ca());
         theirs.is_ours = false;
         assert!(!rotation.should_switch(&theirs, now()));
-        apply_due_step(&mut rotation, &mut theirs, now(), RotationStep::Bridge);
+        apply_due_step(
+            &mut rotation,
+            &mut theirs,
+            now(),
+            RotationStep::KeepServedCa,
+        );
         assert!(!rotation.should_switch(&theirs, now()));
         advance(OVERLAP).await;
         assert!(rotation.should_switch(&theirs, now()));

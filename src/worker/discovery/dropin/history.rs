@@ -1,7 +1,7 @@
 //! The texts of one file that count at the moment. Pure: time is an argument.
 //!
-//! A text that is replaced or deleted goes on counting for a while, underneath the newer ones. So
-//! what a new text adds or changes shows at once, and what it lacks goes only if it stays away.
+//! A text that is replaced or deleted still applies for a while, with the newer texts on top of it.
+//! So an added or changed line takes effect at once, and a removed line only if it stays away.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,10 +10,11 @@ use tokio::time::Instant;
 use super::{DropInFile, ParsedFile};
 
 /// How long something must be missing from a file to count as removed.
-pub const HOLD: Duration = Duration::from_millis(1500);
-/// The longest that a file which keeps growing, or stays open, can put that off.
-pub const MAX_HOLD: Duration = Duration::from_secs(30);
-/// The most replaced texts that are kept of one file: more than changes are noticed in [`HOLD`].
+pub const REMOVAL_DELAY: Duration = Duration::from_millis(1500);
+/// The longest that a removal is delayed while its file keeps growing or stays open.
+pub const MAX_REMOVAL_DELAY: Duration = Duration::from_secs(30);
+/// The most replaced texts that are kept for one file. The watch reports fewer changes than this
+/// within [`REMOVAL_DELAY`].
 const MAX_REPLACED: usize = 64;
 
 pub struct FileHistory<T> {
@@ -60,7 +61,7 @@ impl<T: DropInFile> FileHistory<T> {
             self.replaced.push(Replaced {
                 parsed,
                 since: now,
-                until: now + HOLD,
+                until: now + REMOVAL_DELAY,
             });
         }
         if let Some(new) = &self.current {
@@ -88,11 +89,11 @@ impl<T: DropInFile> FileHistory<T> {
 
     fn prolong(&mut self, now: Instant) {
         for replaced in &mut self.replaced {
-            replaced.until = (now + HOLD).min(replaced.since + MAX_HOLD);
+            replaced.until = (now + REMOVAL_DELAY).min(replaced.since + MAX_REMOVAL_DELAY);
         }
     }
 
-    /// Drops the replaced texts whose hold time is over.
+    /// Drops the replaced texts whose removal delay is over.
     pub fn expire(&mut self, now: Instant) {
         if self.is_being_written {
             self.prolong(now);

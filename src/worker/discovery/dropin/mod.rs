@@ -1,7 +1,7 @@
 //! Folders into which users and other programs drop files: `features.d` and `custom.d`.
 //!
-//! Such files are rewritten while they are read, and break. Each keeps what it last gave until
-//! there is evidence that it says something else.
+//! Such a file may be rewritten while it is read, or be invalid. So each keeps its last good
+//! content until a complete new version has been read.
 
 mod boot;
 mod history;
@@ -23,7 +23,7 @@ use crate::worker::config::WorkerConfig;
 
 pub use self::{
     boot::{Boot, BootGrace},
-    history::HOLD,
+    history::REMOVAL_DELAY,
     listing::{KnownTexts, ListedFile, Listing, ListingError},
     watch::{FolderWatch, Writers},
 };
@@ -50,7 +50,8 @@ pub trait DropInFile: Sized + Send + Sync + 'static {
         Ok(())
     }
 
-    /// Whether nothing that `older` gives is lost by going over to `self`.
+    /// Whether `self` has every key that `older` has, so that it can replace `older` without a
+    /// delay.
     fn covers(&self, older: &Self) -> bool;
 
     /// Merges `files`, of which later ones win. `unknown` is set if some file could not be read,
@@ -333,7 +334,8 @@ impl<T: DropInFile> DropInFolder<T> {
             if entries.contains_key(name) || matches!(folder, Some(ListedFile::Unreadable(_))) {
                 return true;
             }
-            // A draft that was renamed into place must not linger and hide the next change.
+            // If a temporary file was renamed into place, drop its history at once. Otherwise its
+            // text would override the next edit of the real file.
             let renamed = history.current().is_some_and(|p| fresh.contains(&&*p.text));
             history.replace(None, now);
             !renamed

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::*;
 use crate::{
     api::sets::MAX_WARNINGS,
-    worker::{config::check_label, discovery::dropin::HOLD},
+    worker::{config::check_label, discovery::dropin::REMOVAL_DELAY},
 };
 
 const LOCAL: &str = "core: {featureSources: [local], sleepInterval: 0}";
@@ -238,7 +238,7 @@ async fn no_way_of_rewriting_a_file_makes_a_label_flap() {
     let mut file = File::create(machine.path("features.d/f")).unwrap();
     file.write_all(b"new\na=lo").unwrap();
     let opened = Instant::now();
-    while opened.elapsed() < HOLD * 3 / 2 {
+    while opened.elapsed() < REMOVAL_DELAY * 3 / 2 {
         holds_steady(&machine, &mut worker).await;
     }
     file.write_all(b"ng\nz\n").unwrap();
@@ -270,7 +270,7 @@ async fn a_config_map_swap_changes_values_at_once_and_removes_after_a_while() {
     worker
         .always_until(right, |report| !has(report, "gone"))
         .await;
-    assert!(swapped.elapsed() >= HOLD);
+    assert!(swapped.elapsed() >= REMOVAL_DELAY);
 }
 
 #[tokio::test]
@@ -281,7 +281,11 @@ async fn the_first_report_waits_to_see_whether_a_removal_lasts() {
     machine.write("features.d/a", "");
     machine.remove("features.d/b");
     let mut worker = machine.start(LOCAL);
-    assert!(timeout(HOLD / 5, worker.reports.changed()).await.is_err());
+    assert!(
+        timeout(REMOVAL_DELAY / 5, worker.reports.changed())
+            .await
+            .is_err()
+    );
     machine.write("features.d/a", "a\n");
     assert_eq!(line(&worker.until(|_| true).await.labels), "a=true");
 }

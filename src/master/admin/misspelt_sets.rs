@@ -13,9 +13,9 @@ const MAX_WARNINGS: usize = 10;
 
 /// The names of the sets that some node has.
 #[derive(Default)]
-pub struct KnownSets(BTreeSet<String>);
+pub struct SetNamesInCluster(BTreeSet<String>);
 
-impl KnownSets {
+impl SetNamesInCluster {
     pub fn add(&mut self, features: &Features) {
         for (name, _) in features.iter() {
             if !self.0.contains(name) {
@@ -24,8 +24,9 @@ impl KnownSets {
         }
     }
 
-    /// A warning for each rule that reads an unknown set. With `only_likely_typos`, a name that
-    /// resembles no known one gets none: it may belong to hardware that is yet to come.
+    /// A warning for each rule that reads a set which no node has. With `only_likely_typos`, there
+    /// is no warning for a name that resembles no existing one: it may be for hardware that is yet
+    /// to be added.
     pub fn warnings(&self, rules: &[Arc<RuleRow>], only_likely_typos: bool) -> Vec<String> {
         let is_known = |set: &str| self.0.contains(set) || BUILT_IN_SETS.contains(&set);
         let read = rules.iter().flat_map(|row| row.rules.sets());

@@ -2,13 +2,14 @@
 //!
 //! Writes are never sent again here: the work queue retries them, from newer inputs.
 
-use std::{cell::Cell, error::Error, iter::successors, pin::pin, time::Duration};
+use std::{cell::Cell, error::Error, io, iter::successors, pin::pin, time::Duration};
 
 use http::{HeaderMap, Method, Request, Response, StatusCode, header::RETRY_AFTER};
 use kube::{Client, client::Body};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
 
+use super::client::AllowSlowAnswer;
 use crate::queue::{Backoff, MAX_RETRY_AFTER};
 
 /// How often a refused read is sent again.
@@ -63,14 +64,16 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
         return client.send(request).await;
     }
     let (head, body) = request.into_parts();
-    let request = Request::from_parts(head, body.collect_bytes().await?);
+    let mut request = Request::from_parts(head, body.collect_bytes().await?);
     let mut retries = 0;
     loop {
         let result = client.send(request.clone().map(Body::from)).await;
         let Some(delay) = retry_delay(&result, retries) else {
             return result;
         };
-        drop(result);
+        if result.is_err_and(|error| causes(&error).any(is_timeout)) {
+            request.extensions_mut().insert(AllowSlowAnswer);
+        }
         debug!(path = request.uri().path(), ?delay, "a read is sent again");
         // This fails only if the caller has set no timeout, and then there is none to extend.
         let _ = WAITED.try_with(|waited| waited.update(|sum| sum + delay));
@@ -101,10 +104,17 @@ fn retry_delay<B>(result: &kube::Result<Response<B>>, retries: u32) -> Option<Du
     (is_refused && retries < RETRIES).then(|| asked.unwrap_or(backoff).min(MAX_RETRY_AFTER))
 }
 
-/// Whether an open connection failed, which is not the case if none could be made.
+/// Whether an open connection failed or fell silent, which is not the case if none could be made.
 fn is_broken(error: &kube::Error) -> bool {
-    let error: &dyn Error = error;
-    successors(Some(error), |&error| error.source()).any(<dyn Error>::is::<hyper::Error>)
+    causes(error).any(|cause| cause.is::<hyper::Error>() || is_timeout(cause))
+}
+
+fn is_timeout(error: &(dyn Error + 'static)) -> bool {
+    (error.downcast_ref::<io::Error>()).is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
+}
+
+fn causes(error: &kube::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    successors(Some(error as &dyn Error), |&error| error.source())
 }
 
 #[cfg(test)]
@@ -168,6 +178,35 @@ mod tests {
         for write in ["PATCH /api/v1/nodes/token", "POST /api/v1/events"] {
             assert_eq!(tries(write, &[(429, Some(1))]).await, (429, vec![0]));
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_that_takes_40_s_for_every_answer_is_read_on_the_second_try() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", server.local_addr().unwrap());
+        let access = crate::api::client::ClusterAccess::anonymous(url.parse().unwrap());
+        // Paused time jumps whenever all tasks wait, even for a socket. This keeps the jumps short.
+        let _ticks = tokio::spawn(async {
+            loop {
+                sleep(Duration::from_millis(1)).await;
+            }
+        });
+        let tries = Arc::new(Mutex::new(0));
+        let accepted = tries.clone();
+        tokio::spawn(async move {
+            while let Ok((mut stream, _)) = server.accept().await {
+                *accepted.lock() += 1;
+                tokio::spawn(async move {
+                    assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
+                    sleep(Duration::from_secs(40)).await;
+                    let answer = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
+                    let _ = stream.write_all(answer).await;
+                });
+            }
+        });
+        let client = retrying(access.client());
+        assert_eq!(client.request_text(Request::default()).await.unwrap(), "ok");
+        assert_eq!(*tries.lock(), 2);
     }
 
     #[tokio::test]

@@ -11,7 +11,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
     api::nfd::{
-        NODE_NAME_LABEL, NodeFeatureRule, NodeFeatureRuleSpec, NodeFeatureSpec,
+        HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeatureRule, NodeFeatureRuleSpec, NodeFeatureSpec,
         WORKER_VERSION_ANNOTATION,
     },
     features::{Attributes, FeaturesSpec, Report},
@@ -122,8 +122,8 @@ pub fn rule_manifests(
     Ok(by_name.into_values().collect())
 }
 
-/// Reads the NodeFeatures of one node from `paths`, in the order in which they apply: the object of
-/// NFD's worker first, then by name and namespace.
+/// Reads the NodeFeatures of one node from `paths`, in the order in which the master would apply
+/// them: those in the namespace of the worker's object first, then by name and namespace.
 pub fn reports(
     paths: &[PathBuf],
     node: Option<&str>,
@@ -155,6 +155,8 @@ pub fn reports(
         bail!("--from names no NodeFeature: {why}");
     }
 
+    objects.retain(|(metadata, _)| !metadata.labels.contains_key(HAND_BACK_LABEL));
+
     let nodes: BTreeSet<_> = objects
         .iter()
         .filter_map(|(metadata, _)| metadata.labels.get(NODE_NAME_LABEL).cloned())
@@ -174,10 +176,19 @@ pub fn reports(
                 .get(NODE_NAME_LABEL)
                 .is_none_or(|other| other == node)
         });
+    } else if let (Some(found), Some(asked)) = (nodes.first(), node)
+        && found != asked
+    {
+        let found = text::showable(found, 253);
+        warnings.push(format!("the NodeFeatures are about {found}, not {asked}"));
     }
+    let of_worker =
+        |metadata: &&FileMetadata| metadata.annotations.contains_key(WORKER_VERSION_ANNOTATION);
+    let own_namespace = objects.iter().map(|(metadata, _)| metadata).find(of_worker);
+    let own_namespace = own_namespace.map(|metadata| metadata.namespace.clone());
     objects.sort_by_cached_key(|(metadata, _)| {
         (
-            !metadata.annotations.contains_key(WORKER_VERSION_ANNOTATION),
+            Some(&metadata.namespace) != own_namespace.as_ref(),
             metadata.name.clone(),
             metadata.namespace.clone(),
         )

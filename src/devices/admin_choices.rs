@@ -61,10 +61,11 @@ impl ChoicesFile {
                 let Some(settings) = node_settings.borrow_and_update().clone() else {
                     continue;
                 };
-                let choices = AdminChoices {
-                    config: Some(settings.device_plugin_config),
-                    cordons: settings.cordoned_gpus.into_iter().collect(),
-                };
+                let mut choices = sender.borrow().clone();
+                choices.config = Some(settings.device_plugin_config);
+                if !settings.cordons_unknown {
+                    choices.cordons = settings.cordoned_gpus.into_iter().collect();
+                }
                 for warning in store.save(choices.clone()).await {
                     warn!("{warning}");
                 }
@@ -100,6 +101,27 @@ impl ChoicesFile {
 mod tests {
     use super::*;
     use crate::files::write::replace_file;
+
+    #[tokio::test]
+    async fn cordons_stay_while_the_master_does_not_know_them_and_the_config_still_changes() {
+        let (folder, master) = (tempfile::tempdir().unwrap(), watch::Sender::default());
+        let file = ChoicesFile::new(folder.path(), "acme");
+        let mut choices = file.follow_master(master.subscribe()).await;
+        for (config, cordoned, cordons_unknown, expected) in [
+            ("a", vec!["GPU-a".into()], false, 1),
+            ("b", Vec::new(), true, 1),
+            ("c", Vec::new(), false, 0),
+        ] {
+            master.send_replace(Some(NodeSettings {
+                device_plugin_config: config.into(),
+                cordoned_gpus: cordoned,
+                cordons_unknown,
+                ..NodeSettings::default()
+            }));
+            let applied = choices.wait_for(|it| it.config_name() == Some(config));
+            assert_eq!(applied.await.unwrap().cordons.len(), expected);
+        }
+    }
 
     #[tokio::test]
     async fn a_file_opens_with_or_without_cordons() {

@@ -23,6 +23,9 @@ mod state;
 mod term;
 
 pub use self::{
-    admin::{inspector::MAX_PLAN_BYTES, nodes::STATES},
+    admin::{
+        inspector::MAX_PLAN_BYTES,
+        states::{GpuHealth, NodeState, STATES, WorkerLink},
+    },
     run::{InstanceName, Options, run},
 };

@@ -174,7 +174,10 @@ impl RunningMaster {
             Api::namespaced(leases, &namespace),
             lease_name(instance.as_deref()),
         );
-        let lease_before_lists = read_lease_version(&leases, &lease).await;
+        let lease_before_lists = match read_lease_version(&leases, &lease).await {
+            Err(error) if !error.is_transient() => return Err(StartError::Lease(error)),
+            read => read.ok(),
+        };
 
         // A busy API server may delay each request, so the lists and the other reads all begin at
         // once. No setting affects the lists.
@@ -193,10 +196,6 @@ impl RunningMaster {
         let last_good = last_good_config::stored(&stored.map_err(StartError::State)?);
         let live = config::load_or_last_good::<MasterConfig>(&source, last_good.as_ref())?;
         cache.configure(Settings::new(&live.value, &options.overrides));
-        let lease_before_lists = match lease_before_lists {
-            Err(error) if !error.is_transient() => return Err(StartError::Lease(error)),
-            read => read.ok(),
-        };
 
         let replica = Arc::new(Replica {
             client: client.clone(),

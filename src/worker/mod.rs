@@ -83,13 +83,15 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     let _http = listener.map(|listener| {
         AbortOnDropHandle::new(tokio::spawn(http::serve(listener, health.clone())))
     });
+    let device_plugin_dir = options.device_plugin_dir();
     let _plugins = (context.worker_mode == WorkerMode::Serve)
-        .then(|| devices.serve(options.device_plugin_dir(), health.devices.clone()));
+        .then(|| devices.serve(device_plugin_dir.clone(), health.devices.clone()));
     let boot_id = host.boot_id();
     let topology = topology::follow(
         options.topology,
         host,
         &kubelet_dir,
+        &device_plugin_dir,
         &state_dir,
         options.oneshot,
         health.topology.clone(),

@@ -86,3 +86,27 @@ async fn a_cordon_is_recorded_reaches_its_worker_and_outlives_the_master_and_the
     master.restart().await;
     assert_eq!(gpus(&master).await, json!([]));
 }
+
+#[tokio::test]
+async fn an_unreadable_record_of_cordons_withholds_no_other_setting() {
+    let cluster = Cluster::acquire().await;
+    let state = "{apiVersion: v1, kind: ConfigMap, metadata: {name: nodemark-state, namespace: nodemark}, data: {cordons: x}}";
+    cluster.apply(state).await;
+    let master = Master::start(&cluster, &[]).await;
+    cluster.add_node("gpu-7").await;
+    let labels = json!({"labels": {"nvidia.com/device-plugin.config": "sliced"}});
+    (cluster.patch_node("gpu-7", json!({"metadata": labels}))).await;
+    let token = cluster.worker_token("gpu-7").await;
+    let worker = RawWorker::connect(master.channel().await, "gpu-7", &token).await;
+    let mut incoming = worker.unwrap().incoming;
+    loop {
+        let message = incoming.message().await.unwrap().unwrap();
+        let Some(Kind::PartialNodeSettings(settings)) = message.kind else {
+            panic!("an older worker would lift its cordons: {message:?}");
+        };
+        assert!(settings.cordons_unknown);
+        if settings.device_plugin_config == "sliced" {
+            return;
+        }
+    }
+}

@@ -148,7 +148,7 @@ async fn the_helper_answers_a_newer_worker_in_version_1_and_rejects_other_protoc
     let node = OperatorMachine::new();
     let _helper = node.helper().await;
     let reply = read_to_end(node.connect("GET / HTTP/1.0\n").await).await;
-    assert!(reply.contains("did not greet"), "{reply}");
+    assert!(reply.contains("did not send a worker's hello"), "{reply}");
     assert_eq!(node.driver.openers(), [0; 0]);
 
     let newer_hello = "{\"hello\":{\"version\":7,\"wants\":[]}}\n{\"reset\":0}\n";

@@ -253,3 +253,27 @@ async fn a_key_that_nfd_has_retired_is_shown_with_its_replacement() {
     }
     assert!(!warnings.contains("nearest"), "{warnings}");
 }
+
+#[tokio::test]
+async fn node_features_apply_in_the_masters_order_and_another_nodes_name_is_a_warning() {
+    let objects = "
+kind: NodeFeature
+metadata:
+  name: n0
+  namespace: nfd
+  labels: {nfd.node.kubernetes.io/node-name: n0}
+  annotations: {nfd.node.kubernetes.io/worker.version: v0.18}
+spec: {labels: {a.io/x: worker, a.io/y: worker}}
+---
+{kind: NodeFeature, metadata: {name: aaa, namespace: nfd}, spec: {labels: {a.io/x: earlier}}}
+---
+{kind: NodeFeature, metadata: {name: aaa, namespace: acme}, spec: {labels: {a.io/y: later}}}
+---
+kind: NodeFeature
+metadata: {name: zzz, namespace: nfd, labels: {nodemark.io/hand-back: bridge}}
+spec: {labels: {a.io/x: ignored}}";
+    let output = labels(&[("node", objects)], "--from node --node-name n1").await;
+    assert!(output.stderr.contains("about n0, not n1"), "{output:?}");
+    let expected = json!({"a.io/x": "worker", "a.io/y": "later"});
+    assert_eq!(output.json(), expected);
+}

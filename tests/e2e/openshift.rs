@@ -14,6 +14,8 @@ async fn rules_of_one_name_in_two_namespaces_both_apply() {
     (cluster.apply(&crd.replace("scope: Cluster", "scope: Namespaced"))).await;
     let established = ["wait", "--for=condition=Established", "crd", "--all"];
     cluster.kubectl(&established).await;
+    // This drops what kubectl has cached of the earlier CRD.
+    cluster.kubectl(&["api-resources"]).await;
     let rules = |namespace: &str, value: &str| {
         let rules = format!("[{{name: r, labels: {{{namespace}: {value}}}}}]");
         let mut object = Object::rules("same", &rules).0;

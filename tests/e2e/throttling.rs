@@ -137,7 +137,7 @@ async fn prune_retries_its_reads() {
     (cluster.send("POST", "/api/v1/nodes", json!({"metadata": metadata}))).await;
     let proxy = Proxy::start(&cluster).await;
     let arrivals = refuse_first_tries(&proxy, |method, _| method == Method::GET);
-    let prune = ["prune", "--yes", "--kubeconfig", &proxy.kubeconfig];
+    let prune = ["prune", "--kubeconfig", &proxy.kubeconfig];
     run(&mut nodemark(&prune)).await.ok();
     assert!(cluster.labels("n0").await.is_empty());
     assert_each_retried_once_after_a_second(&pages(&arrivals, "/api/v1/nodes"), 1);

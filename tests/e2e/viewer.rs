@@ -4,9 +4,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 use tonic::Code;
 
-use crate::support::{
-    Cluster, Host, Master, Object, Output, RawWorker, feature, nodemark, run, until,
-};
+use crate::support::{Cluster, Host, Master, Object, Output, RawWorker, feature, run, until};
 
 /// Someone whose kubeconfig has one role in namespace `nodemark`, and no other.
 struct User<'a> {
@@ -35,9 +33,9 @@ subjects: [{{kind: ServiceAccount, name: {name}, namespace: nodemark}}]"
         }
     }
 
-    async fn admin(&self, arguments: &[&str]) -> Output {
-        let mut command = nodemark(&["admin"]);
-        run(command.args(arguments).env("KUBECONFIG", &self.kubeconfig)).await
+    async fn admin(&self, master: &Master, arguments: &[&str]) -> Output {
+        let mut command = master.admin_command(arguments);
+        run(command.env("KUBECONFIG", &self.kubeconfig)).await
     }
 
     async fn kubectl(&self, arguments: &[&str]) -> Output {
@@ -64,7 +62,7 @@ async fn a_viewer_runs_every_command_that_reads_and_none_that_changes() {
     let host = Host::new(&cluster, "n0").await;
     host.report_only(&master, "seen").await;
     until("the role applies", async || {
-        viewer.admin(&["status", "--wait"]).await.code == 0
+        viewer.admin(&master, &["status", "--wait"]).await.code == 0
     })
     .await;
 
@@ -77,7 +75,7 @@ async fn a_viewer_runs_every_command_that_reads_and_none_that_changes() {
         (&["explain", "n0", &feature("seen")], "seen"),
         (&["gpu", "list", "-o", "json"], "gpus"),
     ] {
-        let printed = viewer.admin(command).await.ok();
+        let printed = viewer.admin(&master, command).await.ok();
         assert!(printed.contains(expected), "{command:?}: {printed}");
     }
     for command in [
@@ -90,24 +88,27 @@ async fn a_viewer_runs_every_command_that_reads_and_none_that_changes() {
         &["gpu", "cordon", "n0", "GPU-1"],
         &["gpu", "uncordon", "n0", "GPU-1"],
     ] {
-        let refusal = viewer.admin(command).await;
+        let refusal = viewer.admin(&master, command).await;
         refusal.fails(1, &["PermissionDenied", "needs role nodemark-admin-login"]);
     }
     // An account that is asked for by name is not replaced by another.
     let as_admin = ["status", "--service-account=nodemark-admin"];
-    (viewer.admin(&as_admin).await).fails(1, &["cannot mint", "nodemark-admin-login"]);
+    (viewer.admin(&master, &as_admin).await).fails(1, &["cannot mint", "nodemark-admin-login"]);
     assert_eq!(master.status().await["paused"], false);
 
     let admin = User::with_role(&cluster, "nodemark-admin-login").await;
     until("an admin can pause", async || {
-        admin.admin(&["pause"]).await.code == 0
+        admin.admin(&master, &["pause"]).await.code == 0
     })
     .await;
-    let status = viewer.admin(&["status", "-o", "json"]).await.json();
+    let status = viewer
+        .admin(&master, &["status", "-o", "json"])
+        .await
+        .json();
     assert_eq!(status["paused"], true);
 
     let nobody = User::with_role(&cluster, "absent").await;
-    (nobody.admin(&["status"]).await).fails(1, &["cannot mint", "nodemark-viewer-login"]);
+    (nobody.admin(&master, &["status"]).await).fails(1, &["cannot mint", "nodemark-viewer-login"]);
 }
 
 #[tokio::test]

@@ -186,7 +186,7 @@ async fn run_plugin(plugin: &ExecConfig) -> anyhow::Result<Credential> {
     Ok(credential)
 }
 
-pub fn has_certificate(user: &AuthInfo) -> bool {
+fn has_certificate(user: &AuthInfo) -> bool {
     let fields = [&user.client_certificate_data, &user.client_certificate];
     fields.into_iter().flatten().any(|it| !it.is_empty())
 }

@@ -23,6 +23,7 @@ use kube::{
 };
 use tower::{BoxError, ServiceBuilder};
 
+pub use self::transport::AllowSlowAnswer;
 use self::{
     credential::CredentialCache,
     kubeconfig::{Selection, User, non_empty},
@@ -72,11 +73,14 @@ impl ClusterAccess {
         )
         .context("certificate-authority")?;
         let is_insecure = cluster.insecure_skip_tls_verify == Some(true);
-        let has_tls = root_cert.is_some() || is_insecure || credential::has_certificate(&user.info);
         let server = non_empty(cluster.server.as_deref()).context("its cluster has no server")?;
-        let (server, login) = url::parse(server, if has_tls { "https" } else { "http" })
+        let (server, login) = url::parse(server, "http")
             .filter(|(url, _)| matches!(url.scheme_str(), Some("http" | "https")))
             .context("its server is not an http or https URL")?;
+        // As in kubectl, the user's credential is never sent without TLS.
+        if server.scheme_str() == Some("http") {
+            user.info = AuthInfo::default();
+        }
         if let Some(login) = login
             && user.info.username.is_none()
         {

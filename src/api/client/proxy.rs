@@ -10,7 +10,6 @@ use http::{
 use hyper::rt::{Read, Write};
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use tower::{BoxError, ServiceExt as _};
-use tracing::warn;
 
 use super::url::{self, Login};
 use crate::{api::dial::USER_AGENT, gocompat::no_proxy};
@@ -72,14 +71,7 @@ impl Proxy {
             url::port(target),
         );
         let proxy = variable(name).filter(|_| !is_exempt);
-        match proxy.map(|url| Self::parse(&url)).transpose() {
-            // kubectl ignores such a value too.
-            Err(error @ ProxyUrlError::Syntax) => {
-                warn!("{name} is ignored: {error}");
-                Ok(None)
-            }
-            proxy => proxy.context(name),
-        }
+        (proxy.map(|url| Self::parse(&url)).transpose()).context(name)
     }
 
     pub fn address(&self) -> &Uri {

@@ -42,7 +42,15 @@ const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// timeout never picks up a dead connection.
 const POOL_IDLE: Duration = Duration::from_secs(3);
 const MAX_SILENCE: Duration = Duration::from_secs(25);
+/// The API server gives up on a request after a minute.
+const MAX_SLOW_ANSWER: Duration = Duration::from_secs(65);
 const MAX_WATCH_SECONDS: u32 = 20;
+
+/// A request with this extension may wait for its answer for as long as the API server may take.
+/// It is for the second try of a request that got none, so that a slow server is not taken for a
+/// dead connection every time.
+#[derive(Clone, Copy)]
+pub struct AllowSlowAnswer;
 
 /// A connection to the first hop, which is the server or its proxy.
 type HopStream = MaybeHttpsStream<TokioIo<TcpStream>>;
@@ -156,8 +164,12 @@ impl Connections {
         if let Some(shortened) = shorten_watch(request.uri()) {
             *request.uri_mut() = shortened;
         }
+        let limit = match request.extensions().get() {
+            Some(AllowSlowAnswer) => MAX_SLOW_ANSWER,
+            None => MAX_SILENCE,
+        };
         let response = self.pool_for(certificate).request(request);
-        Ok(unless_silent(response).await??.map(fail_when_silent))
+        Ok(unless_silent(limit, response).await??.map(fail_when_silent))
     }
 
     /// Replaces the pool if the certificate has been renewed.
@@ -170,19 +182,18 @@ impl Connections {
     }
 }
 
-async fn unless_silent<T>(read: impl Future<Output = T>) -> io::Result<T> {
+async fn unless_silent<T>(limit: Duration, read: impl Future<Output = T>) -> io::Result<T> {
     let silent = |_| {
-        io::Error::other(format!(
-            "the connection has been silent for {MAX_SILENCE:?}"
-        ))
+        let message = format!("the connection has been silent for {limit:?}");
+        io::Error::new(io::ErrorKind::TimedOut, message)
     };
-    timeout(MAX_SILENCE, read).await.map_err(silent)
+    timeout(limit, read).await.map_err(silent)
 }
 
 /// The error drops `body`, which closes its connection.
 fn fail_when_silent(body: Incoming) -> ResponseBody {
     let frames = stream::try_unfold(body, |mut body| async move {
-        let frame = unless_silent(body.frame()).await?.transpose();
+        let frame = unless_silent(MAX_SILENCE, body.frame()).await?.transpose();
         Ok(frame.map_err(io::Error::other)?.map(|frame| (frame, body)))
     });
     StreamBody::new(frames).boxed_unsync()

@@ -32,7 +32,7 @@ pub(super) async fn run(
         key: options.key.unwrap_or_default(),
     };
     let reply = master
-        .call(request, async |client, request| {
+        .read(request, async |client, request| {
             client.explain(request).await
         })
         .await?;

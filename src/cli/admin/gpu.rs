@@ -3,7 +3,7 @@
 use clap::builder::NonEmptyStringValueParser;
 
 use super::{explain::titled, session::Session};
-use crate::{api::v1, cli::output::Format, text};
+use crate::{api::v1, cli::output::Format, master::GpuHealth, text};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum AdminGpuCommand {
@@ -44,7 +44,7 @@ pub async fn run(
         AdminGpuCommand::List { node } => {
             let node = node.unwrap_or_default();
             let list = master
-                .call(v1::ListGpusRequest { node }, async |client, request| {
+                .read(v1::ListGpusRequest { node }, async |client, request| {
                     client.list_gpus(request).await
                 })
                 .await?;
@@ -75,9 +75,10 @@ pub async fn run(
         Some(_) => "Cordoned",
         None => "Uncordoned",
     };
-    let delay = match gpu.health.as_str() {
-        "unknown" => " It takes effect when a worker that has this GPU connects.",
-        _ => "",
+    let delay = if gpu.health == GpuHealth::Unknown.name() {
+        " It takes effect when a worker that has this GPU connects."
+    } else {
+        ""
     };
     let done = format!("{verb} {} of {}.{delay}", gpu.uuid, gpu.node);
     super::show(format, &gpu, &text::escape(&done))

@@ -144,7 +144,7 @@ pub async fn run(
                 report_only: false,
             };
             let node = master
-                .call(request, async |client, request| {
+                .read(request, async |client, request| {
                     client.get_node(request).await
                 })
                 .await?;

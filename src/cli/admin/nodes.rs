@@ -31,7 +31,7 @@ pub async fn run(master: &mut Session, options: Options, format: Format) -> anyh
         after: options.after.unwrap_or_default(),
     };
     let list = master
-        .call(request, async |client, request| {
+        .read(request, async |client, request| {
             client.list_nodes(request).await
         })
         .await?;

@@ -48,7 +48,7 @@ pub async fn run(master: &mut Session, options: Options, format: Format) -> anyh
         MAX_PLAN_BYTES >> 20
     );
     let plan = master
-        .call(request, async |client, request| client.plan(request).await)
+        .read(request, async |client, request| client.plan(request).await)
         .await?;
     super::show(format, &plan, &render(&plan))?;
     if options.exit_code {

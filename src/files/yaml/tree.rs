@@ -88,17 +88,22 @@ fn bad_syntax(text: &str, line: usize, cause: String) -> ParseFailure {
             .next()
             .is_some_and(|it| it.contains('\u{a0}'))
     };
-    // Only the failing line is checked for tabs, since a template above it may well have some.
+    if let Some(index) = text.lines().take(line).position(has_no_break_space) {
+        let cause = format!("{cause}; line {} has a no-break space", index + 1);
+        return ParseFailure { line, cause };
+    }
+    // The parser fails on the line with the tab, or on the one with text before it. Earlier lines
+    // are not checked, since a template may well have tabs.
     let is_indented_with_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
-    let failing = text.lines().nth(line.saturating_sub(1));
-    let cause = match text.lines().take(line).position(has_no_break_space) {
-        Some(index) => format!("{cause}; line {} has a no-break space", index + 1),
-        None if failing.is_some_and(is_indented_with_tab) => {
-            "YAML does not allow tabs for indentation; use spaces".to_owned()
-        }
-        None => cause,
-    };
-    ParseFailure { line, cause }
+    let rest = text.lines().zip(1..).skip(line.saturating_sub(1));
+    let mut suspects = rest.filter(|(text, _)| !text.trim().is_empty()).take(2);
+    match suspects.find(|(text, _)| is_indented_with_tab(text)) {
+        Some((_, line)) => ParseFailure {
+            line,
+            cause: "YAML does not allow tabs for indentation; use spaces".to_owned(),
+        },
+        None => ParseFailure { line, cause },
+    }
 }
 
 #[derive(Default)]

@@ -9,6 +9,7 @@ use tracing::info;
 use super::{
     format::{quotable, rfc3339, suggestion},
     nodes::NodeQueries,
+    states::GpuHealth,
 };
 use crate::{
     api::v1,
@@ -88,10 +89,11 @@ impl Gpus {
                 index: Some(gpu.index),
                 model: gpu.model.clone(),
                 health: match (worker.connected, gpu.ailment.is_empty()) {
-                    (false, _) => "unknown",
-                    (true, true) => "healthy",
-                    (true, false) => "unhealthy",
+                    (false, _) => GpuHealth::Unknown,
+                    (true, true) => GpuHealth::Healthy,
+                    (true, false) => GpuHealth::Unhealthy,
                 }
+                .name()
                 .into(),
                 ailment: gpu.ailment.clone(),
                 last_fault: gpu.last_fault.clone(),
@@ -106,7 +108,7 @@ impl Gpus {
         gpus.extend(cordons.into_iter().map(|(uuid, cordon)| v1::Gpu {
             node: node.into(),
             uuid,
-            health: "unknown".into(),
+            health: GpuHealth::Unknown.name().into(),
             cordon: Some(to_message(cordon, false)),
             ..v1::Gpu::default()
         }));

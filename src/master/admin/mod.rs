@@ -13,6 +13,7 @@ mod plan;
 mod plan_summary;
 mod proposal;
 pub mod selector;
+pub mod states;
 pub mod status;
 #[cfg(test)]
 mod tests;

@@ -15,6 +15,7 @@ use super::{
     holds,
     outages::{Outage, Outages},
     selector::LabelSelector,
+    states::{NodeState, STATES, WorkerLink},
 };
 use crate::{
     api::v1,
@@ -39,52 +40,6 @@ use crate::{
     },
     text,
 };
-
-/// The state of a node. If several apply, `admin nodes` shows the first.
-#[derive(Clone, Copy)]
-enum NodeState {
-    /// There is a worker of this name, but no Node.
-    Unregistered,
-    Failed,
-    Silent,
-    /// The brake holds one of its changes.
-    Held,
-    Outage(Outage),
-    Updating,
-    Queued,
-    /// No other state applies.
-    Current,
-}
-
-impl NodeState {
-    const fn name(self) -> &'static str {
-        match self {
-            Self::Unregistered => "unregistered",
-            Self::Failed => "failed",
-            Self::Silent => "silent",
-            Self::Held => "held",
-            Self::Outage(outage) => outage.name(),
-            Self::Updating => "updating",
-            Self::Queued => "queued",
-            Self::Current => "current",
-        }
-    }
-}
-
-/// The name of each state that a node can be in, in the order of `NodeState`.
-pub const STATES: [&str; 11] = [
-    NodeState::Unregistered.name(),
-    NodeState::Failed.name(),
-    NodeState::Silent.name(),
-    NodeState::Held.name(),
-    Outage::Down.name(),
-    Outage::Flapping.name(),
-    Outage::Missing.name(),
-    Outage::Unreachable.name(),
-    NodeState::Updating.name(),
-    NodeState::Queued.name(),
-    NodeState::Current.name(),
-];
 
 /// Answers questions about single nodes from the store, and changes nothing.
 pub struct NodeQueries {
@@ -244,15 +199,15 @@ impl NodeQueries {
         let key_status = self.jobs.queue.key_status(&Job::Node(name.into()));
         let report_source = inputs.report_source();
         let worker = match report_source {
-            _ if inputs.worker.connected => "connected",
-            Some(ReportSource::Worker | ReportSource::WorkerOverNfd) => "disconnected",
-            Some(ReportSource::NfdWorker) => "nfd",
-            Some(ReportSource::Nobody) | None => "none",
+            _ if inputs.worker.connected => WorkerLink::Connected,
+            Some(ReportSource::Worker | ReportSource::WorkerOverNfd) => WorkerLink::Disconnected,
+            Some(ReportSource::NfdWorker) => WorkerLink::Nfd,
+            Some(ReportSource::Nobody) | None => WorkerLink::None,
         };
         v1::NodeSummary {
             name: name.into(),
             state: self.states(name, inputs, outage)[0].name().into(),
-            worker: worker.into(),
+            worker: worker.name().into(),
             worker_version: inputs
                 .worker
                 .report

@@ -243,31 +243,30 @@ impl StatusBuilder {
             status.warnings.extend(cache.topology_watch.errors());
         }
 
-        let of_rules = rules.rows.iter().flat_map(|row| row.rules.problems());
-        let mut problems: Vec<_> = of_rules.map(|it| ("NodeFeatureRule", it)).collect();
-        for group in cache.groups.values() {
-            let of_group = group.rules.iter().flat_map(RuleSet::problems);
-            problems.extend(of_group.map(|it| ("NodeFeatureGroup", it)));
-        }
-        let unreadable = rules.rows.iter().filter(|row| row.error.is_some()).count();
+        let mut broken_rules = rules.rows.iter().filter(|row| row.error.is_some()).count();
         let is_listed = |reason: &HoldReason, _| match reason {
             HoldReason::Silent | HoldReason::Foreign | HoldReason::Brake { .. } => false,
             _ => !rules.holds.iter().any(|hold| hold.reason == *reason),
         };
         let mut lines = holds.lines(is_listed);
-        for (kind, error) in problems {
+        for error in rules.rows.iter().flat_map(|row| row.rules.problems()) {
             if (holds.broken_rules).insert((error.object.clone(), error.rule.clone())) {
-                lines.push(format!("{kind} {error}"));
+                lines.push(format!("NodeFeatureRule {error}"));
             }
         }
-        status
-            .warnings
-            .extend(shortened(lines, "`nodemark admin status -o json`"));
+        for group in cache.groups.values() {
+            for error in group.rules.iter().flat_map(RuleSet::problems) {
+                lines.push(format!("NodeFeatureGroup {error}"));
+                broken_rules += 1;
+            }
+        }
+        let rest = "`nodemark admin status -o json` has every hold, and Events have every error";
+        status.warnings.extend(shortened(lines, rest));
         if status.silent < status.nodes {
             status.warnings.extend(sets.warnings(&rules.rows, true));
         }
         status.warnings.extend(summarize_warnings(nodes_by_warning));
-        status.broken_rules = count(holds.broken_rules.len() + unreadable);
+        status.broken_rules = count(holds.broken_rules.len() + broken_rules);
         status.contested_keys = count(holds.contested_keys);
         status.held = holds.summaries();
         status.held_nodes = holds.nodes;
@@ -332,13 +331,16 @@ fn summarize_warnings(nodes_by_warning: BTreeMap<String, Vec<String>>) -> Vec<St
     all.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
     let line =
         |(warning, nodes): &(String, Vec<String>)| format!("{}: {warning}", some_of(nodes.iter()));
-    shortened(all.iter().map(line).collect(), "`nodemark admin node NAME`")
+    shortened(
+        all.iter().map(line).collect(),
+        "`nodemark admin node NAME` shows those of one node",
+    )
 }
 
 fn shortened(mut lines: Vec<String>, where_to_look: &str) -> Vec<String> {
     if let Some(more @ 1..) = lines.len().checked_sub(SHOWN_WARNINGS) {
         lines.truncate(SHOWN_WARNINGS);
-        lines.push(format!("{more} more, which {where_to_look} shows"));
+        lines.push(format!("{more} more; {where_to_look}"));
     }
     lines
 }

@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 
 use super::table::{ObjectTable, Row, WatchUpdate};
 use crate::{
-    api::{dial::AUDIENCE, nfd::Taint},
+    api::{
+        dial::AUDIENCE,
+        nfd::{Taint, TaintEffect},
+    },
     features::Attributes,
     master::key::ObjectKey,
     rules::{
@@ -127,7 +130,7 @@ impl DaemonSetRow {
 
     fn tolerates(&self, taint: &Taint) -> bool {
         let identity = taint.identity();
-        taint.effect == "PreferNoSchedule"
+        taint.known_effect() == Some(TaintEffect::PreferNoSchedule)
             || ALWAYS_TOLERATED.contains(&identity.as_str())
             || (self.host_network && identity == TOLERATED_ON_HOST_NETWORK)
             || (self.tolerations.iter()).any(|toleration| toleration_matches(toleration, taint))

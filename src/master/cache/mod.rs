@@ -14,7 +14,7 @@ mod inputs;
 mod node_object;
 mod nodes;
 mod objects;
-mod reflector;
+pub mod reflector;
 mod reports;
 pub mod retained;
 mod sets;

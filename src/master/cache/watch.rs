@@ -1,32 +1,16 @@
-//! Starts the watch of each kind of object, and tracks whether those watches are loaded and working.
+//! Tracks whether the watch of each kind of object is loaded and working.
 
-use std::{collections::BTreeMap, fmt::Debug};
+use std::collections::BTreeMap;
 
-use kube::{Api, Client, Resource};
-use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{
-    reflector::{FailureBackoff, Reflector},
-    table::WatchUpdate,
-};
 use crate::api::cluster::CallError;
 
-const NODES: &str = "nodes";
-
-/// A kind of object that can be watched.
-pub trait Watched:
-    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
-{
-}
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Watched
-    for K
-{
-}
+pub(super) const NODES: &str = "nodes";
 
 /// Which failures to list a kind the master tolerates. After one, the kind counts as loaded, and
-/// its cache gets a [`WatchUpdate::Unlisted`].
+/// its cache gets a [`super::table::WatchUpdate::Unlisted`].
 #[derive(Clone, Copy)]
 pub enum TolerateListError {
     Never,
@@ -146,68 +130,41 @@ impl Watches {
             .filter_map(|status| status.error.clone())
             .collect()
     }
-
-    /// Watches `K`, and passes every change to `apply`. A list arrives as one change, once it is
-    /// complete. The kind counts as loading from this call on, even before the future is polled.
-    pub fn follow<K, V, Convert, Apply>(
-        &self,
-        client: Client,
-        tolerate: TolerateListError,
-        convert: Convert,
-        apply: Apply,
-    ) -> impl Future<Output = ()> + use<K, V, Convert, Apply>
-    where
-        K: Watched,
-        Convert: Fn(K) -> V,
-        Apply: Fn(WatchUpdate<V>),
-    {
-        let status = StatusReporter {
-            watches: self.clone(),
-            kind: K::plural(&()).into(),
-            generation: 0,
-        };
-        status.update(|_| {});
-        let (mut generations, relists) = (self.generation.subscribe(), status.kind != NODES);
-        let mut reflector = Reflector {
-            api: Api::all(client),
-            page_size: page_size(&status.kind),
-            tolerate,
-            convert,
-            apply,
-            status,
-            backoff: FailureBackoff::default(),
-        };
-        async move {
-            loop {
-                reflector.status.generation = *generations.borrow_and_update();
-                tokio::select! {
-                    _ = generations.changed(), if relists => {}
-                    () = reflector.run() => {}
-                }
-            }
-        }
-    }
-}
-
-/// A busy API server may delay each request, so pages are as large as kubectl's where objects are
-/// small. Elsewhere small pages keep the peak of memory low: a NodeFeature can be 130 kB.
-fn page_size(kind: &str) -> u32 {
-    if [NODES, "namespaces"].contains(&kind) {
-        500
-    } else {
-        100
-    }
 }
 
 /// Keeps the status of one kind's watch.
 pub(super) struct StatusReporter {
     watches: Watches,
     kind: String,
+    generations: watch::Receiver<u64>,
     /// The value of [`Watches::generation`] when the current list began.
     generation: u64,
 }
 
 impl StatusReporter {
+    /// Adds `kind` to `watches`, as loading.
+    pub fn new(watches: &Watches, kind: String) -> Self {
+        let reporter = Self {
+            watches: watches.clone(),
+            kind,
+            generations: watches.generation.subscribe(),
+            generation: 0,
+        };
+        reporter.update(|_| {});
+        reporter
+    }
+
+    /// Notes that a list begins. The future ends when [`Watches::relist`] asks for a newer one.
+    pub fn begin_list(&mut self) -> impl Future<Output = ()> + use<> {
+        self.generation = *self.generations.borrow_and_update();
+        let (mut generations, relists) = (self.generations.clone(), self.kind != NODES);
+        async move {
+            if !relists || generations.changed().await.is_err() {
+                std::future::pending::<()>().await;
+            }
+        }
+    }
+
     pub fn set_error(&self, error: &CallError, tolerate: TolerateListError) {
         let kind = &self.kind;
         let message = if error.is_not_found() && tolerate.allows(error) {

@@ -15,10 +15,11 @@ use super::{
     node_object::NodeObject,
     nodes::NodeChange,
     objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
+    reflector::{self, Watched},
     retained::RetainedChange,
     table::{Row, WatchUpdate},
     topology::PublishedTopology,
-    watch::{TolerateListError, Watched, Watches},
+    watch::{TolerateListError, Watches},
 };
 use crate::{
     api::{
@@ -180,7 +181,8 @@ impl WatchSpawner<'_> {
         apply: fn(&Cache, WatchUpdate<V>),
     ) {
         let (converter, applier) = (self.cache.clone(), self.cache.clone());
-        self.tasks.spawn(self.watches.follow(
+        self.tasks.spawn(reflector::follow(
+            &self.watches,
             self.client.clone(),
             tolerate,
             move |object| convert(&converter, object),

@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 
 use self::mappings::{MappingEntry, MappingKind, Mappings};
 use super::{
-    cache::{Cache, watch::TolerateListError},
+    cache::{Cache, reflector, watch::TolerateListError},
     leader::Leadership,
     server::tls::TlsFlags,
 };
@@ -54,13 +54,15 @@ pub(super) fn start(
         let mappings = mappings.clone();
         move |change| mappings.apply(kind, change)
     };
-    tasks.spawn(watches.follow(
+    tasks.spawn(reflector::follow(
+        &watches,
         client.clone(),
         TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<AcceleratorFunction>| MappingEntry::of_function(&object),
         handler(MappingKind::Function),
     ));
-    tasks.spawn(watches.follow(
+    tasks.spawn(reflector::follow(
+        &watches,
         client.clone(),
         TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<FpgaRegion>| MappingEntry::of_region(&object),

@@ -119,9 +119,15 @@ impl AdminService for AdminServer {
     async fn plan(&self, request: Request<v1::PlanRequest>) -> Reply<v1::PlanResponse> {
         let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         let mut plan = admin.inspector.plan(request).await?;
-        if admin.status_builder.pause.paused().is_some() {
-            let note = "The pool is paused, so nothing is written before `nodemark admin resume`.";
-            plan.notes.push(note.into());
+        if let Some(pause) = admin.status_builder.pause.paused() {
+            let written = if pause.allow_new_nodes {
+                "only new nodes are"
+            } else {
+                "nothing is"
+            };
+            plan.notes.push(format!(
+                "The pool is paused, so {written} written before `nodemark admin resume`."
+            ));
         }
         Ok(Response::new(plan))
     }

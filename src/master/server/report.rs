@@ -194,13 +194,18 @@ async fn relay_node_settings(
             if let Some(Err(reason)) = node.as_ref().map(|node| identity.check(node)) {
                 return Status::failed_precondition(reason);
             }
-            let settings = node.and_then(|node| handler.settings(name, &node));
+            let settings = node.map(|node| handler.settings(name, &node));
             settings.filter(|settings| sent.as_ref() != Some(settings))
         };
         tokio::select! {
             biased;
             (Ok(slot), Some(settings)) = async { (sender.reserve().await, &unsent) }, if unsent.is_some() => {
-                slot.send(Ok(master_message::Kind::NodeSettings(settings.clone()).into()));
+                let kind = if settings.cordons_unknown {
+                    master_message::Kind::PartialNodeSettings
+                } else {
+                    master_message::Kind::NodeSettings
+                };
+                slot.send(Ok(kind(settings.clone()).into()));
                 sent = Some(settings.clone());
             }
             result = node_changes.changed() => if result.is_err() {

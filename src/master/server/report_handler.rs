@@ -138,21 +138,17 @@ impl ReportHandler {
         Ok(())
     }
 
-    /// Returns the settings for the Node's worker, which cannot read the Node itself. While the
-    /// stored cordons cannot be read, it returns `None`: sending an empty list would lift every
-    /// cordon.
-    pub(super) fn settings(&self, name: &str, node: &NodeView) -> Option<v1::NodeSettings> {
+    /// Returns the settings for the Node's worker, which cannot read the Node itself.
+    pub(super) fn settings(&self, name: &str, node: &NodeView) -> v1::NodeSettings {
         let fpga_mode = node.annotations.get(MODE_ANNOTATION);
-        self.cordons
-            .load_error()
-            .is_none()
-            .then(|| v1::NodeSettings {
-                device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
-                cordoned_gpus: self.cordons.on(name).into_keys().collect(),
-                // No valid mode is this long, so shortening the value loses nothing.
-                fpga_mode: fpga_mode
-                    .map(|it| text::shorten(it, 63))
-                    .unwrap_or_default(),
-            })
+        v1::NodeSettings {
+            device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
+            cordoned_gpus: self.cordons.on(name).into_keys().collect(),
+            cordons_unknown: self.cordons.load_error().is_some(),
+            // No valid mode is this long, so shortening the value loses nothing.
+            fpga_mode: fpga_mode
+                .map(|it| text::shorten(it, 63))
+                .unwrap_or_default(),
+        }
     }
 }

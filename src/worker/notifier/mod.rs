@@ -70,11 +70,15 @@ pub struct Notifier {
 
 impl Notifier {
     /// Starts watching at once. `interval` is the longest time without an event.
-    pub fn new(kubelet_dir: &Path, interval: Option<Duration>) -> Self {
-        let below = ["device-plugins", PODS, POD_RESOURCES_SOCKET].map(|it| kubelet_dir.join(it));
+    pub fn new(kubelet_dir: &Path, device_plugin_dir: &Path, interval: Option<Duration>) -> Self {
+        let below = [PODS, POD_RESOURCES_SOCKET].map(|it| kubelet_dir.join(it));
         Self {
             dir: kubelet_dir.to_owned(),
-            watch: Watch::new(below.into_iter().chain([kubelet_dir.to_owned()])),
+            watch: Watch::new(
+                below
+                    .into_iter()
+                    .chain([kubelet_dir, device_plugin_dir].map(Into::into)),
+            ),
             interval,
             follow_ups: &[],
             due: Some((Instant::now(), Trigger::Start)),

@@ -12,7 +12,7 @@ async fn started(interval: Option<Duration>) -> (TempDir, Notifier) {
     for folder in ["device-plugins", "pods", "pod-resources"] {
         fs::create_dir(dir.path().join(folder)).unwrap();
     }
-    let mut notifier = Notifier::new(dir.path(), interval);
+    let mut notifier = Notifier::new(dir.path(), &dir.path().join("device-plugins"), interval);
     assert_eq!(notifier.next().await, Start);
     (dir, notifier)
 }
@@ -89,7 +89,7 @@ async fn other_files_trigger_no_scan() {
 async fn a_folder_that_is_missing_or_made_anew_is_followed() {
     let parent = TempDir::new().unwrap();
     let dir = parent.path().join("kubelet");
-    let mut notifier = Notifier::new(&dir, None);
+    let mut notifier = Notifier::new(&dir, &dir.join("device-plugins"), None);
     for _ in 0..2 {
         fs::create_dir_all(dir.join("device-plugins")).unwrap();
         assert!(drain(&mut notifier).await.contains(&Change));
@@ -123,4 +123,13 @@ async fn a_thousand_changes_in_a_second_make_a_handful_of_events() {
     let ((), events) = tokio::join!(storm, drain(&mut notifier));
     assert!(events.len() <= 7, "{events:?}");
     assert!(events.ends_with(&[Change, FollowUp, FollowUp]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_checkpoint_is_followed_outside_the_kubelets_folder() {
+    let (kubelet, plugins) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let mut notifier = Notifier::new(kubelet.path(), plugins.path(), Some(HOUR));
+    assert_eq!(notifier.next().await, Start);
+    fs::write(plugins.path().join("kubelet_internal_checkpoint"), "{}").unwrap();
+    assert_eq!(notifier.next().await, Change);
 }

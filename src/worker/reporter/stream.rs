@@ -195,7 +195,10 @@ async fn next_ack(
     while let Some(message) = incoming.message().await? {
         match message.kind {
             Some(master_message::Kind::Ack(ack)) => return Ok(ack),
-            Some(master_message::Kind::NodeSettings(received)) => {
+            Some(
+                master_message::Kind::NodeSettings(received)
+                | master_message::Kind::PartialNodeSettings(received),
+            ) => {
                 settings.send_replace(Some(received));
             }
             // From a newer master.

@@ -61,6 +61,7 @@ pub async fn follow(
     flags: TopologyFlags,
     host: Host,
     kubelet_dir: &Path,
+    device_plugin_dir: &Path,
     state_dir: &Path,
     oneshot: bool,
     metrics: TopologyMetrics,
@@ -75,7 +76,11 @@ pub async fn follow(
     let source = ConfigSource::new(flags.topology_config, DEFAULT_CONFIG);
     let config = saved_config::follow::<TopologyConfig>(source, state_dir, "topology").await?;
     let interval = flags.topology_interval.positive();
-    let notifier = Notifier::new(kubelet_dir, interval.map(|it| it.max(MIN_INTERVAL)));
+    let notifier = Notifier::new(
+        kubelet_dir,
+        device_plugin_dir,
+        interval.map(|it| it.max(MIN_INTERVAL)),
+    );
     let scanner = TopologyScanner::new(
         host,
         kubelet_dir,

@@ -42,7 +42,7 @@ async fn fields_mean_what_they_do_to_kubectl() {
     let unset = json!({"certificate-authority-data": "", "tls-server-name": "", "proxy-url": ""});
     let insecure = json!({"certificate-authority": null, "insecure-skip-tls-verify": true});
     for (works, fields, user) in [
-        (true, json!({"server": address}), admin.clone()),
+        (false, json!({"server": address}), admin.clone()),
         (
             true,
             unset,
@@ -142,4 +142,25 @@ async fn a_mistake_in_a_kubeconfig_is_named_without_its_credentials() {
         output.fails(1, &[cause]);
         assert_hides(&output, SECRET);
     }
+}
+
+#[tokio::test]
+async fn a_token_is_not_sent_without_tls() {
+    use tokio::io::AsyncReadExt as _;
+
+    let cluster = Cluster::acquire().await;
+    let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let fields = json!({"server": format!("http://{}", server.local_addr().unwrap())});
+    let kubeconfig = kubeconfig_file(&cluster, &fields, &json!({"token": "hunter2"}));
+    let first_request = async move {
+        let (mut stream, _) = server.accept().await.unwrap();
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            head.push(stream.read_u8().await.unwrap());
+        }
+        String::from_utf8(head).unwrap()
+    };
+    let (request, _) = tokio::join!(first_request, super::list_nodes(&kubeconfig, &[]));
+    assert!(request.starts_with("GET /version"), "{request}");
+    assert!(!request.contains("hunter2"), "{request}");
 }

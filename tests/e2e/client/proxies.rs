@@ -116,11 +116,10 @@ async fn the_proxy_variables_choose_what_they_do_for_kubectl() {
     let remote = kubeconfig_file(&cluster, &not_loopback(&cluster), &admin);
     let own_port = server_address(&cluster).replace("127.0.0.1", "0.0.0.0");
     let (proxy, bare) = (("HTTPS_PROXY", &*down), down.replace("http://", ""));
-    let cases: [(bool, &[_]); 12] = [
+    let cases: [(bool, &[_]); 11] = [
         (false, &[proxy]),
         (false, &[("https_proxy", &bare), ("HTTPS_PROXY", "")]),
         (true, &[("HTTP_PROXY", &down), ("ALL_PROXY", &down)]),
-        (true, &[("HTTPS_PROXY", "me:hunter2@two words")]),
         (true, &[proxy, ("NO_PROXY", "0.0.0.0")]),
         (true, &[proxy, ("no_proxy", " .svc,, 0.0.0.0/8 ,")]),
         (true, &[proxy, ("NO_PROXY", "<local>,*")]),
@@ -137,6 +136,9 @@ async fn the_proxy_variables_choose_what_they_do_for_kubectl() {
             output.fails(1, &["HTTP proxy 127.0.0.1:", "refused"]);
         }
     }
+    let malformed = assert_both(false, &remote, &[("HTTPS_PROXY", "me:hunter2@two words")]).await;
+    malformed.fails(1, &["HTTPS_PROXY", "not a URL"]);
+    assert_hides(&malformed, "hunter2");
     let loopback = kubeconfig_file(&cluster, &json!({}), &admin);
     assert_both(true, &loopback, &[proxy]).await;
     let by_field = kubeconfig_file(&cluster, &json!({"proxy-url": down}), &admin);

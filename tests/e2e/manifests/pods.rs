@@ -144,7 +144,7 @@ fn the_migration_guide_maps_to_values_that_exist() {
     let values = yaml(&fs::read_to_string(format!("{CHART}/values.yaml")).unwrap());
     let (_, maps) = guide.split_once("\n## Chart values").unwrap();
     let (maps, _) = maps.split_once("\n## ").unwrap();
-    let name = Regex::new(r"`([a-z][\w.]*)[`:]").unwrap();
+    let name = Regex::new(r"`([a-z][\w.]*)(`|: )").unwrap();
     let mut checked = 0;
     for ours in maps.lines().filter_map(|row| row.split('|').nth(2)) {
         for name in name.captures_iter(ours) {

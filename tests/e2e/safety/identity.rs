@@ -17,7 +17,7 @@ async fn a_stream_left_open_does_not_label_a_new_node_of_the_same_name() {
     cluster.delete_node("n").await;
     let mut next = RawWorker::new(&cluster, &master, "n").await;
     let ended = vanished.next_ack().await.unwrap_err();
-    assert!(ended.message().contains("made anew"), "{ended}");
+    assert!(ended.message().contains("has been recreated"), "{ended}");
     master.idle().await;
     assert_eq!(cluster.node_state("n").await["labels"], json!({}));
     next.report(&[("disk", "new")]).await;

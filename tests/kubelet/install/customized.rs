@@ -133,7 +133,7 @@ async fn on_the_hosts_network_gpus_come_before_any_master_and_config_maps_give_l
     installation.kubectl(&bind).await;
     let token = lab.kubectl(&["create", "token", "default"]).await;
     let plan = installation.admin_as(&token, &["plan"]).await.ok();
-    assert!(plan.contains("No "), "{plan}");
+    assert!(plan.contains("0 of 1 nodes would change"), "{plan}");
     let pause = installation.admin_as(&token, &["pause"]).await;
     pause.fails(1, &["needs role nodemark-admin-login"]);
 

@@ -65,6 +65,9 @@ impl Lab {
 
     /// A worker that reports to `master`, with a token bound to the node.
     pub fn worker_of(&self, master: &Master) -> Command {
+        // The master refuses a worker whose boot ID is not the kubelet's, as the fake NVML's is.
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+        self.write("proc/sys/kernel/random/boot_id", &boot_id);
         let mut command = self.worker();
         command
             .env("NODEMARK_TOKEN_FILE", &master.token_file)

@@ -27,6 +27,7 @@ use crate::{
         output::{self, Format},
     },
     features::GPU_SET,
+    master::{NodeState, WorkerLink},
 };
 
 /// The command's result. `-o json` prints it as it is.
@@ -66,7 +67,7 @@ pub async fn start(master: &mut Session, options: Options, format: Format) -> an
         .call(request, async |client, request| client.pause(request).await)
         .await?;
     let list = master
-        .call(v1::ListNodesRequest::default(), async |client, request| {
+        .read(v1::ListNodesRequest::default(), async |client, request| {
             client.list_nodes(request).await
         })
         .await?;
@@ -157,13 +158,16 @@ async fn read_node(
         name: name.into(),
         report_only: true,
     };
-    let reply = master.call(request, async |client, request| {
+    let reply = master.read(request, async |client, request| {
         client.get_node(request).await
     });
     let is_gone = |refusal: &MasterRefusal| refusal.0.code() == Code::NotFound;
     match reply.await {
         Ok(mut node) => {
-            let summary = node.summary.take().filter(|it| it.state != "unregistered");
+            let summary = node
+                .summary
+                .take()
+                .filter(|it| it.state != NodeState::Unregistered.name());
             Ok(summary.map(|summary| (summary, node)))
         }
         Err(error) if error.downcast_ref().is_some_and(is_gone) => Ok(None),
@@ -200,7 +204,7 @@ fn is_uncovered(summary: &v1::NodeSummary, node: &v1::NodeDetail) -> bool {
     let has_only_labels =
         node.annotations.is_empty() && node.resources.is_empty() && node.taints.is_empty();
     // A node that is both silent and failed is shown as failed.
-    let is_silent =
-        summary.state == "silent" || (summary.state == "failed" && summary.worker == "none");
+    let is_silent = summary.state == NodeState::Silent.name()
+        || (summary.state == NodeState::Failed.name() && summary.worker == WorkerLink::None.name());
     !has_only_labels && (is_silent || !node.unknown.is_empty())
 }

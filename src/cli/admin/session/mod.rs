@@ -136,6 +136,19 @@ impl Session {
         self.call_with_retries(policy, message, method).await
     }
 
+    /// As [`Self::call`], for a call that changes nothing.
+    pub async fn read<In: Clone, Out>(
+        &mut self,
+        message: In,
+        method: impl AsyncFn(&mut AdminClient, Request<In>) -> Result<Response<Out>, Status>,
+    ) -> anyhow::Result<Out> {
+        let policy = RetryPolicy {
+            time_limit: HANDOVER_TIMEOUT,
+            is_read_only: true,
+        };
+        self.call_with_retries(policy, message, method).await
+    }
+
     pub async fn status(&mut self) -> anyhow::Result<v1::Status> {
         self.status_within(HANDOVER_TIMEOUT).await
     }

@@ -3,18 +3,19 @@
 //! A list is expensive, so a failed page is asked for again, and a broken watch resumes where it
 //! was. `kube`'s own watcher starts a list over when any page fails.
 
-use std::{pin::pin, time::Duration};
+use std::{fmt::Debug, pin::pin, time::Duration};
 
 use futures::StreamExt;
 use kube::{
-    Api,
+    Api, Client, Resource,
     api::{ListParams, WatchEvent, WatchParams},
 };
-use tokio::time::{Instant, timeout};
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 use super::{
     table::WatchUpdate,
-    watch::{StatusReporter, TolerateListError, Watched},
+    watch::{NODES, StatusReporter, TolerateListError, Watches},
 };
 use crate::{
     api::cluster::{self, CallError},
@@ -22,27 +23,77 @@ use crate::{
     queue::{Backoff, Retries},
 };
 
-/// The API server gives up on a page after a minute.
-const REQUEST_DEADLINE: Duration = Duration::from_secs(70);
-/// The timeout that each watch asks for. The client's transport lowers it to its own, shorter
-/// limit.
-const WATCH_SECONDS: u32 = 60;
-/// A watch that sends nothing for longer than its own timeout has a dead connection.
-const IDLE_DEADLINE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
+/// This allows for a try on a dead connection, and then the minute that the API server may take.
+const REQUEST_DEADLINE: Duration = Duration::from_secs(100);
 /// A watch that ends sooner than this is not opened again at once.
 const SHORT_WATCH: Duration = Duration::from_secs(1);
 /// An API server that has been away for this long may come back with a restored etcd.
 const LONG_OUTAGE: Duration = Duration::from_secs(10);
 
-/// Lists and watches one kind, and passes every change to `apply`.
-pub struct Reflector<K, Convert, Apply> {
-    pub api: Api<K>,
-    pub page_size: u32,
-    pub tolerate: TolerateListError,
-    pub convert: Convert,
-    pub apply: Apply,
-    pub status: StatusReporter,
-    pub backoff: FailureBackoff,
+/// A kind of object that can be watched.
+pub trait Watched:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Watched
+    for K
+{
+}
+
+/// Watches `K` as one of `watches`, and passes every change to `apply`. A list arrives as one
+/// change, once it is complete. The kind counts as loading from this call on, even before the future
+/// is polled.
+pub fn follow<K, V, Convert, Apply>(
+    watches: &Watches,
+    client: Client,
+    tolerate: TolerateListError,
+    convert: Convert,
+    apply: Apply,
+) -> impl Future<Output = ()> + use<K, V, Convert, Apply>
+where
+    K: Watched,
+    Convert: Fn(K) -> V,
+    Apply: Fn(WatchUpdate<V>),
+{
+    let kind = K::plural(&());
+    let mut reflector = Reflector {
+        api: Api::all(client),
+        page_size: page_size(&kind),
+        tolerate,
+        convert,
+        apply,
+        status: StatusReporter::new(watches, kind.into()),
+        backoff: FailureBackoff::default(),
+    };
+    async move {
+        loop {
+            let relist = reflector.status.begin_list();
+            tokio::select! {
+                () = relist => {}
+                () = reflector.run() => {}
+            }
+        }
+    }
+}
+
+/// A busy API server may delay each request, so pages are as large as kubectl's where objects are
+/// small. Elsewhere small pages keep the peak of memory low: a NodeFeature can be 130 kB.
+fn page_size(kind: &str) -> u32 {
+    if [NODES, "namespaces"].contains(&kind) {
+        500
+    } else {
+        100
+    }
+}
+
+struct Reflector<K, Convert, Apply> {
+    api: Api<K>,
+    page_size: u32,
+    tolerate: TolerateListError,
+    convert: Convert,
+    apply: Apply,
+    status: StatusReporter,
+    backoff: FailureBackoff,
 }
 
 /// Why a watch has ended.
@@ -64,7 +115,7 @@ where
     Apply: Fn(WatchUpdate<V>),
 {
     /// Lists and then watches. Returns when a new list is needed.
-    pub async fn run(&mut self) {
+    async fn run(&mut self) {
         if let Some(version) = self.list().await {
             self.watch_from(version).await;
         }
@@ -136,19 +187,17 @@ where
         }
     }
 
-    /// Runs one watch to its end, and keeps `version` at the last event.
+    /// Runs one watch to its end, and keeps `version` at the last event. The client limits how
+    /// long it lasts, and how long it may be silent.
     async fn watch(&mut self, version: &mut String) -> WatchEnd {
-        let (params, from) = (
-            WatchParams::default().timeout(WATCH_SECONDS),
-            version.clone(),
-        );
+        let (params, from) = (WatchParams::default(), version.clone());
         let opened = cluster::call_within(REQUEST_DEADLINE, self.api.watch(&params, &from)).await;
         let mut events = pin!(match opened {
             Ok(events) => events,
             Err(error) => return WatchEnd::of_request(error),
         });
         self.status.clear_error();
-        while let Ok(Some(event)) = timeout(IDLE_DEADLINE, events.next()).await {
+        while let Some(event) = events.next().await {
             let mut advance = |object: &K| {
                 if let Some(newer) = &object.meta().resource_version {
                     version.clone_from(newer);
@@ -215,7 +264,7 @@ impl WatchEnd {
 
 /// A backoff that only time resets. If a successful list did, a role that may list but not watch
 /// would make the master list in a tight loop.
-pub struct FailureBackoff {
+struct FailureBackoff {
     retries: Retries,
     last_failure: Instant,
 }

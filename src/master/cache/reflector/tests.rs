@@ -40,7 +40,13 @@ async fn follow(
         Client::new(tower::service_fn(serve), "a"),
         Watches::default(),
     );
-    let following = watches.follow(client, TolerateListError::Never, |_: Pod| (), |_| ());
+    let following = super::follow(
+        &watches,
+        client,
+        TolerateListError::Never,
+        |_: Pod| (),
+        |_| (),
+    );
     assert!(timeout(Duration::from_secs(40), following).await.is_err());
     let mut requests = requests.lock().clone();
     requests.dedup();

@@ -117,6 +117,11 @@ pub fn non_empty(text: Option<&str>) -> Option<&str> {
     text.filter(|text| !text.is_empty())
 }
 
+/// The file that a field names. `kube` resolves an empty field to the kubeconfig's own folder.
+pub fn named_file(field: Option<&str>) -> Option<&str> {
+    non_empty(field).filter(|path| !path.ends_with('/'))
+}
+
 /// The bytes of a field that is given either in base64 or as a file.
 pub fn data_or_file(data: Option<&str>, file: Option<&str>) -> anyhow::Result<Option<Vec<u8>>> {
     if let Some(data) = non_empty(data) {
@@ -125,7 +130,7 @@ pub fn data_or_file(data: Option<&str>, file: Option<&str>) -> anyhow::Result<Op
         return decoded.map(Some).context("its data is not base64");
     }
     let read = |file| fs::read(file).with_context(|| format!("cannot read {file}"));
-    non_empty(file).map(read).transpose()
+    named_file(file).map(read).transpose()
 }
 
 /// The certificates in `pem`, of which there must be one.

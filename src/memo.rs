@@ -1,14 +1,26 @@
 //! A bounded cache for results that are expensive to compute. It pays off because thousands of
 //! nodes have the same hardware.
 
-use std::{collections::HashMap, fmt, hash::Hash};
+use std::{
+    collections::HashMap,
+    fmt,
+    hash::Hash,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 
 /// The most memory that one memo may use.
 const MAX_BYTES: usize = 128 << 10;
+/// The most memory that all memos may use together, since there are some for every rule.
+const MAX_TOTAL_BYTES: usize = 16 << 20;
+/// A memo may use this much even when the total is reached, so no rule can take all from another.
+const RESERVED_BYTES: usize = 1 << 10;
 /// Roughly the memory that an entry takes in addition to its heap data.
 const ENTRY_BYTES: usize = 256;
+
+/// The sum of the sizes of all memos.
+static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// A thread-safe cache with second-chance eviction.
 ///
@@ -65,10 +77,10 @@ impl<Key: Eq + Hash, Value: Clone> Memo<Key, Value> {
         if bytes > MAX_BYTES || table.entries.contains_key(&key) {
             return;
         }
-        if table.bytes + bytes > MAX_BYTES {
+        if !table.has_room(bytes) {
             table.evict_unused();
         }
-        if table.bytes + bytes <= MAX_BYTES {
+        if table.has_room(bytes) {
             let entry = MemoEntry {
                 value: value.clone(),
                 bytes,
@@ -76,15 +88,30 @@ impl<Key: Eq + Hash, Value: Clone> Memo<Key, Value> {
             };
             table.entries.insert(key, entry);
             table.bytes += bytes;
+            TOTAL_BYTES.fetch_add(bytes, Relaxed);
         }
     }
 }
 
 impl<Key, Value> MemoTable<Key, Value> {
+    fn has_room(&self, bytes: usize) -> bool {
+        let own = self.bytes + bytes;
+        own <= RESERVED_BYTES
+            || (own <= MAX_BYTES && TOTAL_BYTES.load(Relaxed) + bytes <= MAX_TOTAL_BYTES)
+    }
+
     fn evict_unused(&mut self) {
         self.entries
             .retain(|_, entry| std::mem::take(&mut entry.was_hit));
-        self.bytes = self.entries.values().map(|entry| entry.bytes).sum();
+        let kept = self.entries.values().map(|entry| entry.bytes).sum();
+        TOTAL_BYTES.fetch_sub(self.bytes - kept, Relaxed);
+        self.bytes = kept;
+    }
+}
+
+impl<Key, Value> Drop for MemoTable<Key, Value> {
+    fn drop(&mut self) {
+        TOTAL_BYTES.fetch_sub(self.bytes, Relaxed);
     }
 }
 

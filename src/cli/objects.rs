@@ -19,7 +19,10 @@ use crate::{
         config::Ignored,
         yaml::{self, Decoded, Document, FilePosition, UnknownKey},
     },
-    rules::RuleSet,
+    rules::{
+        RuleSet,
+        budget::{Limits, SharedBudget},
+    },
     text,
 };
 
@@ -76,12 +79,16 @@ pub struct NodeFeatureReport {
     pub report: Report,
 }
 
-/// Reads and compiles the NodeFeatureRules in `paths`, in the order in which they run.
+/// Reads and compiles the NodeFeatureRules in `paths`, in the order in which they run. Files give
+/// no age, so the objects draw on the budget in that order too.
 pub fn rules(paths: &[PathBuf], warnings: &mut Vec<String>) -> anyhow::Result<Vec<RuleSet>> {
-    let compile = |object: &RuleManifest| RuleSet::compile(&object.name, &object.spec.rules);
+    let mut budget = SharedBudget::new(Limits::RULES);
+    let compile = |object: &RuleManifest| {
+        RuleSet::pending(&object.name, None).fit(&mut budget, "", || &object.spec.rules)
+    };
     Ok(rule_manifests(paths, warnings)?
         .iter()
-        .map(compile)
+        .filter_map(compile)
         .collect())
 }
 

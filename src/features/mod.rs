@@ -104,6 +104,25 @@ impl FeatureSet {
         self.attributes.as_ref()?.get(name)
     }
 
+    /// How many flags, attributes, instances and attributes of instances it has.
+    pub fn element_count(&self) -> usize {
+        let instances = self.instances.iter().flatten();
+        self.flags.as_ref().map_or(0, BTreeSet::len)
+            + self.attributes.as_ref().map_or(0, Packed::len)
+            + instances.map(|it| 1 + it.len()).sum::<usize>()
+    }
+
+    /// The length of all its names and values together.
+    pub fn text_bytes(&self) -> usize {
+        let maps = self
+            .attributes
+            .iter()
+            .chain(self.instances.iter().flatten());
+        let pairs = maps.flat_map(Packed::iter);
+        let flags = self.flags.iter().flatten().map(String::len);
+        (flags.chain(pairs.map(|(name, value)| name.len() + value.len()))).sum()
+    }
+
     fn merge(&mut self, later: &Self) {
         if let Some(flags) = &later.flags {
             self.flags.get_or_insert_default().extend(flags.clone());

@@ -87,7 +87,7 @@ pub fn template(input: &[u8]) -> bool {
         item([("Name", "größe"), ("Value", "-12")]),
     ];
     let data = Data::from([("pci".into(), [("device".into(), items)].into())]);
-    let render = || accepted(template.render(&data));
+    let render = || accepted(template.render(&data).text);
     let output = render();
     assert_eq!(output, render(), "a label would flap");
     output.is_some()

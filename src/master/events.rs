@@ -123,8 +123,7 @@ impl Events {
     }
 
     pub fn warn_of_rule_error(&self, subject: &EventSubject, error: &RuleError) {
-        let message = format!("rule \"{}\": {}", error.rule, error.cause);
-        self.warn_once(subject, "RuleError", &error.rule, &message);
+        self.warn_once(subject, "RuleError", &error.rule, &error.within_object());
     }
 
     /// Warns that the object cannot be decoded, if there is an `error`.

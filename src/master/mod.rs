@@ -2,10 +2,11 @@
 //! brings each Node into line with that store.
 //!
 //! Imports between its modules point one way: `run`, `term`, `server`, `admin`, `controllers`,
-//! `guards`, `cache`, and then `leader`, `state`, `events`, `metrics`, `jobs`, `config` and `key`.
-//! `fpga` sits between `run` and `server`, and `prune` is a command of its own.
+//! `guards`, `cache`, and then `leader`, `state`, `events`, `metrics`, `jobs`, `config`, `key` and
+//! `blocking`. `fpga` sits between `run` and `server`, and `prune` is a command of its own.
 
 pub mod admin;
+mod blocking;
 pub mod cache;
 pub mod config;
 mod controllers;

@@ -25,8 +25,8 @@ use super::{
     controllers::{
         Dispatcher, WatchEvents,
         garbage::GarbageCollector,
-        group::{self, GroupController},
-        node::{NodeController, memory::NodeMemories},
+        group::GroupController,
+        node::{NodeController, evaluator::Evaluator, memory::NodeMemories},
         topology::TopologyController,
     },
     events::Events,
@@ -94,6 +94,7 @@ struct TermComponents {
     outages: Arc<Outages>,
     garbage: Arc<GarbageCollector>,
     topology: Arc<TopologyController>,
+    groups: Arc<GroupController>,
 }
 
 impl LeaderTerm {
@@ -196,8 +197,17 @@ impl TermComponents {
             cache.clone(),
             metrics.clone(),
         ));
+        let events = Arc::new(events);
         Self {
-            events: Arc::new(events),
+            groups: Arc::new(GroupController {
+                store: store.clone(),
+                gate: gate.clone(),
+                jobs: jobs.clone(),
+                events: events.clone(),
+                metrics: metrics.clone(),
+                members: parking_lot::Mutex::default(),
+            }),
+            events,
             brake: Arc::new(Brake::new(state.clone(), jobs.clone(), stored)),
             lost_objects: Arc::new(LostObjects::new(cache.clone(), state.clone(), stored)),
             forgotten: Arc::new(ForgottenWorkers::new(store.clone(), state.clone(), stored)),
@@ -227,7 +237,8 @@ impl TermComponents {
 
     fn dispatcher(&self, replica: &Replica) -> Dispatcher {
         Dispatcher {
-            nodes: NodeController {
+            nodes: Arc::new(NodeController {
+                evaluator: Arc::new(Evaluator::new(self.store.clone())),
                 client: replica.client.clone(),
                 store: self.store.clone(),
                 gate: self.gate.clone(),
@@ -237,13 +248,8 @@ impl TermComponents {
                 jobs: self.jobs.clone(),
                 events: self.events.clone(),
                 metrics: replica.metrics.clone(),
-            },
-            groups: GroupController {
-                store: self.store.clone(),
-                gate: self.gate.clone(),
-                events: self.events.clone(),
-                metrics: replica.metrics.clone(),
-            },
+            }),
+            groups: self.groups.clone(),
             garbage: self.garbage.clone(),
             topology: self.topology.clone(),
             gate: self.gate.clone(),
@@ -334,6 +340,7 @@ impl TermComponents {
         replica
             .cache
             .listen(Arc::<WatchEvents>::downgrade(&watch_events));
+        let groups = self.groups.clone();
         let (cache, pause, memories) =
             (replica.cache.clone(), pause.clone(), self.memories.clone());
         let (state, pool_size, config) = (
@@ -344,10 +351,7 @@ impl TermComponents {
         let (lost_objects, outages) = (self.lost_objects.clone(), self.outages.clone());
         tasks.spawn(async move {
             let WatchEvents {
-                jobs,
-                brake,
-                topology,
-                ..
+                brake, topology, ..
             } = &*watch_events;
             let once_loaded = async {
                 cache.watches.until_relisted().await;
@@ -355,7 +359,11 @@ impl TermComponents {
                 pause.begin().await;
                 let (nodes, paused) = (cache.nodes.names().len(), pause.paused().is_some());
                 info!(nodes, paused, "ready");
-                tokio::join!(lost_objects.keep_storing(), sweep(&watch_events, &memories));
+                tokio::join!(
+                    lost_objects.keep_storing(),
+                    groups.keep_computing(),
+                    sweep(&watch_events, &memories)
+                );
             };
             tokio::join!(
                 once_loaded,
@@ -365,7 +373,6 @@ impl TermComponents {
                 pool_size.follow_config(),
                 brake.keep_expiring_and_storing(&cache),
                 outages.keep_checking(),
-                group::queue_outdated(&cache, jobs),
                 topology.resync_after_lists(),
             );
         });

@@ -53,12 +53,17 @@ pub struct WriteThrottle {
 impl WriteThrottle {
     /// Waits until the rate limit allows one write.
     pub async fn before_write(&self) -> Result<(), Stopped> {
-        let mut state = self.state.subscribe();
         tokio::select! {
             biased;
-            _ = state.wait_for(|state| !state.running) => Err(Stopped),
+            () = self.stopped() => Err(Stopped),
             () = self.rate.take() => Ok(()),
         }
+    }
+
+    /// Returns once the pool is told to stop. An update should then give up any long work.
+    pub async fn stopped(&self) {
+        // The wait cannot fail, because `self` holds the sender.
+        let _ = self.state.subscribe().wait_for(|it| !it.running).await;
     }
 }
 

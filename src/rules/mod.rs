@@ -2,9 +2,10 @@
 //! have. Nothing here does I/O, so the master, the worker and the offline commands get the same
 //! result.
 //!
-//! Each module imports only from those before it: `quantity`, `error`, `filter`, `provenance`,
-//! `holds`, `engine`, `custom`, `desired`, `explain`, `node`.
+//! Each module imports only from those before it: `quantity`, `error`, `budget`, `filter`,
+//! `provenance`, `holds`, `engine`, `custom`, `desired`, `explain`, `node`.
 
+pub mod budget;
 pub mod custom;
 pub mod desired;
 mod engine;

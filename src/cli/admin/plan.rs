@@ -161,8 +161,12 @@ fn render(plan: &v1::PlanResponse) -> String {
             cause,
             ..
         } = error;
+        let culprit = match rule.as_str() {
+            "" => format!("NodeFeatureRule {object}"),
+            rule => format!("rule \"{rule}\" ({object})"),
+        };
         format!(
-            "Error: rule \"{rule}\" ({object}), on {}: {cause}",
+            "Error: {culprit}, on {}: {cause}",
             sample(error.nodes.as_ref())
         )
     });

@@ -1,5 +1,6 @@
 //! Regular expressions as Go reads them (RE2), since that is what users' rules were written for.
 
+mod matcher;
 #[cfg(test)]
 mod tests;
 mod translate;
@@ -7,16 +8,20 @@ mod translate;
 use std::{borrow::Cow, fmt, str::FromStr};
 
 use regex::{Regex, RegexBuilder};
-use regex_automata::nfa::thompson::NFA;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+pub use self::matcher::Matcher;
 use crate::text;
 
 /// The longest pattern, in bytes.
 pub const MAX_PATTERN_BYTES: usize = 64 << 10;
-/// The limit on the memory of a compiled pattern. Its search cache has the same limit again.
+/// The limit on the memory of a compiled pattern.
 pub const MAX_COMPILED_BYTES: usize = 4 << 20;
+/// The limit on a pattern's lazy DFA, of which each thread that searches with it may have a copy.
+const MAX_DFA_BYTES: usize = 32 << 10;
+/// Parsing expands each class such as `\pL` to kilobytes, before [`MAX_COMPILED_BYTES`] applies.
+const MAX_UNICODE_CLASSES: usize = 1000;
 
 /// A pattern that cannot be used. It reads as one line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,46 +31,57 @@ pub struct PatternError {
     cause: String,
 }
 
+impl PatternError {
+    fn new(pattern: &str, cause: &str) -> Self {
+        Self {
+            pattern: text::escape(&text::shorten(pattern, 80)),
+            cause: text::escape(&text::shorten(cause, 120)),
+        }
+    }
+
+    /// Whether compiling was given up at [`MAX_COMPILED_BYTES`].
+    pub fn is_too_large(&self) -> bool {
+        self.cause == too_large()
+    }
+}
+
 /// Compiles `pattern`, which is in Go's syntax. The result is not anchored, and its `as_str` is a
 /// translation that is not meant for users.
 pub fn compile(pattern: &str) -> Result<Regex, PatternError> {
-    build(pattern).map_err(|cause| PatternError {
-        pattern: text::escape(&text::shorten(pattern, 80)),
-        cause: text::escape(&text::shorten(&cause, 120)),
-    })
-}
-
-/// Estimates the bytes that [`compile`] would keep for `pattern`, or allocate before refusing it.
-pub fn weigh(pattern: &str) -> usize {
-    let translated = (pattern.len() <= MAX_PATTERN_BYTES).then(|| translate::from_go(pattern));
-    let Some(Ok(translated)) = translated else {
-        return 0;
-    };
-    let limited = NFA::config().nfa_size_limit(Some(MAX_COMPILED_BYTES));
-    match NFA::compiler().configure(limited).build(&translated) {
-        // It is compiled once for each direction.
-        Ok(automaton) => 2 * automaton.memory_usage(),
-        Err(error) => error.size_limit().unwrap_or_default(),
-    }
+    build(pattern).map_err(|cause| PatternError::new(pattern, &cause))
 }
 
 fn build(pattern: &str) -> Result<Regex, String> {
+    RegexBuilder::new(&translate_bounded(pattern)?)
+        .size_limit(MAX_COMPILED_BYTES)
+        .dfa_size_limit(MAX_DFA_BYTES)
+        .build()
+        .map_err(|error| match error {
+            regex::Error::Syntax(drawing) => syntax_cause(&drawing),
+            _ => too_large(),
+        })
+}
+
+/// Translates `pattern` from Go's syntax, unless even parsing it would take too much.
+fn translate_bounded(pattern: &str) -> Result<String, String> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(format!("it is longer than {MAX_PATTERN_BYTES} bytes"));
     }
-    RegexBuilder::new(&translate::from_go(pattern)?)
-        .size_limit(MAX_COMPILED_BYTES)
-        .dfa_size_limit(MAX_COMPILED_BYTES)
-        .build()
-        .map_err(|error| match error {
-            // Keep only the last line. The others quote the translated pattern, which the user
-            // never wrote.
-            regex::Error::Syntax(drawing) => {
-                let last = drawing.lines().last().unwrap_or_default();
-                last.trim_start_matches("error: ").to_owned()
-            }
-            _ => format!("it compiles to more than {MAX_COMPILED_BYTES} bytes"),
-        })
+    if pattern.matches(r"\p").count() + pattern.matches(r"\P").count() > MAX_UNICODE_CLASSES {
+        return Err(too_large());
+    }
+    translate::from_go(pattern)
+}
+
+/// Keeps only the last line of a syntax error. The others quote the translated pattern, which the
+/// user never wrote.
+fn syntax_cause(drawing: &str) -> String {
+    let last = drawing.lines().last().unwrap_or_default();
+    last.trim_start_matches("error: ").to_owned()
+}
+
+fn too_large() -> String {
+    format!("it compiles to more than {MAX_COMPILED_BYTES} bytes")
 }
 
 /// A compiled pattern that compares, prints and serializes as it was written.

@@ -1,6 +1,8 @@
 //! The resource limits of templates, which are written by users and run inside the master.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::error::StepResult;
 
@@ -18,20 +20,40 @@ pub const MAX_LIST: usize = 100_000;
 pub const MAX_STEPS: usize = 5_000_000;
 const BYTES_PER_STEP: usize = 16;
 /// The limit on the bytes that one render allocates for values, including temporary ones.
-pub const MAX_MEMORY: usize = 64 << 20;
+pub const MAX_MEMORY: usize = 32 << 20;
+/// A render that allocates more than this takes the [`LargeRenderLock`].
+const LARGE_MEMORY: usize = 4 << 20;
 /// How deep blocks and `template` calls may go while rendering.
 pub const MAX_CALL_DEPTH: usize = 200;
 /// How deep lists and dicts may nest when they are printed, compared, copied or merged.
 pub const MAX_VALUE_DEPTH: usize = 64;
+
+/// Lets only one thread at a time work on a render that takes much memory, so that the peak does
+/// not grow with the number of threads. It is held from [`Self::acquire`] until it is dropped.
+#[derive(Default)]
+pub struct LargeRenderLock(OnceCell<ReentrantMutexGuard<'static, ()>>);
+
+impl LargeRenderLock {
+    pub fn acquire(&self) {
+        static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
+        self.0.get_or_init(|| LOCK.lock());
+    }
+}
 
 /// The steps and memory that one render has used. Its methods fail once a limit is exceeded.
 #[derive(Default)]
 pub struct Budget {
     steps: Cell<usize>,
     memory: Cell<usize>,
+    large: LargeRenderLock,
 }
 
 impl Budget {
+    /// The steps taken so far. Work that was refused for passing the limit is not counted.
+    pub fn steps(&self) -> usize {
+        self.steps.get().min(MAX_STEPS)
+    }
+
     pub fn work(&self, steps: usize) -> StepResult<()> {
         self.steps.set(self.steps.get().saturating_add(steps));
         if self.steps.get() > MAX_STEPS {
@@ -51,6 +73,9 @@ impl Budget {
             return Err(format!(
                 "the template makes more than {MAX_MEMORY} bytes of values"
             ));
+        }
+        if self.memory.get() > LARGE_MEMORY {
+            self.large.acquire();
         }
         Ok(())
     }

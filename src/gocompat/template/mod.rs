@@ -28,15 +28,27 @@ use std::{
 };
 
 pub use error::TemplateError;
+pub use limits::LargeRenderLock;
 
 use crate::{
     features::{Attributes, key_pattern::KeyPattern},
     memo::Memo,
 };
 
+/// Roughly the memory that the tree takes for each pipeline, and for each byte of the source.
+const PIPELINE_BYTES: usize = 768;
+const BYTES_PER_SOURCE_BYTE: usize = 32;
+
 /// What a template sees as `.domain.feature`: the items that matched. A flag has `Name`, an
 /// attribute `Name` and `Value`, and an instance all its attributes.
 pub type Data = BTreeMap<String, BTreeMap<String, Vec<Attributes>>>;
+
+/// The result of one render, and its cost.
+#[derive(Clone, Debug)]
+pub struct Rendered {
+    pub text: Result<String, TemplateError>,
+    pub steps: usize,
+}
 
 /// A parsed template, to be rendered any number of times.
 #[derive(Debug)]
@@ -44,7 +56,7 @@ pub struct Template {
     tree: syntax::Tree,
     /// Earlier errors, by a keyed hash of the data. They are memoised because a runaway template
     /// uses its whole budget before it fails.
-    failures: Memo<u64, TemplateError>,
+    failures: Memo<u64, Rendered>,
     hasher: RandomState,
 }
 
@@ -65,17 +77,25 @@ impl Template {
         keys.unwrap_or_else(|| [KeyPattern::any()].into())
     }
 
-    /// Renders the template. The result, whether text or an error, depends only on the template and
-    /// `data`.
-    pub fn render(&self, data: &Data) -> Result<String, TemplateError> {
+    /// Estimates the memory of the template that `source` compiles to, without compiling it.
+    pub fn weigh(source: &str) -> usize {
+        let pipelines = source.matches("{{").count() + source.matches(['(', '|']).count();
+        PIPELINE_BYTES * pipelines + BYTES_PER_SOURCE_BYTE * source.len()
+    }
+
+    /// Renders the template. The result and its cost depend only on the template and `data`.
+    pub fn render(&self, data: &Data) -> Rendered {
         let key = || self.hasher.hash_one(data);
         if !self.failures.is_empty()
-            && let Some(error) = self.failures.get(&key())
+            && let Some(failure) = self.failures.get(&key())
         {
-            return Err(error);
+            return failure;
         }
-        run::render(&self.tree, data)
-            .inspect_err(|error| self.failures.insert(key(), error, error.to_string().len()))
+        let rendered = run::render(&self.tree, data);
+        if let Err(error) = &rendered.text {
+            (self.failures).insert(key(), &rendered, error.to_string().len());
+        }
+        rendered
     }
 }
 
@@ -87,9 +107,9 @@ mod memo_tests {
     fn a_template_that_has_failed_is_not_run_on_the_same_data_again() {
         let data = |name: &str| Data::from([(name.into(), BTreeMap::new())]);
         let mut template = Template::compile("{{ fail \"no\" }}").unwrap();
-        let error = template.render(&data("a")).unwrap_err();
+        let error = template.render(&data("a")).text.unwrap_err();
         template.tree = syntax::parse("ran").unwrap();
-        assert_eq!(template.render(&data("a")), Err(error));
-        assert_eq!(template.render(&data("b")), Ok("ran".into()));
+        assert_eq!(template.render(&data("a")).text, Err(error));
+        assert_eq!(template.render(&data("b")).text, Ok("ran".into()));
     }
 }

@@ -53,9 +53,9 @@ impl HoldTotals {
             let cause = self.causes.entry(reason.clone()).or_default();
             cause.changes += changes;
             let room = MAX_KEYS.saturating_sub(cause.keys.len());
-            cause
-                .keys
-                .extend(hold.scope.describe().into_iter().take(room));
+            if room > 0 {
+                (cause.keys).extend(hold.scope.describe().into_iter().take(room));
+            }
             if reasons.insert(reason) {
                 cause.nodes.add(node);
             }

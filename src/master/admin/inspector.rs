@@ -1,4 +1,4 @@
-//! Runs `explain` and `plan`.
+//! Runs the admin calls that evaluate rules: `node`, `explain` and `plan`.
 //!
 //! Nothing here writes, counts in a metric or records an Event. The work is done off the runtime's
 //! threads, and few calls run at once, so that callers who may only read cannot hold up a write.
@@ -22,9 +22,10 @@ const MAX_WAIT: Duration = Duration::from_secs(15);
 /// How long a call may run.
 const DEADLINE: Duration = Duration::from_secs(20);
 
-/// Runs at most one `explain` and one `plan` at a time.
+/// Runs at most one call of each kind at a time.
 pub struct Inspector {
     nodes: Arc<NodeQueries>,
+    describing: Arc<Semaphore>,
     explaining: Arc<Semaphore>,
     planning: Arc<Semaphore>,
 }
@@ -33,9 +34,15 @@ impl Inspector {
     pub fn new(nodes: Arc<NodeQueries>) -> Self {
         Self {
             nodes,
+            describing: Arc::new(Semaphore::new(1)),
             explaining: Arc::new(Semaphore::new(1)),
             planning: Arc::new(Semaphore::new(1)),
         }
+    }
+
+    pub async fn detail(&self, name: String) -> Result<v1::NodeDetail, Status> {
+        let (slot, nodes) = (take_slot(&self.describing).await?, self.nodes.clone());
+        run_blocking(slot, move |_| Ok(nodes.detail(&name))).await
     }
 
     pub async fn explain(

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     api::v1,
-    master::controllers::node::{context::DecisionContext, decision::decide},
+    master::controllers::{
+        node::{context::DecisionContext, decision::decide},
+        overruns::{Overruns, over_budget},
+    },
 };
 
 /// Decides every node under the proposed rules, against a copy of the brake's counts.
@@ -22,15 +25,10 @@ pub fn plan(
     cancel: &CancellationToken,
 ) -> Result<v1::PlanResponse, Status> {
     let (store, cache) = (&nodes.store, &nodes.store.cache);
-    let proposal = Proposal::new(store, request, cancel)?;
+    let mut proposal = Proposal::new(store, request, cancel)?;
     let deleted_features = cache.features.being_deleted();
-    let context = DecisionContext {
-        cache,
-        rules: &proposal.rules,
-        counts: &Mutex::new(nodes.brake.counts.lock().clone()),
-        now: Timestamp::now(),
-        instant: Instant::now(),
-    };
+    let counts = Mutex::new(nodes.brake.counts.lock().clone());
+    let (now, instant, mut overruns) = (Timestamp::now(), Instant::now(), Overruns::default());
     let (mut summary, mut sets) = (
         PlanSummary::new(cache.daemon_sets.all()),
         SetNamesInCluster::default(),
@@ -49,7 +47,15 @@ pub fn plan(
         }
         inputs.for_each_features(|features| sets.add(features));
         let memory = nodes.memories.get(&name, node);
+        let context = DecisionContext {
+            cache,
+            rules: &proposal.rules,
+            counts: &counts,
+            now,
+            instant,
+        };
         let comparison = decide(&name, node, &inputs, memory, &context).comparison;
+        proposal.refuse(&overruns.confirm(&name, over_budget(&comparison.target.desired)));
         summary.add(
             &name,
             node,

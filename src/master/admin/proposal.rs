@@ -1,5 +1,5 @@
-//! The rules as they would be after the changes that a plan proposes. The caller may have no right
-//! to write a rule, so proposed rules have tighter limits than those in the cluster.
+//! The rules as they would be after the changes that a plan proposes. They draw on the same budget
+//! as they would in the cluster.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,19 +15,13 @@ use crate::{
         v1,
     },
     features::names,
-    gocompat::pattern,
     master::{
-        cache::{RuleRow, RuleSnapshot, Store},
+        cache::{RuleRow, RuleSnapshot, Store, fit, refuse},
         key::ObjectKey,
     },
-    rules::{self, RuleSet, filter::ItemKind},
+    rules::{budget::OverBudget, filter::ItemKind},
     text,
 };
-
-const MAX_RULES: usize = 2000;
-const MAX_PATTERNS: usize = 1000;
-/// Limits the compiled size of all regular expressions together.
-const MAX_PATTERN_BYTES: usize = 32 << 20;
 
 /// The cluster's rules, with a request's additions and deletions applied.
 pub struct Proposal {
@@ -49,7 +43,7 @@ impl Proposal {
         let mut assumed_known: BTreeSet<ObjectKey> =
             names.map(|name| name.as_str().into()).collect();
         assumed_known.extend(deleted.iter().cloned());
-        let RuleSnapshot { rows, holds } = store.rules_assuming_known(&assumed_known);
+        let RuleSnapshot { rows, holds, .. } = store.rules_assuming_known(&assumed_known);
         let rows = rows.into_iter();
         let mut rules: BTreeMap<_, _> =
             rows.map(|row| (row.rules.name().to_owned(), row)).collect();
@@ -81,12 +75,14 @@ impl Proposal {
             .map(|object| decode(object, &request.delete));
         let specs = specs.collect::<Result<Vec<_>, _>>()?;
         let written: Vec<_> = specs.iter().flat_map(|spec| &spec.rules).collect();
-        check_cost(&written)?;
         for (object, spec) in request.apply.iter().zip(&specs) {
-            let compiled = RuleSet::compile_on_leash(&object.name, &spec.rules, cancel);
-            let history = before.get(&object.name).map(|row| row.rules.history());
-            let row = RuleRow::from_rules(compiled.after(&history.unwrap_or_default()));
+            let before = before.get(&object.name).map(Arc::as_ref);
+            let row = RuleRow::proposed(&object.name, &spec.rules, before);
             rules.insert(object.name.clone(), Arc::new(row));
+        }
+        let fitted = fit(rules.values().map(Arc::as_ref)).take_while(|_| !cancel.is_cancelled());
+        for (key, row) in fitted.collect::<Vec<_>>() {
+            rules.insert(key.name, Arc::new(row));
         }
 
         let settings = store.cache.settings();
@@ -103,9 +99,24 @@ impl Proposal {
             rules: RuleSnapshot {
                 rows: rules.into_values().collect(),
                 holds,
+                cancel: Some(cancel.clone()),
             },
             warnings: without_effect.collect(),
         })
+    }
+
+    /// Refuses objects on all further nodes, as the leader would.
+    pub fn refuse(&mut self, over_budget: &BTreeMap<ObjectKey, OverBudget>) {
+        if over_budget.is_empty() {
+            return;
+        }
+        let rows = &mut self.rules.rows;
+        let mut refused: BTreeMap<_, _> = refuse(rows, rows, over_budget).into_iter().collect();
+        for row in rows {
+            if let Some(replacement) = refused.remove(&row.subject.key) {
+                *row = Arc::new(replacement);
+            }
+        }
     }
 }
 
@@ -122,32 +133,6 @@ fn decode(object: &v1::RuleObject, deleted: &[String]) -> Result<NodeFeatureRule
         return Err(invalid("it cannot be both applied and deleted"));
     }
     serde_json::from_str(&object.spec).map_err(|error| invalid(&error.to_string()))
-}
-
-fn check_cost(rules: &[&nfd::Rule]) -> Result<(), Status> {
-    let over_limit = |what: String| {
-        Err(Status::invalid_argument(format!(
-            "{what}; plan fewer at a time"
-        )))
-    };
-    if rules.len() > MAX_RULES {
-        return over_limit(format!("there are over {MAX_RULES} rules"));
-    }
-    let tests = rules.iter().flat_map(|rule| rules::expressions(rule));
-    let patterns = tests
-        .filter(|test| test.op == "InRegexp")
-        .flat_map(|test| &test.value);
-    let mut bytes = 0;
-    for (index, written) in patterns.enumerate() {
-        bytes += pattern::weigh(written);
-        if index == MAX_PATTERNS || bytes > MAX_PATTERN_BYTES {
-            return over_limit(format!(
-                "there are over {MAX_PATTERNS} regular expressions, or they compile to over {} MiB",
-                MAX_PATTERN_BYTES >> 20
-            ));
-        }
-    }
-    Ok(())
 }
 
 /// Whether `rule` has any output of `kind`.

@@ -5,7 +5,8 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 
 use super::{
     daemon_sets::DaemonSets,
@@ -56,6 +57,11 @@ pub struct Cache {
     pub features: RetainedTable<FeatureRow>,
     pub rules: RetainedTable<RuleRow>,
     pub groups: ObjectTable<GroupRow>,
+    /// Each is held while objects of that kind take their turns at its budget.
+    pub(super) fitting_rules: Mutex<()>,
+    pub(super) fitting_groups: Mutex<()>,
+    /// Signals that a NodeFeatureRule has stopped counting, which may leave room for a refused one.
+    pub(super) rule_removed: Notify,
     pub namespaces: ObjectTable<NamespaceRow>,
     pub daemon_sets: DaemonSets,
     pub watches: Watches,
@@ -76,6 +82,9 @@ impl Cache {
             features: RetainedTable::default(),
             rules: RetainedTable::default(),
             groups: ObjectTable::default(),
+            fitting_rules: Mutex::default(),
+            fitting_groups: Mutex::default(),
+            rule_removed: Notify::new(),
             namespaces: ObjectTable::default(),
             daemon_sets: DaemonSets::default(),
             watches: Watches::default(),

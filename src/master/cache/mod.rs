@@ -6,6 +6,7 @@
 //! master uses.
 
 mod admission;
+mod budgeted;
 mod cluster;
 mod connections;
 pub mod daemon_sets;
@@ -17,6 +18,7 @@ mod objects;
 pub mod reflector;
 mod reports;
 pub mod retained;
+mod rule_updates;
 mod sets;
 mod table;
 mod taint_times;
@@ -28,6 +30,7 @@ mod watch_handlers;
 pub use self::sets::SetPool;
 pub use self::{
     admission::{ReportRejection, StoredReport, admit, bounded_gpus},
+    budgeted::{BudgetedRow, fit, oldest_first, refuse},
     cluster::{Cache, CacheEvent, CacheListener},
     inputs::{GPU_RESOURCES, NodeInputs, RuleSnapshot, Store, is_difference},
     node_object::NodeObject,

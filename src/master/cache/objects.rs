@@ -5,19 +5,22 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use kube::{Resource, api::ObjectMeta, core::DeserializeGuard};
 
-use super::{retained::RetainedRow, sets::SetPool, table::Row};
+use super::{
+    budgeted::{BudgetedRow, WrittenRules},
+    retained::RetainedRow,
+    sets::SetPool,
+    table::Row,
+};
 use crate::{
-    api::{
-        nfd::{
-            HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule,
-            WORKER_VERSION_ANNOTATION,
-        },
-        sets::{self, Digest},
+    api::nfd::{
+        self, HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule,
+        WORKER_VERSION_ANNOTATION,
     },
     features::{Attributes, Features, Packed},
     master::{events::EventSubject, key::ObjectKey},
     rules::{
         OutputHistory, RuleSet,
+        budget::Limits,
         holds::HoldScope,
         provenance::{Input, Rank},
     },
@@ -30,10 +33,8 @@ fn decoding_error<K>(object: &DeserializeGuard<K>) -> Option<String> {
     Some(text::showable(&invalid.error, 600))
 }
 
-/// Identifies a spec by its content. The generation would not do: it stays the same when a
-/// corrected CRD stops pruning one of the object's fields.
-fn digest(spec: &impl serde::Serialize) -> Digest {
-    sets::digest(&serde_json::to_vec(spec).unwrap_or_default())
+fn created(metadata: &ObjectMeta) -> Option<Timestamp> {
+    metadata.creation_timestamp.as_ref().map(|time| time.0)
 }
 
 fn metadata_of(key: &ObjectKey) -> ObjectMeta {
@@ -122,7 +123,7 @@ impl FeatureRow {
             subject: EventSubject::of::<NodeFeature>(metadata),
             version: metadata.resource_version.clone().unwrap_or_default(),
             is_terminating: metadata.deletion_timestamp.is_some(),
-            created: metadata.creation_timestamp.as_ref().map(|time| time.0),
+            created: created(metadata),
             author: if label(HAND_BACK_LABEL).is_some() {
                 FeatureAuthor::HandBack
             } else if node == metadata.name && (has_worker_version || is_local) {
@@ -146,22 +147,42 @@ impl FeatureRow {
     }
 }
 
-/// A NodeFeatureRule, compiled.
+/// A NodeFeatureRule. Its rules are compiled before it enters the cache.
 #[derive(Clone, Debug)]
 pub struct RuleRow {
     pub subject: EventSubject,
     pub rules: RuleSet,
     /// Why it cannot be decoded, if it cannot.
     pub error: Option<String>,
-    /// Of its spec.
-    digest: Digest,
+    written: Option<WrittenRules>,
 }
 
 impl Row for RuleRow {}
 
+impl BudgetedRow for RuleRow {
+    const LIMITS: Limits = Limits::RULES;
+
+    fn subject(&self) -> &EventSubject {
+        &self.subject
+    }
+
+    fn parts(&self) -> Option<(&RuleSet, &WrittenRules)> {
+        Some((&self.rules, self.written.as_ref()?))
+    }
+
+    fn with_rules(&self, rules: RuleSet) -> Self {
+        Self {
+            rules,
+            ..self.clone()
+        }
+    }
+}
+
 impl PartialEq for RuleRow {
     fn eq(&self, other: &Self) -> bool {
-        (&self.subject, &self.error, self.digest) == (&other.subject, &other.error, other.digest)
+        (&self.subject, &self.error, &self.written)
+            == (&other.subject, &other.error, &other.written)
+            && self.rules.is_fitted_like(&other.rules)
             && self.rules.history() == other.rules.history()
     }
 }
@@ -183,10 +204,7 @@ impl RetainedRow for RuleRow {
     }
 
     fn with_history(&self, history: &OutputHistory) -> Option<Self> {
-        Some(Self {
-            rules: self.rules.clone().after(history),
-            ..self.clone()
-        })
+        Some(self.with_rules(self.rules.clone().after(history)))
     }
 }
 
@@ -196,43 +214,73 @@ impl RuleRow {
         let (name, spec) = (&subject.key.name, object.0.as_ref().ok().map(|it| &it.spec));
         Self {
             rules: match spec {
-                Some(spec) => RuleSet::compile(name, &spec.rules),
+                Some(_) => RuleSet::pending(name, created(object.meta())),
                 None => RuleSet::unknown(name, format!("NodeFeatureRule {name} cannot be read")),
             },
             error: decoding_error(object),
-            digest: digest(&spec),
+            written: spec.map(|spec| WrittenRules::new(&spec.rules)),
             subject,
         }
     }
 
-    /// A row for rules that are not an object in the cluster, such as those of a plan.
-    pub fn from_rules(rules: RuleSet) -> Self {
+    /// A row, not yet compiled, for the object that a plan proposes in place of `before`.
+    pub fn proposed(name: &str, rules: &[nfd::Rule], before: Option<&Self>) -> Self {
+        let pending = before.map_or_else(
+            || RuleSet::pending(name, None),
+            |it| it.rules.pending_edit(),
+        );
+        Self {
+            written: Some(WrittenRules::new(rules)),
+            ..Self::from_rules(pending)
+        }
+    }
+
+    /// A row for rules that are not an object in the cluster.
+    fn from_rules(rules: RuleSet) -> Self {
         Self {
             subject: EventSubject::of::<NodeFeatureRule>(&metadata_of(&rules.name().into())),
             rules,
             error: None,
-            digest: Digest::default(),
+            written: None,
         }
     }
 }
 
-/// A NodeFeatureGroup, compiled.
-#[derive(Debug)]
+/// A NodeFeatureGroup. Its rules are compiled before it enters the cache.
+#[derive(Clone, Debug)]
 pub struct GroupRow {
     pub subject: EventSubject,
     pub version: String,
     /// The error is why the object cannot be decoded. Its status is then left alone.
     pub rules: Result<RuleSet, String>,
     pub members: BTreeSet<String>,
-    /// Of its spec.
-    digest: Digest,
+    written: Option<WrittenRules>,
 }
 
 impl Row for GroupRow {}
 
+impl BudgetedRow for GroupRow {
+    const LIMITS: Limits = Limits::GROUPS;
+
+    fn subject(&self) -> &EventSubject {
+        &self.subject
+    }
+
+    fn parts(&self) -> Option<(&RuleSet, &WrittenRules)> {
+        self.rules.as_ref().ok().zip(self.written.as_ref())
+    }
+
+    fn with_rules(&self, rules: RuleSet) -> Self {
+        Self {
+            rules: Ok(rules),
+            ..self.clone()
+        }
+    }
+}
+
 impl PartialEq for GroupRow {
     fn eq(&self, other: &Self) -> bool {
-        (&self.version, self.digest) == (&other.version, other.digest)
+        self.version == other.version && self.runs_like(other)
     }
 }
 
@@ -243,16 +291,20 @@ impl GroupRow {
         let members = group
             .and_then(|group| group.status.as_ref())
             .map_or(&[][..], |status| &status.nodes);
-        let compile = |group: &NodeFeatureGroup| {
-            RuleSet::compile_group(&subject.key.name, &group.spec.feature_group_rules)
-        };
+        let pending = |_| RuleSet::pending(&subject.key.name, created(object.meta()));
         Self {
             version: object.meta().resource_version.clone().unwrap_or_default(),
-            rules: (group.map(compile)).ok_or_else(|| decoding_error(object).unwrap_or_default()),
+            rules: (group.map(pending)).ok_or_else(|| decoding_error(object).unwrap_or_default()),
             members: members.iter().map(|node| node.name.clone()).collect(),
-            digest: digest(&group.map(|group| &group.spec)),
+            written: group.map(|group| WrittenRules::new(&group.spec.feature_group_rules)),
             subject,
         }
+    }
+
+    /// Whether the two have the same rules, and are both compiled or both refused.
+    pub fn runs_like(&self, other: &Self) -> bool {
+        let mut both = self.rules.iter().zip(&other.rules);
+        self.has_same_spec(other) && both.all(|(ours, theirs)| ours.is_fitted_like(theirs))
     }
 }
 

@@ -7,7 +7,7 @@ use kube::{
     Client,
     core::{DeserializeGuard, PartialObjectMeta},
 };
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, block_in_place};
 
 use super::{
     cluster::{Cache, CacheEvent},
@@ -54,12 +54,12 @@ impl Cache {
         spawner.spawn(
             TolerateListError::IfRefused,
             |_, it: DeserializeGuard<NodeFeatureRule>| RuleRow::new(&it),
-            Self::on_rules,
+            |cache, update| block_in_place(|| cache.apply_rules(update)),
         );
         spawner.spawn(
             TolerateListError::IfRefused,
             |_, it: DeserializeGuard<NodeFeatureGroup>| GroupRow::new(&it),
-            Self::on_groups,
+            |cache, update| block_in_place(|| cache.apply_groups(update)),
         );
         spawner.spawn(
             TolerateListError::Never,
@@ -80,6 +80,13 @@ impl Cache {
             Self::on_topologies,
         );
 
+        let cache = self.clone();
+        tasks.spawn(async move {
+            loop {
+                cache.rule_removed.notified().await;
+                block_in_place(|| cache.refit_rules());
+            }
+        });
         let (cache, client) = (self.clone(), client.clone());
         tasks.spawn(async move {
             tokio::join!(
@@ -121,23 +128,16 @@ impl Cache {
         }
     }
 
-    fn on_rules(&self, change: WatchUpdate<RuleRow>) {
-        self.rules_changed(self.rules.apply(change, |_| true));
-    }
-
     /// Notifies the listener of a change to the NodeFeatureRules.
     pub fn rules_changed(&self, applied: RetainedChange<RuleRow>) {
+        if applied.edits.iter().any(|edit| edit.after.is_none()) {
+            self.rule_removed.notify_one();
+        }
         if !applied.edits.is_empty() {
             let rows = applied.edits.into_iter().filter_map(|edit| edit.after);
             self.notify(CacheEvent::Rules(rows.collect()));
         } else if applied.holds_changed {
             self.notify(CacheEvent::UnknownObjects);
-        }
-    }
-
-    fn on_groups(&self, change: WatchUpdate<GroupRow>) {
-        for edit in self.groups.apply(change) {
-            self.notify(CacheEvent::Group(edit));
         }
     }
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::node::NodeController;
+use super::node::{NodeController, evaluator::Evaluator};
 use crate::{
     api::cluster,
     features::{FeatureSet, Features},
@@ -163,6 +163,7 @@ impl TestLeader {
             metrics.clone(),
         ));
         let controller = Arc::new(NodeController {
+            evaluator: Arc::new(Evaluator::new(store.clone())),
             client,
             store: store.clone(),
             gate: gate.clone(),
@@ -240,7 +241,7 @@ impl TestLeader {
         let object = json!({"metadata": {"name": name, "uid": name}, "spec": {"rules": [rule]}});
         let row = RuleRow::new(&serde_json::from_value(object).unwrap());
         assert_eq!(row.error, None);
-        (self.store.cache.rules).apply(WatchUpdate::Put(name.into(), row), |_| true);
+        (self.store.cache).apply_rules(WatchUpdate::Put(name.into(), row));
     }
 
     /// Adds the DaemonSet `default/driver`, which selects nodes by the label [`GPU`].

@@ -1,10 +1,13 @@
 //! What an updater does with each kind of job. Every write of the pool starts here.
 
 #[cfg(test)]
+mod budget_tests;
+#[cfg(test)]
 pub mod fixture;
 pub mod garbage;
 pub mod group;
 pub mod node;
+pub mod overruns;
 pub mod topology;
 mod watch_events;
 
@@ -49,8 +52,8 @@ impl From<CallError> for UpdateResult {
 
 /// Hands each job to its controller.
 pub struct Dispatcher {
-    pub nodes: NodeController,
-    pub groups: GroupController,
+    pub nodes: Arc<NodeController>,
+    pub groups: Arc<GroupController>,
     pub garbage: Arc<GarbageCollector>,
     pub topology: Arc<TopologyController>,
     pub gate: Arc<Gate>,
@@ -76,7 +79,7 @@ impl Handler<Job> for Dispatcher {
         };
         // Work that the loss of the Lease cuts short is not retried, since each term begins by
         // queueing everything.
-        let ended_early = self.held_lease.run(work).await;
+        let ended_early = self.held_lease.run(Box::pin(work)).await;
         ended_early
             .and_then(Result::err)
             .unwrap_or(UpdateResult::Done)

@@ -45,7 +45,13 @@ impl CacheListener for WatchEvents {
             CacheEvent::UnknownObjects => self.requeue_all(),
             CacheEvent::Group(edit) => {
                 edit.after.iter().for_each(|row| self.check_group(row));
-                self.jobs.add(Job::Group(edit.key), Priority::High);
+                match (&edit.before, &edit.after) {
+                    // Only the status or the metadata has changed, so the last round still holds.
+                    (Some(before), Some(after)) if before.runs_like(after) => {
+                        self.jobs.add(Job::Group(edit.key), Priority::High);
+                    }
+                    _ => self.jobs.groups_outdated.notify_one(),
+                }
             }
             CacheEvent::Namespaces(names) => self.on_namespaces(&names),
             CacheEvent::DaemonSets => self.brake.requeue_held(),

@@ -103,7 +103,7 @@ impl AdminService for AdminServer {
     async fn get_node(&self, request: Request<v1::GetNodeRequest>) -> Reply<v1::NodeDetail> {
         let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
         admin.nodes.must_exist(&request.name)?;
-        let mut detail = admin.nodes.detail(&request.name);
+        let mut detail = admin.inspector.detail(request.name.clone()).await?;
         if request.report_only {
             detail.features = admin.nodes.reported_sets(&request.name);
         }

@@ -4,12 +4,14 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
+use parking_lot::Mutex;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
+    budget::{Limits, SharedBudget},
     engine::{RuleResult, RuleSet, RuleTrace, evaluate_labels},
     error::RuleError,
     holds::Hold,
@@ -22,20 +24,32 @@ use crate::{
 /// The name of a rule list in error messages, until [`CustomRules::named`] sets another.
 const DEFAULT_NAME: &str = "sources.custom";
 
-/// A compiled list of worker rules. An invalid operator or operand makes the whole list fail to
-/// deserialize, but an invalid template affects only its own rule.
+/// A list of worker rules. An invalid operator or operand makes the whole list fail to deserialize,
+/// as does a list that is over its budget. An invalid template affects only its own rule.
 #[derive(Clone, Debug)]
 pub struct CustomRules {
     written: Vec<nfd::Rule>,
-    compiled: RuleSet,
+    problems: Vec<RuleError>,
+    /// Only [`run`] keeps rules compiled, since only it knows what the other lists have taken.
+    compiled: Arc<Mutex<RuleSet>>,
 }
 
 impl CustomRules {
     fn new(name: &str, written: Vec<nfd::Rule>) -> Self {
         Self {
-            compiled: RuleSet::compile(name, &written),
             written,
+            problems: Vec::new(),
+            compiled: Arc::new(Mutex::new(RuleSet::pending(name, None))),
         }
+    }
+
+    /// The list as it runs within what is left of `budget`.
+    fn fit(&self, budget: &mut SharedBudget) -> RuleSet {
+        let mut compiled = self.compiled.lock();
+        if let Some(replacement) = compiled.fit(budget, "", || &self.written) {
+            *compiled = replacement;
+        }
+        compiled.clone()
     }
 
     /// The rules behind `rdma.capable` and `rdma.available`, which run before all others.
@@ -74,15 +88,19 @@ impl CustomRules {
 
     /// The rules that fail on every node, which are those whose template does not parse.
     pub fn problems(&self) -> impl Iterator<Item = RuleError> {
-        self.compiled.problems()
+        self.problems.iter().cloned()
     }
 
     /// Sets the name that errors give for this list, such as the path of its file.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
+        let rename = |problem: &RuleError| RuleError {
+            object: name.into(),
+            ..problem.clone()
+        };
         Self {
-            compiled: self.compiled.renamed(name),
-            ..self
+            problems: self.problems.iter().map(rename).collect(),
+            ..Self::new(name, self.written)
         }
     }
 }
@@ -104,13 +122,16 @@ impl Eq for CustomRules {}
 impl<'de> Deserialize<'de> for CustomRules {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let written = Vec::<syntax::CustomRule>::deserialize(deserializer)?;
-        let rules = Self::new(DEFAULT_NAME, written.into_iter().map(Into::into).collect());
-        match rules.compiled.bad_expression() {
-            None => Ok(rules),
-            Some(RuleError { rule, cause, .. }) => {
-                Err(de::Error::custom(format!("rule \"{rule}\": {cause}")))
-            }
+        let written: Vec<_> = written.into_iter().map(Into::into).collect();
+        let compiled = RuleSet::compile(DEFAULT_NAME, &written);
+        let refusal = compiled.refusal().map(|why| compiled.refusal_error(why));
+        if let Some(error) = refusal.or_else(|| compiled.bad_expression()) {
+            return Err(de::Error::custom(error.within_object()));
         }
+        Ok(Self {
+            problems: compiled.problems().collect(),
+            ..Self::new(DEFAULT_NAME, written)
+        })
     }
 }
 
@@ -148,14 +169,15 @@ pub struct CustomOutput {
     pub origins: Vec<Origin>,
 }
 
-/// Runs `lists` in the order given, as one sequence of rules.
+/// Runs `lists` in the order given, as one sequence of rules. They draw on the budget in that order.
 pub fn run<'a>(
     lists: impl IntoIterator<Item = &'a CustomRules>,
     features: &Features,
 ) -> CustomOutput {
-    let sets = lists.into_iter().map(|list| &list.compiled);
+    let mut budget = SharedBudget::new(Limits::RULES);
+    let sets: Vec<_> = lists.into_iter().map(|it| it.fit(&mut budget)).collect();
     let mut traces = Vec::new();
-    let evaluation = evaluate_labels(sets, features, Some(&mut traces));
+    let evaluation = evaluate_labels(&sets, features, Some(&mut traces));
     CustomOutput {
         origins: traces
             .iter()

@@ -10,6 +10,7 @@ pub use self::{
     size::{MAX_BYTES, item_bytes},
 };
 use super::{
+    budget::OverBudget,
     engine::{self, Evaluation, MatchedRule, RuleSet, Traces},
     error::RuleError,
     filter::{self, DropCause, ItemKind, Policy},
@@ -43,6 +44,8 @@ pub struct Desired {
     pub provenance: Provenance,
     pub dropped: Vec<Dropped>,
     pub errors: Vec<RuleError>,
+    /// The objects that ran and passed their budget on this node. Each has an error and a hold.
+    pub over_budget: Vec<(String, OverBudget)>,
 }
 
 /// One item that was asked for, and is not published.
@@ -135,6 +138,7 @@ pub(super) fn compute_traced<'a>(
     }
     desired.provenance = Provenance::new(given.into_iter().chain(matches.iter().map(keys_of_rule)));
     desired.errors = std::mem::take(&mut output.errors);
+    desired.over_budget = std::mem::take(&mut output.over_budget);
     labels.append(&mut output.labels);
     output.labels = labels;
 
@@ -143,6 +147,7 @@ pub(super) fn compute_traced<'a>(
         desired: &mut desired,
         matches: &matches,
         first_rule,
+        former_keys: BTreeMap::new(),
     };
     item_filter.filter_all(output);
     desired.enforce_size_limit(present);
@@ -171,6 +176,9 @@ struct ItemFilter<'a> {
     matches: &'a [MatchedRule<'a>],
     /// The rank of the first of `matches`.
     first_rule: Rank,
+    /// By rank, the keys of a rule's earlier versions that no hold has yet. Each is held only once,
+    /// since a rule may have thousands of invalid items.
+    former_keys: BTreeMap<Rank, Vec<(ItemKind, KeyPattern)>>,
 }
 
 impl ItemFilter<'_> {
@@ -227,14 +235,14 @@ impl ItemFilter<'_> {
 
     /// Each taint is checked first, so that an invalid one does not override an earlier valid one.
     fn filter_taints(&mut self) {
+        let mut positions = BTreeMap::new();
         for (rank, matched) in (self.first_rule..).zip(self.matches) {
             for written in &matched.rule.taints {
                 match filter::check_taint(written.clone()) {
                     Ok(taint) => {
                         let taints = &mut self.desired.taints;
-                        let is_same =
-                            |it: &&mut Taint| it.key == taint.key && it.effect == taint.effect;
-                        match taints.iter_mut().find(is_same) {
+                        let position = *positions.entry(taint.identity()).or_insert(taints.len());
+                        match taints.get_mut(position) {
                             Some(earlier) => *earlier = taint,
                             None => taints.push(taint),
                         }
@@ -274,16 +282,21 @@ impl ItemFilter<'_> {
         };
         if let (Some((rank, input)), Some(held)) = (culprit, held) {
             let matched = (rank.checked_sub(self.first_rule)).and_then(|it| self.matches.get(it));
-            let former = matched.map(MatchedRule::former_outputs).unwrap_or_default();
-            let mut keys = former.on_node(!self.policy.bare_keys);
-            if matches!(dropped.cause, DropCause::Reserved | DropCause::Bare) {
+            let former = self.former_keys.entry(rank).or_insert_with(|| {
+                let outputs = matched.map(MatchedRule::former_outputs).unwrap_or_default();
+                outputs.on_node(!self.policy.bare_keys)
+            });
+            let keys = if matches!(dropped.cause, DropCause::Reserved | DropCause::Bare) {
                 // Only the namespace is wrong, so the item can only be meant to replace a key of
                 // the same name.
                 let name = names::split(held.as_str()).1;
-                keys.retain(|(of, key)| *of == kind && names::split(key.as_str()).1 == name);
+                let is_replaced = |(of, key): &mut (_, KeyPattern)| {
+                    *of == kind && names::split(key.as_str()).1 == name
+                };
+                former.extract_if(.., is_replaced).collect()
             } else {
-                keys.push((kind, held));
-            }
+                former.drain(..).chain([(kind, held)]).collect()
+            };
             self.desired.holds.push(Hold {
                 scope: HoldScope::Output { input, keys, rank },
                 reason: dropped.reason(),

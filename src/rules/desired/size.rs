@@ -1,6 +1,9 @@
 //! Keeps a node's desired state small enough to fit in a Node.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BinaryHeap},
+};
 
 use super::{CurrentValue, Desired, Dropped};
 use crate::{
@@ -56,15 +59,17 @@ impl Desired {
         let mut dropped = Vec::new();
         let total_bytes =
             |by_rule: &BTreeMap<_, AddedItems>| by_rule.values().map(|it| it.bytes).sum::<usize>();
+        let sizes = objects.iter();
+        let mut by_size: BinaryHeap<_> =
+            (sizes.map(|(object, by_rule)| (total_bytes(by_rule), object.clone()))).collect();
         while total > MAX_BYTES
-            && let Some((object, by_rule)) = objects
-                .iter_mut()
-                .max_by_key(|(_, by_rule)| total_bytes(by_rule))
+            && let Some((bytes, object)) = by_size.pop()
+            && let Some(by_rule) = objects.get_mut(&object)
             && let Some((largest, added)) = by_rule.iter().max_by_key(|(_, added)| added.bytes)
         {
             // If one rule accounts for most of its object's size, only that rule's items are
             // dropped.
-            let (culprit, is_dominant) = (largest.clone(), added.bytes * 2 > total_bytes(by_rule));
+            let (culprit, is_dominant) = (largest.clone(), added.bytes * 2 > bytes);
             let (held, additions) = if is_dominant {
                 (culprit.clone(), Vec::from_iter(by_rule.remove(&culprit)))
             } else {
@@ -73,6 +78,7 @@ impl Desired {
                     std::mem::take(by_rule).into_values().collect(),
                 )
             };
+            by_size.push((total_bytes(by_rule), object));
             total -= additions.iter().map(|added| added.bytes).sum::<usize>();
             let items: Vec<_> = additions
                 .into_iter()

@@ -1,5 +1,7 @@
 //! The ways in which a rule can end without either matching or not matching.
 
+use super::meter::Exhausted;
+
 /// Why a rule could not be evaluated on a node.
 #[derive(Clone, Debug)]
 pub enum EvalError {
@@ -10,4 +12,11 @@ pub enum EvalError {
     Broken(String),
     /// The rule reads a feature set that is unknown, and is skipped.
     Unknown(String),
+}
+
+/// Users never see this error, because the rule's whole object is refused.
+impl From<Exhausted> for EvalError {
+    fn from(_: Exhausted) -> Self {
+        Self::Broken("the rule is over its budget".into())
+    }
 }

@@ -8,13 +8,17 @@ use std::{
     },
 };
 
-use regex::Regex;
-
-use super::version::VersionNumber;
+use super::{
+    meter::{Exhausted, Meter},
+    version::VersionNumber,
+};
 use crate::{
     api::nfd,
-    gocompat::pattern::{self, PatternError},
+    gocompat::pattern::{MAX_COMPILED_BYTES, Matcher, PatternError},
 };
+
+/// How much of a value is read in one step.
+const BYTES_PER_STEP: usize = 64;
 
 /// Why an expression is neither true nor false.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,6 +44,14 @@ pub enum ExpressionError {
     InputNotInteger,
     #[error("what the node has is not a version")]
     InputNotVersion,
+    #[error("the rule is over its budget")]
+    OverBudget,
+}
+
+impl From<Exhausted> for &ExpressionError {
+    fn from(_: Exhausted) -> Self {
+        &ExpressionError::OverBudget
+    }
 }
 
 /// What a set has under one name.
@@ -73,7 +85,7 @@ pub enum CompiledExpression {
 pub enum ValueTest {
     In(BTreeSet<String>),
     NotIn(BTreeSet<String>),
-    InRegexp(Vec<Regex>),
+    InRegexp(Vec<Matcher>),
     Integer(Range<i64>),
     Version(Range<VersionNumber>),
 }
@@ -81,7 +93,8 @@ pub enum ValueTest {
 type Range<T> = (Bound<T>, Bound<T>);
 
 impl CompiledExpression {
-    pub fn compile(written: &nfd::Expression) -> Self {
+    /// Charges `meter` for each regular expression, and compiles no more once that fails.
+    pub fn compile(written: &nfd::Expression, meter: &Meter) -> Self {
         let bare = |expression| no_values(written).map_or_else(Self::Broken, |()| expression);
         let equals =
             |value: &str| no_values(written).map(|()| ValueTest::In([value.into()].into()));
@@ -92,7 +105,7 @@ impl CompiledExpression {
             "DoesNotExist" => return bare(Self::DoesNotExist),
             "In" => set().map(ValueTest::In),
             "NotIn" => set().map(ValueTest::NotIn),
-            "InRegexp" => patterns(written),
+            "InRegexp" => patterns(written, meter),
             "IsTrue" => equals("true"),
             "IsFalse" => equals("false"),
             "Gt" | "Ge" | "Lt" | "Le" | "GtLt" | "GeLe" => comparison(written),
@@ -123,24 +136,34 @@ impl CompiledExpression {
     }
 
     /// Whether `element` passes the test.
-    pub fn matches(&self, element: Element<'_>) -> Result<bool, &ExpressionError> {
+    pub fn matches(&self, element: Element<'_>, meter: &Meter) -> Result<bool, &ExpressionError> {
+        meter.work(1)?;
         match (self, element) {
             (Self::Broken(error), _) => Err(error),
             (Self::Always, _) => Ok(true),
             (Self::Exists, _) => Ok(!matches!(element, Element::Missing)),
             (Self::DoesNotExist, _) => Ok(matches!(element, Element::Missing)),
-            (Self::OnValue(test), Element::Value(value)) => test.as_ref()?.matches(value),
+            (Self::OnValue(test), Element::Value(value)) => test.as_ref()?.matches(value, meter),
             (Self::OnValue(_), Element::Missing | Element::Flag) => Ok(false),
         }
     }
 }
 
 impl ValueTest {
-    fn matches(&self, value: &str) -> Result<bool, &'static ExpressionError> {
+    fn matches(&self, value: &str, meter: &Meter) -> Result<bool, &'static ExpressionError> {
+        meter.work(value.len() / BYTES_PER_STEP)?;
         match self {
             Self::In(values) => Ok(values.contains(value)),
             Self::NotIn(values) => Ok(!values.contains(value)),
-            Self::InRegexp(patterns) => Ok(patterns.iter().any(|regex| regex.is_match(value))),
+            Self::InRegexp(patterns) => {
+                for pattern in patterns {
+                    meter.work(pattern.steps(value))?;
+                    if pattern.is_match(value) {
+                        return Ok(true);
+                    }
+                }
+                Ok(false)
+            }
             Self::Integer(range) => match value.parse() {
                 Ok(number) => Ok(range.contains(&number)),
                 Err(_) => Err(&ExpressionError::InputNotInteger),
@@ -175,9 +198,21 @@ fn some_values(written: &nfd::Expression) -> Result<&[String], ExpressionError> 
     }
 }
 
-fn patterns(written: &nfd::Expression) -> Result<ValueTest, ExpressionError> {
-    let compiled = some_values(written)?.iter().map(|v| pattern::compile(v));
-    Ok(ValueTest::InRegexp(compiled.collect::<Result<_, _>>()?))
+fn patterns(written: &nfd::Expression, meter: &Meter) -> Result<ValueTest, ExpressionError> {
+    let compile = |pattern: &String| {
+        let charge = |bytes| meter.allocate(bytes).or(Err(ExpressionError::OverBudget));
+        charge(pattern.len())?;
+        let compiled = Matcher::compile(pattern);
+        charge(match &compiled {
+            Ok(matcher) => matcher.bytes(),
+            // Nothing is kept, but the charge limits how often the work is wasted.
+            Err(error) if error.is_too_large() => MAX_COMPILED_BYTES,
+            Err(_) => 0,
+        })?;
+        Ok(compiled?)
+    };
+    let compiled: Result<_, ExpressionError> = some_values(written)?.iter().map(compile).collect();
+    Ok(ValueTest::InRegexp(compiled?))
 }
 
 fn comparison(written: &nfd::Expression) -> Result<ValueTest, ExpressionError> {

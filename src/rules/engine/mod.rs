@@ -1,13 +1,15 @@
 //! Matches rules against features. Each layer builds on the one before it: `expression` tests one
-//! element, `term` tests one feature set, `rule` tests one node, and `evaluate` runs rules in
-//! order.
+//! element, `term` tests one feature set, `rule` tests one node, `run` runs objects in order
+//! within their budgets, and `evaluate` collects the output.
 
 mod error;
 mod evaluate;
 mod expression;
+mod meter;
 mod outputs;
 mod rule;
 mod rule_set;
+mod run;
 mod scope;
 mod templated_map;
 mod term;
@@ -16,12 +18,11 @@ mod tests;
 mod trace;
 mod version;
 
-pub use evaluate::{
-    Evaluation, GroupMatch, MatchedRule, Traces, evaluate, evaluate_labels, membership,
-};
+pub use evaluate::{Evaluation, GroupMatch, evaluate, evaluate_labels, membership};
 pub use outputs::OutputHistory;
 pub use rule::{expressions, taint_pattern};
 pub use rule_set::RuleSet;
+pub use run::{MatchedRule, Traces};
 pub use scope::{is_reference, resolve};
 pub use term::FailedTerm;
 pub use trace::{RuleResult, RuleTrace};

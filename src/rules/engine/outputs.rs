@@ -9,6 +9,10 @@ use crate::{features::key_pattern::KeyPattern, rules::filter::ItemKind};
 /// The most keys of one kind that the history keeps after a rule has stopped naming them.
 const MAX_FORMER_KEYS: usize = 256;
 
+/// The most patterns of one kind in a summary, and the longest that one can be.
+const MAX_SUMMARY_KEYS: usize = 256;
+const MAX_SUMMARY_KEY_BYTES: usize = 320;
+
 type KeyPatterns = BTreeSet<KeyPattern>;
 
 /// For each rule of one object, by name, the keys that its current or an earlier version can
@@ -51,9 +55,20 @@ impl OutputKeys {
         }
     }
 
+    /// Adds the keys of `other`.
+    pub fn extend(&mut self, other: &Self) {
+        self.labels.extend(other.labels.iter().cloned());
+        self.annotations.extend(other.annotations.iter().cloned());
+        self.resources.extend(other.resources.iter().cloned());
+        self.taints.extend(other.taints.iter().cloned());
+        self.vars.extend(other.vars.iter().cloned());
+        self.was_renamed |= other.was_renamed;
+    }
+
+    /// A few patterns that match all of these keys, and as few others as prefixes allow.
     #[must_use]
-    pub fn union(&self, other: &Self) -> Self {
-        self.combine(other, |ours, theirs| ours | theirs)
+    pub fn summary(&self) -> Self {
+        self.combine(self, |keys, _| summarize(keys))
     }
 
     /// The keys in `self` that `current` does not have, up to [`MAX_FORMER_KEYS`] of each kind.
@@ -89,4 +104,25 @@ impl OutputKeys {
         }
         keys
     }
+}
+
+/// Cuts `keys` to the greatest length at which few enough different ones are left.
+fn summarize(keys: &KeyPatterns) -> KeyPatterns {
+    let cut_to = |length: usize| {
+        let mut prefixes: Vec<_> = (keys.iter().map(KeyPattern::as_str))
+            .map(|key| (&key[..key.floor_char_boundary(length)], key.len() > length))
+            .collect();
+        prefixes.dedup();
+        prefixes
+    };
+    let lengths: Vec<_> = (1..=MAX_SUMMARY_KEY_BYTES).collect();
+    let length = lengths.partition_point(|&it| cut_to(it).len() <= MAX_SUMMARY_KEYS);
+    let pattern = |(prefix, is_cut)| {
+        if is_cut {
+            KeyPattern::starting_with(prefix)
+        } else {
+            KeyPattern::new(prefix)
+        }
+    };
+    cut_to(length).into_iter().map(pattern).collect()
 }

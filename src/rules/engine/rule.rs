@@ -1,9 +1,8 @@
 //! One compiled rule, and its evaluation on one node.
 
-use tokio_util::sync::CancellationToken;
-
 use super::{
     error::EvalError,
+    meter::{Exhausted, Meter},
     outputs::OutputKeys,
     scope::{FeatureScope, SetId, split_reference},
     templated_map::TemplatedMap,
@@ -12,17 +11,27 @@ use super::{
 use crate::{
     api::nfd::{self, Taint},
     features::{Attributes, key_pattern::KeyPattern},
-    gocompat::template::Data,
+    gocompat::template::{Data, Template},
     memo::Memo,
+    rules::budget::Cost,
 };
 
 /// Roughly the memory that a label or a var takes in addition to its text.
 const PAIR_BYTES: usize = 128;
 
-/// Where to record the terms that were false, or `None` to record nothing.
-pub type Misses<'a> = Option<&'a mut Vec<FailedTerm>>;
+/// Roughly the memory of a rule without terms, of one term, and of one expression.
+const RULE_BYTES: usize = 2048;
+const TERM_BYTES: usize = 1536;
+const EXPRESSION_BYTES: usize = 512;
+/// A compiled rule has up to this many copies of the text of a key or an operand.
+const TEXT_COPIES: usize = 3;
+
+/// Where to record the terms that were false, and the meter that limits the work of describing
+/// them. `None` records nothing.
+pub type Misses<'a> = Option<(&'a mut Vec<FailedTerm>, &'a Meter)>;
 /// A rule's output if it matched, and `None` if it did not.
 type MatchResult = Result<Option<RuleOutput>, EvalError>;
+type ResultMemo = Memo<Vec<Option<SetId>>, (MatchResult, Cost)>;
 
 /// A rule whose expressions and templates are compiled.
 #[derive(Debug)]
@@ -39,9 +48,7 @@ pub struct CompiledRule {
     match_features: Vec<CompiledTerm>,
     /// Earlier results, keyed by the sets that the rule's terms read. Only rules that are slow to
     /// evaluate have a memo.
-    memo: Option<Memo<Vec<Option<SetId>>, MatchResult>>,
-    /// Once this is cancelled, the rule fails at its next term.
-    cancel: Option<CancellationToken>,
+    memo: Option<ResultMemo>,
 }
 
 /// The labels and vars of a rule that matched, both static and printed by its templates.
@@ -52,23 +59,19 @@ pub struct RuleOutput {
 }
 
 impl CompiledRule {
-    pub fn compile(written: &nfd::Rule, cancel: Option<&CancellationToken>) -> Self {
-        let terms = |terms: &[nfd::Term]| terms.iter().map(CompiledTerm::compile).collect();
+    /// Compiles a rule, unless `meter` is exhausted first.
+    pub fn compile(written: &nfd::Rule, meter: &Meter) -> Result<Self, Exhausted> {
+        meter.allocate(weigh(written))?;
+        let terms = |all: &[nfd::Term]| -> Vec<_> {
+            all.iter()
+                .map(|it| CompiledTerm::compile(it, meter))
+                .collect()
+        };
         let alternatives = written.match_any.iter();
-        let labels =
-            TemplatedMap::compile("labelsTemplate", &written.labels_template, &written.labels);
-        let vars = TemplatedMap::compile("varsTemplate", &written.vars_template, &written.vars);
-        let keys = |map: &Attributes| map.keys().map(KeyPattern::new).collect();
+        let (labels, vars, outputs) = compile_outputs(written);
         let mut rule = Self {
             name: written.name.clone(),
-            outputs: OutputKeys {
-                labels: labels.keys(),
-                annotations: keys(&written.annotations),
-                resources: keys(&written.extended_resources),
-                taints: written.taints.iter().map(taint_pattern).collect(),
-                vars: vars.keys(),
-                was_renamed: false,
-            },
+            outputs,
             labels,
             vars,
             annotations: written.annotations.clone(),
@@ -77,12 +80,12 @@ impl CompiledRule {
             match_any: alternatives.map(|one| terms(&one.match_features)).collect(),
             match_features: terms(&written.match_features),
             memo: None,
-            cancel: cancel.cloned(),
         };
         if rule.is_templated() || rule.terms().any(CompiledTerm::scans_all_names) {
             rule.memo = Some(Memo::default());
         }
-        rule
+        // A regular expression may have exhausted the meter.
+        meter.allocate(0).map(|()| rule)
     }
 
     fn terms(&self) -> impl Iterator<Item = &CompiledTerm> {
@@ -113,46 +116,59 @@ impl CompiledRule {
             .or_else(|| self.vars.problem())
     }
 
-    /// Evaluates the rule, or returns the memoised result. The memo has no false terms, so it is
-    /// bypassed when the caller asks for `misses`.
-    pub fn run(&self, scope: &FeatureScope<'_>, misses: Misses<'_>) -> MatchResult {
+    /// Evaluates the rule, or returns the memoised result. The cost is the same either way. The memo
+    /// has no false terms, so it is bypassed when the caller asks for `misses`.
+    pub fn run(&self, scope: &FeatureScope<'_>, misses: Misses<'_>) -> (MatchResult, Cost) {
+        let evaluate = |misses| {
+            let meter = Meter::for_rule();
+            (self.evaluate(scope, misses, &meter), meter.cost())
+        };
         let memo_and_key = (self.memo.as_ref().filter(|_| misses.is_none())).and_then(|memo| {
             let sets = self.terms().map(|term| scope.set_id(&term.set));
             Some((memo, sets.collect::<Result<Vec<_>, _>>().ok()?))
         });
         let Some((memo, sets)) = memo_and_key else {
-            return self.evaluate(scope, misses);
+            return evaluate(misses);
         };
         memo.get(&sets).unwrap_or_else(|| {
-            let result = self.evaluate(scope, None);
-            let bytes = size_of_val(sets.as_slice()) + heap_bytes(&result);
+            let result = evaluate(None);
+            let bytes = size_of_val(sets.as_slice()) + heap_bytes(&result.0);
             memo.insert(sets, &result, bytes);
             result
         })
     }
 
-    fn evaluate(&self, scope: &FeatureScope<'_>, mut misses: Misses<'_>) -> MatchResult {
+    fn evaluate(
+        &self,
+        scope: &FeatureScope<'_>,
+        mut misses: Misses<'_>,
+        meter: &Meter,
+    ) -> MatchResult {
         let templated = self.is_templated();
         let mut output = RuleOutput::default();
         let mut template_error = None;
         let mut attempt = |terms: &[CompiledTerm], misses: Misses<'_>| {
+            meter.work(1)?;
+            meter.drop_matched();
             let mut data = templated.then(Data::new);
-            if !self.all_match(terms, scope, data.as_mut(), misses)? {
-                return Ok(false);
+            if !self.all_match(terms, scope, data.as_mut(), misses, meter)? {
+                return Ok::<_, EvalError>(false);
             }
             let Some(data) = data else { return Ok(true) };
             if template_error.is_none() {
                 // A template's error is reported only if the rest of the rule matches too.
-                let labels = self.labels.render_into(&data, &mut output.labels);
-                template_error =
-                    (labels.and_then(|()| self.vars.render_into(&data, &mut output.vars))).err();
+                let labels = self.labels.render_into(&data, &mut output.labels, meter);
+                template_error = (labels
+                    .and_then(|()| self.vars.render_into(&data, &mut output.vars, meter)))
+                .err();
             }
             Ok(true)
         };
 
         let mut matched = self.match_any.is_empty();
         for alternative in &self.match_any {
-            matched |= attempt(alternative, misses.as_deref_mut())?;
+            let misses = misses.as_mut().map(|(found, meter)| (&mut **found, *meter));
+            matched |= attempt(alternative, misses)?;
             if matched && !templated {
                 break;
             }
@@ -161,7 +177,7 @@ impl CompiledRule {
             return Ok(None);
         }
         // One alternative matched, so the false terms of the others are irrelevant.
-        if let Some(misses) = &mut misses {
+        if let Some((misses, _)) = &mut misses {
             misses.clear();
         }
         if !self.match_features.is_empty() && !attempt(&self.match_features, misses)? {
@@ -169,6 +185,18 @@ impl CompiledRule {
         }
         if let Some(error) = template_error {
             return Err(error);
+        }
+        let fixed = [
+            &self.labels.fixed,
+            &self.vars.fixed,
+            &self.annotations,
+            &self.resources,
+        ];
+        for (key, value) in fixed.into_iter().flatten() {
+            meter.give(key, value)?;
+        }
+        for taint in &self.taints {
+            meter.give(&taint.key, &taint.value)?;
         }
         output.labels.extend(self.labels.fixed.clone());
         output.vars.extend(self.vars.fixed.clone());
@@ -182,24 +210,22 @@ impl CompiledRule {
         scope: &FeatureScope<'_>,
         mut data: Option<&mut Data>,
         misses: Misses<'_>,
+        meter: &Meter,
     ) -> Result<bool, EvalError> {
-        self.check_cancelled()?;
         for term in terms {
-            self.check_cancelled()?;
-            let set = scope
-                .read(&term.set, |it| term.may_read(it))
-                .map_err(EvalError::Unknown)?;
+            let set = scope.read(term, meter)?;
+            let set = set.as_deref();
             let matches = set.map_or(Ok(false), |set| {
                 let items = data.as_deref_mut().map(|data| {
                     let (domain, feature) = term.feature.split_once('.').unwrap_or((&term.set, ""));
                     let domain = data.entry(domain.into()).or_default();
                     domain.entry(feature.into()).or_default()
                 });
-                term.matches(set, items)
+                term.matches(set, items, meter)
             });
             if !matches.map_err(|error| self.classify(&error))? {
-                if let Some(misses) = misses {
-                    misses.extend(term.failures(set));
+                if let Some((misses, meter)) = misses {
+                    misses.extend(term.failures(set, meter));
                 }
                 return Ok(false);
             }
@@ -215,15 +241,55 @@ impl CompiledRule {
             None => EvalError::UnusableData(error.to_string()),
         }
     }
+}
 
-    fn check_cancelled(&self) -> Result<(), EvalError> {
-        match &self.cancel {
-            Some(cancel) if cancel.is_cancelled() => {
-                Err(EvalError::Broken("the evaluation was cancelled".into()))
-            }
-            _ => Ok(()),
-        }
-    }
+/// Compiles the labels and the vars of a rule, and finds every key that it can produce.
+pub fn compile_outputs(written: &nfd::Rule) -> (TemplatedMap, TemplatedMap, OutputKeys) {
+    let labels = TemplatedMap::compile("labelsTemplate", &written.labels_template, &written.labels);
+    let vars = TemplatedMap::compile("varsTemplate", &written.vars_template, &written.vars);
+    let keys = |map: &Attributes| map.keys().map(KeyPattern::new).collect();
+    let outputs = OutputKeys {
+        labels: labels.keys(),
+        annotations: keys(&written.annotations),
+        resources: keys(&written.extended_resources),
+        taints: written.taints.iter().map(taint_pattern).collect(),
+        vars: vars.keys(),
+        was_renamed: false,
+    };
+    (labels, vars, outputs)
+}
+
+/// Estimates the memory of a compiled rule, without its regular expressions.
+fn weigh(rule: &nfd::Rule) -> usize {
+    let text = |bytes| PAIR_BYTES + TEXT_COPIES * bytes;
+    let maps = [
+        &rule.labels,
+        &rule.vars,
+        &rule.annotations,
+        &rule.extended_resources,
+    ];
+    let items = (maps.into_iter().flatten()).map(|(key, value)| text(key.len() + value.len()));
+    let taints = rule.taints.iter().map(|it| text(it.to_string().len()));
+    let terms = written_terms(rule).map(|term| {
+        let names = term.match_expressions.iter().flatten();
+        TERM_BYTES + text(term.feature.len() + names.map(|(name, _)| name.len()).sum::<usize>())
+    });
+    let tests = expressions(rule).map(|test| {
+        let operands: usize = test.value.iter().map(|it| text(it.len())).sum();
+        EXPRESSION_BYTES + TEXT_COPIES * (test.op.len() + test.r#type.len()) + operands
+    });
+    let templates = [&rule.labels_template, &rule.vars_template].map(|it| Template::weigh(it));
+    let parts = items
+        .chain(taints)
+        .chain(terms)
+        .chain(tests)
+        .chain(templates);
+    RULE_BYTES + text(rule.name.len()) + PAIR_BYTES * rule.match_any.len() + parts.sum::<usize>()
+}
+
+fn written_terms(rule: &nfd::Rule) -> impl Iterator<Item = &nfd::Term> {
+    let alternatives = rule.match_any.iter().flat_map(|one| &one.match_features);
+    alternatives.chain(&rule.match_features)
 }
 
 /// The pattern for the key that `taint` has on a Node. If its effect is misspelt, the intended
@@ -238,8 +304,7 @@ pub fn taint_pattern(taint: &Taint) -> KeyPattern {
 
 /// Every expression in an uncompiled rule.
 pub fn expressions(rule: &nfd::Rule) -> impl Iterator<Item = &nfd::Expression> {
-    let alternatives = rule.match_any.iter().flat_map(|one| &one.match_features);
-    alternatives.chain(&rule.match_features).flat_map(|term| {
+    written_terms(rule).flat_map(|term| {
         let named = term.match_expressions.iter().flatten();
         named.map(|(_, test)| test).chain(&term.match_name)
     })

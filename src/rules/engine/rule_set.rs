@@ -1,17 +1,25 @@
 //! The rules of one object, compiled once and then evaluated for every node.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+};
 
-use tokio_util::sync::CancellationToken;
+use jiff::Timestamp;
 
 use super::{
+    meter::Meter,
     outputs::{OutputHistory, OutputKeys},
-    rule::CompiledRule,
+    rule::{CompiledRule, compile_outputs},
 };
 use crate::{
     api::nfd,
     features::key_pattern::KeyPattern,
-    rules::{error::RuleError, provenance::Input},
+    rules::{
+        budget::{Allowance, Cost, Limits, OverBudget, SharedBudget},
+        error::RuleError,
+        provenance::Input,
+    },
     text,
 };
 
@@ -30,26 +38,179 @@ pub struct RuleSet {
     is_missing: bool,
     /// The keys that earlier versions of each rule could produce.
     earlier: Arc<OutputHistory>,
+    /// When the object was created, which decides its turn at a budget. `None` counts as newest.
+    created: Option<Timestamp>,
+    /// The cost of its compiled rules. If compiling was given up, they would cost at least this.
+    size: Cost,
+    /// Why the object is refused. If this is set, `rules` is empty.
+    refusal: Option<Arc<Refusal>>,
+}
+
+/// What is kept of an object that is over its budget.
+#[derive(Debug)]
+struct Refusal {
+    why: OverBudget,
+    /// It fits as compiled, and was refused for what it costs on nodes.
+    is_for_running: bool,
+    /// A summary of the keys that its rules could produce.
+    outputs: OutputKeys,
+    /// The same with the keys of its earlier versions. It is computed when it is first needed.
+    held: OnceLock<OutputKeys>,
+}
+
+impl Refusal {
+    fn new(why: OverBudget, is_for_running: bool, outputs: OutputKeys) -> Arc<Self> {
+        let held = OnceLock::new();
+        Arc::new(Self {
+            why,
+            is_for_running,
+            outputs,
+            held,
+        })
+    }
 }
 
 impl RuleSet {
-    /// Compiles `rules`. This never fails: an error affects only the rule that has it, and
-    /// [`Self::problems`] lists it.
+    /// Compiles `rules` as if there were no other object. This never fails: an error affects only
+    /// the rule that has it, and [`Self::problems`] lists it.
     pub fn compile(name: &str, rules: &[nfd::Rule]) -> Self {
-        Self::new(
-            name,
-            rules.iter().map(|rule| CompiledRule::compile(rule, None)),
-        )
+        Self::compile_within(name, rules, Limits::RULES.for_one())
     }
 
-    fn new(name: &str, rules: impl Iterator<Item = CompiledRule>) -> Self {
+    /// Like [`Self::compile`], but gives up and refuses the object once it passes `allowance`.
+    fn compile_within(name: &str, rules: &[nfd::Rule], allowance: Allowance) -> Self {
+        let meter = Meter::new(allowance);
+        let count = Cost {
+            // An object without rules still has to be looked at for each node.
+            rules: rules.len().max(1),
+            ..Cost::ZERO
+        };
+        let compile = |rule| CompiledRule::compile(rule, &meter);
+        let compiled = (meter.charge(count)).and_then(|()| rules.iter().map(compile).collect());
+        let refusal = allowance.check(meter.cost()).err().map(|why| {
+            let mut outputs = OutputKeys::default();
+            for rule in rules {
+                outputs.extend(&compile_outputs(rule).2);
+            }
+            Refusal::new(why, false, outputs.summary())
+        });
         Self {
             name: name.into(),
-            rules: rules.collect(),
+            rules: compiled.unwrap_or_default(),
             why_unknown: None,
             is_missing: false,
             earlier: Arc::default(),
+            created: None,
+            size: meter.cost(),
+            refusal,
         }
+    }
+
+    /// A placeholder for rules that [`Self::fit`] has yet to compile.
+    pub fn pending(name: &str, created: Option<Timestamp>) -> Self {
+        Self {
+            created,
+            ..Self::unknown(name, format!("{name} has not been compiled yet"))
+        }
+    }
+
+    /// Gives the object its turn at `budget`. Returns what must replace it, if anything: its
+    /// `written` rules, compiled, if it now fits, or a refusal if it no longer does.
+    ///
+    /// An object that costs too much on nodes even when it is alone stays refused. One for which
+    /// the others left too little gets another try.
+    pub fn fit<Written: AsRef<[nfd::Rule]>>(
+        &self,
+        budget: &mut SharedBudget,
+        namespace: &str,
+        written: impl FnOnce() -> Written,
+    ) -> Option<Self> {
+        let is_hopeless =
+            |it: &Refusal| it.is_for_running && matches!(it.why, OverBudget::Alone { .. });
+        if self.refusal.as_deref().is_some_and(is_hopeless) {
+            return None;
+        }
+        let allowance = budget.allowance(namespace);
+        let is_compiled = self.refusal.is_none() && self.why_unknown.is_none();
+        let replacement = match allowance.check(self.size) {
+            Ok(()) if is_compiled => None,
+            Ok(()) => {
+                let compiled = Self::compile_within(&self.name, written().as_ref(), allowance);
+                let created = self.created;
+                Some(
+                    Self {
+                        created,
+                        ..compiled
+                    }
+                    .after(&self.earlier),
+                )
+            }
+            Err(why) => (self.refusal() != Some(why)).then(|| self.refused(why, false)),
+        };
+        // This fails, and takes nothing, exactly if the object is refused.
+        let _ = budget.spend(namespace, replacement.as_ref().unwrap_or(self).size);
+        replacement
+    }
+
+    /// Whether [`Self::fit`] has come to the same result for both.
+    pub fn is_fitted_like(&self, other: &Self) -> bool {
+        (self.size, self.refusal()) == (other.size, other.refusal())
+    }
+
+    /// The same object, refused for its steps or its output on nodes.
+    #[must_use]
+    pub fn refused_for_running(&self, why: OverBudget) -> Self {
+        self.refused(why, true)
+    }
+
+    /// A refused object gives nothing, and holds the keys that it could have given.
+    fn refused(&self, why: OverBudget, is_for_running: bool) -> Self {
+        let mut outputs = OutputKeys::default();
+        let of_refused = self.refusal.iter().map(|refusal| &refusal.outputs);
+        for keys in of_refused.chain(self.rules.iter().map(|rule| &rule.outputs)) {
+            outputs.extend(keys);
+        }
+        Self {
+            rules: Arc::default(),
+            earlier: Arc::new(self.history()),
+            refusal: Some(Refusal::new(why, is_for_running, outputs.summary())),
+            ..self.clone()
+        }
+    }
+
+    /// Why the object is refused, if it is.
+    pub fn refusal(&self) -> Option<OverBudget> {
+        self.refusal.as_ref().map(|refusal| refusal.why)
+    }
+
+    /// The error that reports a refusal of this object.
+    pub fn refusal_error(&self, why: OverBudget) -> RuleError {
+        RuleError {
+            object: self.name.clone(),
+            rule: String::new(),
+            cause: why.to_string(),
+        }
+    }
+
+    /// Patterns for every key that a refused object, or an earlier version of it, could produce.
+    pub(super) fn outputs_of_refused(&self) -> Option<&OutputKeys> {
+        let refusal = self.refusal.as_ref()?;
+        Some(refusal.held.get_or_init(|| {
+            let mut all = refusal.outputs.clone();
+            self.earlier.values().for_each(|keys| all.extend(keys));
+            all.summary()
+        }))
+    }
+
+    /// Sorts objects oldest first. Those of the same age must keep the order in which they run.
+    pub fn age_order(&self) -> Timestamp {
+        self.created.unwrap_or(Timestamp::MAX)
+    }
+
+    /// Like [`Self::pending`], for an edit of this object.
+    #[must_use]
+    pub fn pending_edit(&self) -> Self {
+        Self::pending(&self.name, self.created).after(&self.history())
     }
 
     /// A placeholder for rules that could not be read. Evaluating it puts a hold on every key,
@@ -72,8 +233,9 @@ impl RuleSet {
 
     /// Every key that a missing object could produce, if its history is known.
     pub(super) fn outputs_of_missing(&self) -> Option<OutputKeys> {
-        let known = self.earlier.values().filter(|_| self.is_missing).cloned();
-        known.reduce(|all, outputs| all.union(&outputs))
+        let mut all = OutputKeys::default();
+        self.earlier.values().for_each(|keys| all.extend(keys));
+        (self.is_missing && !self.earlier.is_empty()).then_some(all)
     }
 
     /// Why the rules could not be read, if this is a placeholder.
@@ -85,9 +247,13 @@ impl RuleSet {
     /// then holds the keys that it produced before, even if the edit changed its keys or its name.
     #[must_use]
     pub fn after(self, history: &OutputHistory) -> Self {
-        if self.why_unknown.is_some() {
-            let earlier = Arc::new(history.clone());
-            return Self { earlier, ..self };
+        if self.why_unknown.is_some() || self.refusal.is_some() {
+            return Self {
+                earlier: Arc::new(history.clone()),
+                refusal: (self.refusal.as_ref())
+                    .map(|it| Refusal::new(it.why, it.is_for_running, it.outputs.clone())),
+                ..self
+            };
         }
         let names: BTreeSet<_> = self.rules.iter().map(|rule| &rule.name).collect();
         let mut gone = (history.iter()).filter(|(name, _)| !names.contains(name));
@@ -112,11 +278,11 @@ impl RuleSet {
         let mut history = OutputHistory::new();
         for rule in self.rules.iter().filter(|rule| rule.problem().is_none()) {
             let outputs = history.entry(rule.name.clone()).or_default();
-            *outputs = outputs.union(&rule.outputs);
+            outputs.extend(&rule.outputs);
         }
         for (name, earlier) in self.earlier.iter() {
             let outputs = history.entry(name.clone()).or_default();
-            *outputs = outputs.union(&earlier.difference(outputs));
+            outputs.extend(&earlier.difference(outputs));
         }
         history
     }
@@ -136,50 +302,20 @@ impl RuleSet {
         if rule.labels.problem().is_some() && earlier.is_some_and(|it| !it.was_renamed) {
             own.labels.remove(&KeyPattern::any());
         }
-        own.union(&earlier.map_or_else(OutputKeys::default, |it| it.difference(&own)))
-    }
-
-    /// Like [`Self::compile`], for a dry run. Once `cancel` is cancelled, evaluation stops within
-    /// one term or one template render, and its results must be discarded.
-    pub fn compile_on_leash(name: &str, rules: &[nfd::Rule], cancel: &CancellationToken) -> Self {
-        let rules = rules.iter().take_while(|_| !cancel.is_cancelled());
-        Self::new(
-            name,
-            rules.map(|rule| CompiledRule::compile(rule, Some(cancel))),
-        )
-    }
-
-    /// Like [`Self::compile`], for the rules of a NodeFeatureGroup. See [`super::membership`].
-    pub fn compile_group(name: &str, rules: &[nfd::GroupRule]) -> Self {
-        let widen = |rule: nfd::GroupRule| nfd::Rule {
-            name: rule.name,
-            vars: rule.vars,
-            vars_template: rule.vars_template,
-            match_features: rule.match_features,
-            match_any: rule.match_any,
-            ..nfd::Rule::default()
-        };
-        Self::compile(name, &rules.iter().cloned().map(widen).collect::<Vec<_>>())
+        own.extend(&earlier.map_or_else(OutputKeys::default, |it| it.difference(&own)));
+        own
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The same rules under another name.
-    #[must_use]
-    pub fn renamed(self, name: &str) -> Self {
-        Self {
-            name: name.into(),
-            ..self
-        }
-    }
-
-    /// The errors that do not depend on a node, at most one for each rule. A rule with such an
-    /// error still works on nodes where evaluation does not reach the faulty part.
+    /// The errors that do not depend on a node: a refusal, or at most one for each rule. A rule
+    /// with such an error still works on nodes where evaluation does not reach the faulty part.
     pub fn problems(&self) -> impl Iterator<Item = RuleError> {
         let rules = self.rules.iter();
-        rules.filter_map(|rule| Some(self.error(rule, &rule.problem()?)))
+        let of_rules = rules.filter_map(|rule| Some(self.error(rule, &rule.problem()?)));
+        of_rules.chain(self.refusal().map(|why| self.refusal_error(why)))
     }
 
     /// The first of [`Self::problems`] that is in an operator or operand, not in a template.

@@ -1,11 +1,13 @@
 //! What rules can read: a node's features, and the output of earlier rules.
 
 use std::{
-    cell::OnceCell,
+    borrow::Cow,
+    collections::BTreeSet,
     hash::{Hash, Hasher},
     sync::{Arc, Weak},
 };
 
+use super::{error::EvalError, meter::Meter, term::CompiledTerm};
 use crate::{
     features::{Attributes, FeatureSet, Features, SetState, key_pattern::KeyPattern},
     text,
@@ -13,6 +15,8 @@ use crate::{
 
 /// The set that holds the labels and vars of the rules that have run.
 pub const MATCHED: &str = "rule.matched";
+/// How much text is copied in one step.
+const BYTES_PER_STEP: usize = 64;
 
 /// Identifies a set by its address. The `Weak` keeps the address from being reused, and makes
 /// `Arc::make_mut` move a set rather than change it in place, so equal IDs mean equal contents.
@@ -40,11 +44,9 @@ pub struct FeatureScope<'a> {
     features: &'a Features,
     /// The labels and vars of the rules so far. `None` until a rule has run without error.
     output: Option<Attributes>,
-    /// `output` as a feature set. It is built on demand, because few rules read it.
-    matched: OnceCell<FeatureSet>,
     /// The names that skipped or broken rules might have added to [`MATCHED`]. `None` if there has
     /// been no such rule.
-    uncertain: Option<Vec<KeyPattern>>,
+    uncertain: Option<BTreeSet<KeyPattern>>,
 }
 
 impl<'a> FeatureScope<'a> {
@@ -52,33 +54,49 @@ impl<'a> FeatureScope<'a> {
         Self {
             features,
             output: None,
-            matched: OnceCell::new(),
             uncertain: None,
         }
     }
 
-    /// Returns the set `name`, `None` if the node lacks it, or an error that says why it is
-    /// unknown.
+    /// Returns the set that `term` reads, or `None` if the node lacks it.
+    pub fn read(
+        &self,
+        term: &CompiledTerm,
+        meter: &Meter,
+    ) -> Result<Option<Cow<'a, FeatureSet>>, EvalError> {
+        let is_matched = term.set == MATCHED;
+        if let Some(uncertain) = self.uncertain.as_ref().filter(|_| is_matched) {
+            meter.work(uncertain.len() * term.name_count())?;
+        }
+        if let Some(why) = self.why_unknown(&term.set, |names| term.may_read(names)) {
+            return Err(EvalError::Unknown(why));
+        }
+        let Some(output) = self.output.as_ref().filter(|_| is_matched) else {
+            return Ok(self.features.get(&term.set).map(Cow::Borrowed));
+        };
+        // Copy only what the term reads, or a chain of rules would take quadratic time.
+        let named = term.named_elements().map(|names| {
+            let found = names.filter_map(|name| output.get_key_value(name));
+            (found.map(|(name, value)| (name.clone(), value.clone()))).collect()
+        });
+        let set = self.as_set(named.as_ref().unwrap_or(output));
+        meter.work(set.element_count() + set.text_bytes() / BYTES_PER_STEP)?;
+        Ok(Some(Cow::Owned(set)))
+    }
+
+    /// Why the set `name` is unknown, if it is.
     ///
     /// `reads` tells whether the caller reads elements whose names match a pattern. [`MATCHED`] is
     /// unknown only to callers that read a name which a skipped or broken rule might have added.
-    pub fn read(
-        &self,
-        name: &str,
-        reads: impl Fn(&KeyPattern) -> bool,
-    ) -> Result<Option<&FeatureSet>, String> {
+    fn why_unknown(&self, name: &str, reads: impl Fn(&KeyPattern) -> bool) -> Option<String> {
         // Until a rule has run without error, it is not even known whether the set exists.
-        let is_uncertain = |names: &Vec<_>| self.output.is_none() || names.iter().any(&reads);
-        match (self.features.reading(name), &self.output) {
-            (SetState::Unknown(reason), _) => Err(format!("{name} could not be read: {reason}")),
-            _ if name == MATCHED && self.uncertain.as_ref().is_some_and(is_uncertain) => Err(
+        let is_uncertain = |names: &BTreeSet<_>| self.output.is_none() || names.iter().any(&reads);
+        match self.features.reading(name) {
+            SetState::Unknown(reason) => Some(format!("{name} could not be read: {reason}")),
+            _ if name == MATCHED && self.uncertain.as_ref().is_some_and(is_uncertain) => Some(
                 format!("it reads from {MATCHED} what a skipped or broken rule might have given"),
             ),
-            (_, Some(output)) if name == MATCHED => {
-                Ok(Some(self.matched.get_or_init(|| self.as_set(output))))
-            }
-            (SetState::Found(set), _) => Ok(Some(set)),
-            (SetState::Absent, _) => Ok(None),
+            _ => None,
         }
     }
 
@@ -97,16 +115,12 @@ impl<'a> FeatureScope<'a> {
     /// If `value` is an `@` value that refers to something unknown, returns why that is unknown.
     pub fn why_unresolvable(&self, value: &str) -> Option<String> {
         let (set, element) = split_reference(value)?;
-        self.read(set, |names| names.matches(element)).err()
+        self.why_unknown(set, |names| names.matches(element))
     }
 
     /// Adds a rule's output to [`MATCHED`], and creates that set if it does not exist yet.
     pub fn add_output(&mut self, output: impl IntoIterator<Item = (String, String)>) {
-        let all = self.output.get_or_insert_default();
-        for (name, value) in output {
-            all.insert(name, value);
-            self.matched.take();
-        }
+        self.output.get_or_insert_default().extend(output);
     }
 
     /// Builds [`MATCHED`]. If a NodeFeature supplies a set of that name, the rules' output extends

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::error::EvalError;
+use super::{error::EvalError, meter::Meter};
 use crate::{
     features::{Attributes, key_pattern::KeyPattern},
     gocompat::template::{Data, Template, TemplateError},
     text,
 };
+
+/// How much of a template's output is read in one step.
+const BYTES_PER_STEP: usize = 16;
 
 /// A rule's `labels` with its `labelsTemplate`, or its `vars` with its `varsTemplate`.
 #[derive(Debug)]
@@ -58,14 +61,24 @@ impl TemplatedMap {
     }
 
     /// Renders the template, and adds each `key=value` line of its output to `pairs`.
-    pub fn render_into(&self, data: &Data, pairs: &mut Attributes) -> Result<(), EvalError> {
+    pub fn render_into(
+        &self,
+        data: &Data,
+        pairs: &mut Attributes,
+        meter: &Meter,
+    ) -> Result<(), EvalError> {
         let field = self.field;
         let printed = match &self.template {
             None => return Ok(()),
-            Some(Ok(template)) => template.render(data),
+            Some(Ok(template)) => {
+                let rendered = template.render(data);
+                meter.work(rendered.steps)?;
+                rendered.text
+            }
             Some(Err(error)) => Err(error.clone()),
         };
         let printed = printed.map_err(|error| EvalError::Broken(format!("{field}: {error}")))?;
+        meter.work(printed.len() / BYTES_PER_STEP)?;
         for line in printed
             .lines()
             .map(str::trim)
@@ -77,6 +90,7 @@ impl TemplatedMap {
                     "{field}: it printed \"{line}\", which is not key=value"
                 ))
             })?;
+            meter.give(key, value)?;
             pairs.insert(key.into(), value.into());
         }
         Ok(())

@@ -15,7 +15,7 @@ pub enum HoldReason {
     SkippedRule(RuleError),
     /// The rule has an error, or gives an invalid item.
     BrokenRule(RuleError),
-    /// A NodeFeature gives an invalid item.
+    /// A NodeFeature gives an invalid item, or features that put rules over their budget.
     InvalidNodeFeature(String),
     /// One of the worker's own rules or files is skipped, or has an error.
     Worker(String),

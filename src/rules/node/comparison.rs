@@ -1,6 +1,8 @@
 //! Compares a Node with its desired state, and divides the differences into changes that are due
 //! and changes that are held.
 
+use std::collections::HashMap;
+
 use super::{
     diff::{ReportSource, Target, reconcile},
     seen,
@@ -11,7 +13,7 @@ use crate::rules::{
     desired::Desired,
     filter::{DropCause, ItemKind, Policy},
     holds::{Hold, HoldReason, HoldScope, ItemChange},
-    provenance::Provenance,
+    provenance::{KeyId, Provenance},
 };
 
 /// What else decides whether a change may be made, besides the holds of the desired state.
@@ -45,14 +47,18 @@ impl Comparison {
     ) -> Self {
         let mut comparison = Self::default();
         (comparison.target.desired, comparison.target.report_source) = (desired, report_source);
-        let input_hold_count = comparison.holds().len();
+        let index = HoldIndex::new(comparison.holds());
         for change in changes(node, &comparison.target, tracking) {
             let Desired {
                 holds, provenance, ..
             } = &comparison.target.desired;
-            let covers = |hold: &Hold| hold.scope.covers(&change, provenance, constraints.seen);
-            if let Some(index) = holds[..input_hold_count].iter().position(covers) {
-                comparison.record_held(change, index);
+            let covers = |at: usize| {
+                holds[at]
+                    .scope
+                    .covers(&change, provenance, constraints.seen)
+            };
+            if let Some(position) = index.first(change.id(), covers) {
+                comparison.record_held(change, position);
             } else if let Some(reason) = why_not_allowed(&change, provenance, constraints) {
                 comparison.hold(change, reason);
             } else {
@@ -148,6 +154,40 @@ impl Comparison {
     fn record_held(&mut self, change: ItemChange, index: usize) {
         self.target.held.insert((change.kind, change.key.clone()));
         self.held.push((change, index));
+    }
+}
+
+/// The positions of holds by the keys that they name, so that a change is not compared with the
+/// hold of each of thousands of rules.
+#[derive(Default)]
+struct HoldIndex {
+    by_key: HashMap<KeyId, Vec<usize>>,
+    /// The holds that may cover keys which they do not name.
+    general: Vec<usize>,
+}
+
+impl HoldIndex {
+    fn new(holds: &[Hold]) -> Self {
+        let mut index = Self::default();
+        for (position, hold) in holds.iter().enumerate() {
+            match &hold.scope {
+                HoldScope::Output { keys, .. } if keys.iter().all(|(_, key)| key.is_one_key()) => {
+                    for (kind, key) in keys {
+                        let id = KeyId::new(*kind, key.as_str());
+                        index.by_key.entry(id).or_default().push(position);
+                    }
+                }
+                _ => index.general.push(position),
+            }
+        }
+        index
+    }
+
+    /// The first position of a hold that `covers` a change of `key`.
+    fn first(&self, key: KeyId, covers: impl Fn(usize) -> bool) -> Option<usize> {
+        let lists = self.by_key.get(&key).into_iter().chain([&self.general]);
+        let first_in = |list: &Vec<usize>| list.iter().copied().find(|&at| covers(at));
+        lists.filter_map(first_in).min()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Keeps track of which inputs gave the keys that a Node has. Holds use this as evidence.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::rules::{
     desired::Desired,
@@ -26,11 +26,22 @@ pub fn update(
     let published = desired.keys().map(|(kind, key)| KeyId::new(kind, &key));
     let published = sorted(published.collect());
     let has = |keys: &[KeyId], key| keys.binary_search(&key).is_ok();
+    // A hold of one rule extends to every rule of that name. There may be thousands of those, so
+    // they are looked up by name.
+    let (mut held_rules, mut held_inputs) = (BTreeSet::new(), BTreeSet::new());
+    for hold in &desired.holds {
+        match &hold.scope {
+            HoldScope::Output {
+                input: Input::Rule { rule, .. },
+                ..
+            } if !rule.is_empty() => held_rules.insert(rule),
+            HoldScope::Output { input, .. } => held_inputs.insert(input),
+            _ => false,
+        };
+    }
     let is_under_hold = |producer: &Input| {
-        desired.holds.iter().any(|hold| {
-            matches!(&hold.scope, HoldScope::Output { input, .. }
-                if input.includes(producer) || input.may_replace(producer))
-        })
+        matches!(producer, Input::Rule { rule, .. } if held_rules.contains(rule))
+            || (held_inputs.iter()).any(|it| it.includes(producer) || it.may_replace(producer))
     };
 
     let kept = seen.select(|key, producer| {

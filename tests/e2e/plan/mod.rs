@@ -131,10 +131,6 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
     unknown.fails(1, &["\"gpu-rule\"", "did you mean gpu-rules?"]);
 
     let test = |test: &str| format!("[{{name: r, matchFeatures: [{{feature: a.b, {test}}}]}}]");
-    let costly = format!(
-        "matchName: {{op: InRegexp, value: {}}}",
-        json!(vec!["a"; 1001])
-    );
     for (name, rules, expected_text) in [
         (
             "o",
@@ -153,7 +149,6 @@ async fn bad_input_is_named_and_a_reader_may_plan_a_large_file() {
             "[]".into(),
             ["gpu-rules", "both applied and deleted"],
         ),
-        ("o", test(&costly), ["1000 regular expressions", "fewer"]),
     ] {
         let file = rules_file(&cluster, &[Object::rules(name, &rules)]);
         master
@@ -228,13 +223,14 @@ async fn a_slow_plan_delays_no_write_and_ends_when_its_caller_disconnects() {
     })
     .await;
 
-    // Each render stays within a template's limits, but together they take many minutes.
-    let mut slow = Object::rules(
-        "slow",
-        "[{name: r, labelsTemplate: '{{ range 500000 }}{{ end }}'}]",
-    );
-    slow.0["spec"]["rules"][0]["matchAny"] = json!(vec![json!({"matchFeatures": []}); 10_000]);
-    let file = rules_file(&cluster, &[slow]);
+    // Each object runs until it has used up its budget, and together they take many minutes.
+    let slow = |number| {
+        let rules = "[{name: r, labelsTemplate: '{{ range 4000000 }}{{ end }}'}]";
+        let mut object = Object::rules(&format!("slow-{number}"), rules);
+        object.0["spec"]["rules"][0]["matchAny"] = json!(vec![json!({"matchFeatures": []}); 3]);
+        object
+    };
+    let file = rules_file(&cluster, &(0..1000).map(slow).collect::<Vec<_>>());
     let idle = master.process.cpu_ticks();
     let mut caller = Process::start(&mut master.admin_command(&["plan", "-f", &file]));
     until("the plan has run for a second", async || {

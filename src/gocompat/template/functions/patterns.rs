@@ -15,6 +15,11 @@ use crate::gocompat::{
 /// How many patterns are cached across renders, and within one render.
 const MAX_SHARED: usize = 64;
 const MAX_PER_RENDER: usize = 32;
+/// The most memory that the patterns in one such cache may take together.
+const MAX_SHARED_BYTES: usize = 1 << 20;
+const MAX_PER_RENDER_BYTES: usize = 8 << 20;
+/// A search keeps two offsets for each group and each NFA state, in each of two tables.
+const SEARCH_BYTES_PER_GROUP_AND_STATE: usize = 32;
 /// The cost of compiling, in steps: a fixed part, a part for each byte, and a part for each NFA
 /// state.
 const COMPILE_STEPS: usize = 500;
@@ -30,6 +35,8 @@ pub struct CompiledRegex {
     pub regex: Regex,
     /// The size of its automaton. At worst a search visits each state for each byte.
     states: usize,
+    /// Roughly its memory, with that of one search.
+    bytes: usize,
 }
 
 impl CompiledRegex {
@@ -55,12 +62,13 @@ impl RenderRegexes {
         let shared = SHARED.lock().get(source).cloned();
         let compiled = match shared.map_or_else(|| compile(source), Ok) {
             Ok(compiled) => compiled,
-            // Both of the limits on a pattern are in bytes.
+            // All of the limits on a pattern are in bytes.
             Err(cause) if cause.ends_with(" bytes") => return Err(cause),
             Err(cause) => return Ok(Err(cause)),
         };
         budget.work(compiled.states * COMPILE_STEPS_PER_STATE)?;
-        insert_bounded(&mut self.0.borrow_mut(), MAX_PER_RENDER, source, &compiled);
+        let limits = (MAX_PER_RENDER, MAX_PER_RENDER_BYTES);
+        insert_bounded(&mut self.0.borrow_mut(), limits, source, &compiled);
         Ok(Ok(compiled))
     }
 }
@@ -69,8 +77,23 @@ fn compile(source: &str) -> StepResult<Arc<CompiledRegex>> {
     let regex = pattern::compile(source).map_err(|error| error.to_string())?;
     let automaton = NFA::new(regex.as_str()).map_err(|error| error.to_string())?;
     let states = automaton.states().len();
-    let compiled = Arc::new(CompiledRegex { regex, states });
-    insert_bounded(&mut SHARED.lock(), MAX_SHARED, source, &compiled);
+    let search_bytes = SEARCH_BYTES_PER_GROUP_AND_STATE * regex.captures_len() * states;
+    if search_bytes > MAX_PER_RENDER_BYTES {
+        return Err(format!(
+            "a search with so many groups would take more than {MAX_PER_RENDER_BYTES} bytes"
+        ));
+    }
+    // It is compiled once for each direction.
+    let bytes = 2 * automaton.memory_usage() + search_bytes;
+    let compiled = Arc::new(CompiledRegex {
+        regex,
+        states,
+        bytes,
+    });
+    if bytes <= MAX_SHARED_BYTES {
+        let limits = (MAX_SHARED, MAX_SHARED_BYTES);
+        insert_bounded(&mut SHARED.lock(), limits, source, &compiled);
+    }
     Ok(compiled)
 }
 
@@ -78,11 +101,12 @@ fn compile(source: &str) -> StepResult<Arc<CompiledRegex>> {
 /// pattern in regular use.
 fn insert_bounded(
     cache: &mut RegexCache,
-    limit: usize,
+    (max_count, max_bytes): (usize, usize),
     source: &str,
     compiled: &Arc<CompiledRegex>,
 ) {
-    if cache.len() >= limit {
+    let bytes: usize = cache.values().map(|it| it.bytes).sum();
+    if cache.len() >= max_count || bytes + compiled.bytes > max_bytes {
         cache.clear();
     }
     cache.insert(source.to_owned(), Arc::clone(compiled));
@@ -102,5 +126,10 @@ mod tests {
             assert!(patterns.0.borrow().len() <= MAX_PER_RENDER);
             assert!(SHARED.lock().len() <= MAX_SHARED);
         }
+        let bytes = |cache: &RegexCache| cache.values().map(|it| it.bytes).sum::<usize>();
+        let large = (0..6).map(|number| get(&format!(r"\pL{{40}}{number}")).bytes);
+        assert!(large.sum::<usize>() > MAX_PER_RENDER_BYTES);
+        assert!(bytes(&patterns.0.borrow()) <= MAX_PER_RENDER_BYTES);
+        assert!(bytes(&SHARED.lock()) <= MAX_SHARED_BYTES);
     }
 }

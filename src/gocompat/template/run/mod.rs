@@ -5,7 +5,7 @@ mod pipeline;
 use gotmpl::parse::{BranchNode, ListNode, Node, PipeNode, TemplateNode};
 
 use super::{
-    Data, TemplateError,
+    Data, Rendered, TemplateError,
     error::StepResult,
     functions::RenderRegexes,
     heap::{self, Heap},
@@ -15,7 +15,7 @@ use super::{
     value::Value,
 };
 
-pub fn render(tree: &Tree, data: &Data) -> Result<String, TemplateError> {
+pub fn render(tree: &Tree, data: &Data) -> Rendered {
     let heap = Heap::default();
     let mut run = Renderer {
         tree,
@@ -26,9 +26,13 @@ pub fn render(tree: &Tree, data: &Data) -> Result<String, TemplateError> {
         line: 1,
         out: BoundedString::default(),
     };
-    match run.template("", &heap::data_value(data)) {
+    let text = match run.template("", &heap::data_value(data)) {
         Ok(()) => Ok(run.out.into_string()),
         Err(cause) => Err(TemplateError::at(run.line, &cause)),
+    };
+    Rendered {
+        text,
+        steps: heap.budget.steps(),
     }
 }
 

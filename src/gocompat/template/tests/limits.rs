@@ -40,7 +40,11 @@ fn a_whole_kernel_config_fits_the_limits() {
           {{- $names = append $names $name }}{{ $_ := set $seen $name .Value }}
           {{- printf "config.%s=%s\n" $name .Value }}
         {{- end }}count={{ $names | sortAlpha | len }}-{{ len $seen }}"#;
-    let output = Template::compile(source).unwrap().render(&data).unwrap();
+    let output = Template::compile(source)
+        .unwrap()
+        .render(&data)
+        .text
+        .unwrap();
     assert!(output.ends_with("config.option-19999=y\ncount=20000-20000"));
 }
 
@@ -92,6 +96,7 @@ fn no_value_outgrows_its_limit() {
     check_fails(&format!("{{{{ mulf{} }}}}", " 1e300".repeat(99)), "digits");
     check_fails("{{ regexMatch (repeat 99999 `a`) `a` }}", "longer than");
     check_fails(r"{{ regexMatch `\pL{1000}` `a` }}", "compiles to more than");
+    check_fails("{{ regexFind (repeat 5000 `(a?)`) `a` }}", "groups");
 }
 
 #[test]
@@ -151,7 +156,7 @@ fn recursion_is_refused_before_the_stack_runs_out() {
 #[test]
 fn a_deep_or_circular_value_cannot_overflow_the_stack() {
     on_small_stack(|| {
-        let deep = "{{ $l := list }}{{ range 200000 }}{{ $l = list $l }}{{ end }}{{ len $l }}";
+        let deep = "{{ $l := list }}{{ range 100000 }}{{ $l = list $l }}{{ end }}{{ len $l }}";
         check(&[(deep, "1")]);
         let circles =
             "{{ $a := dict }}{{ $_ := set $a `k` $a }}{{ $b := dict }}{{ $_ := set $b `k` $b }}";

@@ -20,7 +20,7 @@ fn data() -> Data {
 }
 
 fn render(source: &str) -> Result<String, TemplateError> {
-    Template::compile(source)?.render(&data())
+    Template::compile(source)?.render(&data()).text
 }
 
 #[track_caller]
@@ -46,7 +46,7 @@ fn a_template_is_shared_between_threads_and_keeps_nothing_between_renders() {
         for _ in 0..2 {
             scope.spawn(|| {
                 for _ in 0..2 {
-                    assert_eq!(template.render(&data()).unwrap(), "0map[k:3]");
+                    assert_eq!(template.render(&data()).text.unwrap(), "0map[k:3]");
                 }
             });
         }

@@ -1,11 +1,13 @@
 //! Gathers what is known of one node, and decides whose report counts for it.
 
+mod evaluation;
 mod shadow;
 mod sources;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use kube::core::SelectorExt;
+use tokio_util::sync::CancellationToken;
 
 pub use self::shadow::{GPU_RESOURCES, is_difference};
 use super::{
@@ -39,6 +41,16 @@ pub struct RuleSnapshot {
     /// The NodeFeatureRules, in the order in which they run.
     pub rows: Vec<Arc<RuleRow>>,
     pub holds: Vec<Hold>,
+    /// Once this is cancelled, no further object runs, and any result must be discarded.
+    pub cancel: Option<CancellationToken>,
+}
+
+impl RuleSnapshot {
+    /// The NodeFeatureRule of this name.
+    pub fn row(&self, name: &str) -> Option<&RuleRow> {
+        let found = self.rows.binary_search_by(|row| row.rules.name().cmp(name));
+        Some(&self.rows[found.ok()?])
+    }
 }
 
 /// One node's inputs at one moment.
@@ -73,7 +85,11 @@ impl Store {
     pub fn rules_assuming_known(&self, assumed_known: &BTreeSet<ObjectKey>) -> RuleSnapshot {
         let (mut holds, rows) = (self.cache.rules).holds_with(assumed_known, ObjectTable::values);
         holds.extend(self.cache.features.holds());
-        RuleSnapshot { rows, holds }
+        RuleSnapshot {
+            rows,
+            holds,
+            cancel: None,
+        }
     }
 
     /// Every Node, and every node that has only a worker.
@@ -179,10 +195,7 @@ impl NodeInputs {
 
     /// What the Node should be if its worker had sent `report`.
     pub fn desired_with(&self, report: Option<&StoredReport>, rules: &RuleSnapshot) -> Desired {
-        let sets = rules.rows.iter().map(|row| &row.rules);
-        let present = |kind, key: &str| self.node.as_ref()?.value(kind, key);
-        let contributions = self.contributions(report);
-        let mut desired = desired::compute(&contributions, sets, &self.settings.policy, &present);
+        let mut desired = self.evaluate(self.contributions(report), rules);
         desired.holds.splice(..0, rules.holds.iter().cloned());
         let nfd = self.nfd.iter().filter(|_| report.is_none());
         for row in self

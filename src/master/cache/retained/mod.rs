@@ -187,6 +187,15 @@ impl<V: RetainedRow> RetainedTable<V> {
         applied
     }
 
+    /// Replaces those of `rows` that are still in force, and keeps their output history.
+    pub fn replace(&self, rows: Vec<(ObjectKey, V)>) -> RetainedChange<V> {
+        let with_history = |(key, row): (ObjectKey, V)| {
+            let history = self.rows.get(&key)?.output_history();
+            Some((key, Some(row.with_history(&history).unwrap_or(row))))
+        };
+        self.edit(|_| rows.into_iter().filter_map(with_history).collect())
+    }
+
     /// Restores the last leader's records. A lost object that they leave out was approved under
     /// that leader, and is dropped.
     pub fn restore(

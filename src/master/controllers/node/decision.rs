@@ -21,9 +21,10 @@ use crate::{
         },
     },
     rules::{
+        desired::Desired,
         filter::ItemKind,
         holds::{Eviction, HoldReason, ItemChange},
-        node::{self, Comparison, NodeView, Patch, WriteConstraints},
+        node::{self, Comparison, NodeView, Patch, ReportSource, WriteConstraints},
     },
 };
 
@@ -51,13 +52,26 @@ pub fn decide(
     memory: NodeMemory,
     context: &DecisionContext<'_>,
 ) -> Decision {
+    let computed = inputs.compute(context.rules);
+    decide_from(computed, name, node, inputs, memory, context)
+}
+
+/// As [`decide`], for a caller that has the result of [`NodeInputs::compute`] already.
+pub fn decide_from(
+    computed: Option<(Desired, ReportSource)>,
+    name: &str,
+    node: &NodeView,
+    inputs: &NodeInputs,
+    memory: NodeMemory,
+    context: &DecisionContext<'_>,
+) -> Decision {
     let (settings, tracking) = (&inputs.settings, &context.cache.tracking);
     let constraints = WriteConstraints {
         policy: &settings.policy,
         overwrite: settings.overwrite,
         seen: &memory.seen,
     };
-    let comparison = match inputs.compute(context.rules) {
+    let comparison = match computed {
         Some((desired, report_source)) => {
             Comparison::new(node, desired, report_source, tracking, constraints)
         }

@@ -1,7 +1,7 @@
 //! Finds the changes that the brake does not count, because the node has no pods to lose: it has
 //! just joined the cluster, or just booted.
 
-use std::{cell::OnceCell, sync::Arc};
+use std::sync::Arc;
 
 use jiff::SignedDuration;
 use tokio::time::Instant;
@@ -65,26 +65,26 @@ fn has_new_kernel(inputs: &NodeInputs, due: &[ItemChange]) -> bool {
 
 /// Tells which of one node's changes are exempt from the brake.
 pub struct Exemptions<'a> {
-    inputs: &'a NodeInputs,
     memory: &'a NodeMemory,
     context: &'a DecisionContext<'a>,
     is_young: bool,
     is_unlabelled: bool,
-    /// What the current rules would make of the last report before the reboot.
-    without_reboot: OnceCell<Desired>,
+    /// What the current rules would make of the last report before the reboot. It is computed in
+    /// advance, so that no rule runs while the brake's counts are locked.
+    without_reboot: Option<Desired>,
 }
 
 impl<'a> Exemptions<'a> {
     pub fn new(
         node: &NodeView,
         report_source: ReportSource,
-        inputs: &'a NodeInputs,
+        inputs: &NodeInputs,
         memory: &'a NodeMemory,
         context: &'a DecisionContext<'a>,
     ) -> Self {
         let is_young = |created| context.now.duration_since(created) < NEW_NODE_AGE;
+        let before = memory.reboot.as_ref().and_then(|it| it.before.as_deref());
         Self {
-            inputs,
             memory,
             context,
             is_young: node.created.is_some_and(is_young),
@@ -94,7 +94,7 @@ impl<'a> Exemptions<'a> {
                 }
                 _ => memory.settled_report.is_none() && !inputs.history.had_worker,
             },
-            without_reboot: OnceCell::new(),
+            without_reboot: before.map(|it| inputs.desired_with(Some(it), context.rules)),
         }
     }
 
@@ -125,11 +125,9 @@ impl<'a> Exemptions<'a> {
         let is_in_boot = !reboot.has_settled || self.was_awaited(change);
         let is_late_file = matches!(source, Some((_, Input::FeatureFile(_))))
             && reboot.is_recent(self.context.instant);
-        match &reboot.before {
+        match &self.without_reboot {
             _ if !is_in_boot && !is_late_file => false,
-            Some(before) => {
-                let compute = || self.inputs.desired_with(Some(before), self.context.rules);
-                let desired = self.without_reboot.get_or_init(compute);
+            Some(desired) => {
                 is_late_file || desired.value(change.kind, &change.key) == change.before
             }
             // With no earlier report to compare, a removal or a taint could just as well be

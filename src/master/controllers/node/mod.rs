@@ -2,6 +2,7 @@
 
 pub mod context;
 pub mod decision;
+pub mod evaluator;
 mod exemptions;
 pub mod memory;
 mod rival;
@@ -18,7 +19,8 @@ use tracing::info;
 
 use self::{
     context::DecisionContext,
-    decision::{Decision, decide},
+    decision::{Decision, decide_from},
+    evaluator::{Evaluated, Evaluator},
     memory::NodeMemories,
     warnings::NodeWarnings,
 };
@@ -47,6 +49,7 @@ const MAX_WRITES: usize = 3;
 
 /// Patches a Node until it has what its inputs ask for.
 pub struct NodeController {
+    pub evaluator: Arc<Evaluator>,
     pub client: Client,
     pub store: Arc<Store>,
     pub gate: Arc<Gate>,
@@ -68,12 +71,16 @@ struct PlannedUpdate {
 
 impl NodeController {
     /// Writes all that is due on the Node `name`, which may be nothing.
-    pub async fn update(&self, name: &str, throttle: &WriteThrottle) -> Result<(), UpdateResult> {
+    pub async fn update(
+        self: &Arc<Self>,
+        name: &str,
+        throttle: &WriteThrottle,
+    ) -> Result<(), UpdateResult> {
         let job = Job::Node(name.into());
         // The loop need not catch inputs that change while it runs, since those queue the node
         // again.
         for _ in 0..MAX_WRITES {
-            let Some(mut planned) = self.plan_update(name).await else {
+            let Some(mut planned) = self.plan_update(name, throttle).await? else {
                 return self.finish_forgetting(name).await;
             };
             if planned.decision.patch.is_none() {
@@ -83,7 +90,7 @@ impl NodeController {
             let permit = self.gate.permit(&job, throttle).await?;
             let mut is_stale = wait_began.elapsed() > MAX_PATCH_AGE;
             while is_stale || self.store_brake(&planned).await? {
-                let Some(newer) = self.plan_update(name).await else {
+                let Some(newer) = self.plan_update(name, throttle).await? else {
                     return Ok(());
                 };
                 let is_counted =
@@ -132,8 +139,18 @@ impl NodeController {
 
     /// Decides, and also warns of each key that has become contested, with the name of the other
     /// writer. `None` if there is no Node.
-    async fn plan_update(&self, name: &str) -> Option<PlannedUpdate> {
-        let planned = self.decide(name)?;
+    async fn plan_update(
+        self: &Arc<Self>,
+        name: &str,
+        throttle: &WriteThrottle,
+    ) -> Result<Option<PlannedUpdate>, UpdateResult> {
+        let decide = || {
+            let (controller, node) = (self.clone(), name.to_owned());
+            (self.evaluator).run(name, throttle, move |it| controller.decide(&node, it))
+        };
+        let Some(planned) = decide().await? else {
+            return Ok(None);
+        };
         let subject = self.store.cache.node_subject(name);
         let mut has_new_rival = false;
         for contested in planned.decision.contested.iter().filter(|it| it.is_new) {
@@ -148,20 +165,21 @@ impl NodeController {
             (self.events).warn_once(&subject, "KeyContested", &message, &message);
         }
         if has_new_rival {
-            self.decide(name)
+            decide().await
         } else {
-            Some(planned)
+            Ok(Some(planned))
         }
     }
 
     /// Decides, and acts on all of the decision except its patch: it warns, updates the node's
     /// memory, and sets a timer for any backoff. `None` if there is no Node.
-    fn decide(&self, name: &str) -> Option<PlannedUpdate> {
-        let (cache, inputs, rules) = (
-            &self.store.cache,
-            self.store.inputs(name),
-            self.store.rules(),
-        );
+    fn decide(&self, name: &str, evaluated: Evaluated) -> Option<PlannedUpdate> {
+        let Evaluated {
+            inputs,
+            rules,
+            computed,
+        } = evaluated;
+        let cache = &self.store.cache;
         let Some(node) = &inputs.node else {
             self.memories.remove(name);
             self.brake.counts.lock().reset_node(name, &[].into());
@@ -174,7 +192,8 @@ impl NodeController {
             now: Timestamp::now(),
             instant: Instant::now(),
         };
-        let mut decision = decide(name, node, &inputs, self.memories.get(name, node), &context);
+        let memory = self.memories.get(name, node);
+        let mut decision = decide_from(computed, name, node, &inputs, memory, &context);
         let warnings = NodeWarnings {
             events: &self.events,
             metrics: &self.metrics,

@@ -24,7 +24,8 @@ async fn leader() -> TestLeader {
 }
 
 fn decide(leader: &TestLeader, name: &str) -> Decision {
-    leader.controller.decide(name).unwrap().decision
+    let evaluated = leader.controller.evaluator.evaluate(name);
+    leader.controller.decide(name, evaluated).unwrap().decision
 }
 
 /// The changes that are due on the node, as `+KEY` or `-KEY`.

@@ -26,7 +26,7 @@ impl NodeWarnings<'_> {
     pub fn warn_of_output(&self, decision: &Decision, inputs: &NodeInputs, rules: &RuleSnapshot) {
         let desired = &decision.comparison.target.desired;
         let warn_of_rule_error = |error: &RuleError| {
-            if let Some(row) = (rules.rows.iter()).find(|row| row.rules.name() == error.object) {
+            if let Some(row) = rules.row(&error.object) {
                 self.events.warn_of_rule_error(&row.subject, error);
             }
         };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use super::{CompiledExpression, CompiledTerm, Element, NamedExpression, find_element};
+use super::{CompiledExpression, CompiledTerm, Element, Meter, NamedExpression, find_element};
 use crate::{
     api::nfd,
     features::{FeatureSet, Packed},
@@ -40,18 +40,29 @@ impl fmt::Display for FailedTerm {
 }
 
 impl CompiledTerm {
-    /// Why the term is false on `set`, which is `None` if the node lacks the set.
-    pub fn failures(&self, set: Option<&FeatureSet>) -> Vec<FailedTerm> {
+    /// Why the term is false on `set`, which is `None` if the node lacks the set. Once `meter`
+    /// is exhausted, it gives no reason.
+    pub fn failures(&self, set: Option<&FeatureSet>, meter: &Meter) -> Vec<FailedTerm> {
         let Some(set) = set else {
             return vec![self.failure("", "the set".into(), "no such set".into())];
         };
+        let instances = set.instances.as_ref().map_or(0, Vec::len);
+        if (meter.work(set.element_count() + instances * self.name_count())).is_err() {
+            return Vec::new();
+        }
         if let Some(expressions) = &self.expressions
-            && !matches!(self.elements_satisfy(expressions, set, None), Ok(true))
-            && !matches!(self.instances_satisfy(expressions, set, None), Ok(true))
+            && !matches!(
+                self.elements_satisfy(expressions, set, None, meter),
+                Ok(true)
+            )
+            && !matches!(
+                self.instances_satisfy(expressions, set, None, meter),
+                Ok(true)
+            )
         {
-            let mut failures = self.element_failures(expressions, set);
+            let mut failures = self.element_failures(expressions, set, meter);
             let instances = set.instances.as_deref().unwrap_or_default();
-            failures.extend(self.instance_failures(expressions, instances));
+            failures.extend(self.instance_failures(expressions, instances, meter));
             if failures.is_empty() {
                 failures.push(self.failure("", "an instance".into(), "none".into()));
             }
@@ -72,12 +83,13 @@ impl CompiledTerm {
         &self,
         expressions: &[NamedExpression],
         set: &FeatureSet,
+        meter: &Meter,
     ) -> Vec<FailedTerm> {
         if set.flags.is_none() && set.attributes.is_none() {
             return Vec::new();
         }
         (expressions.iter())
-            .filter(|(name, expression)| is_false(expression, find_element(set, name)))
+            .filter(|(name, expression)| is_false(expression, find_element(set, name), meter))
             .map(|(name, _)| self.failed_test(name, show(find_element(set, name))))
             .collect()
     }
@@ -88,9 +100,10 @@ impl CompiledTerm {
         &self,
         expressions: &[NamedExpression],
         instances: &[Packed],
+        meter: &Meter,
     ) -> Vec<FailedTerm> {
         let fails = |instance: &Packed, (name, expression): &NamedExpression| {
-            is_false(expression, instance.get(name).into())
+            is_false(expression, instance.get(name).into(), meter)
         };
         let misses = |instance: &Packed| {
             let tests = expressions.iter();
@@ -129,8 +142,8 @@ impl CompiledTerm {
     }
 }
 
-fn is_false(expression: &CompiledExpression, element: Element<'_>) -> bool {
-    expression.matches(element) == Ok(false)
+fn is_false(expression: &CompiledExpression, element: Element<'_>, meter: &Meter) -> bool {
+    expression.matches(element, meter) == Ok(false)
 }
 
 fn show(element: Element<'_>) -> String {

@@ -2,10 +2,13 @@
 
 mod failure;
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 pub use self::failure::FailedTerm;
-use super::expression::{CompiledExpression, Element, ExpressionError};
+use super::{
+    expression::{CompiledExpression, Element, ExpressionError},
+    meter::{Exhausted, Meter},
+};
 use crate::{
     api::nfd,
     features::{Attributes, FeatureSet, Packed, key_pattern::KeyPattern},
@@ -30,6 +33,16 @@ impl fmt::Display for TermError<'_> {
     }
 }
 
+impl From<Exhausted> for TermError<'_> {
+    fn from(exhausted: Exhausted) -> Self {
+        Self {
+            feature: "",
+            element: None,
+            error: exhausted.into(),
+        }
+    }
+}
+
 /// Where to collect the elements that matched. Only templates need them, and collecting them is
 /// most of the cost of a term.
 type MatchedItems<'a> = Option<&'a mut Vec<Attributes>>;
@@ -50,15 +63,15 @@ pub struct CompiledTerm {
 }
 
 impl CompiledTerm {
-    pub fn compile(written: &nfd::Term) -> Self {
-        let compile =
-            |(name, written): (&String, _)| (name.clone(), CompiledExpression::compile(written));
+    pub fn compile(written: &nfd::Term, meter: &Meter) -> Self {
+        let test = |written| CompiledExpression::compile(written, meter);
+        let compile = |(name, written): (&String, _)| (name.clone(), test(written));
         let expressions = written.match_expressions.as_ref();
         Self {
             feature: written.feature.clone(),
             set: written.feature.to_lowercase(),
             expressions: expressions.map(|map| map.iter().map(compile).collect()),
-            name: written.match_name.as_ref().map(CompiledExpression::compile),
+            name: written.match_name.as_ref().map(test),
             written: written.clone(),
         }
     }
@@ -66,6 +79,18 @@ impl CompiledTerm {
     /// Whether the term tests every name in its set. That is slow: `kernel.config` has thousands.
     pub fn scans_all_names(&self) -> bool {
         (self.name.as_ref()).is_some_and(|name| name.listed().is_none())
+    }
+
+    /// The names of the only elements that the term reads. `None` if it has a `matchName`.
+    pub fn named_elements(&self) -> Option<impl Iterator<Item = &str>> {
+        let names = self.expressions.iter().flatten().map(|(name, _)| &**name);
+        self.name.is_none().then_some(names)
+    }
+
+    /// How many names [`Self::may_read`] compares with a pattern, at most.
+    pub fn name_count(&self) -> usize {
+        let listed = self.name.as_ref().and_then(CompiledExpression::listed);
+        1 + self.expressions.as_ref().map_or(0, Vec::len) + listed.map_or(0, BTreeSet::len)
     }
 
     /// Whether an element whose name matches `names` could change the term's result or matched
@@ -91,16 +116,19 @@ impl CompiledTerm {
         &self,
         set: &FeatureSet,
         mut items: MatchedItems<'_>,
+        meter: &Meter,
     ) -> Result<bool, TermError<'_>> {
+        meter.work(self.name_count())?;
         if let Some(expressions) = &self.expressions {
-            let elements = self.elements_satisfy(expressions, set, items.as_deref_mut())?;
-            let instances = self.instances_satisfy(expressions, set, items.as_deref_mut())?;
+            let elements = self.elements_satisfy(expressions, set, items.as_deref_mut(), meter)?;
+            let instances =
+                self.instances_satisfy(expressions, set, items.as_deref_mut(), meter)?;
             if !elements && !instances {
                 return Ok(false);
             }
         }
         self.name.as_ref().map_or(Ok(true), |expression| {
-            names_satisfy(expression, set, items).map_err(|error| self.error(None, error))
+            names_satisfy(expression, set, items, meter).map_err(|error| self.error(None, error))
         })
     }
 
@@ -136,20 +164,25 @@ impl CompiledTerm {
         expressions: &'a [NamedExpression],
         set: &FeatureSet,
         items: MatchedItems<'_>,
+        meter: &Meter,
     ) -> Result<bool, TermError<'a>> {
         if set.flags.is_none() && set.attributes.is_none() {
             return Ok(false);
         }
         let matches = self.all(expressions, |name, expression| {
-            expression.matches(find_element(set, name))
+            expression.matches(find_element(set, name), meter)
         })?;
         if matches && let Some(items) = items {
             for (name, expression) in expressions {
-                let hit = |element: &Element<'_>| expression.matches(*element) == Ok(true);
+                let hit = |element: &Element<'_>| expression.matches(*element, meter) == Ok(true);
                 let [flag, attribute] = find_by_kind(set, name).map(|kind| kind.filter(hit));
-                items.extend(flag.map(|_| item(name, None)));
+                items.extend(flag.map(|_| item(name, None, meter)).transpose()?);
                 let value = set.attribute(name).unwrap_or_default();
-                items.extend(attribute.map(|_| item(name, Some(value))));
+                items.extend(
+                    attribute
+                        .map(|_| item(name, Some(value), meter))
+                        .transpose()?,
+                );
             }
         }
         Ok(matches)
@@ -161,15 +194,19 @@ impl CompiledTerm {
         expressions: &'a [NamedExpression],
         set: &FeatureSet,
         mut items: MatchedItems<'_>,
+        meter: &Meter,
     ) -> Result<bool, TermError<'a>> {
         // An error on any instance fails the rule, even if an earlier instance matched.
         let exhaustive = items.is_some() || expressions.iter().any(|(_, e)| e.can_fail());
         let mut found = false;
         for instance in set.instances.iter().flatten() {
-            if self.all(expressions, |name, e| e.matches(instance.get(name).into()))? {
+            meter.work(1)?;
+            if self.all(expressions, |name, e| {
+                e.matches(instance.get(name).into(), meter)
+            })? {
                 found = true;
                 if let Some(items) = &mut items {
-                    items.push(instance.unpack());
+                    items.push(instance_item(instance, meter)?);
                 } else if !exhaustive {
                     break;
                 }
@@ -203,10 +240,17 @@ fn find_by_kind<'a>(set: &'a FeatureSet, name: &str) -> [Option<Element<'a>>; 2]
 }
 
 /// A flag or an attribute, as a template sees it.
-fn item(name: &str, value: Option<&str>) -> Attributes {
+fn item(name: &str, value: Option<&str>, meter: &Meter) -> Result<Attributes, Exhausted> {
+    meter.copy_matched([(name, value.unwrap_or_default())])?;
     let mut item = Attributes::from([("Name".into(), name.into())]);
     item.extend(value.map(|value| ("Value".into(), value.into())));
-    item
+    Ok(item)
+}
+
+/// An instance, as a template sees it.
+fn instance_item(instance: &Packed, meter: &Meter) -> Result<Attributes, Exhausted> {
+    meter.copy_matched(instance.iter())?;
+    Ok(instance.unpack())
 }
 
 /// Tests `matchName`: whether the name of any flag, attribute or instance attribute passes.
@@ -214,9 +258,10 @@ fn names_satisfy<'a>(
     expression: &'a CompiledExpression,
     set: &FeatureSet,
     items: MatchedItems<'_>,
+    meter: &Meter,
 ) -> Result<bool, &'a ExpressionError> {
     let exhaustive = items.is_some() || expression.can_fail();
-    let matches = |name: &str| expression.matches(Element::Value(name));
+    let matches = |name: &str| expression.matches(Element::Value(name), meter);
 
     let mut hits = Vec::new();
     for (name, value) in candidates(expression, set) {
@@ -229,6 +274,7 @@ fn names_satisfy<'a>(
     }
     let mut instances = Vec::new();
     for instance in set.instances.iter().flatten() {
+        meter.work(1)?;
         let mut names = instance.keys();
         if names.try_fold(false, |hit, name| matches(name).map(|this| hit || this))? {
             if !exhaustive {
@@ -241,8 +287,12 @@ fn names_satisfy<'a>(
     let found = !hits.is_empty() || !instances.is_empty();
     if let Some(items) = items {
         hits.sort_unstable();
-        items.extend(hits.into_iter().map(|(name, value)| item(name, value)));
-        items.extend(instances.into_iter().map(Packed::unpack));
+        for (name, value) in hits {
+            items.push(item(name, value, meter)?);
+        }
+        for instance in instances {
+            items.push(instance_item(instance, meter)?);
+        }
     }
     Ok(found)
 }

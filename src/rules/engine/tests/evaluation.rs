@@ -240,8 +240,9 @@ fn a_node_is_in_a_group_if_any_rule_matches_and_unknown_only_if_none_does() {
         ([FALSE, FAILS], GroupMatch::No, 1),
     ] {
         let rule = |term| serde_saphyr::from_str(&format!("{{name: r, matchFeatures: [{term}]}}"));
-        let group = RuleSet::compile_group("group", &terms.map(|term| rule(term).unwrap()));
-        let found = membership(&group, &node_with_unknown_set());
+        let group = RuleSet::compile("group", &terms.map(|term| rule(term).unwrap()));
+        let budget = &mut SharedBudget::new(Limits::GROUPS);
+        let found = membership(&group, &node_with_unknown_set(), budget, "team");
         assert_eq!(
             (found.matched, found.errors.len()),
             (matched, errors),

@@ -1,9 +1,12 @@
 //! A result that is memoised for one node must never be wrong for another.
 
-use tokio_util::sync::CancellationToken;
-
 use super::*;
-use crate::features::{FeatureSet, SetState};
+use crate::{
+    features::{FeatureSet, SetState},
+    rules::engine::{
+        meter::Meter, rule::CompiledRule, scope::FeatureScope, templated_map::TemplatedMap,
+    },
+};
 
 const ECHO: &str =
     "[{name: r, labelsTemplate: '{{ range .k.values }}{{ .Name }}={{ .Value }}{{ end }}',
@@ -46,31 +49,24 @@ fn sets_that_come_and_go_each_get_their_own_result() {
 }
 
 #[test]
-fn a_shared_set_is_evaluated_once_and_cancellation_stops_the_rest() {
-    let cancel = CancellationToken::new();
-    let rules: Vec<nfd::Rule> = serde_saphyr::from_str(ECHO).unwrap();
-    let set = RuleSet::compile_on_leash("object", &rules, &cancel);
-    let fleet = vec![with_value("1"); 3];
-    evaluate([&set], &fleet[0], false);
-    cancel.cancel();
-    assert_eq!(shown(&evaluate([&set], &fleet[1], false).labels), "a=1");
-    let other = evaluate([&set], &with_value("1"), false);
-    assert_eq!(other.errors[0].cause, "the evaluation was cancelled");
-}
-
-#[test]
-fn a_shared_result_stays_memoised_among_nodes_whose_sets_are_unique() {
-    let cancel = CancellationToken::new();
-    let rules: Vec<nfd::Rule> = serde_saphyr::from_str(ECHO).unwrap();
-    let set = RuleSet::compile_on_leash("object", &rules, &cancel);
+fn a_shared_result_and_its_cost_stay_memoised_among_nodes_whose_sets_are_unique() {
+    let written: Vec<nfd::Rule> = serde_saphyr::from_str(ECHO).unwrap();
+    let mut rule = CompiledRule::compile(&written[0], &Meter::for_rule()).unwrap();
+    let run = |rule: &CompiledRule, node: &Features| {
+        let (result, cost) = rule.run(&FeatureScope::new(node), None);
+        (shown(&result.unwrap().unwrap().labels), cost)
+    };
     let shared = with_value("shared");
-    evaluate([&set], &shared, false);
-    // From now on the rule fails, unless its result is memoised.
-    cancel.cancel();
+    let first = run(&rule, &shared);
+    // From now on the rule gives another label, unless its result is memoised.
+    rule.labels = TemplatedMap::compile("labelsTemplate", "evaluated=again", &Attributes::new());
     for node in 0..2000 {
-        evaluate([&set], &with_value(&node.to_string()), false);
+        assert_eq!(
+            run(&rule, &with_value(&node.to_string())).0,
+            "evaluated=again"
+        );
         if node % 50 == 0 {
-            assert_eq!(shown(&evaluate([&set], &shared, false).labels), "a=shared");
+            assert_eq!(run(&rule, &shared), first);
         }
     }
 }

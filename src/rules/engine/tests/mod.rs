@@ -1,3 +1,4 @@
+mod budgets;
 mod evaluation;
 mod matching;
 mod memo;
@@ -11,6 +12,7 @@ use crate::{
     api::nfd,
     features::{Attributes, Features, FeaturesSpec},
     rules::{
+        budget::{Limits, SharedBudget},
         filter::ItemKind,
         holds::{Hold, HoldReason},
     },

@@ -12,6 +12,7 @@ mod connections;
 pub mod daemon_sets;
 pub mod devices;
 mod inputs;
+mod json_object;
 mod node_object;
 mod nodes;
 mod objects;

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use kube::{Resource, api::ObjectMeta, core::DeserializeGuard};
+use kube::{Resource, api::ObjectMeta};
 
 use super::{
     budgeted::{BudgetedRow, WrittenRules},
+    json_object::JsonObject,
     retained::RetainedRow,
     sets::SetPool,
     table::Row,
@@ -24,14 +25,7 @@ use crate::{
         holds::HoldScope,
         provenance::{Input, Rank},
     },
-    text,
 };
-
-/// Why an object cannot be decoded. That happens only if the installed CRD is laxer than ours.
-fn decoding_error<K>(object: &DeserializeGuard<K>) -> Option<String> {
-    let invalid = object.0.as_ref().err()?;
-    Some(text::showable(&invalid.error, 600))
-}
 
 fn created(metadata: &ObjectMeta) -> Option<Timestamp> {
     metadata.creation_timestamp.as_ref().map(|time| time.0)
@@ -103,12 +97,14 @@ impl RetainedRow for FeatureRow {
 
 impl FeatureRow {
     /// `namespace` is the one that the master runs in.
-    pub fn new(object: DeserializeGuard<NodeFeature>, namespace: &str, sets: &SetPool) -> Self {
+    pub fn new(object: &JsonObject<NodeFeature>, namespace: &str, sets: &SetPool) -> Self {
         let mut row = Self::without_spec(object.meta(), namespace);
-        row.error = decoding_error(&object);
-        if let Ok(object) = object.0 {
-            row.features = sets.intern(&object.spec.features.into());
-            row.labels = object.spec.labels.into();
+        match object.decode() {
+            Ok(NodeFeature { spec, .. }) => {
+                row.features = sets.intern(&spec.features.into());
+                row.labels = spec.labels.into();
+            }
+            Err(error) => row.error = Some(error),
         }
         row
     }
@@ -209,16 +205,17 @@ impl RetainedRow for RuleRow {
 }
 
 impl RuleRow {
-    pub fn new(object: &DeserializeGuard<NodeFeatureRule>) -> Self {
+    pub fn new(object: &JsonObject<NodeFeatureRule>) -> Self {
         let subject = EventSubject::of::<NodeFeatureRule>(object.meta());
-        let (name, spec) = (&subject.key.name, object.0.as_ref().ok().map(|it| &it.spec));
+        let (name, decoded) = (&subject.key.name, object.decode());
+        let spec = decoded.as_ref().ok().map(|it| &it.spec);
         Self {
             rules: match spec {
                 Some(_) => RuleSet::pending(name, created(object.meta())),
                 None => RuleSet::unknown(name, format!("NodeFeatureRule {name} cannot be read")),
             },
-            error: decoding_error(object),
             written: spec.map(|spec| WrittenRules::new(&spec.rules)),
+            error: decoded.err(),
             subject,
         }
     }
@@ -285,16 +282,17 @@ impl PartialEq for GroupRow {
 }
 
 impl GroupRow {
-    pub fn new(object: &DeserializeGuard<NodeFeatureGroup>) -> Self {
+    pub fn new(object: &JsonObject<NodeFeatureGroup>) -> Self {
         let subject = EventSubject::of::<NodeFeatureGroup>(object.meta());
-        let group = object.0.as_ref().ok();
+        let decoded = object.decode();
+        let group = decoded.as_ref().ok();
         let members = group
             .and_then(|group| group.status.as_ref())
             .map_or(&[][..], |status| &status.nodes);
         let pending = |_| RuleSet::pending(&subject.key.name, created(object.meta()));
         Self {
             version: object.meta().resource_version.clone().unwrap_or_default(),
-            rules: (group.map(pending)).ok_or_else(|| decoding_error(object).unwrap_or_default()),
+            rules: decoded.as_ref().map(pending).map_err(Clone::clone),
             members: members.iter().map(|node| node.name.clone()).collect(),
             written: group.map(|group| WrittenRules::new(&group.spec.feature_group_rules)),
             subject,

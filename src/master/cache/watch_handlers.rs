@@ -12,6 +12,7 @@ use tokio::task::{JoinSet, block_in_place};
 use super::{
     cluster::{Cache, CacheEvent},
     daemon_sets::DaemonSetRow,
+    json_object::JsonObject,
     node_object::NodeObject,
     nodes::NodeChange,
     objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
@@ -46,19 +47,19 @@ impl Cache {
         );
         spawner.spawn(
             TolerateListError::IfRefused,
-            |cache, it: DeserializeGuard<NodeFeature>| {
-                FeatureRow::new(it, &cache.namespace, &cache.sets)
+            |cache, it: JsonObject<NodeFeature>| {
+                FeatureRow::new(&it, &cache.namespace, &cache.sets)
             },
             Self::on_features,
         );
         spawner.spawn(
             TolerateListError::IfRefused,
-            |_, it: DeserializeGuard<NodeFeatureRule>| RuleRow::new(&it),
+            |_, it: JsonObject<NodeFeatureRule>| RuleRow::new(&it),
             |cache, update| block_in_place(|| cache.apply_rules(update)),
         );
         spawner.spawn(
             TolerateListError::IfRefused,
-            |_, it: DeserializeGuard<NodeFeatureGroup>| GroupRow::new(&it),
+            |_, it: JsonObject<NodeFeatureGroup>| GroupRow::new(&it),
             |cache, update| block_in_place(|| cache.apply_groups(update)),
         );
         spawner.spawn(

@@ -121,7 +121,7 @@ async fn node_features_cannot_spend_the_budget_that_rules_need() {
         metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": node});
         let features = json!({"flags": {"x.trigger": {"elements": {"x": {}}}}});
         let object = json!({"metadata": metadata, "spec": {"features": features}});
-        let row = FeatureRow::new(serde_json::from_value(object).unwrap(), "", &cache.sets);
+        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
         cache.features.apply(WatchUpdate::Put(key, row), |_| true);
     }
     apply_rules(&leader, "o", 0, &heavy_with_trigger());

@@ -1,5 +1,6 @@
 //! Promise: every input has a limit, and a client that exceeds it harms no other client.
 
+mod heavy_objects;
 mod overload;
 
 use std::{net::SocketAddrV4, time::Duration};

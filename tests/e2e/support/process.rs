@@ -104,16 +104,24 @@ impl Process {
     /// needs more. The limit is relative because thread stacks count, and the number of threads
     /// depends on the machine.
     pub fn cap_memory(&self, headroom: u64) {
-        let status = format!("/proc/{}/status", self.child.id().unwrap());
-        let status = std::fs::read_to_string(status).unwrap();
-        let mut fields = status.split_whitespace().skip_while(|&it| it != "VmData:");
-        let kibibytes: u64 = fields.nth(1).unwrap().parse().unwrap();
-        let cap = Some((kibibytes << 10) + headroom);
+        let cap = Some(self.status_bytes("VmData:") + headroom);
         let limit = Rlimit {
             current: cap,
             maximum: cap,
         };
         prlimit(Some(self.pid()), Resource::Data, limit).unwrap();
+    }
+
+    /// The most memory that the process has had resident, in bytes.
+    pub fn peak_memory(&self) -> u64 {
+        self.status_bytes("VmHWM:")
+    }
+
+    fn status_bytes(&self, field: &str) -> u64 {
+        let status = format!("/proc/{}/status", self.child.id().unwrap());
+        let status = std::fs::read_to_string(status).unwrap();
+        let mut fields = status.split_whitespace().skip_while(|&it| it != field);
+        fields.nth(1).unwrap().parse::<u64>().unwrap() << 10
     }
 
     /// The CPU time that the process has spent in user mode, in hundredths of a second.

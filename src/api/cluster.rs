@@ -169,10 +169,11 @@ impl From<kube::Error> for CallError {
 
 /// Runs a `kube` call with our deadline, since `kube` has none of its own. The time that a read
 /// waits because of `Retry-After` does not count.
-pub async fn call<T, E: Into<CallError>>(
+pub fn call<T, E: Into<CallError>>(
     call: impl Future<Output = Result<T, E>>,
-) -> Result<T, CallError> {
-    call_within(DEADLINE, call).await
+) -> impl Future<Output = Result<T, CallError>> {
+    // A `kube` call's future is large, and each layer around it would reserve that space again.
+    call_within(DEADLINE, Box::pin(call))
 }
 
 /// As [`call`], with another deadline.

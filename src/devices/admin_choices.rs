@@ -10,7 +10,7 @@ use tracing::warn;
 use super::cordons::CordonedGpus;
 use crate::{
     api::v1::NodeSettings,
-    files::{channel::send_if_changed, state::StateFile, watch::Watch},
+    files::{channel::send_if_changed, state::StateFile, watch::FileWatch},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ impl ChoicesFile {
     /// For another process: the config name that the worker on this node has saved. If the file is
     /// removed or cannot be read, the name stays.
     pub async fn follow_config_name(self) -> watch::Receiver<Option<String>> {
-        let mut watch = Watch::new([self.0.clone()]);
+        let mut watch = FileWatch::new([self.0.clone()]);
         let name = |choices: AdminChoices| choices.config_name().map(str::to_owned);
         let (sender, receiver) = watch::channel(name(self.read().await));
         tokio::spawn(async move {

@@ -18,7 +18,7 @@ use super::{
     provider::{Provider, ProviderContext, ProviderError, ProviderOutputs, WorkerMode},
     resource::{Device, DeviceNode, Grant, Offer, Resource, Resources},
 };
-use crate::{files::watch::Watch, gocompat::pattern, text::escape};
+use crate::{files::watch::FileWatch, gocompat::pattern, text::escape};
 
 const LINKS_DIR: &str = "dev/disk/by-id";
 
@@ -78,7 +78,7 @@ struct Volumes {
 
 impl Volumes {
     async fn follow(&self, sender: &watch::Sender<Resources>) {
-        let mut watch = Watch::new([self.dir.clone()]);
+        let mut watch = FileWatch::new([self.dir.clone()]);
         let mut failing = false;
         loop {
             match self.links() {

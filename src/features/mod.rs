@@ -19,7 +19,7 @@ pub use spec::FeaturesSpec;
 
 /// The set of the GPUs that NVML reports. A worker that has this set gives all of GFD's labels
 /// itself, so anything that GFD has left behind is ignored.
-pub const GPU_SET: &str = "nvidia.gpu";
+pub const GPU_FEATURE_SET: &str = "nvidia.gpu";
 
 /// The worker's sources, as `core.featureSources` and `core.labelSources` name them. Device
 /// providers are not among them.
@@ -56,7 +56,7 @@ pub const BUILT_IN_SETS: [&str; 34] = [
     "memory.swap",
     "network.device",
     "network.virtual",
-    GPU_SET,
+    GPU_FEATURE_SET,
     "pci.device",
     "rule.matched",
     "storage.block",
@@ -164,13 +164,13 @@ impl Features {
         self.0.insert(name.into().into(), state.into());
     }
 
-    pub fn reading(&self, name: &str) -> &SetState {
+    pub fn state_of(&self, name: &str) -> &SetState {
         self.0.get(name).unwrap_or(&SetState::Absent)
     }
 
     /// The set, if it was found.
     pub fn get(&self, name: &str) -> Option<&FeatureSet> {
-        match self.reading(name) {
+        match self.state_of(name) {
             SetState::Found(set) => Some(set),
             SetState::Absent | SetState::Unknown(_) => None,
         }

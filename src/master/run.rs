@@ -45,7 +45,7 @@ use crate::{
     files::config::{self, ConfigSource},
     ops::{
         VERSION,
-        http::{self, Probe},
+        http::{self, HealthEndpoints},
         listener::{ListenAddress, ListenError, Listener},
     },
     queue::{Backoff, RETRIES, Retries, retry_delay},
@@ -290,7 +290,7 @@ impl RunningMaster {
                     return held_lease;
                 }
                 PollOutcome::StandingBy if state == LoadState::Loaded => {
-                    self.probe.set_knows_role()
+                    self.probe.set_knows_role();
                 }
                 PollOutcome::StandingBy | PollOutcome::Failed => {}
             }
@@ -406,7 +406,7 @@ impl MasterProbe {
     }
 }
 
-impl Probe for MasterProbe {
+impl HealthEndpoints for MasterProbe {
     fn why_not_ready(&self) -> Option<String> {
         if self.replica.shutdown.is_cancelled() {
             return Some("the master is shutting down".into());

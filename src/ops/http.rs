@@ -18,7 +18,7 @@ const MAX_CONNECTIONS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// The source of a process's readiness and metrics.
-pub trait Probe: Send + Sync + 'static {
+pub trait HealthEndpoints: Send + Sync + 'static {
     /// Returns why the process is not ready, or `None` if it is ready.
     fn why_not_ready(&self) -> Option<String>;
 
@@ -45,7 +45,7 @@ where
 }
 
 /// Serves the three endpoints until the future is dropped.
-pub async fn serve(listener: Listener, probe: Arc<dyn Probe>) {
+pub async fn serve(listener: Listener, probe: Arc<dyn HealthEndpoints>) {
     let router = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
@@ -68,14 +68,16 @@ pub async fn serve(listener: Listener, probe: Arc<dyn Probe>) {
         .await;
 }
 
-async fn ready(State(probe): State<Arc<dyn Probe>>) -> impl IntoResponse {
+async fn ready(State(probe): State<Arc<dyn HealthEndpoints>>) -> impl IntoResponse {
     match probe.why_not_ready() {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     }
 }
 
-async fn metrics(State(probe): State<Arc<dyn Probe>>) -> Result<impl IntoResponse, StatusCode> {
+async fn metrics(
+    State(probe): State<Arc<dyn HealthEndpoints>>,
+) -> Result<impl IntoResponse, StatusCode> {
     let mut body = String::new();
     encode(&mut body, probe.metrics()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(CONTENT_TYPE, OPEN_METRICS)], body))

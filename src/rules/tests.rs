@@ -79,7 +79,7 @@ impl FakeCluster {
     }
 
     fn update_with(&mut self, report: &FakeReport, rules: RuleSet) -> BTreeSet<String> {
-        let rules = rules.after(&self.history);
+        let rules = rules.with_history(&self.history);
         self.history = rules.history();
         let origin = |(source, key, value): &(String, String, String)| Origin {
             source: source.clone(),
@@ -103,11 +103,11 @@ impl FakeCluster {
         let limits = WriteConstraints {
             policy: &self.policy,
             overwrite: true,
-            seen: &self.seen,
+            past_provenance: &self.seen,
         };
         let tracking = Tracking::new(None);
         let comparison = Comparison::new(&view, desired, ReportSource::Worker, &tracking, limits);
-        self.seen = comparison.remember(&self.seen);
+        self.seen = comparison.updated_provenance(&self.seen);
         node::tests::converge(&mut self.node, &comparison.target);
 
         let view = self.view();

@@ -5,7 +5,7 @@ use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 use super::{config::ConfigUpdates, discovery::ReportUpdates, reporter, topology};
 use crate::{
     devices::{self, WorkerProviders},
-    ops::http::{self, Probe, register},
+    ops::http::{self, HealthEndpoints, register},
 };
 
 pub struct WorkerHealth {
@@ -54,7 +54,7 @@ impl WorkerHealth {
     }
 }
 
-impl Probe for WorkerHealth {
+impl HealthEndpoints for WorkerHealth {
     /// A worker stays ready when the master goes away. That is not the worker's fault, and turning
     /// unready would stall the DaemonSet's rollout.
     fn why_not_ready(&self) -> Option<String> {

@@ -198,7 +198,7 @@ fn has_stored_credential(user: &AuthInfo) -> bool {
 }
 
 fn secret(field: Option<&SecretString>) -> Option<&str> {
-    non_empty(field.map(|it| it.expose_secret()))
+    non_empty(field.map(SecretString::expose_secret))
 }
 
 fn stored_authorization(user: &AuthInfo) -> anyhow::Result<Option<HeaderValue>> {

@@ -9,7 +9,7 @@ use super::{
     Faults,
     file::{Error, FaultFile},
 };
-use crate::files::{blocking::BlockingTask, watch::Watch};
+use crate::files::{blocking::BlockingTask, watch::FileWatch};
 
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -17,7 +17,7 @@ pub struct FaultCache {
     pub faults: Faults,
     pub warning: Option<String>,
     file: FaultFile,
-    watch: Watch,
+    watch: FileWatch,
     /// What the file held when it was last read or written.
     base: Faults,
     /// Whether the file may have changed since it was last read.
@@ -42,7 +42,7 @@ impl FaultCache {
         Self {
             faults: Faults::default(),
             warning: None,
-            watch: Watch::new([file.path().to_owned(), file.damaged_copy()]),
+            watch: FileWatch::new([file.path().to_owned(), file.damaged_copy()]),
             file,
             base: Faults::default(),
             is_stale: true,

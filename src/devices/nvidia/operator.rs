@@ -13,7 +13,7 @@ use crate::{
         channel::send_if_changed,
         dir::{Dir, optional},
         root::Root,
-        watch::Watch,
+        watch::FileWatch,
     },
     text::escape,
 };
@@ -72,7 +72,7 @@ fn roots(text: &str) -> Result<DriverRoots, String> {
 
 /// Keeps it current until the receivers are dropped. Nothing below the driver's root is watched.
 pub fn follow(host_root: PathBuf) -> watch::Receiver<Readiness> {
-    let mut watch = Watch::new([Root(host_root.clone()).locate(FOLDER)]);
+    let mut watch = FileWatch::new([Root(host_root.clone()).locate(FOLDER)]);
     let (sender, receiver) = watch::channel(Readiness::read(&host_root));
     tokio::spawn(async move {
         loop {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     devices::provider::{DeviceFindings, ReplacedFile},
-    features::{Attributes, GPU_SET, SetState},
+    features::{Attributes, GPU_FEATURE_SET, SetState},
     files::config::LiveConfig,
 };
 
@@ -79,7 +79,7 @@ impl ReportedLabels {
             (GpuPresence::Unknown(reason), _) => {
                 findings
                     .warnings
-                    .push(format!("{GPU_SET} is unknown: {reason}"));
+                    .push(format!("{GPU_FEATURE_SET} is unknown: {reason}"));
                 SetState::Unknown(reason.clone())
             }
             (GpuPresence::Found(inventory), _)
@@ -112,8 +112,8 @@ impl ReportedLabels {
                 features(inventory).into()
             }
         };
-        findings.features.insert(GPU_SET, reading);
-        findings.replaces = findings.features.get(GPU_SET).map(|_| GFD_FILE);
+        findings.features.insert(GPU_FEATURE_SET, reading);
+        findings.replaces = findings.features.get(GPU_FEATURE_SET).map(|_| GFD_FILE);
         findings.labels = self.labels.clone();
         findings.labels.extend(same_for_all_gpus);
         let timestamp = self.timestamp.map(|it| (TIMESTAMP.into(), it.to_string()));
@@ -192,7 +192,7 @@ mod tests {
         let never = reported.update(&found(1), Err("why"), &facts, at(1));
         assert_eq!(
             never.features.unknown().collect::<Vec<_>>(),
-            [(GPU_SET, "why")]
+            [(GPU_FEATURE_SET, "why")]
         );
         assert!(never.labels.is_empty());
 
@@ -215,7 +215,7 @@ mod tests {
             let findings = reported.update(&observed, Ok(&config), &HostFacts::default(), at(1));
             let labels = findings.labels;
             assert_eq!(labels["nvidia.com/mps.capable"], "false");
-            let is_known = findings.features.get(GPU_SET).is_some();
+            let is_known = findings.features.get(GPU_FEATURE_SET).is_some();
             (labels.get("nvidia.com/gpu.count").cloned(), is_known)
         };
         assert_eq!(update(1, Some("gap")), (None, false));

@@ -38,7 +38,7 @@ use self::{
 use super::resource::{Offer, Resource, Resources};
 use crate::{
     features::names,
-    files::watch::Watch,
+    files::watch::FileWatch,
     text::{escape, shorten},
 };
 
@@ -53,7 +53,7 @@ const MAX_RESOURCES: usize = 256;
 /// Serves what is on offer until dropped, which removes the sockets.
 pub async fn run(socket_dir: PathBuf, offers: Vec<Offer>, metrics: PluginMetrics) {
     let folder = SocketDir(socket_dir);
-    let mut watch = Watch::new([folder.0.clone()]);
+    let mut watch = FileWatch::new([folder.0.clone()]);
     folder.remove_dead_sockets().await;
     let mut changes = stream::select_all(offers.iter().cloned().map(|offer| {
         let changed = async |mut offer: Offer| offer.changed().await.ok().map(|()| ((), offer));

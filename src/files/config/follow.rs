@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     files::{
-        watch::{FileWriter, Watch},
+        watch::{FileWatch, FileWriter},
         yaml,
     },
     text::escape,
@@ -40,7 +40,7 @@ pub fn follow<T: ConfigFile>(
 async fn reload<T: ConfigFile>(source: &ConfigSource, sender: &watch::Sender<LiveConfig<T>>) {
     let path = &source.path;
     // The watch starts before the first read, so an edit since the initial load is not missed.
-    let mut watch = Watch::new([path.clone()]);
+    let mut watch = FileWatch::new([path.clone()]);
     let owned = path.clone();
     if let Ok(Some(writer)) = spawn_blocking(move || FileWriter::of(&owned)).await {
         watch.add_writer(path.clone(), &writer);

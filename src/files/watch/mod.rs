@@ -41,7 +41,7 @@ const MAX_READS: usize = 256;
 /// What changed since the last report.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileChanges {
-    /// These paths changed. Each is a path given to [`Watch::new`], or an entry of such a folder.
+    /// These paths changed. Each is a path given to [`FileWatch::new`], or an entry of such a folder.
     Paths(BTreeSet<PathBuf>),
     /// Anything may have changed: a watched path was created or removed, events were lost, or this
     /// is a poll.
@@ -49,11 +49,11 @@ pub enum FileChanges {
 }
 
 /// Watches folders, or single files. Create it before the first read, so that no change is missed.
-pub struct Watch {
+pub struct FileWatch {
     state: Mutex<WatchState>,
 }
 
-impl Watch {
+impl FileWatch {
     /// Starts watching at once. Must be called inside a tokio runtime.
     pub fn new(folders: impl IntoIterator<Item = PathBuf>) -> Self {
         Self::with_opener(folders, Inotify::init)

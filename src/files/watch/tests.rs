@@ -16,7 +16,7 @@ use super::{
     *,
 };
 
-async fn next(watch: &mut Watch) -> Option<FileChanges> {
+async fn next(watch: &mut FileWatch) -> Option<FileChanges> {
     timeout(Duration::from_mins(1), watch.changed()).await.ok()
 }
 
@@ -25,9 +25,9 @@ fn only(path: &Path) -> FileChanges {
 }
 
 /// A watched folder, and the path of a file to be in it.
-fn watched() -> (TempDir, PathBuf, Watch) {
+fn watched() -> (TempDir, PathBuf, FileWatch) {
     let folder = tempdir().unwrap();
-    let watch = Watch::new([folder.path().to_owned()]);
+    let watch = FileWatch::new([folder.path().to_owned()]);
     let file = folder.path().join("file");
     (folder, file, watch)
 }
@@ -75,7 +75,7 @@ async fn cancelling_loses_nothing_and_a_constant_writer_starves_nobody() {
 async fn a_folder_is_followed_by_name_and_its_neighbours_are_ignored() {
     let top = tempdir().unwrap();
     let (parent, folder) = (top.path().join("a"), top.path().join("a/b"));
-    let mut watch = Watch::new([folder.clone()]);
+    let mut watch = FileWatch::new([folder.clone()]);
     let rename = |from: &Path| fs::rename(from, top.path().join(fastrand::u64(..).to_string()));
     let removals: [&dyn Fn() -> io::Result<()>; 3] = [
         &|| fs::remove_dir_all(&parent),
@@ -98,7 +98,7 @@ async fn a_folder_is_followed_by_name_and_its_neighbours_are_ignored() {
 async fn a_config_map_swap_changes_the_files_behind_it() {
     let (folder, file, mut watch) = watched();
     symlink("..data/file", &file).unwrap();
-    let mut single = Watch::new([file.clone()]);
+    let mut single = FileWatch::new([file.clone()]);
     for version in ["..1", "..2", "..3"] {
         let at = |name: &str| folder.path().join(name);
         fs::create_dir(at(version)).unwrap();
@@ -196,7 +196,7 @@ async fn an_overflow_says_that_anything_may_have_changed() {
 async fn without_inotify_it_polls_until_inotify_is_back() {
     static BACK: AtomicBool = AtomicBool::new(false);
     let folder = tempdir().unwrap();
-    let mut watch = Watch::with_opener([folder.path().to_owned()], || {
+    let mut watch = FileWatch::with_opener([folder.path().to_owned()], || {
         if BACK.load(Ordering::Relaxed) {
             Inotify::init()
         } else {

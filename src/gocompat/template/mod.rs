@@ -78,7 +78,7 @@ impl Template {
     }
 
     /// Estimates the memory of the template that `source` compiles to, without compiling it.
-    pub fn weigh(source: &str) -> usize {
+    pub fn estimate_compiled_bytes(source: &str) -> usize {
         let pipelines = source.matches("{{").count() + source.matches(['(', '|']).count();
         PIPELINE_BYTES * pipelines + BYTES_PER_SOURCE_BYTE * source.len()
     }

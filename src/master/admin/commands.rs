@@ -24,7 +24,7 @@ use crate::{
         state::STATE_OBJECT,
     },
     queue::Priority,
-    rules::node::Owned,
+    rules::node::ItemKeys,
     text,
 };
 
@@ -119,7 +119,7 @@ impl Commands {
         }
         if !request.all {
             let named = (request.keys.iter()).flat_map(|typed| brake::matching_keys(typed, &held));
-            held = Vec::from_iter(named.cloned().collect::<Owned>());
+            held = Vec::from_iter(named.cloned().collect::<ItemKeys>());
         }
         crds.retain(|crd| request.keys.iter().any(|typed| typed == crd));
         Ok((held, crds))

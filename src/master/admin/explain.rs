@@ -143,7 +143,7 @@ fn explain_changes(
         .filter(|(_, it)| it.reason.is_empty())
     {
         let is_right =
-            |wanted| (item.value.as_ref()).is_some_and(|it| node::same(*kind, it, wanted));
+            |wanted| (item.value.as_ref()).is_some_and(|it| node::values_equal(*kind, it, wanted));
         item.reason = match (item.state, &item.wanted) {
             (ItemState::Set, _) if comparison.is_silent() => {
                 item.state = ItemState::Kept;

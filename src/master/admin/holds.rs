@@ -46,7 +46,7 @@ impl HoldTotals {
                 }
                 _ => {}
             }
-            let reason = hold.reason.general();
+            let reason = hold.reason.without_node_details();
             if self.causes.len() == MAX_CAUSES && !self.causes.contains_key(&reason) {
                 continue;
             }

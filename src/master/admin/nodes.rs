@@ -200,9 +200,11 @@ impl NodeQueries {
         let report_source = inputs.report_source();
         let worker = match report_source {
             _ if inputs.worker.connected => WorkerLink::Connected,
-            Some(ReportSource::Worker | ReportSource::WorkerOverNfd) => WorkerLink::Disconnected,
+            Some(ReportSource::Worker | ReportSource::WorkerReplacingNfd) => {
+                WorkerLink::Disconnected
+            }
             Some(ReportSource::NfdWorker) => WorkerLink::Nfd,
-            Some(ReportSource::Nobody) | None => WorkerLink::None,
+            Some(ReportSource::NoWorker) | None => WorkerLink::None,
         };
         v1::NodeSummary {
             name: name.into(),

@@ -14,7 +14,7 @@ use crate::{
         cluster::{FIELD_MANAGER, WriteRequest},
         nfd::Taint,
     },
-    rules::node::{Endpoint, NodeView, Owned, Patch, SharedMap},
+    rules::node::{Endpoint, ItemKeys, NodeView, Patch, SharedMap},
 };
 
 /// The field manager of NFD's master, which the API server derives from its user agent.
@@ -95,9 +95,9 @@ impl From<RawNode> for NodeObject {
                 annotations: metadata.annotations.unwrap_or_default(),
                 taints: spec.taints,
                 capacity: status.capacity,
-                allocatable: status.allocatable.keep(|name| name.contains('/')),
-                nfd_wrote: nfd.filter_map(|entry| entry.time?.parse().ok()).max(),
-                disowned: Owned::default(),
+                allocatable: status.allocatable.filter_keys(|name| name.contains('/')),
+                nfd_wrote_at: nfd.filter_map(|entry| entry.time?.parse().ok()).max(),
+                disowned: ItemKeys::default(),
             },
             metadata: ObjectMeta {
                 name: metadata.name,

@@ -177,11 +177,11 @@ impl NodeCache {
         };
         // An NFD with another `--instance` owns other keys, so only a change to our keys counts.
         let differs = |kind| owned(before, kind) != owned(after, kind);
-        if after.nfd_wrote > before.nfd_wrote && ItemKind::ALL.into_iter().any(differs) {
+        if after.nfd_wrote_at > before.nfd_wrote_at && ItemKind::ALL.into_iter().any(differs) {
             self.nfd_master_activity.lock().last_change = Some(write());
         } else if before.is_older_than(after)
-            && self.tracking.lists_labels(before)
-            && !self.tracking.lists_labels(after)
+            && self.tracking.tracks_labels(before)
+            && !self.tracking.tracks_labels(after)
             && (owned(before, ItemKind::Label).iter())
                 .all(|(key, _)| !after.labels.contains_key(key))
         {

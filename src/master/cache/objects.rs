@@ -200,7 +200,7 @@ impl RetainedRow for RuleRow {
     }
 
     fn with_history(&self, history: &OutputHistory) -> Option<Self> {
-        Some(self.with_rules(self.rules.clone().after(history)))
+        Some(self.with_rules(self.rules.clone().with_history(history)))
     }
 }
 

@@ -183,7 +183,7 @@ impl WatchSpawner<'_> {
     ) {
         let (converter, applier) = (self.cache.clone(), self.cache.clone());
         self.tasks.spawn(reflector::follow(
-            &self.watches,
+            self.watches,
             self.client.clone(),
             tolerate,
             move |object| convert(&converter, object),

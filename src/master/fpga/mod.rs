@@ -55,14 +55,14 @@ pub(super) fn start(
         move |change| mappings.apply(kind, change)
     };
     tasks.spawn(reflector::follow(
-        &watches,
+        watches,
         client.clone(),
         TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<AcceleratorFunction>| MappingEntry::of_function(&object),
         handler(MappingKind::Function),
     ));
     tasks.spawn(reflector::follow(
-        &watches,
+        watches,
         client.clone(),
         TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<FpgaRegion>| MappingEntry::of_region(&object),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::brake::has_nvidia_gpu_on_bus;
 use crate::{
-    features::{GPU_SET, SetState},
+    features::{GPU_FEATURE_SET, SetState},
     master::cache::{GPU_RESOURCES, NodeInputs},
     rules::{
         filter::ItemKind,
@@ -75,7 +75,7 @@ pub fn awaited<'a>(
 /// single unhealthy GPU does not keep a node out of service.
 fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     let (features, list) = (inputs.features()?, inputs.worker.gpus.as_ref());
-    let has_gpus = match (features.reading(GPU_SET), list) {
+    let has_gpus = match (features.state_of(GPU_FEATURE_SET), list) {
         (SetState::Unknown(reason), _) => return Some(reason.clone()),
         (_, Some(list)) => !list.gpus.is_empty(),
         (SetState::Found(_), None) => true,

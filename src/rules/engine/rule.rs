@@ -61,7 +61,7 @@ pub struct RuleOutput {
 impl CompiledRule {
     /// Compiles a rule, unless `meter` is exhausted first.
     pub fn compile(written: &nfd::Rule, meter: &Meter) -> Result<Self, Exhausted> {
-        meter.allocate(weigh(written))?;
+        meter.allocate(estimate_compiled_bytes(written))?;
         let terms = |all: &[nfd::Term]| -> Vec<_> {
             all.iter()
                 .map(|it| CompiledTerm::compile(it, meter))
@@ -260,7 +260,7 @@ pub fn compile_outputs(written: &nfd::Rule) -> (TemplatedMap, TemplatedMap, Outp
 }
 
 /// Estimates the memory of a compiled rule, without its regular expressions.
-fn weigh(rule: &nfd::Rule) -> usize {
+fn estimate_compiled_bytes(rule: &nfd::Rule) -> usize {
     let text = |bytes| PAIR_BYTES + TEXT_COPIES * bytes;
     let maps = [
         &rule.labels,
@@ -278,7 +278,8 @@ fn weigh(rule: &nfd::Rule) -> usize {
         let operands: usize = test.value.iter().map(|it| text(it.len())).sum();
         EXPRESSION_BYTES + TEXT_COPIES * (test.op.len() + test.r#type.len()) + operands
     });
-    let templates = [&rule.labels_template, &rule.vars_template].map(|it| Template::weigh(it));
+    let templates = [&rule.labels_template, &rule.vars_template]
+        .map(|it| Template::estimate_compiled_bytes(it));
     let parts = items
         .chain(taints)
         .chain(terms)

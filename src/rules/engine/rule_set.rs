@@ -142,7 +142,7 @@ impl RuleSet {
                         created,
                         ..compiled
                     }
-                    .after(&self.earlier),
+                    .with_history(&self.earlier),
                 )
             }
             Err(why) => (self.refusal() != Some(why)).then(|| self.refused(why, false)),
@@ -210,7 +210,7 @@ impl RuleSet {
     /// Like [`Self::pending`], for an edit of this object.
     #[must_use]
     pub fn pending_edit(&self) -> Self {
-        Self::pending(&self.name, self.created).after(&self.history())
+        Self::pending(&self.name, self.created).with_history(&self.history())
     }
 
     /// A placeholder for rules that could not be read. Evaluating it puts a hold on every key,
@@ -223,7 +223,7 @@ impl RuleSet {
     }
 
     /// Like [`Self::unknown`], for an object that has disappeared. If it is given a history with
-    /// [`Self::after`], it holds only the keys in that history.
+    /// [`Self::with_history`], it holds only the keys in that history.
     pub fn missing(name: &str, why: String) -> Self {
         Self {
             is_missing: true,
@@ -246,7 +246,7 @@ impl RuleSet {
     /// Attaches the `history` of the object's earlier versions. If an edit breaks a rule, the rule
     /// then holds the keys that it produced before, even if the edit changed its keys or its name.
     #[must_use]
-    pub fn after(self, history: &OutputHistory) -> Self {
+    pub fn with_history(self, history: &OutputHistory) -> Self {
         if self.why_unknown.is_some() || self.refusal.is_some() {
             return Self {
                 earlier: Arc::new(history.clone()),
@@ -273,7 +273,7 @@ impl RuleSet {
         }
     }
 
-    /// The history to pass to [`Self::after`] for the object's next version.
+    /// The history to pass to [`Self::with_history`] for the object's next version.
     pub fn history(&self) -> OutputHistory {
         let mut history = OutputHistory::new();
         for rule in self.rules.iter().filter(|rule| rule.problem().is_none()) {

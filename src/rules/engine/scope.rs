@@ -91,7 +91,7 @@ impl<'a> FeatureScope<'a> {
     fn why_unknown(&self, name: &str, reads: impl Fn(&KeyPattern) -> bool) -> Option<String> {
         // Until a rule has run without error, it is not even known whether the set exists.
         let is_uncertain = |names: &BTreeSet<_>| self.output.is_none() || names.iter().any(&reads);
-        match self.features.reading(name) {
+        match self.features.state_of(name) {
             SetState::Unknown(reason) => Some(format!("{name} could not be read: {reason}")),
             _ if name == MATCHED && self.uncertain.as_ref().is_some_and(is_uncertain) => Some(
                 format!("it reads from {MATCHED} what a skipped or broken rule might have given"),
@@ -104,7 +104,7 @@ impl<'a> FeatureScope<'a> {
     /// share a set get the same ID. Unknown sets have none, and neither has [`MATCHED`], which
     /// changes as rules run.
     pub fn set_id(&self, name: &str) -> Result<Option<SetId>, NoSetId> {
-        match self.features.reading(name) {
+        match self.features.state_of(name) {
             _ if name == MATCHED => Err(NoSetId),
             SetState::Absent => Ok(None),
             SetState::Found(set) => Ok(Some(SetId(Arc::downgrade(set)))),
@@ -143,7 +143,7 @@ impl<'a> FeatureScope<'a> {
     pub fn into_features(self) -> Features {
         let mut features = self.features.clone();
         if let Some(output) = &self.output
-            && !matches!(features.reading(MATCHED), SetState::Unknown(_))
+            && !matches!(features.state_of(MATCHED), SetState::Unknown(_))
         {
             features.insert(MATCHED, self.as_set(output));
         }
@@ -171,7 +171,7 @@ pub fn resolve<'a>(value: &'a str, features: &'a Features) -> Result<&'a str, Re
     }
     let shown = || text::escape(&text::shorten(value, 200));
     let (set, element) = split_reference(value).ok_or_else(|| ResolveError::Malformed(shown()))?;
-    match features.reading(set) {
+    match features.state_of(set) {
         SetState::Found(set) => set.attribute(element),
         SetState::Absent => None,
         SetState::Unknown(_) => return Err(ResolveError::Unknown(shown())),

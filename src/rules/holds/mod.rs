@@ -140,7 +140,7 @@ impl HoldScope {
     }
 
     /// Whether `key` matches the pattern of a key that the held input could give.
-    pub fn might_give(&self, kind: ItemKind, key: &str) -> bool {
+    pub fn could_produce(&self, kind: ItemKind, key: &str) -> bool {
         matches!(self, Self::Output { keys, .. }
             if keys.iter().any(|(of, pattern)| *of == kind && pattern.matches(key)))
     }

@@ -102,7 +102,7 @@ impl HoldReason {
 
     /// The reason without the details that differ from node to node, so that holds can be grouped.
     #[must_use]
-    pub fn general(&self) -> Self {
+    pub fn without_node_details(&self) -> Self {
         match self {
             Self::UnknownSet { set, .. } => Self::UnknownSet {
                 set: set.clone(),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::{
     diff::{ReportSource, Target, reconcile},
-    seen,
+    past_provenance,
     tracking::Tracking,
     view::NodeView,
 };
@@ -23,7 +23,7 @@ pub struct WriteConstraints<'a> {
     /// Whether a value that someone else has set may be replaced.
     pub overwrite: bool,
     /// Which inputs this master has seen give the Node's keys in earlier updates.
-    pub seen: &'a Provenance,
+    pub past_provenance: &'a Provenance,
 }
 
 /// The differences between a Node and its desired state.
@@ -55,7 +55,7 @@ impl Comparison {
             let covers = |at: usize| {
                 holds[at]
                     .scope
-                    .covers(&change, provenance, constraints.seen)
+                    .covers(&change, provenance, constraints.past_provenance)
             };
             if let Some(position) = index.first(change.id(), covers) {
                 comparison.record_held(change, position);
@@ -118,7 +118,7 @@ impl Comparison {
 
     /// Makes the removal of the startup taint `key` due. It is added to the next patch only if
     /// `is_next`.
-    pub fn lift(&mut self, node: &NodeView, key: &str, is_next: bool) {
+    pub fn remove_startup_taint(&mut self, node: &NodeView, key: &str, is_next: bool) {
         let wanted = &self.target.desired.taints;
         // A taint that a rule asks for is not removed, because the next update would add it again.
         let is_wanted = |identity: &String| wanted.iter().any(|it| it.identity() == *identity);
@@ -140,9 +140,9 @@ impl Comparison {
     }
 
     /// Returns `seen`, updated with the result of this comparison.
-    pub fn remember(&self, seen: &Provenance) -> Provenance {
+    pub fn updated_provenance(&self, seen: &Provenance) -> Provenance {
         let held: Vec<_> = self.held.iter().map(|(change, _)| change).collect();
-        seen::update(seen, &self.target.desired, &self.due, &held)
+        past_provenance::update(seen, &self.target.desired, &self.due, &held)
     }
 
     fn hold(&mut self, change: ItemChange, reason: HoldReason) {
@@ -216,6 +216,6 @@ fn why_not_allowed(
         refusal,
         DropCause::Denied | DropCause::Unlisted | DropCause::Disabled(_)
     );
-    let is_ours = is_in(constraints.seen) || (is_by_config && is_in(asked));
+    let is_ours = is_in(constraints.past_provenance) || (is_by_config && is_in(asked));
     (!is_ours).then(|| HoldReason::NotPermitted(refusal.to_string()))
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     tracking::{self, MARKED, Tracking},
-    view::{NodeView, Owned},
+    view::{ItemKeys, NodeView},
 };
 use crate::{
     api::nfd::Taint,
@@ -29,7 +29,7 @@ pub struct Target {
     pub desired: Desired,
     pub report_source: ReportSource,
     /// The keys that holds keep as they are.
-    pub held: Owned,
+    pub held: ItemKeys,
     /// The startup taints to remove. They are the only items that nodemark removes without owning
     /// them.
     pub startup_taints_to_remove: Vec<String>,
@@ -40,13 +40,13 @@ pub struct Target {
 pub enum ReportSource {
     /// There is no report, so only NodeFeatures and rules count.
     #[default]
-    Nobody,
+    NoWorker,
     /// The NodeFeature of NFD's worker.
     NfdWorker,
     /// Our worker.
     Worker,
     /// Our worker, while an outdated NodeFeature of NFD's worker still exists.
-    WorkerOverNfd,
+    WorkerReplacingNfd,
 }
 
 /// Where a patch is sent. `nodes` silently ignores changes to capacity, and `nodes/status` ignores
@@ -176,7 +176,7 @@ fn patch(
         &mut annotations,
         node,
         &tracking.workerless,
-        target.report_source == ReportSource::Nobody && tracked,
+        target.report_source == ReportSource::NoWorker && tracked,
     );
     let has_changes = !items.is_empty() || !annotations.is_empty();
     if has_changes || target.report_source != ReportSource::Worker {
@@ -184,7 +184,7 @@ fn patch(
             &mut annotations,
             node,
             &tracking.taken_over,
-            target.report_source == ReportSource::WorkerOverNfd,
+            target.report_source == ReportSource::WorkerReplacingNfd,
         );
     }
     if !has_changes && annotations.is_empty() {
@@ -238,7 +238,7 @@ pub(super) fn reconcile(
         unwanted = unwanted.saturating_sub(is_listed.into());
         let ours = is_listed || claimable.contains(key);
         match node.value_near(kind, key, &mut next) {
-            Some(present) if same(kind, present, value) || is_held(key) => {
+            Some(present) if values_equal(kind, present, value) || is_held(key) => {
                 // A key that someone else has set stays theirs, even if we want the same value.
                 owned.extend(ours.then_some((key, present)));
             }
@@ -308,7 +308,7 @@ fn wanted(kind: ItemKind, desired: &Desired) -> Vec<(Cow<'_, str>, Cow<'_, str>)
 }
 
 /// Whether two values are equal. Resources are compared by amount, so `1Gi` equals `1024Mi`.
-pub fn same(kind: ItemKind, present: &str, wanted: &str) -> bool {
+pub fn values_equal(kind: ItemKind, present: &str, wanted: &str) -> bool {
     present == wanted || kind == ItemKind::Resource && present.parse::<Quantity>() == wanted.parse()
 }
 

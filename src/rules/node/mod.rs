@@ -2,7 +2,7 @@
 
 mod comparison;
 mod diff;
-mod seen;
+mod past_provenance;
 mod shared_map;
 #[cfg(test)]
 pub mod tests;
@@ -12,7 +12,7 @@ mod view;
 pub use comparison::{Comparison, WriteConstraints};
 #[cfg(any(test, fuzzing))]
 pub use diff::Target;
-pub use diff::{Endpoint, Patch, ReportSource, diff, is_prunable, prune, same};
+pub use diff::{Endpoint, Patch, ReportSource, diff, is_prunable, prune, values_equal};
 pub use shared_map::SharedMap;
 pub use tracking::{Tracking, WorkerHistory, format_taint};
-pub use view::{NodeView, Owned};
+pub use view::{ItemKeys, NodeView};

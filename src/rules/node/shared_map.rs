@@ -51,7 +51,7 @@ impl SharedMap {
         self.0.iter().map(|pair| &pair.0)
     }
 
-    pub fn keep(self, is_wanted: impl Fn(&str) -> bool) -> Self {
+    pub fn filter_keys(self, is_wanted: impl Fn(&str) -> bool) -> Self {
         let pairs = self.0.into_iter();
         Self(pairs.filter(|pair| is_wanted(&pair.0)).collect())
     }

@@ -172,9 +172,9 @@ fn the_node_itself_tells_a_restarted_master_which_workers_it_has_had() {
         } = Tracking::new(None).history(&view(&node));
         (writes, had_worker, taken_over)
     };
-    assert_eq!(history(ReportSource::Nobody, &[]), (0, false, false));
+    assert_eq!(history(ReportSource::NoWorker, &[]), (0, false, false));
     assert_eq!(
-        history(ReportSource::Nobody, &[(GPU, "1")]),
+        history(ReportSource::NoWorker, &[(GPU, "1")]),
         (1, false, false)
     );
     assert_eq!(
@@ -182,7 +182,7 @@ fn the_node_itself_tells_a_restarted_master_which_workers_it_has_had() {
         (1, true, false)
     );
     assert_eq!(
-        history(ReportSource::WorkerOverNfd, &[(GPU, "1")]),
+        history(ReportSource::WorkerReplacingNfd, &[(GPU, "1")]),
         (1, true, true)
     );
     // NFD's object is gone. The marker does no harm, so it waits for another change.
@@ -194,7 +194,7 @@ fn the_node_itself_tells_a_restarted_master_which_workers_it_has_had() {
         history(ReportSource::Worker, &[(GPU, "2")]),
         (1, true, false)
     );
-    assert_eq!(history(ReportSource::Nobody, &[]), (1, false, false));
+    assert_eq!(history(ReportSource::NoWorker, &[]), (1, false, false));
     assert_eq!(view(&node).annotations, Attributes::new().into());
 }
 
@@ -217,9 +217,9 @@ fn taints(items: Attributes) -> Vec<Taint> {
 fn targets() -> impl Strategy<Value = Target> {
     let report_source = prop::sample::select(
         &[
-            ReportSource::Nobody,
+            ReportSource::NoWorker,
             ReportSource::Worker,
-            ReportSource::WorkerOverNfd,
+            ReportSource::WorkerReplacingNfd,
         ][..],
     );
     (
@@ -284,7 +284,7 @@ proptest! {
         let mut ours = std::collections::BTreeSet::new();
         for target in targets {
             let (before, tracking) = (view(&node), Tracking::new(None));
-            let constraints = WriteConstraints { policy: &Policy::default(), overwrite: !keeps_foreign, seen: &Provenance::default() };
+            let constraints = WriteConstraints { policy: &Policy::default(), overwrite: !keeps_foreign, past_provenance: &Provenance::default() };
             let comparison = Comparison::new(&before, target.desired.clone(), target.report_source, &tracking, constraints);
             converge(&mut node, &comparison.target);
             let after = view(&node);

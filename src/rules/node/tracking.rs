@@ -3,7 +3,7 @@
 
 use std::{borrow::Cow, collections::BTreeSet};
 
-use super::view::{NodeView, Owned};
+use super::view::{ItemKeys, NodeView};
 use crate::{
     features::names::{self, FEATURE_NAMESPACE},
     rules::filter::{ItemKind, OWN_NAMESPACE},
@@ -85,17 +85,17 @@ impl Tracking {
     pub fn history(&self, node: &NodeView) -> WorkerHistory {
         let has = |name: &str| node.annotations.contains_key(name);
         WorkerHistory {
-            had_worker: self.lists_any(node) && !has(&self.workerless),
+            had_worker: self.tracks_any(node) && !has(&self.workerless),
             taken_over: has(&self.taken_over),
         }
     }
 
     /// Whether anything on `node` is listed as ours.
-    pub fn lists_any(&self, node: &NodeView) -> bool {
+    pub fn tracks_any(&self, node: &NodeView) -> bool {
         (self.names.iter()).any(|name| node.annotations.contains_key(name))
     }
 
-    pub fn lists_labels(&self, node: &NodeView) -> bool {
+    pub fn tracks_labels(&self, node: &NodeView) -> bool {
         node.annotations.contains_key(self.name(ItemKind::Label))
     }
 
@@ -114,8 +114,8 @@ impl Tracking {
 
     /// Computes [`NodeView::disowned`] for `after`. Our own writes remove an item and its tracking
     /// entry together, so they add nothing to the result.
-    pub fn disowned(&self, before: &NodeView, after: &NodeView) -> Owned {
-        let mut disowned = Owned::new();
+    pub fn disowned(&self, before: &NodeView, after: &NodeView) -> ItemKeys {
+        let mut disowned = ItemKeys::new();
         if before.uid != after.uid {
             return disowned;
         }

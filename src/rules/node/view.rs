@@ -9,7 +9,7 @@ use super::shared_map::SharedMap;
 use crate::{api::nfd::Taint, rules::filter::ItemKind};
 
 /// A set of item keys, each with its kind. A taint's key is `key:Effect`.
-pub type Owned = BTreeSet<(ItemKind, String)>;
+pub type ItemKeys = BTreeSet<(ItemKind, String)>;
 
 /// The cached part of a Node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,10 +27,10 @@ pub struct NodeView {
     /// The allocatable amounts of extended resources only.
     pub allocatable: SharedMap,
     /// When NFD's master last wrote a field that it still manages, according to `managedFields`.
-    pub nfd_wrote: Option<Timestamp>,
+    pub nfd_wrote_at: Option<Timestamp>,
     /// Items that were ours until someone edited them out of a tracking annotation. They are
     /// tracked again if they are still desired, and are not removed otherwise.
-    pub disowned: Owned,
+    pub disowned: ItemKeys,
 }
 
 impl NodeView {

@@ -49,7 +49,7 @@ pub fn read(context: &ReadContext) -> Result<ReadResult, ReadError> {
         .map(|path| path.replace("{}", release.as_deref().unwrap_or_default()))
         .map(|path| (context.root.show(&path), context.root.open(&path)));
 
-    let known = context.remembered.reading(context.set);
+    let known = context.remembered.state_of(context.set);
     let mut gaps = OptionalFileErrors::default();
     for (path, file) in given.into_iter().chain(usual) {
         let zipped = path.extension().is_some_and(|extension| extension == "gz");

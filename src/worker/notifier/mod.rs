@@ -1,7 +1,7 @@
 //! Triggers a topology scan when the kubelet's allocations may have changed.
 //!
 //! It works only while [`Notifier::next`] is awaited, and all changes since the last call come as
-//! one trigger. [`Watch`] handles renames, missing folders, lost events and a lack of inotify.
+//! one trigger. [`FileWatch`] handles renames, missing folders, lost events and a lack of inotify.
 
 #[cfg(test)]
 mod tests;
@@ -14,7 +14,7 @@ use std::{
 
 use tokio::time::{Instant, sleep_until};
 
-use crate::files::watch::{FileChanges, Watch};
+use crate::files::watch::{FileChanges, FileWatch};
 
 /// The path of the pod-resources socket, below the kubelet's folder.
 pub const POD_RESOURCES_SOCKET: &str = "pod-resources/kubelet.sock";
@@ -27,7 +27,7 @@ const STATE_FILES: [&str; 3] = [
 /// back a device.
 const PODS: &str = "pods";
 /// The kubelet may write a file before its API shows the change. So more scans follow, with these
-/// gaps. The first is longer than [`Watch`] delays a burst of events, so that none falls inside a
+/// gaps. The first is longer than [`FileWatch`] delays a burst of events, so that none falls inside a
 /// burst.
 const FOLLOW_UPS: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(1600)];
 
@@ -61,7 +61,7 @@ impl Trigger {
 
 pub struct Notifier {
     dir: PathBuf,
-    watch: Watch,
+    watch: FileWatch,
     interval: Option<Duration>,
     follow_ups: &'static [Duration],
     /// What comes next, unless something changes first.
@@ -74,7 +74,7 @@ impl Notifier {
         let below = [PODS, POD_RESOURCES_SOCKET].map(|it| kubelet_dir.join(it));
         Self {
             dir: kubelet_dir.to_owned(),
-            watch: Watch::new(
+            watch: FileWatch::new(
                 below
                     .into_iter()
                     .chain([kubelet_dir, device_plugin_dir].map(Into::into)),

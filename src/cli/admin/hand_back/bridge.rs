@@ -10,7 +10,7 @@ use crate::{
         nfd::{HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureSpec},
         v1,
     },
-    features::{FeatureSet, Features, GPU_SET, Packed, names},
+    features::{FeatureSet, Features, GPU_FEATURE_SET, Packed, names},
     rules::{
         RuleSet,
         desired::{self, Contribution},
@@ -67,7 +67,7 @@ pub fn stand_in(name: &str, node: &v1::NodeDetail) -> NodeFeature {
 
 fn object(name: &str, role: HandBackRole, node_name: &str, node: &v1::NodeDetail) -> NodeFeature {
     let features: Features = (node.features.iter())
-        .filter(|(set, _)| (*set == GPU_SET) == (role == HandBackRole::Bridge))
+        .filter(|(set, _)| (*set == GPU_FEATURE_SET) == (role == HandBackRole::Bridge))
         .map(|(set, found)| (set.clone(), FeatureSet::from(found.clone()).into()))
         .collect();
     let spec = NodeFeatureSpec {

@@ -26,7 +26,7 @@ use crate::{
         },
         output::{self, Format},
     },
-    features::GPU_SET,
+    features::GPU_FEATURE_SET,
     master::{NodeState, WorkerLink},
 };
 
@@ -190,7 +190,7 @@ async fn write_node(
     }
     // Our master has been ignoring the NodeFeature that GFD left behind. NFD's master would bring
     // its old labels back, so it is deleted.
-    if node.features.contains_key(GPU_SET) {
+    if node.features.contains_key(GPU_FEATURE_SET) {
         let is_gfds = |entry: &&NodeFeatureRef| entry.name.strip_prefix(GFD_PREFIX) == Some(name);
         for entry in existing.iter().filter(is_gfds) {
             nfd.delete(entry).await?;

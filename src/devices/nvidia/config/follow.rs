@@ -10,7 +10,7 @@ use super::{
 };
 use crate::files::{
     config::{self as config_file, LiveConfig},
-    watch::Watch,
+    watch::FileWatch,
 };
 
 /// How long the folder must be unchanged before its list of names is used. While a file is being
@@ -49,7 +49,7 @@ struct ConfigFollower {
 
 impl ConfigFollower {
     async fn run(&self, mut chosen: watch::Receiver<Option<String>>) {
-        let mut folder = (self.flags.folder()).map(|folder| Watch::new([folder.to_owned()]));
+        let mut folder = (self.flags.folder()).map(|folder| FileWatch::new([folder.to_owned()]));
         let mut pick = self.pick(&mut chosen).await;
         let Some(folder) = &mut folder else {
             return self.follow_file(&pick).await;

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     api::nfd::GFD_PREFIX,
-    features::{Features, GPU_SET},
+    features::{Features, GPU_FEATURE_SET},
     master::{config::Settings, key::ObjectKey},
     rules::{
         desired::{self, Contribution, Desired},
@@ -117,7 +117,9 @@ impl Store {
                 && !left_out.contains(key)
                 && self.selects(&settings, key)
         });
-        if (worker.report.as_ref()).is_some_and(|report| report.features.get(GPU_SET).is_some()) {
+        if (worker.report.as_ref())
+            .is_some_and(|report| report.features.get(GPU_FEATURE_SET).is_some())
+        {
             rows.retain(|(key, _)| key.name.strip_prefix(GFD_PREFIX) != Some(name));
         }
         let is_local = |key: &ObjectKey| key.namespace == cache.namespace;
@@ -169,7 +171,7 @@ impl NodeInputs {
             (None, _) if history.taken_over => None,
             (None, Some(_)) => Some(ReportSource::NfdWorker),
             (None, None) if history.had_worker => None,
-            (None, None) => Some(ReportSource::Nobody),
+            (None, None) => Some(ReportSource::NoWorker),
         }
     }
 
@@ -186,7 +188,7 @@ impl NodeInputs {
         Some((
             desired,
             if overrules_nfd {
-                ReportSource::WorkerOverNfd
+                ReportSource::WorkerReplacingNfd
             } else {
                 report_source
             },

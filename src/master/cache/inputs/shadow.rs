@@ -55,7 +55,9 @@ impl NodeInputs {
             let after = list.resources.get(name).filter(|&&it| it > 0);
             let after = after.map(u32::to_string);
             let is_same = match (&before, &after) {
-                (Some(before), Some(after)) => node::same(ItemKind::Resource, before, after),
+                (Some(before), Some(after)) => {
+                    node::values_equal(ItemKind::Resource, before, after)
+                }
                 (before, after) => before == after,
             };
             (!is_same).then(|| ItemChange {

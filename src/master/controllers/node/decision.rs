@@ -69,7 +69,7 @@ pub fn decide_from(
     let constraints = WriteConstraints {
         policy: &settings.policy,
         overwrite: settings.overwrite,
-        seen: &memory.seen,
+        past_provenance: &memory.past_provenance,
     };
     let comparison = match computed {
         Some((desired, report_source)) => {
@@ -97,7 +97,7 @@ pub fn decide_from(
     }
     decision.back_off_bookkeeping(context.instant);
     if let Some(key) = startup_taint::key(inputs) {
-        decision.lift_startup_taint(key, node, inputs, context);
+        decision.remove_startup_taint(key, node, inputs, context);
     }
     decision.remember(inputs);
     decision
@@ -133,7 +133,7 @@ impl Decision {
 
     /// Removes the startup taint if the node is ready. That is a write of its own, made only once
     /// the Node shows all other changes.
-    fn lift_startup_taint(
+    fn remove_startup_taint(
         &mut self,
         key: &str,
         node: &NodeView,
@@ -144,7 +144,8 @@ impl Decision {
         if self.awaited.is_some() {
             return;
         }
-        self.comparison.lift(node, key, self.patch.is_none());
+        self.comparison
+            .remove_startup_taint(node, key, self.patch.is_none());
         if self.patch.is_none() {
             let mut contested =
                 (self.memory.writes).contested(&self.comparison.due, context.instant);
@@ -235,7 +236,8 @@ impl Decision {
         memory.holds = (holds.map(|(hold, count)| (Arc::new(hold.clone()), count))).collect();
         memory.has_differences = comparison.due.iter().any(is_difference);
         if !comparison.is_silent() {
-            memory.seen = Arc::new(comparison.remember(&memory.seen));
+            memory.past_provenance =
+                Arc::new(comparison.updated_provenance(&memory.past_provenance));
             if self.patch.is_none() {
                 memory.settle(comparison, inputs.worker.report.clone());
             }

@@ -89,8 +89,8 @@ impl<'a> Exemptions<'a> {
             context,
             is_young: node.created.is_some_and(is_young),
             is_unlabelled: match report_source {
-                ReportSource::Nobody => {
-                    !memory.has_settled && !context.cache.tracking.lists_any(node)
+                ReportSource::NoWorker => {
+                    !memory.has_settled && !context.cache.tracking.tracks_any(node)
                 }
                 _ => memory.settled_report.is_none() && !inputs.history.had_worker,
             },
@@ -111,7 +111,8 @@ impl<'a> Exemptions<'a> {
     }
 
     fn was_awaited(&self, change: &ItemChange) -> bool {
-        (self.memory.awaited_outputs.iter()).any(|scope| scope.might_give(change.kind, &change.key))
+        (self.memory.awaited_outputs.iter())
+            .any(|scope| scope.could_produce(change.kind, &change.key))
     }
 
     /// Whether `change` is caused by the machine's reboot, and not by a rule or a setting that

@@ -29,7 +29,7 @@ pub struct NodeMemory {
     /// The Node's UID. A new Node of the same name starts with an empty memory.
     pub uid: String,
     /// Which input has been seen to give each of the Node's keys.
-    pub seen: Arc<Provenance>,
+    pub past_provenance: Arc<Provenance>,
     /// The holds at the last update, each with the number of changes that it kept back.
     pub holds: Vec<(Arc<Hold>, usize)>,
     /// The Node has settled at least once under this leader.
@@ -97,7 +97,7 @@ impl NodeMemories {
     }
 
     pub fn put(&self, name: &str, mut memory: NodeMemory) {
-        memory.seen = self.provenances.intern(memory.seen);
+        memory.past_provenance = self.provenances.intern(memory.past_provenance);
         for (hold, _) in &mut memory.holds {
             *hold = self.holds.intern(hold.clone());
         }

@@ -246,7 +246,7 @@ impl NodeController {
         let comparison = &planned.decision.comparison;
         let is_incomplete = (comparison.holds().iter()).any(|hold| hold.reason.awaits_input());
         let report_source = comparison.target.report_source;
-        if !planned.has_startup_taint && !is_incomplete && report_source != ReportSource::Nobody {
+        if !planned.has_startup_taint && !is_incomplete && report_source != ReportSource::NoWorker {
             self.gate.mark_node_labelled(name);
         }
         if !comparison.is_silent() && planned.report.is_none() {

@@ -11,7 +11,7 @@ use crate::{
     rules::{
         filter::ItemKind,
         holds::{Eviction, ItemChange},
-        node::Owned,
+        node::ItemKeys,
     },
 };
 
@@ -89,9 +89,9 @@ impl KeyCount {
 pub struct BrakeCounts {
     by_key: BTreeMap<BrakeKey, KeyCount>,
     /// The keys that are held on each node.
-    held_by_node: BTreeMap<String, Owned>,
+    held_by_node: BTreeMap<String, ItemKeys>,
     /// The keys that tripped under an earlier leader. Only that leader knew which nodes were held.
-    inherited: Owned,
+    inherited: ItemKeys,
     /// The nodes that this leader has yet to check, any of which may be held for an `inherited`
     /// key. `None` until the Nodes are listed.
     unchecked: Option<BTreeSet<String>>,
@@ -123,7 +123,7 @@ pub struct TrippedKey {
 impl BrakeCounts {
     /// Clears the holds of `node`, before its changes are admitted again. The node stays held for a
     /// key in `undecided`, since too little is known to say that its change is no longer wanted.
-    pub fn reset_node(&mut self, node: &str, undecided: &Owned) {
+    pub fn reset_node(&mut self, node: &str, undecided: &ItemKeys) {
         if let Some(unchecked) = &mut self.unchecked {
             unchecked.remove(node);
         }
@@ -240,7 +240,7 @@ impl BrakeCounts {
         };
     }
 
-    pub fn held_on(&self, node: &str) -> Owned {
+    pub fn held_on(&self, node: &str) -> ItemKeys {
         self.held_by_node.get(node).cloned().unwrap_or_default()
     }
 

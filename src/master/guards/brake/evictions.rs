@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    features::{Features, GPU_SET, Packed, names::FEATURE_NAMESPACE},
+    features::{Features, GPU_FEATURE_SET, Packed, names::FEATURE_NAMESPACE},
     master::cache::daemon_sets::DaemonSetRow,
     rules::{
         filter::ItemKind,
@@ -87,7 +87,8 @@ pub fn has_nvidia_gpu(features: &Features, node: &NodeView) -> bool {
             .filter_map(|key| in_default_namespace(key));
         names.any(|name| GPU_NODE_LABELS.contains(&name))
     };
-    features.get(GPU_SET).is_some() || has_nvidia_gpu_on_bus(features).unwrap_or_else(is_labelled)
+    features.get(GPU_FEATURE_SET).is_some()
+        || has_nvidia_gpu_on_bus(features).unwrap_or_else(is_labelled)
 }
 
 /// Whether an NVIDIA GPU is among the node's PCI devices; `None` if those are not reported.

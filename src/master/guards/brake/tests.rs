@@ -6,7 +6,7 @@ use crate::{
     rules::{
         filter::ItemKind,
         holds::{Eviction, ItemChange},
-        node::Owned,
+        node::ItemKeys,
     },
 };
 
@@ -34,7 +34,7 @@ fn admit(
     (max, nodes_with_key): (MaxRemovals, usize),
     at: i64,
 ) -> bool {
-    counts.reset_node(node, &Owned::new());
+    counts.reset_node(node, &ItemKeys::new());
     let admission = counts.admit(
         node,
         (change, &Eviction::MaxRemovals),
@@ -57,7 +57,7 @@ fn pass(counts: &mut BrakeCounts, nodes: &str, at: i64) -> String {
 }
 
 fn undo(counts: &mut BrakeCounts, node: &str, is_certain: bool, at: i64) {
-    counts.reset_node(node, &Owned::from_iter((!is_certain).then(key)));
+    counts.reset_node(node, &ItemKeys::from_iter((!is_certain).then(key)));
     counts.expire(minute(at));
 }
 

@@ -14,7 +14,7 @@ use super::{
     x509::{Certificate, ServerIdentity},
 };
 use crate::{
-    files::{read::read_file, watch::Watch},
+    files::{read::read_file, watch::FileWatch},
     text,
 };
 
@@ -28,7 +28,7 @@ pub struct FileCertificate {
     chain: PathBuf,
     key: PathBuf,
     ca: Option<PathBuf>,
-    watch: Watch,
+    watch: FileWatch,
     interval: Duration,
 }
 
@@ -40,7 +40,7 @@ impl FileCertificate {
         flags: &TlsFlags,
     ) -> Result<Self, TlsError> {
         let ca = flags.tls_ca_file.clone();
-        let watch = Watch::new([chain.clone(), key.clone()].into_iter().chain(ca.clone()));
+        let watch = FileWatch::new([chain.clone(), key.clone()].into_iter().chain(ca.clone()));
         let identity = read_identity(&chain, &key)?;
         if let Some(ca) = &ca {
             ca_store.add(&read(ca, Certificate::parse_pem)?).await?;

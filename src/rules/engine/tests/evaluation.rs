@@ -89,7 +89,7 @@ fn a_rule_matched_set_from_a_node_feature_is_added_to_and_no_other_set_is_copied
         &features,
     );
     assert_eq!(matched(&evaluation), "a=given b=var");
-    let readings = [&features, &evaluation.features].map(|all| all.reading("k.values"));
+    let readings = [&features, &evaluation.features].map(|all| all.state_of("k.values"));
     assert!(matches!(readings, [SetState::Found(a), SetState::Found(b)] if Arc::ptr_eq(a, b)));
 }
 

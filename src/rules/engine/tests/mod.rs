@@ -86,7 +86,7 @@ fn skipped(evaluation: &Evaluation) -> Vec<&str> {
 }
 
 fn holds_label(hold: &Hold, key: &str) -> bool {
-    hold.scope.might_give(ItemKind::Label, key)
+    hold.scope.could_produce(ItemKind::Label, key)
 }
 
 fn shown(map: &Attributes) -> String {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::listing::{ListedFile, Listing};
-use crate::files::watch::{FileWriter, Watch};
+use crate::files::watch::{FileWatch, FileWriter};
 
 pub type Writers = Vec<(PathBuf, FileWriter)>;
 
@@ -11,7 +11,7 @@ pub type Writers = Vec<(PathBuf, FileWriter)>;
 pub struct FolderWatch {
     folder: PathBuf,
     subfolders: Vec<PathBuf>,
-    pub watch: Watch,
+    pub watch: FileWatch,
     /// Whether `watch` has been told of the writers that came before it.
     pub knows_writers: bool,
 }
@@ -20,7 +20,7 @@ impl FolderWatch {
     pub fn new(folder: PathBuf, subfolders: Vec<PathBuf>) -> Self {
         let below = subfolders.iter().map(|name| folder.join(name));
         Self {
-            watch: Watch::new(below.chain([folder.clone()])),
+            watch: FileWatch::new(below.chain([folder.clone()])),
             folder,
             subfolders,
             knows_writers: false,

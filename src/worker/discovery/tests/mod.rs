@@ -242,7 +242,7 @@ fn line(attributes: &Attributes) -> String {
 
 /// A set on one line, with ` | ` between instances.
 fn set(report: &Report, name: &str) -> String {
-    let set = match report.features.reading(name) {
+    let set = match report.features.state_of(name) {
         SetState::Found(set) => set,
         SetState::Absent => return "absent".into(),
         SetState::Unknown(_) => return "unknown".into(),

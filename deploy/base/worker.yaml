@@ -55,6 +55,19 @@ spec:
       priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       tolerations:
       - operator: Exists
       containers:
@@ -111,7 +124,7 @@ spec:
             - {name: ca, mountPath: /etc/nodemark/ca, readOnly: true}
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
             - {name: state, mountPath: /var/lib/nodemark}
-            - {name: custom, mountPath: /etc/kubernetes/node-feature-discovery/custom.d}
+            - {name: nodemark-custom, mountPath: /etc/kubernetes/node-feature-discovery/custom.d}
             # The whole folder is mounted, since the kubelet may recreate device-plugins.
             - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: false, mountPropagation: HostToContainer}
             - {name: nvidia, mountPath: /etc/nodemark/nvidia, readOnly: true}
@@ -131,7 +144,7 @@ spec:
         - {name: state, hostPath: {path: /var/lib/nodemark, type: DirectoryOrCreate}}
         # This folder is there even when empty. If it were missing, the worker would take that for a
         # lost mount, and keep the labels of ConfigMaps that you have removed.
-        - {name: custom, emptyDir: {}}
+        - {name: nodemark-custom, emptyDir: {}}
         - {name: kubelet, hostPath: {path: "/var/lib/kubelet", type: Directory}}
         - {name: nvidia, configMap: {name: "nodemark-nvidia"}}
         - {name: host, hostPath: {path: /}}

@@ -1,7 +1,7 @@
 //! What users' objects may cost, each alone and all together.
 //!
 //! Objects draw on a budget oldest first, and each may take at most half of what is left. So a new
-//! object never displaces an older one, and heavy objects leave room for light ones.
+//! object never takes an older one's share, and heavy objects leave room for light ones.
 
 use std::{collections::BTreeMap, fmt, ops::Add};
 

@@ -34,6 +34,9 @@ async fn the_workers_daemon_set_decides_which_nodes_have_an_outage() {
         cluster.add_node(node).await;
         set_os(node, os).await;
     }
+    let labels = json!({"kubernetes.io/os": "linux", "type": "virtual-kubelet"});
+    let node = json!({"metadata": {"name": "virtual", "labels": labels}});
+    cluster.send("POST", "/api/v1/nodes", node).await;
     let mut worker = RawWorker::new(&cluster, &master, "old").await;
     set_os("old", "linux").await;
     worker.report(&[("a", "1")]).await;
@@ -47,7 +50,10 @@ async fn the_workers_daemon_set_decides_which_nodes_have_an_outage() {
         assert_eq!(master.metric(&series).await, 1);
     }
     (master.until_prints(&["status"], "1 worker-down, for up to")).await;
-    assert_eq!(master.names(&["--state=current"]).await, ["windows"]);
+    assert_eq!(
+        master.names(&["--state=current"]).await,
+        ["virtual", "windows"]
+    );
 
     // The next leader has never met the worker, and finds the same.
     master.restart().await;

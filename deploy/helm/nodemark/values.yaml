@@ -108,7 +108,14 @@ worker:
   kubeletDir: /var/lib/kubelet
   # For a canary, select one pool and then widen.
   nodeSelector: {kubernetes.io/os: linux}
-  affinity: {}
+  # Virtual nodes run no DaemonSet, and would each count as a missing worker.
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions:
+              - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+              - {key: type, operator: NotIn, values: [virtual-kubelet]}
   # Tolerate every taint, since a rule may set one that would evict the worker whose report could
   # remove it.
   tolerations:

@@ -24,7 +24,7 @@ use tokio::time::timeout;
 
 use super::{
     exec,
-    kubeconfig::{self, User, named_file, non_empty},
+    kubeconfig::{self, User, non_empty},
     oidc::OidcSession,
     url::Login,
 };
@@ -189,9 +189,9 @@ async fn run_plugin(plugin: &ExecConfig) -> anyhow::Result<Credential> {
 fn has_stored_credential(user: &AuthInfo) -> bool {
     let fields = [
         non_empty(user.client_certificate_data.as_deref()),
-        named_file(user.client_certificate.as_deref()),
+        non_empty(user.client_certificate.as_deref()),
         secret(user.token.as_ref()),
-        named_file(user.token_file.as_deref()),
+        non_empty(user.token_file.as_deref()),
         non_empty(user.username.as_deref()),
     ];
     fields.iter().any(Option::is_some)
@@ -202,7 +202,7 @@ fn secret(field: Option<&SecretString>) -> Option<&str> {
 }
 
 fn stored_authorization(user: &AuthInfo) -> anyhow::Result<Option<HeaderValue>> {
-    let from_file = named_file(user.token_file.as_deref()).map(|file| {
+    let from_file = non_empty(user.token_file.as_deref()).map(|file| {
         let token = fs::read_to_string(file).map_err(anyhow::Error::from);
         (token.and_then(|token| bearer(&token))).with_context(|| format!("tokenFile {file}"))
     });

@@ -1,21 +1,34 @@
 //! Finds the kubeconfig's files, and the cluster and the user that its context names.
 //!
-//! As in kubectl, an empty string means that a field is not set, and the first file that has a name
+//! As in kubectl, null or an empty string means that a field is not set, and the first file that has a name
 //! decides what it means.
 
 use std::{
-    env, fs, io,
+    env, fs,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, anyhow, ensure};
 use data_encoding::BASE64;
-use kube::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+use kube::config::{AuthInfo, Cluster};
 use rustls::pki_types::{CertificateDer, pem::PemObject as _};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::text;
+use crate::{files::yaml, text};
 
 pub const VARIABLE: &str = "KUBECONFIG";
+/// A file with thousands of clusters and their certificates fits.
+const MAX_BYTES: usize = 64 << 20;
+const COMMAND_FIELD: &str = "/exec/command";
+const PATH_FIELDS: [&str; 5] = [
+    "/certificate-authority",
+    "/client-certificate",
+    "/client-key",
+    "/tokenFile",
+    COMMAND_FIELD,
+];
 
 /// What the context in use names.
 pub struct Selection {
@@ -50,76 +63,102 @@ fn default_paths() -> Vec<PathBuf> {
 }
 
 /// Reads those of `paths` that exist, of which there must be one.
-fn read_existing(paths: &[PathBuf]) -> anyhow::Result<Vec<(PathBuf, Kubeconfig)>> {
+fn read_existing(paths: &[PathBuf]) -> anyhow::Result<Vec<(&Path, Value)>> {
     let mut files = Vec::new();
-    for path in paths {
-        match Kubeconfig::read_from(path) {
-            Ok(file) => files.push((path.clone(), file)),
-            Err(KubeconfigError::ReadConfig(error, _))
-                if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => return Err(read_error(path, error)),
-        }
+    for path in paths.iter().filter(|it| it.try_exists().unwrap_or(true)) {
+        let mut content = read(path)?;
+        remove_unset(&mut content);
+        files.push((path.as_path(), content));
     }
     let names = text::some_of(paths.iter().map(|path| path.display()));
     ensure!(!files.is_empty(), "{names}: no such file");
     Ok(files)
 }
 
-/// Says what is wrong with the file at `path` without quoting it, since it holds credentials.
-pub fn read_error(path: &Path, error: KubeconfigError) -> anyhow::Error {
-    let path = path.display();
-    match error {
-        KubeconfigError::ReadConfig(error, _) => anyhow!("{path}: {error}"),
-        KubeconfigError::Parse(error) => {
-            let line = error.location().map_or(1, |location| location.line());
-            let cause = error.without_snippet().to_string();
-            // The parser puts text from the file in one of these kinds of quotes. The name of a
-            // missing field is the only quoted text that is not from the file.
-            let is_field = cause.starts_with("missing field");
-            let is_quote = |character| !is_field && matches!(character, '`' | '"' | '[');
-            let cause = cause.split(is_quote).next().unwrap_or_default();
-            let cause = cause.split(" at line ").next().unwrap_or_default();
-            anyhow!("{path}:{line}: {}", cause.trim())
+/// Parses the file at `path`. Its entries are not decoded, since a mistake in an unused one is
+/// harmless.
+pub fn read(path: &Path) -> anyhow::Result<Value> {
+    let text = yaml::read_text(path, MAX_BYTES)?;
+    let options = serde_saphyr::options! {
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+    };
+    let documents = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
+        let line = error.location().map_or(1, |location| location.line());
+        let cause = without_quotes(&error.without_snippet().to_string());
+        anyhow!("{}:{line}: {cause}", path.display())
+    })?;
+    Ok(documents.into_iter().next().unwrap_or_default())
+}
+
+/// Cuts a parser's message off where it begins to quote the file, which holds credentials.
+fn without_quotes(cause: &str) -> String {
+    // The name of a missing field is the only quoted text that is not from the file.
+    let is_field = cause.starts_with("missing field");
+    let is_quote = |character| !is_field && matches!(character, '`' | '"' | '[');
+    let cause = cause.split(is_quote).next().unwrap_or_default();
+    let cause = cause.split(" at line ").next().unwrap_or_default();
+    cause.trim().into()
+}
+
+fn remove_unset(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null() && *field != "");
+            fields.values_mut().for_each(remove_unset);
         }
-        other => anyhow!("{path}: {other}"),
+        Value::Array(items) => items.iter_mut().for_each(remove_unset),
+        _ => {}
     }
 }
 
-fn select_in(files: &[(PathBuf, Kubeconfig)], context: Option<&str>) -> anyhow::Result<Selection> {
-    let configs = || files.iter().map(|(_, config)| config);
-    let name = non_empty(context)
-        .or_else(|| configs().find_map(|config| non_empty(config.current_context.as_deref())))
-        .context("it has no current context, and --context is not given")?;
-    let context = (configs().flat_map(|config| &config.contexts))
-        .find(|it| it.name == name)
-        .and_then(|it| it.context.as_ref())
-        .with_context(|| format!("it has no context {name:?}"))?;
-    let cluster = (configs().flat_map(|config| &config.clusters))
-        .find(|it| it.name == context.cluster)
-        .and_then(|it| it.cluster.clone())
-        .with_context(|| format!("it has no cluster {:?}", context.cluster))?;
-    let user = files.iter().find_map(|(path, config)| {
-        let name = context.user.as_ref()?;
-        let entry = config.auth_infos.iter().find(|it| it.name == *name)?;
-        Some(User {
-            name: Some(name.clone()),
-            file: Some(path.clone()),
-            info: entry.auth_info.clone().unwrap_or_default(),
-        })
-    });
-    Ok(Selection {
-        cluster,
-        user: user.unwrap_or_default(),
+/// The first file that has a `kind`, such as `user`, of this `name`, and that entry's content.
+fn find<'a>(files: &[(&'a Path, Value)], kind: &str, name: &str) -> Option<(&'a Path, Value)> {
+    files.iter().find_map(|(path, file)| {
+        let mut entries = file.get(format!("{kind}s"))?.as_array()?.iter();
+        let entry = entries.find(|entry| entry["name"] == name)?;
+        Some((*path, entry.get(kind).cloned().unwrap_or(json!({}))))
     })
+}
+
+/// Decodes an entry of `file`, whose paths are relative to that file's folder.
+fn decode<T: DeserializeOwned>(file: &Path, mut entry: Value) -> anyhow::Result<T> {
+    for pointer in PATH_FIELDS {
+        if let Some(Value::String(path)) = entry.pointer_mut(pointer)
+            // A command without a slash is looked for on `PATH`.
+            && (pointer != COMMAND_FIELD || path.contains('/'))
+        {
+            let folder = file.parent().unwrap_or(file);
+            *path = folder.join(&*path).to_string_lossy().into();
+        }
+    }
+    serde_json::from_value(entry)
+        .map_err(|error| anyhow!("{}: {}", file.display(), without_quotes(&error.to_string())))
+}
+
+fn select_in(files: &[(&Path, Value)], context: Option<&str>) -> anyhow::Result<Selection> {
+    let name = non_empty(context)
+        .or_else(|| (files.iter()).find_map(|(_, file)| file["current-context"].as_str()))
+        .context("it has no current context, and --context is not given")?;
+    let (_, context) =
+        find(files, "context", name).with_context(|| format!("it has no context {name:?}"))?;
+    let name = context["cluster"].as_str().unwrap_or_default();
+    let (file, cluster) =
+        find(files, "cluster", name).with_context(|| format!("it has no cluster {name:?}"))?;
+    let cluster = decode(file, cluster).with_context(|| format!("cluster {name:?}"))?;
+    let name = context["user"].as_str().unwrap_or_default();
+    let user = match find(files, "user", name) {
+        Some((file, user)) => User {
+            name: Some(name.into()),
+            file: Some(file.into()),
+            info: decode(file, user).with_context(|| format!("user {name:?}"))?,
+        },
+        None => User::default(),
+    };
+    Ok(Selection { cluster, user })
 }
 
 pub fn non_empty(text: Option<&str>) -> Option<&str> {
     text.filter(|text| !text.is_empty())
-}
-
-/// The file that a field names. `kube` resolves an empty field to the kubeconfig's own folder.
-pub fn named_file(field: Option<&str>) -> Option<&str> {
-    non_empty(field).filter(|path| !path.ends_with('/'))
 }
 
 /// The bytes of a field that is given either in base64 or as a file.
@@ -130,7 +169,7 @@ pub fn data_or_file(data: Option<&str>, file: Option<&str>) -> anyhow::Result<Op
         return decoded.map(Some).context("its data is not base64");
     }
     let read = |file| fs::read(file).with_context(|| format!("cannot read {file}"));
-    named_file(file).map(read).transpose()
+    non_empty(file).map(read).transpose()
 }
 
 /// The certificates in `pem`, of which there must be one.

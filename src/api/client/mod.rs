@@ -1,8 +1,7 @@
 //! Builds the client for the API server, from a kubeconfig or from the pod's own account.
 //!
-//! `kube` parses the kubeconfig's files. What they mean is decided here, by kubectl's rules, because
-//! `kube` departs from those for proxies, exec plugins and OIDC, and cannot share one credential
-//! between two clients.
+//! A kubeconfig is read here by kubectl's rules. `kube` departs from those for unused entries,
+//! proxies, exec plugins and OIDC, and cannot share one credential between two clients.
 
 mod credential;
 mod exec;

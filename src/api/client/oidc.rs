@@ -18,9 +18,9 @@ use http::{
 };
 use http_body_util::{BodyExt as _, Limited};
 use jiff::Timestamp;
-use kube::config::{AuthProviderConfig, Kubeconfig};
+use kube::config::AuthProviderConfig;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tower::BoxError;
 use tracing::warn;
 
@@ -30,7 +30,7 @@ use super::{
     transport::{Connections, Route},
     url::{self, Login},
 };
-use crate::{files::yaml, text};
+use crate::text;
 
 const ID_TOKEN: &str = "id-token";
 const REFRESH_TOKEN: &str = "refresh-token";
@@ -109,12 +109,14 @@ impl OidcSession {
 
     /// Takes the file's tokens if another program, such as kubectl, has refreshed them.
     fn adopt_newer_tokens(&mut self) {
-        let renew_at = |settings| IdToken::of(settings).map(|token| token.renew_at);
-        if let Ok(mut config) = self.read_file()
+        let renew_at =
+            |settings: &ProviderSettings| IdToken::of(settings).map(|token| token.renew_at);
+        if let Ok(mut config) = kubeconfig::read(&self.file)
             && let Some(saved) = self.settings_in(&mut config)
-            && renew_at(saved) > renew_at(&self.settings)
+            && let Ok(saved) = serde_json::from_value(saved.clone().into())
+            && renew_at(&saved) > renew_at(&self.settings)
         {
-            self.settings = saved.clone();
+            self.settings = saved;
         }
     }
 
@@ -189,22 +191,17 @@ impl OidcSession {
             .map_err(|error| anyhow!("cannot reach {url}: {}", text::root_cause(&*error)))
     }
 
-    /// Reads the kubeconfig as it is written, without resolving its relative paths.
-    fn read_file(&self) -> anyhow::Result<Kubeconfig> {
-        let text = yaml::read_text(&self.file, yaml::MAX_BYTES)?;
-        Kubeconfig::from_yaml(&text).map_err(|error| kubeconfig::read_error(&self.file, error))
-    }
-
-    fn settings_in<'a>(&self, config: &'a mut Kubeconfig) -> Option<&'a mut ProviderSettings> {
-        let user = (config.auth_infos.iter_mut()).find(|it| it.name == self.user_name)?;
-        Some(&mut user.auth_info.as_mut()?.auth_provider.as_mut()?.config)
+    fn settings_in<'a>(&self, config: &'a mut Value) -> Option<&'a mut Map<String, Value>> {
+        let mut users = config.get_mut("users")?.as_array_mut()?.iter_mut();
+        let user = users.find(|it| it["name"] == self.user_name)?;
+        (user.pointer_mut("/user/auth-provider/config"))?.as_object_mut()
     }
 
     /// Writes the tokens to the kubeconfig, under the lock that kubectl takes for that.
     fn save(&self) -> anyhow::Result<()> {
         let lock = self.file.with_added_extension("lock");
         File::create_new(&lock).with_context(|| format!("cannot create {}", lock.display()))?;
-        let saved = self.read_file().and_then(|mut config| {
+        let saved = kubeconfig::read(&self.file).and_then(|mut config| {
             let saved = self.settings_in(&mut config).context("its user is gone")?;
             for key in [ID_TOKEN, REFRESH_TOKEN] {
                 saved.extend(self.setting(key).map(|token| (key.into(), token.into())));

@@ -5,7 +5,7 @@ use regex_automata::{
     meta::{Cache, Regex},
     nfa::thompson::WhichCaptures,
 };
-use regex_syntax::hir::{Hir, HirKind};
+use regex_syntax::hir::{Hir, HirKind, Look};
 
 use super::{MAX_COMPILED_BYTES, PatternError, syntax_cause, too_large, translate_bounded};
 
@@ -24,6 +24,8 @@ pub struct Matcher {
     cache: Mutex<Cache>,
     /// How many characters and classes the pattern has, with its repetitions written out.
     positions: usize,
+    /// The most visits of positions that a search makes, however long the text is.
+    max_visits: usize,
 }
 
 impl Matcher {
@@ -46,6 +48,11 @@ impl Matcher {
         Ok(Self {
             cache: Mutex::new(regex.create_cache()),
             positions: positions(&parsed),
+            max_visits: if parsed.properties().look_set_prefix().contains(Look::Start) {
+                visits(&parsed, 1)
+            } else {
+                usize::MAX
+            },
             regex,
         })
     }
@@ -64,7 +71,8 @@ impl Matcher {
 
     /// The cost of searching `text`. At worst a search visits each position for each byte.
     pub fn steps(&self, text: &str) -> usize {
-        1 + self.positions.saturating_mul(text.len()) / VISITS_PER_STEP
+        let visits = self.positions.saturating_mul(text.len());
+        1 + visits.min(self.max_visits) / VISITS_PER_STEP
     }
 }
 
@@ -80,6 +88,45 @@ fn positions(pattern: &Hir) -> usize {
         }
         HirKind::Concat(parts) | HirKind::Alternation(parts) => {
             parts.iter().map(positions).fold(0, usize::saturating_add)
+        }
+    }
+}
+
+/// The most visits of positions in `pattern`, if a search reaches it at so many `offsets` of the text.
+fn visits(pattern: &Hir, mut offsets: usize) -> usize {
+    match pattern.kind() {
+        HirKind::Capture(group) => visits(&group.sub, offsets),
+        HirKind::Alternation(parts) => {
+            (parts.iter().map(|part| visits(part, offsets))).fold(0, usize::saturating_add)
+        }
+        HirKind::Concat(parts) => parts.iter().fold(0, |sum, part| {
+            let sum = sum.saturating_add(visits(part, offsets));
+            offsets = offsets.saturating_add(length_spread(part));
+            sum
+        }),
+        _ => positions(pattern).saturating_mul(offsets.saturating_add(length_spread(pattern))),
+    }
+}
+
+/// By how many bytes the longest match of `pattern` can exceed the shortest.
+fn length_spread(pattern: &Hir) -> usize {
+    let properties = pattern.properties();
+    let longest = properties.maximum_len().unwrap_or(usize::MAX);
+    longest.saturating_sub(properties.minimum_len().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_anchored_list_of_names_is_cheap_and_a_pattern_that_can_scan_the_text_is_not() {
+        let names = "(MLX5_(CORE|EN|INFINIBAND|ESWITCH)|INFINIBAND_(USER_ACCESS|USER_MAD|IPOIB)|VFIO_(PCI|IOMMU_TYPE1))";
+        let text = "X".repeat(6400);
+        let steps = |pattern: String| Matcher::compile(&pattern).unwrap().steps(&text);
+        assert!(steps(format!("^{names}$")) <= 3);
+        for scanning in ["", "^.*", "(?m)^", "^a|"] {
+            assert!(steps(format!("{scanning}{names}$")) > 6400, "{scanning}");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Regular expressions as Go reads them (RE2), since that is what users' rules were written for.
 
+mod case_folding;
 mod matcher;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,7 @@ use regex::{Regex, RegexBuilder};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub use self::matcher::Matcher;
+pub use self::{case_folding::folded_code_points, matcher::Matcher};
 use crate::text;
 
 /// The longest pattern, in bytes.

@@ -86,8 +86,8 @@ pub fn oldest_first<'a, V: BudgetedRow>(
 /// Gives each of `rows` its turn at the budget, and yields those that were compiled or refused. The
 /// work is done as the iterator advances.
 ///
-/// Call this when an object has come, gone or been edited. An object for which the others left too
-/// few steps or too little output gets another try.
+/// Call this when an object has come, gone or been edited. An object that took too many steps or
+/// gave too much then gets another try.
 pub fn fit<'a, V: BudgetedRow + 'a>(
     rows: impl IntoIterator<Item = &'a V>,
 ) -> impl Iterator<Item = (ObjectKey, V)> {
@@ -157,7 +157,7 @@ pub fn refuse<V: BudgetedRow>(
             OverBudget::InSum(_) => are_all_same,
         };
         (is_current && rules.refusal().is_none())
-            .then(|| (key.clone(), row.with_rules(rules.refused_for_running(why))))
+            .then(|| (key.clone(), row.with_rules(rules.refused(why))))
     };
     cached.iter().filter_map(refuse).collect()
 }

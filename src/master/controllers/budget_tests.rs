@@ -54,6 +54,32 @@ fn apply_group(leader: &TestLeader, key: &str, second: u32, rules: &[Value]) {
     (leader.store.cache).apply_groups(WatchUpdate::Put(key.into(), row));
 }
 
+fn group_controller(leader: &TestLeader) -> GroupController {
+    let nodes = &leader.controller;
+    GroupController {
+        store: leader.store.clone(),
+        gate: nodes.gate.clone(),
+        jobs: nodes.jobs.clone(),
+        events: nodes.events.clone(),
+        metrics: nodes.metrics.clone(),
+        members: parking_lot::Mutex::default(),
+    }
+}
+
+/// Gives the nodes `a` and `b` the set `x.trigger`, through a tenant's NodeFeatures.
+fn trigger_by_node_features(leader: &TestLeader) {
+    let cache = &leader.store.cache;
+    for node in ["a", "b"] {
+        let key = ObjectKey::from(format!("tenant/for-{node}").as_str());
+        let mut metadata = metadata(&key, 0);
+        metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": node});
+        let features = json!({"flags": {"x.trigger": {"elements": {"x": {}}}}});
+        let object = json!({"metadata": metadata, "spec": {"features": features}});
+        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
+        cache.features.apply(WatchUpdate::Put(key, row), |_| true);
+    }
+}
+
 fn refusal(leader: &TestLeader, name: &str) -> Option<OverBudget> {
     leader.store.rules().row(name).unwrap().rules.refusal()
 }
@@ -84,7 +110,7 @@ fn heavy_with_trigger() -> Vec<Value> {
 }
 
 #[tokio::test]
-async fn an_object_is_refused_everywhere_after_two_nodes_and_holds_its_label_until_it_is_edited() {
+async fn an_object_is_refused_everywhere_after_two_nodes_and_holds_its_label() {
     let leader = leader().await;
     apply_rules(&leader, "o", 0, &heavy_with_trigger());
     update(&leader, &["a", "b"]).await;
@@ -97,14 +123,18 @@ async fn an_object_is_refused_everywhere_after_two_nodes_and_holds_its_label_unt
     }
     assert!(refusal(&leader, "o").is_some());
 
-    // Neither a new list nor another object makes it run again.
+    // A new list does not make it run again.
     apply_rules(&leader, "o", 0, &heavy_with_trigger());
-    apply_rules(&leader, "other", 1, &[]);
     update(&leader, &NODES).await;
     assert_eq!(
         NODES.map(|it| leader.has_label(it, GPU)),
         [true, true, false]
     );
+
+    // A change of another object does, since that object's output may have been the cause.
+    apply_rules(&leader, "other", 1, &[]);
+    update(&leader, &["c"]).await;
+    assert!(leader.has_label("c", GPU));
 
     apply_rules(&leader, "o", 0, &[]);
     update(&leader, &NODES).await;
@@ -114,16 +144,7 @@ async fn an_object_is_refused_everywhere_after_two_nodes_and_holds_its_label_unt
 #[tokio::test]
 async fn node_features_cannot_spend_the_budget_that_rules_need() {
     let leader = leader().await;
-    let cache = &leader.store.cache;
-    for node in ["a", "b"] {
-        let key = ObjectKey::from(format!("tenant/for-{node}").as_str());
-        let mut metadata = metadata(&key, 0);
-        metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": node});
-        let features = json!({"flags": {"x.trigger": {"elements": {"x": {}}}}});
-        let object = json!({"metadata": metadata, "spec": {"features": features}});
-        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
-        cache.features.apply(WatchUpdate::Put(key, row), |_| true);
-    }
+    trigger_by_node_features(&leader);
     apply_rules(&leader, "o", 0, &heavy_with_trigger());
     update(&leader, &NODES).await;
     assert_eq!(NODES.map(|it| leader.has_label(it, GPU)), [true; 3]);
@@ -172,15 +193,7 @@ async fn an_object_for_which_older_ones_leave_too_little_runs_once_they_are_gone
 #[tokio::test]
 async fn groups_have_a_budget_of_their_own_and_one_that_passes_it_is_left_as_it_is() {
     let leader = leader().await;
-    let nodes = &leader.controller;
-    let groups = GroupController {
-        store: leader.store.clone(),
-        gate: nodes.gate.clone(),
-        jobs: nodes.jobs.clone(),
-        events: nodes.events.clone(),
-        metrics: nodes.metrics.clone(),
-        members: parking_lot::Mutex::default(),
-    };
+    let groups = group_controller(&leader);
     let members_due = |keys: [&str; 3]| {
         groups.run_round(&CancellationToken::new());
         keys.map(|key| groups.due(&key.into()).map_or(0, |(_, nodes)| nodes.len()))
@@ -192,7 +205,7 @@ async fn groups_have_a_budget_of_their_own_and_one_that_passes_it_is_left_as_it_
     assert_eq!(members_due(keys), [3, 0, 3]);
     // The refused group has run on two nodes, and never runs again.
     assert_eq!(members_due(keys), [3, 0, 3]);
-    assert_eq!(nodes.metrics.rule_errors.get(), 2);
+    assert_eq!(groups.metrics.rule_errors.get(), 2);
 
     apply_rules(
         &leader,
@@ -226,4 +239,16 @@ async fn stopping_the_pool_does_not_wait_for_a_rule_that_is_running() {
     drop(lock);
     update(&leader, &["a"]).await;
     assert!(leader.has_label("a", GPU));
+}
+
+#[tokio::test]
+async fn node_features_cannot_get_a_group_refused() {
+    let leader = leader().await;
+    trigger_by_node_features(&leader);
+    let rules = [json!({"name": "all"}), heavy_with_trigger().remove(1)];
+    apply_group(&leader, "team/g", 0, &rules);
+    let groups = group_controller(&leader);
+    groups.run_round(&CancellationToken::new());
+    let (_, members) = groups.due(&"team/g".into()).unwrap();
+    assert_eq!(members, ["c".into()]);
 }

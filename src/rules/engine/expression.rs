@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::nfd,
-    gocompat::pattern::{MAX_COMPILED_BYTES, Matcher, PatternError},
+    gocompat::pattern::{MAX_COMPILED_BYTES, Matcher, PatternError, folded_code_points},
 };
 
 /// How much of a value is read in one step.
@@ -198,10 +198,14 @@ fn some_values(written: &nfd::Expression) -> Result<&[String], ExpressionError> 
     }
 }
 
+/// So many case-folded code points take about as long to compile as one byte of a pattern's memory.
+const FOLDED_PER_BYTE: usize = 4;
+
 fn patterns(written: &nfd::Expression, meter: &Meter) -> Result<ValueTest, ExpressionError> {
     let compile = |pattern: &String| {
         let charge = |bytes| meter.allocate(bytes).or(Err(ExpressionError::OverBudget));
-        charge(pattern.len())?;
+        // Folding case takes time and no memory. Compiled size is the budget that limits both.
+        charge(pattern.len() + folded_code_points(pattern) / FOLDED_PER_BYTE)?;
         let compiled = Matcher::compile(pattern);
         charge(match &compiled {
             Ok(matcher) => matcher.bytes(),

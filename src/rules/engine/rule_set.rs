@@ -50,8 +50,6 @@ pub struct RuleSet {
 #[derive(Debug)]
 struct Refusal {
     why: OverBudget,
-    /// It fits as compiled, and was refused for what it costs on nodes.
-    is_for_running: bool,
     /// A summary of the keys that its rules could produce.
     outputs: OutputKeys,
     /// The same with the keys of its earlier versions. It is computed when it is first needed.
@@ -59,14 +57,9 @@ struct Refusal {
 }
 
 impl Refusal {
-    fn new(why: OverBudget, is_for_running: bool, outputs: OutputKeys) -> Arc<Self> {
+    fn new(why: OverBudget, outputs: OutputKeys) -> Arc<Self> {
         let held = OnceLock::new();
-        Arc::new(Self {
-            why,
-            is_for_running,
-            outputs,
-            held,
-        })
+        Arc::new(Self { why, outputs, held })
     }
 }
 
@@ -92,7 +85,7 @@ impl RuleSet {
             for rule in rules {
                 outputs.extend(&compile_outputs(rule).2);
             }
-            Refusal::new(why, false, outputs.summary())
+            Refusal::new(why, outputs.summary())
         });
         Self {
             name: name.into(),
@@ -117,19 +110,14 @@ impl RuleSet {
     /// Gives the object its turn at `budget`. Returns what must replace it, if anything: its
     /// `written` rules, compiled, if it now fits, or a refusal if it no longer does.
     ///
-    /// An object that costs too much on nodes even when it is alone stays refused. One for which
-    /// the others left too little gets another try.
+    /// An object that was refused for what it costs on nodes gets another try, since that depends on
+    /// the other objects' output and on what they leave.
     pub fn fit<Written: AsRef<[nfd::Rule]>>(
         &self,
         budget: &mut SharedBudget,
         namespace: &str,
         written: impl FnOnce() -> Written,
     ) -> Option<Self> {
-        let is_hopeless =
-            |it: &Refusal| it.is_for_running && matches!(it.why, OverBudget::Alone { .. });
-        if self.refusal.as_deref().is_some_and(is_hopeless) {
-            return None;
-        }
         let allowance = budget.allowance(namespace);
         let is_compiled = self.refusal.is_none() && self.why_unknown.is_none();
         let replacement = match allowance.check(self.size) {
@@ -145,7 +133,7 @@ impl RuleSet {
                     .with_history(&self.earlier),
                 )
             }
-            Err(why) => (self.refusal() != Some(why)).then(|| self.refused(why, false)),
+            Err(why) => (self.refusal() != Some(why)).then(|| self.refused(why)),
         };
         // This fails, and takes nothing, exactly if the object is refused.
         let _ = budget.spend(namespace, replacement.as_ref().unwrap_or(self).size);
@@ -157,14 +145,9 @@ impl RuleSet {
         (self.size, self.refusal()) == (other.size, other.refusal())
     }
 
-    /// The same object, refused for its steps or its output on nodes.
+    /// The same object, refused. It gives nothing, and holds the keys that it could have given.
     #[must_use]
-    pub fn refused_for_running(&self, why: OverBudget) -> Self {
-        self.refused(why, true)
-    }
-
-    /// A refused object gives nothing, and holds the keys that it could have given.
-    fn refused(&self, why: OverBudget, is_for_running: bool) -> Self {
+    pub fn refused(&self, why: OverBudget) -> Self {
         let mut outputs = OutputKeys::default();
         let of_refused = self.refusal.iter().map(|refusal| &refusal.outputs);
         for keys in of_refused.chain(self.rules.iter().map(|rule| &rule.outputs)) {
@@ -173,7 +156,7 @@ impl RuleSet {
         Self {
             rules: Arc::default(),
             earlier: Arc::new(self.history()),
-            refusal: Some(Refusal::new(why, is_for_running, outputs.summary())),
+            refusal: Some(Refusal::new(why, outputs.summary())),
             ..self.clone()
         }
     }
@@ -250,8 +233,7 @@ impl RuleSet {
         if self.why_unknown.is_some() || self.refusal.is_some() {
             return Self {
                 earlier: Arc::new(history.clone()),
-                refusal: (self.refusal.as_ref())
-                    .map(|it| Refusal::new(it.why, it.is_for_running, it.outputs.clone())),
+                refusal: (self.refusal.as_ref()).map(|it| Refusal::new(it.why, it.outputs.clone())),
                 ..self
             };
         }

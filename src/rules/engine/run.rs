@@ -171,7 +171,7 @@ pub fn run<'a, 'f>(
         for (set, cost) in &mut costs {
             match cost {
                 Ok(cost) => *cost = pass.add(set, allowance),
-                Err(why) => pass.add_refused(&set.refused_for_running(*why)),
+                Err(why) => pass.add_refused(&set.refused(*why)),
             }
         }
     }

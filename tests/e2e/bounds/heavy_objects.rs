@@ -48,7 +48,11 @@ fn heavy_objects() -> Vec<(Object, &'static str)> {
     let large_var = |it| format!("v{it}={{{{ repeat 900000 `x` }}}}");
     let vars = numbered(400, |it| rendering(&large_var(it)));
     let runaway = numbered(200, |_| rendering(RUNAWAY));
+    let pattern = format!("(?i){}", r"[ -\x{10FFFF}]{0}".repeat(900));
+    let term = json!({"feature": "a.b", "matchName": {"op": "InRegexp", "value": [pattern]}});
+    let case_folding = numbered(1, |_| json!({"matchFeatures": [term]}));
     vec![
+        (group("case-folding", case_folding), "compiles to"),
         (group("regex-group", regexes(450)), "compiles to"),
         (rule_object("regexes", regexes(450)), "compiles to"),
         (group("vars-group", vars.clone()), "gives a node more"),

@@ -79,16 +79,13 @@ async fn a_mistake_in_a_kubeconfig_is_named_without_its_credentials() {
     let pem = |label| format!("-----BEGIN {label}-----\n{SECRET}!\n-----END {label}-----\n");
     let (certificate, mode) = (cluster.file("bad.crt", &pem("CERTIFICATE")), json!(SECRET));
     for (config, cause) in [
-        (
-            format!("users:\n- name: a\n  user: {SECRET}\n"),
-            "bad:3: expected mapping",
-        ),
+        (with_user(json!(SECRET)), "bad: invalid type"),
         (
             format!("users:\n- name: a\n  user: {{token: '{SECRET}}}\n"),
             "bad:",
         ),
         (
-            format!("users:\n- user: {{token: {SECRET}}}\n"),
+            with_user(json!({"auth-provider": {"config": {"a": SECRET}}})),
             "missing field `name`",
         ),
         (
@@ -163,4 +160,27 @@ async fn a_token_is_not_sent_without_tls() {
     let (request, _) = tokio::join!(first_request, super::list_nodes(&kubeconfig, &[]));
     assert!(request.starts_with("GET /version"), "{request}");
     assert!(!request.contains("hunter2"), "{request}");
+}
+
+#[tokio::test]
+async fn a_repeated_key_and_mistakes_in_unused_entries_are_harmless() {
+    let cluster = Cluster::acquire().await;
+    let mut config = kubeconfig(&cluster, &json!({}), &json!({"token": "admin"}));
+    let exec = json!({"command": "absent", "interactiveMode": ""});
+    for (list, unused) in [
+        (
+            "users",
+            json!({"name": "old", "user": {"auth-provider": {"name": "gcp", "config": null}}}),
+        ),
+        ("users", json!({"name": "plugin", "user": {"exec": exec}})),
+        (
+            "contexts",
+            json!({"name": "old", "context": {"user": "old"}}),
+        ),
+    ] {
+        config[list].as_array_mut().unwrap().push(unused);
+    }
+    let yaml = serde_saphyr::to_string(&config).unwrap();
+    let file = cluster.file("untidy", &format!("current-context: old\n{yaml}"));
+    assert_both(true, &file, &[]).await;
 }

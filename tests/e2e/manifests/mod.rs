@@ -177,8 +177,8 @@ async fn a_shadow_has_read_only_rbac_and_cannot_register_device_plugins() {
         .filter(|mount| mount["readOnly"] != true)
         .map(|mount| &mount["name"])
         .collect();
-    // `custom` is an emptyDir.
-    assert_eq!(writable, ["state", "custom"]);
+    // The second is an emptyDir.
+    assert_eq!(writable, ["state", "nodemark-custom"]);
     for pod in [worker, pod(&objects, "Deployment", "nodemark-master")] {
         assert!(items(&pod["containers"][0]["args"]).any(|it| it == "--shadow"));
     }

@@ -47,7 +47,7 @@
 {{- if and .master.hostNetwork (eq (toString .master.hostUsers) "false") }}
 {{- fail "master.hostUsers: false cannot go with master.hostNetwork" }}
 {{- end }}
-{{- if hasKey .master.config "nfdApiParallelism" }}
+{{- if hasKey (.master.config | default dict) "nfdApiParallelism" }}
 {{- fail "master.config.nfdApiParallelism would be ignored: set parallelism" }}
 {{- end }}
 {{- end }}

@@ -5,7 +5,7 @@ kind: ConfigMap
 {{ include "nodemark.metadata" (list . "nodemark-master" "master") }}
 data:
   master.yaml: |
-    {{- toYaml $master.config | nindent 4 }}
+    {{- toYaml ($master.config | default dict) | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service

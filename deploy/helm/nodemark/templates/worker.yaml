@@ -39,7 +39,7 @@ kind: ConfigMap
 {{ include "nodemark.metadata" (list . "nodemark-worker" "worker") }}
 data:
   worker.yaml: |
-    {{- toYaml $worker.config | nindent 4 }}
+    {{- toYaml ($worker.config | default dict) | nindent 4 }}
   topology.yaml: |
     {{- toYaml $topology.config | nindent 4 }}
 {{- if and $gpus (not .Values.nvidia.existingConfigMap) }}
@@ -129,10 +129,10 @@ spec:
             - {name: config, mountPath: /etc/nodemark/config, readOnly: true}
             - {name: state, mountPath: /var/lib/nodemark}
             {{- if not $mountsCustom }}
-            - {name: custom, mountPath: {{ $custom }}}
+            - {name: nodemark-custom, mountPath: {{ $custom }}}
             {{- end }}
             {{- range $index, $name := $worker.customConfigMaps }}
-            - {name: custom-{{ $index }}, mountPath: {{ $custom }}/{{ $name }}, readOnly: true}
+            - {name: nodemark-custom-{{ $index }}, mountPath: {{ $custom }}/{{ $name }}, readOnly: true}
             {{- end }}
             {{- if $configFolder }}
             - {name: kubelet-config, mountPath: /etc/nodemark/kubelet, {{ include "nodemark.readOnly" . }}}
@@ -173,9 +173,9 @@ spec:
         - {name: state, hostPath: {path: /var/lib/nodemark, type: DirectoryOrCreate}}
         # This folder is there even when empty. If it were missing, the worker would take that for a
         # lost mount, and keep the labels of ConfigMaps that you have removed.
-        - {name: custom, emptyDir: {}}
+        - {name: nodemark-custom, emptyDir: {}}
         {{- range $index, $name := $worker.customConfigMaps }}
-        - {name: custom-{{ $index }}, configMap: {name: {{ quote $name }}}}
+        - {name: nodemark-custom-{{ $index }}, configMap: {name: {{ quote $name }}}}
         {{- end }}
         {{- with $configFolder }}
         - {name: kubelet-config, hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}}

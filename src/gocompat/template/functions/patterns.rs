@@ -25,6 +25,8 @@ const SEARCH_BYTES_PER_GROUP_AND_STATE: usize = 32;
 const COMPILE_STEPS: usize = 500;
 const COMPILE_STEPS_PER_BYTE: usize = 16;
 const COMPILE_STEPS_PER_STATE: usize = 8;
+/// How many case-folded code points count as one step.
+const FOLDED_PER_STEP: usize = 8;
 
 type RegexCache = BTreeMap<String, Arc<CompiledRegex>>;
 
@@ -59,6 +61,7 @@ impl RenderRegexes {
             return Ok(Ok(Arc::clone(compiled)));
         }
         budget.work(COMPILE_STEPS + source.len() * COMPILE_STEPS_PER_BYTE)?;
+        budget.work(pattern::folded_code_points(source) / FOLDED_PER_STEP)?;
         let shared = SHARED.lock().get(source).cloned();
         let compiled = match shared.map_or_else(|| compile(source), Ok) {
             Ok(compiled) => compiled,

@@ -226,6 +226,13 @@ impl NodeInputs {
         (!contributions.is_empty()).then(|| desired::merged_features(&contributions))
     }
 
+    /// As [`Self::features`], without those of third parties' NodeFeatures.
+    pub fn worker_features(&self) -> Features {
+        let mut contributions = self.contributions(self.worker.report.as_deref());
+        contributions.retain(|it| it.input.is_in_worker());
+        desired::merged_features(&contributions)
+    }
+
     /// Calls `visit` with the sets of the report and of each NodeFeature, without merging them.
     pub fn for_each_features(&self, mut visit: impl FnMut(&Features)) {
         let contributions = self.contributions(self.worker.report.as_deref());

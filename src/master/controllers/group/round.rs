@@ -61,8 +61,13 @@ pub fn compute(
             let key = &row.subject.key;
             let matched = features.as_ref().map_or(GroupMatch::No, |features| {
                 let membership = rules::membership(rules, features, &mut budget, &key.namespace);
+                // Any namespace may publish NodeFeatures, and must not get a group refused by that.
+                if membership.over_budget.is_some() {
+                    let (own, spare) = (inputs.worker_features(), &mut budget.clone());
+                    let without = rules::membership(rules, &own, spare, &key.namespace);
+                    over_budget.extend(without.over_budget.map(|why| (key.clone(), why)));
+                }
                 membership.errors.iter().for_each(|error| warn(row, error));
-                over_budget.extend(membership.over_budget.map(|why| (key.clone(), why)));
                 membership.matched
             });
             let is_member = match matched {

@@ -46,11 +46,12 @@ master:
   replicas: 2
   # A Secret with tls.crt, tls.key and ca.crt, in place of the master's own certificates.
   tlsSecret: ""
-  # The leader takes about 25Mi and 52Ki for each node, so this request is for 2,000 nodes and the
-  # limit for 15,000. A node that shares no feature set adds 180Ki. See docs/performance.md.
+  # The leader takes about 25Mi and 63Ki for each node, or 88Ki when all workers reconnect. So this
+  # request is for 1,600 nodes, and the limit has room for 15,000 and for heavy rules. A node that
+  # shares no feature set adds about 180Ki. See docs/performance.md.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
-    limits: {memory: 1Gi}
+    limits: {memory: 2Gi}
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
   affinity: {}
@@ -125,7 +126,7 @@ worker:
   maxUnavailable: 10%
   # As in a DaemonSet, such as {type: OnDelete}. There is no maxSurge: a node has one worker at a time.
   updateStrategy: {}
-  # A worker takes about 12Mi. The rest is for NVML, whose needs depend on the driver and the GPUs.
+  # A worker takes about 20Mi. The rest is for NVML, whose needs depend on the driver and the GPUs.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 512Mi}

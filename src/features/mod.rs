@@ -123,6 +123,14 @@ impl FeatureSet {
         (flags.chain(pairs.map(|(name, value)| name.len() + value.len()))).sum()
     }
 
+    /// About how much memory it takes behind an `Arc`.
+    pub fn heap_bytes(&self) -> usize {
+        let flags = (self.flags.iter().flatten()).map(|flag| tree_entry_bytes(flag));
+        let maps = (self.attributes.iter()).chain(self.instances.iter().flatten());
+        let maps = maps.map(|map| size_of::<Packed>() + map.heap_bytes());
+        size_of::<Self>() + flags.chain(maps).sum::<usize>()
+    }
+
     fn merge(&mut self, later: &Self) {
         if let Some(flags) = &later.flags {
             self.flags.get_or_insert_default().extend(flags.clone());
@@ -136,6 +144,11 @@ impl FeatureSet {
                 .extend(instances.clone());
         }
     }
+}
+
+/// About how much memory `key` takes in a B-tree, whose nodes may be half empty.
+pub fn tree_entry_bytes(key: &str) -> usize {
+    2 * size_of::<String>() + key.len()
 }
 
 /// The result of reading one set on a machine.

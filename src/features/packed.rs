@@ -27,6 +27,10 @@ impl Packed {
         self.ends.len()
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        self.text.len() + size_of_val(&*self.ends)
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
         self.get_key_value(name).map(|(_, value)| value)
     }

@@ -29,10 +29,7 @@ use crate::{
         jobs::{Job, Jobs},
     },
     ops::VERSION,
-    rules::{
-        RuleSet,
-        holds::{Eviction, HoldReason},
-    },
+    rules::holds::{Eviction, HoldReason},
     text::some_of,
 };
 
@@ -255,10 +252,12 @@ impl StatusBuilder {
             }
         }
         for group in cache.groups.values() {
-            for error in group.rules.iter().flat_map(RuleSet::problems) {
-                lines.push(format!("NodeFeatureGroup {error}"));
-                broken_rules += 1;
-            }
+            let errors: Vec<_> = match &group.rules {
+                Ok(rules) => rules.problems().map(|it| it.to_string()).collect(),
+                Err(error) => vec![format!("{} cannot be read: {error}", group.subject.key)],
+            };
+            broken_rules += errors.len();
+            lines.extend(errors.iter().map(|it| format!("NodeFeatureGroup {it}")));
         }
         let rest = "`nodemark admin status -o json` has every hold, and Events have every error";
         status.warnings.extend(shortened(lines, rest));

@@ -45,6 +45,10 @@ impl WrittenRules {
         }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        self.json.len()
+    }
+
     fn decode(&self) -> Vec<nfd::Rule> {
         serde_json::from_slice(&self.json).unwrap_or_default()
     }

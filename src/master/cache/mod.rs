@@ -16,6 +16,7 @@ mod json_object;
 mod node_object;
 mod nodes;
 mod objects;
+pub mod quota;
 pub mod reflector;
 mod reports;
 pub mod retained;

@@ -8,6 +8,7 @@ use kube::{Resource, api::ObjectMeta};
 use super::{
     budgeted::{BudgetedRow, WrittenRules},
     json_object::JsonObject,
+    quota::{MeasuredRow, MemoryUse},
     retained::RetainedRow,
     sets::SetPool,
     table::Row,
@@ -17,7 +18,7 @@ use crate::{
         self, HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule,
         WORKER_VERSION_ANNOTATION,
     },
-    features::{Attributes, Features, Packed},
+    features::{Attributes, Features, Packed, SetState, tree_entry_bytes},
     master::{events::EventSubject, key::ObjectKey},
     rules::{
         OutputHistory, RuleSet,
@@ -62,7 +63,7 @@ pub struct FeatureRow {
     pub author: FeatureAuthor,
     pub features: Features,
     pub labels: Packed,
-    /// Why it cannot be decoded, if it cannot.
+    /// Why it cannot be decoded or kept, if it cannot.
     pub error: Option<String>,
 }
 
@@ -92,6 +93,33 @@ impl RetainedRow for FeatureRow {
             Input::NodeFeature(String::new()),
             Rank::MAX,
         ))
+    }
+}
+
+impl MeasuredRow for FeatureRow {
+    const MEMORY_LIMIT: usize = 512 << 20;
+
+    fn memory_use(&self) -> MemoryUse {
+        let mut used = MemoryUse {
+            own_bytes: size_of::<Self>() + self.labels.heap_bytes(),
+            shared_sets: Vec::new(),
+        };
+        for (name, state) in self.features.iter() {
+            used.own_bytes += tree_entry_bytes(name) + size_of::<SetState>();
+            if let SetState::Found(set) = state {
+                used.shared_sets.push(set.clone());
+            }
+        }
+        used
+    }
+
+    fn into_unreadable(self, error: String) -> Self {
+        Self {
+            features: Features::default(),
+            labels: Packed::default(),
+            error: Some(error),
+            ..self
+        }
     }
 }
 
@@ -148,7 +176,7 @@ impl FeatureRow {
 pub struct RuleRow {
     pub subject: EventSubject,
     pub rules: RuleSet,
-    /// Why it cannot be decoded, if it cannot.
+    /// Why it cannot be decoded or kept, if it cannot.
     pub error: Option<String>,
     written: Option<WrittenRules>,
 }
@@ -204,18 +232,42 @@ impl RetainedRow for RuleRow {
     }
 }
 
+impl MeasuredRow for RuleRow {
+    const MEMORY_LIMIT: usize = 128 << 20;
+
+    fn memory_use(&self) -> MemoryUse {
+        let text = self.written.as_ref().map_or(0, WrittenRules::heap_bytes);
+        MemoryUse {
+            own_bytes: size_of::<Self>() + text,
+            shared_sets: Vec::new(),
+        }
+    }
+
+    fn into_unreadable(self, error: String) -> Self {
+        Self::unreadable(self.subject, error)
+    }
+}
+
 impl RuleRow {
     pub fn new(object: &JsonObject<NodeFeatureRule>) -> Self {
         let subject = EventSubject::of::<NodeFeatureRule>(object.meta());
-        let (name, decoded) = (&subject.key.name, object.decode());
-        let spec = decoded.as_ref().ok().map(|it| &it.spec);
-        Self {
-            rules: match spec {
-                Some(_) => RuleSet::pending(name, created(object.meta())),
-                None => RuleSet::unknown(name, format!("NodeFeatureRule {name} cannot be read")),
+        match object.decode() {
+            Ok(NodeFeatureRule { spec, .. }) => Self {
+                rules: RuleSet::pending(&subject.key.name, created(object.meta())),
+                written: Some(WrittenRules::new(&spec.rules)),
+                error: None,
+                subject,
             },
-            written: spec.map(|spec| WrittenRules::new(&spec.rules)),
-            error: decoded.err(),
+            Err(error) => Self::unreadable(subject, error),
+        }
+    }
+
+    fn unreadable(subject: EventSubject, error: String) -> Self {
+        let name = &subject.key.name;
+        Self {
+            rules: RuleSet::unknown(name, format!("NodeFeatureRule {name} cannot be read")),
+            written: None,
+            error: Some(error),
             subject,
         }
     }
@@ -248,7 +300,7 @@ impl RuleRow {
 pub struct GroupRow {
     pub subject: EventSubject,
     pub version: String,
-    /// The error is why the object cannot be decoded. Its status is then left alone.
+    /// The error is why the object cannot be decoded or kept. Its status is then left alone.
     pub rules: Result<RuleSet, String>,
     pub members: BTreeSet<String>,
     written: Option<WrittenRules>,
@@ -278,6 +330,28 @@ impl BudgetedRow for GroupRow {
 impl PartialEq for GroupRow {
     fn eq(&self, other: &Self) -> bool {
         self.version == other.version && self.runs_like(other)
+    }
+}
+
+impl MeasuredRow for GroupRow {
+    const MEMORY_LIMIT: usize = 128 << 20;
+
+    fn memory_use(&self) -> MemoryUse {
+        let text = self.written.as_ref().map_or(0, WrittenRules::heap_bytes);
+        let members = self.members.iter().map(|name| tree_entry_bytes(name));
+        MemoryUse {
+            own_bytes: size_of::<Self>() + text + members.sum::<usize>(),
+            shared_sets: Vec::new(),
+        }
+    }
+
+    fn into_unreadable(self, error: String) -> Self {
+        Self {
+            rules: Err(error),
+            members: BTreeSet::new(),
+            written: None,
+            ..self
+        }
     }
 }
 

@@ -16,6 +16,7 @@ use super::{
     node_object::NodeObject,
     nodes::NodeChange,
     objects::{FeatureRow, GroupRow, NamespaceRow, RuleRow},
+    quota::{MeasuredRow, MemoryQuota, Quota, Unlimited},
     reflector::{self, Watched},
     retained::RetainedChange,
     table::{Row, WatchUpdate},
@@ -43,6 +44,7 @@ impl Cache {
         spawner.spawn(
             TolerateListError::Never,
             |_, it: NodeObject| it.into_view(),
+            Unlimited,
             Self::on_nodes,
         );
         spawner.spawn(
@@ -50,16 +52,19 @@ impl Cache {
             |cache, it: JsonObject<NodeFeature>| {
                 FeatureRow::new(&it, &cache.namespace, &cache.sets)
             },
+            MemoryQuota::new(FeatureRow::MEMORY_LIMIT),
             Self::on_features,
         );
         spawner.spawn(
             TolerateListError::IfRefused,
             |_, it: JsonObject<NodeFeatureRule>| RuleRow::new(&it),
+            MemoryQuota::new(RuleRow::MEMORY_LIMIT),
             |cache, update| block_in_place(|| cache.apply_rules(update)),
         );
         spawner.spawn(
             TolerateListError::IfRefused,
             |_, it: JsonObject<NodeFeatureGroup>| GroupRow::new(&it),
+            MemoryQuota::new(GroupRow::MEMORY_LIMIT),
             |cache, update| block_in_place(|| cache.apply_groups(update)),
         );
         spawner.spawn(
@@ -67,17 +72,20 @@ impl Cache {
             |_, it: PartialObjectMeta<Namespace>| {
                 NamespaceRow(it.metadata.labels.unwrap_or_default())
             },
+            Unlimited,
             Self::on_namespaces,
         );
         spawner.spawn(
             TolerateListError::Always,
             |_, it: DaemonSet| DaemonSetRow::new(it),
+            Unlimited,
             Self::on_daemon_sets,
         );
         spawner.watches = &self.topology_watch;
         spawner.spawn(
             TolerateListError::IfNotInstalled,
             |_, it: DeserializeGuard<NodeResourceTopology>| PublishedTopology::new(&it),
+            Unlimited,
             Self::on_topologies,
         );
 
@@ -179,6 +187,7 @@ impl WatchSpawner<'_> {
         &mut self,
         tolerate: TolerateListError,
         convert: fn(&Cache, K) -> V,
+        quota: impl Quota<V> + Send + 'static,
         apply: fn(&Cache, WatchUpdate<V>),
     ) {
         let (converter, applier) = (self.cache.clone(), self.cache.clone());
@@ -187,6 +196,7 @@ impl WatchSpawner<'_> {
             self.client.clone(),
             tolerate,
             move |object| convert(&converter, object),
+            quota,
             move |change| apply(&applier, change),
         ));
     }

@@ -13,7 +13,10 @@ use crate::{
     features::FeatureSet,
     gocompat::template::LargeRenderLock,
     master::{
-        cache::{FeatureRow, GroupRow, RuleRow, WatchUpdate},
+        cache::{
+            FeatureRow, GroupRow, RuleRow, WatchUpdate,
+            quota::{MemoryQuota, Quota},
+        },
         config::Overrides,
         key::ObjectKey,
     },
@@ -251,4 +254,40 @@ async fn node_features_cannot_get_a_group_refused() {
     groups.run_round(&CancellationToken::new());
     let (_, members) = groups.due(&"team/g".into()).unwrap();
     assert_eq!(members, ["c".into()]);
+}
+
+#[tokio::test]
+async fn an_object_that_outgrows_the_memory_quota_holds_its_label_until_it_fits() {
+    const LIMIT: usize = 64 << 10;
+    let leader = leader().await;
+    let (cache, mut quota) = (&leader.store.cache, MemoryQuota::new(LIMIT));
+    for (rule, has_label) in [
+        (gives_gpu(), true),
+        (json!({"name": "x".repeat(LIMIT)}), true),
+        (json!({"name": "r"}), false),
+    ] {
+        let object = json!({"metadata": metadata(&"o".into(), 0), "spec": {"rules": [rule]}});
+        let row = RuleRow::new(&serde_json::from_value(object).unwrap());
+        cache.apply_rules(WatchUpdate::Put("o".into(), quota.admit(&"o".into(), row)));
+        update(&leader, &["a"]).await;
+        assert_eq!(leader.has_label("a", GPU), has_label);
+    }
+
+    let key = ObjectKey::from("tenant/for-a");
+    let mut metadata = metadata(&key, 0);
+    metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": "a"});
+    let flags = json!({"x.y": {"elements": {"x".repeat(LIMIT): {}}}});
+    for (spec, has_label) in [
+        (json!({"labels": {GPU: "true"}}), true),
+        (json!({"labels": {"large": "x".repeat(LIMIT)}}), true),
+        (json!({"features": {"flags": flags}}), true),
+        (json!({}), false),
+    ] {
+        let object = json!({"metadata": metadata, "spec": spec});
+        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
+        let put = WatchUpdate::Put(key.clone(), quota.admit(&key, row));
+        cache.features.apply(put, |_| true);
+        update(&leader, &["a"]).await;
+        assert_eq!(leader.has_label("a", GPU), has_label);
+    }
 }

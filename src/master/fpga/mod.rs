@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 
 use self::mappings::{MappingEntry, MappingKind, Mappings};
 use super::{
-    cache::{Cache, reflector, watch::TolerateListError},
+    cache::{Cache, quota::Unlimited, reflector, watch::TolerateListError},
     leader::Leadership,
     server::tls::TlsFlags,
 };
@@ -59,6 +59,7 @@ pub(super) fn start(
         client.clone(),
         TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<AcceleratorFunction>| MappingEntry::of_function(&object),
+        Unlimited,
         handler(MappingKind::Function),
     ));
     tasks.spawn(reflector::follow(
@@ -66,6 +67,7 @@ pub(super) fn start(
         client.clone(),
         TolerateListError::IfNotInstalled,
         |object: DeserializeGuard<FpgaRegion>| MappingEntry::of_region(&object),
+        Unlimited,
         handler(MappingKind::Region),
     ));
     tasks.spawn(webhook::serve(listener, tls, mappings, watches.clone()));

@@ -1,8 +1,12 @@
 //! Promise: no object, however it is made, stops labelling, probes, the Lease or `pause`.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, LEASE, Master, Object, RawWorker, feature, until, until_equal};
+use crate::support::{
+    Cluster, LEASE, Master, Object, RawWorker, feature, until, until_equal, until_within,
+};
 
 const MEMORY_CAP: u64 = 256 << 20;
 const RUNAWAY: &str = "{{ range 2000000000 }}{{ end }}";
@@ -235,4 +239,51 @@ async fn a_plan_names_the_objects_that_would_be_refused() {
             assert!(plan.contains(&error) && plan.contains(reason), "{plan}");
         }
     }
+}
+
+#[tokio::test]
+async fn past_its_share_of_memory_a_namespace_waits_for_room_and_others_go_on() {
+    let cluster = Cluster::acquire().await;
+    let master = start_capped(&cluster).await;
+    let mut workers = add_workers(&cluster, &master).await;
+    let lists_every_node =
+        async |group: &Object| cluster.get(&group.path()).await["status"]["nodes"][2].is_object();
+    let rules = json!([{"name": "x".repeat((1 << 20) - 4096)}]);
+    let fitting: Vec<_> = (0..64)
+        .map(|number| group(&format!("g{number}"), rules.clone()))
+        .collect();
+    let extra = group("extra", rules);
+    for group in fitting.iter().chain([&extra]) {
+        cluster.put(group).await;
+    }
+    until("a group is refused", async || {
+        !cluster.events("InvalidObject").await.is_empty()
+    })
+    .await;
+    let reason = "in its namespace would take more than 64 MiB";
+    let [event] = &cluster.events("InvalidObject").await[..] else {
+        panic!("more than one group was refused");
+    };
+    assert_eq!(event["involvedObject"]["name"], "extra");
+    assert!(event["message"].to_string().contains(reason), "{event}");
+    let status = master.status().await;
+    assert!(status["warnings"].to_string().contains(reason), "{status}");
+
+    let elsewhere = Object::group("other", "light", "[name: all]");
+    cluster.put(&elsewhere).await;
+    until("a group in another namespace is computed", async || {
+        lists_every_node(&elsewhere).await
+    })
+    .await;
+    assert_works(&cluster, &master, &mut workers[0], "full").await;
+    assert!(!lists_every_node(&extra).await);
+
+    for group in &fitting {
+        cluster.remove(group).await;
+    }
+    until_within(Duration::from_mins(1), "the group has room", async || {
+        lists_every_node(&extra).await
+    })
+    .await;
+    assert!(master.process.peak_memory() < MEMORY_CAP);
 }

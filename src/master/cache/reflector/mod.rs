@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::{
+    quota::Quota,
     table::WatchUpdate,
     watch::{NODES, StatusReporter, TolerateListError, Watches},
 };
@@ -43,16 +44,18 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
 /// Watches `K` as one of `watches`, and passes every change to `apply`. A list arrives as one
 /// change, once it is complete. The kind counts as loading from this call on, even before the future
 /// is polled.
-pub fn follow<K, V, Convert, Apply>(
+pub fn follow<K, V, Convert, Q, Apply>(
     watches: &Watches,
     client: Client,
     tolerate: TolerateListError,
     convert: Convert,
+    quota: Q,
     apply: Apply,
-) -> impl Future<Output = ()> + use<K, V, Convert, Apply>
+) -> impl Future<Output = ()> + use<K, V, Convert, Q, Apply>
 where
     K: Watched,
     Convert: Fn(K) -> V,
+    Q: Quota<V>,
     Apply: Fn(WatchUpdate<V>),
 {
     let kind = K::plural(&());
@@ -61,6 +64,7 @@ where
         page_size: page_size(&kind),
         tolerate,
         convert,
+        quota,
         apply,
         status: StatusReporter::new(watches, kind.into()),
         backoff: FailureBackoff::default(),
@@ -86,11 +90,12 @@ fn page_size(kind: &str) -> u32 {
     }
 }
 
-struct Reflector<K, Convert, Apply> {
+struct Reflector<K, Convert, Q, Apply> {
     api: Api<K>,
     page_size: u32,
     tolerate: TolerateListError,
     convert: Convert,
+    quota: Q,
     apply: Apply,
     status: StatusReporter,
     backoff: FailureBackoff,
@@ -108,10 +113,11 @@ enum WatchEnd {
     Failed(CallError),
 }
 
-impl<K, V, Convert, Apply> Reflector<K, Convert, Apply>
+impl<K, V, Convert, Q, Apply> Reflector<K, Convert, Q, Apply>
 where
     K: Watched,
     Convert: Fn(K) -> V,
+    Q: Quota<V>,
     Apply: Fn(WatchUpdate<V>),
 {
     /// Lists and then watches. Returns when a new list is needed.
@@ -142,6 +148,7 @@ where
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 self.status.clear_error();
+                self.quota.release_unlisted(&rows);
                 (self.apply)(WatchUpdate::Replace(rows));
                 self.status.mark_loaded();
                 return Some(page.metadata.resource_version.unwrap_or_default());
@@ -171,6 +178,8 @@ where
             match end {
                 WatchEnd::Closed if away_since.take().is_some() => {}
                 WatchEnd::Closed if opened.elapsed() < SHORT_WATCH => self.backoff.wait().await,
+                // Checking only here allows one list for each watch, however many objects go.
+                WatchEnd::Closed if self.quota.has_room_for_refused() => return,
                 WatchEnd::Closed => {}
                 WatchEnd::Unavailable(error) => {
                     let is_away = error.code != Some(429);
@@ -211,7 +220,9 @@ where
                 }
                 Ok(WatchEvent::Deleted(object)) => {
                     advance(&object);
-                    (self.apply)(WatchUpdate::Delete(object.meta().into()));
+                    let key = object.meta().into();
+                    self.quota.release(&key);
+                    (self.apply)(WatchUpdate::Delete(key));
                 }
                 Ok(WatchEvent::Bookmark(mark)) => *version = mark.metadata.resource_version,
                 Ok(WatchEvent::Error(status)) => {
@@ -238,8 +249,10 @@ where
         }
     }
 
-    fn row(&self, object: K) -> (ObjectKey, V) {
-        (object.meta().into(), (self.convert)(object))
+    fn row(&mut self, object: K) -> (ObjectKey, V) {
+        let key = object.meta().into();
+        let row = self.quota.admit(&key, (self.convert)(object));
+        (key, row)
     }
 }
 

@@ -7,7 +7,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use crate::master::cache::watch::{TolerateListError, Watches};
+use crate::master::cache::{
+    quota::Unlimited,
+    watch::{TolerateListError, Watches},
+};
 
 /// Follows Pods for 40 s of paused time. `answer` gets each request as `list [TOKEN]`, `check` or
 /// `watch VERSION`, with the seconds that have passed. It returns `None` to never answer. Returns
@@ -45,6 +48,7 @@ async fn follow(
         client,
         TolerateListError::Never,
         |_: Pod| (),
+        Unlimited,
         |_| (),
     );
     assert!(timeout(Duration::from_secs(40), following).await.is_err());

@@ -111,7 +111,7 @@ async fn the_master_runs_without_the_crds_and_notices_when_they_arrive() {
     host.report_only(&master, "a.io/worker").await;
     cluster.until_label("n0", "a.io/worker", Some("true")).await;
     let warnings = async || master.status().await["warnings"].to_string();
-    let missing = "the CRD for nodefeaturerules is not installed; apply deploy/crds";
+    let missing = "the CRD for nodefeaturerules is not installed; to use them, apply deploy/crds";
     assert!(warnings().await.contains(missing));
 
     install_crds(&cluster, "-k", &Path::new(ROOT).join("deploy/crds")).await;

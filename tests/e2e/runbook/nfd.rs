@@ -55,10 +55,11 @@ pub async fn master(cluster: &Cluster, name: &str) {
     let mut objects = items(format!("{API}/nodefeatures?{selector}")).await;
     let nothing = Object::features(NAMESPACE, "nothing", name, "{}");
     objects.as_array_mut().unwrap().push(nothing.0);
-    // The offline command would sort an object with the annotation of NFD's worker first, but NFD
-    // sorts by name alone.
+    // The offline command would sort an object with the annotation of NFD's worker first, and skip
+    // one with the label of a hand-back. NFD sorts by name alone, and skips none.
     for object in objects.as_array_mut().unwrap() {
         object["metadata"]["annotations"] = json!({});
+        object["metadata"]["labels"] = json!({NODE_NAME_LABEL: name});
     }
     let rules = items(format!("{API}/nodefeaturerules")).await;
     let (objects, rules) = (list("objects.json", objects), list("rules.json", rules));

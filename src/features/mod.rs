@@ -123,12 +123,14 @@ impl FeatureSet {
         (flags.chain(pairs.map(|(name, value)| name.len() + value.len()))).sum()
     }
 
-    /// About how much memory it takes behind an `Arc`.
+    /// About how much memory it takes in the master's pool of sets.
     pub fn heap_bytes(&self) -> usize {
+        /// The set itself, its entry in the pool, and the first node of a B-tree.
+        const FIXED_BYTES: usize = 512;
         let flags = (self.flags.iter().flatten()).map(|flag| tree_entry_bytes(flag));
         let maps = (self.attributes.iter()).chain(self.instances.iter().flatten());
         let maps = maps.map(|map| size_of::<Packed>() + map.heap_bytes());
-        size_of::<Self>() + flags.chain(maps).sum::<usize>()
+        FIXED_BYTES + flags.chain(maps).sum::<usize>()
     }
 
     fn merge(&mut self, later: &Self) {
@@ -173,6 +175,12 @@ impl From<FeatureSet> for SetState {
 pub struct Features(BTreeMap<Arc<str>, SetState>);
 
 impl Features {
+    /// Features in which each of these sets is unknown, for this `reason`.
+    pub fn all_unknown<'a>(names: impl IntoIterator<Item = &'a str>, reason: &str) -> Self {
+        let unknown = |name: &str| (name.into(), SetState::Unknown(reason.into()));
+        Self(names.into_iter().map(unknown).collect())
+    }
+
     pub fn insert(&mut self, name: impl Into<String>, state: impl Into<SetState>) {
         self.0.insert(name.into().into(), state.into());
     }

@@ -14,9 +14,12 @@ use super::{
     table::Row,
 };
 use crate::{
-    api::nfd::{
-        self, HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule,
-        WORKER_VERSION_ANNOTATION,
+    api::{
+        nfd::{
+            self, HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule,
+            WORKER_VERSION_ANNOTATION,
+        },
+        sets::MAX_REPORT_SETS,
     },
     features::{Attributes, Features, Packed, SetState, tree_entry_bytes},
     master::{events::EventSubject, key::ObjectKey},
@@ -129,7 +132,13 @@ impl FeatureRow {
         let mut row = Self::without_spec(object.meta(), namespace);
         match object.decode() {
             Ok(NodeFeature { spec, .. }) => {
-                row.features = sets.intern(&spec.features.into());
+                let features = Features::from(spec.features);
+                if features.iter().nth(MAX_REPORT_SETS).is_some() {
+                    return row.into_unreadable(format!(
+                        "it has more than {MAX_REPORT_SETS} feature sets, which is the limit"
+                    ));
+                }
+                row.features = sets.intern(&features);
                 row.labels = spec.labels.into();
             }
             Err(error) => row.error = Some(error),

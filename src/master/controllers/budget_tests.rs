@@ -10,6 +10,7 @@ use super::{
     group::GroupController,
 };
 use crate::{
+    api::sets::MAX_REPORT_SETS,
     features::FeatureSet,
     gocompat::template::LargeRenderLock,
     master::{
@@ -290,4 +291,40 @@ async fn an_object_that_outgrows_the_memory_quota_holds_its_label_until_it_fits(
         update(&leader, &["a"]).await;
         assert_eq!(leader.has_label("a", GPU), has_label);
     }
+}
+
+#[tokio::test]
+async fn a_node_feature_that_rules_cannot_see_changes_no_value_and_adds_no_key() {
+    let leader = leader().await;
+    let (cache, key) = (&leader.store.cache, ObjectKey::from("tenant/for-a"));
+    let labels_with_sets = async |names: Vec<String>| {
+        let mut metadata = metadata(&key, 0);
+        metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": "a"});
+        let set = |name| (name, json!({"elements": {"x": {}}}));
+        let flags: serde_json::Map<_, _> = names.into_iter().map(set).collect();
+        let object = json!({"metadata": metadata, "spec": {"features": {"flags": flags}}});
+        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
+        (cache.features).apply(WatchUpdate::Put(key.clone(), row), |_| true);
+        update(&leader, &["a"]).await;
+        leader.node("a")["metadata"]["labels"].take()
+    };
+    let term = |op| json!([{"feature": "x.y", "matchExpressions": {"x": {"op": op}}}]);
+    let mut with_other_flag = report(&[]);
+    (with_other_flag.features).insert("x.y", FeatureSet::of_flags(["other".into()].into()));
+    let rules = [
+        json!({"name": "basic", "labels": {"a.io/tier": "basic"}}),
+        json!({"name": "gold", "labels": {"a.io/tier": "gold"}, "matchFeatures": term("Exists")}),
+        json!({"name": "lacks", "labels": {"a.io/lacks": "x"}, "matchFeatures": term("DoesNotExist")}),
+    ];
+    apply_rules(&leader, "o", 0, &rules);
+    apply_rules(&leader, "heavy", 1, &heavy_with_trigger()[1..]);
+    leader.send_report("a", with_other_flag);
+
+    let too_many = (0..=MAX_REPORT_SETS).map(|number| format!("x.{number}"));
+    let over_budget = vec!["x.y".into(), "x.trigger".into()];
+    for sets in [vec!["x.y".into()], too_many.collect(), over_budget] {
+        assert_eq!(labels_with_sets(sets).await, json!({"a.io/tier": "gold"}));
+    }
+    let without = json!({"a.io/tier": "basic", "a.io/lacks": "x"});
+    assert_eq!(labels_with_sets(Vec::new()).await, without);
 }

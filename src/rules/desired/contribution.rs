@@ -83,7 +83,9 @@ impl<'a> Contribution<'a> {
                 reason: HoldReason::Worker(hold.reason.clone()),
             }
         };
-        let of_sets = self.features.unknown().map(of_set);
+        // Only a worker derives labels from its sets.
+        let unknown = (self.features.unknown()).filter(|_| self.input.is_in_worker());
+        let of_sets = unknown.map(of_set);
         of_sets.chain(self.holds.iter().map(of_labels)).collect()
     }
 }

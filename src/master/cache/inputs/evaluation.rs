@@ -17,7 +17,7 @@ impl NodeInputs {
     /// What `rules` make of `contributions`.
     ///
     /// Any namespace may publish NodeFeatures. If an object is over its budget only with their
-    /// features, the rules run without those, and nothing is removed from the Node meanwhile.
+    /// features, those sets count as unknown, and nothing is removed from the Node meanwhile.
     pub(super) fn evaluate(
         &self,
         contributions: Vec<Contribution<'_>>,
@@ -27,14 +27,20 @@ impl NodeInputs {
         if with_all.over_budget.is_empty() {
             return with_all;
         }
-        let (no_features, mut left_out) = (Features::default(), Vec::new());
-        let mut reduced = contributions;
-        for contribution in &mut reduced {
-            if let Input::NodeFeature(name) = &contribution.input
-                && contribution.features.iter().next().is_some()
-            {
-                left_out.push(name.clone());
-                contribution.features = &no_features;
+        let hide = |contribution: &Contribution<'_>| match &contribution.input {
+            Input::NodeFeature(name) if contribution.features.iter().next().is_some() => {
+                let why = format!("NodeFeature {name} would put rules over their budget");
+                let sets = contribution.features.iter().map(|(set, _)| set);
+                Some((name.clone(), Features::all_unknown(sets, &why)))
+            }
+            _ => None,
+        };
+        let hidden: Vec<_> = contributions.iter().map(hide).collect();
+        let (mut reduced, mut left_out) = (contributions, Vec::new());
+        for (contribution, hidden) in reduced.iter_mut().zip(&hidden) {
+            if let Some((name, unknown)) = hidden {
+                left_out.push(name);
+                contribution.features = unknown;
             }
         }
         if left_out.is_empty() {

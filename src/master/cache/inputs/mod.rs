@@ -197,17 +197,30 @@ impl NodeInputs {
 
     /// What the Node should be if its worker had sent `report`.
     pub fn desired_with(&self, report: Option<&StoredReport>, rules: &RuleSnapshot) -> Desired {
-        let mut desired = self.evaluate(self.contributions(report), rules);
-        desired.holds.splice(..0, rules.holds.iter().cloned());
         let nfd = self.nfd.iter().filter(|_| report.is_none());
-        for row in self
-            .third_party
-            .iter()
-            .chain(nfd)
+        let unreadable: Vec<_> = (self.third_party.iter().chain(nfd))
             .filter(|row| row.error.is_some())
-        {
-            // The object may have had any set, and so may have decided any rule.
-            let why = format!("NodeFeature {} cannot be read", row.subject.key);
+            .map(|row| {
+                (
+                    row,
+                    format!("NodeFeature {} cannot be read", row.subject.key),
+                )
+            })
+            .collect();
+        // Such an object may have any set, so every set that a rule reads is unknown.
+        let unknown = unreadable.first().map(|(row, why)| {
+            let read = rules.rows.iter().flat_map(|it| it.rules.sets());
+            let features = Features::all_unknown(read.map(|(set, _)| set), why);
+            (Input::NodeFeature(row.subject.key.to_string()), features)
+        });
+        let mut contributions = self.contributions(report);
+        contributions.extend(unknown.iter().map(|(input, features)| Contribution {
+            input: input.clone(),
+            ..Contribution::new(features, None)
+        }));
+        let mut desired = self.evaluate(contributions, rules);
+        desired.holds.splice(..0, rules.holds.iter().cloned());
+        for (row, why) in unreadable {
             let scopes = [
                 HoldScope::Removals,
                 HoldScope::any_output(row.input(), Rank::MAX),

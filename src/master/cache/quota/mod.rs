@@ -63,7 +63,8 @@ pub trait MeasuredRow {
     fn into_unreadable(self, error: String) -> Self;
 }
 
-/// Admits objects in the order in which they arrive, so a new one never takes an older one's room.
+/// Admits objects in the order in which they arrive. An admitted object stays for as long as it
+/// fits, whatever arrives after it.
 #[derive(Default)]
 pub struct MemoryQuota {
     limit: usize,
@@ -87,9 +88,9 @@ impl NamespaceUse {
     fn add(&mut self, used: &MemoryUse) -> usize {
         let mut bytes = used.own_bytes;
         for set in &used.shared_sets {
-            let uses = self.set_uses.entry(Arc::as_ptr(set).addr()).or_default();
-            *uses += 1;
-            if *uses == 1 {
+            let count = self.set_uses.entry(Arc::as_ptr(set).addr()).or_default();
+            *count += 1;
+            if *count == 1 {
                 bytes += set.heap_bytes();
             }
         }
@@ -101,10 +102,10 @@ impl NamespaceUse {
     fn remove(&mut self, used: &MemoryUse) -> usize {
         let mut bytes = used.own_bytes;
         for set in &used.shared_sets {
-            if let Entry::Occupied(mut uses) = self.set_uses.entry(Arc::as_ptr(set).addr()) {
-                *uses.get_mut() -= 1;
-                if *uses.get() == 0 {
-                    uses.remove();
+            if let Entry::Occupied(mut count) = self.set_uses.entry(Arc::as_ptr(set).addr()) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
                     bytes += set.heap_bytes();
                 }
             }

@@ -53,9 +53,9 @@ pub fn compute(
         }
         let inputs = store.inputs(&name);
         let is_silent = inputs.report_source().is_none();
-        let is_incomplete =
-            is_silent || inputs.has_unreadable_object() || !store.cache.features.holds().is_empty();
-        let features = inputs.features().filter(|_| !is_silent);
+        let is_unknown = is_silent || inputs.has_unreadable_object();
+        let is_incomplete = is_unknown || !store.cache.features.holds().is_empty();
+        let features = inputs.features().filter(|_| !is_unknown);
         let (mut budget, mut over_budget) = (SharedBudget::new(GroupRow::LIMITS), Vec::new());
         for (row, rules, nodes) in groups.iter_mut().take_while(|_| !cancel.is_cancelled()) {
             let key = &row.subject.key;

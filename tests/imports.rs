@@ -35,6 +35,7 @@ const LAYERS: [(&str, &[&[&str]]); 2] = [
             &["controllers"],
             &["guards"],
             &["cache"],
+            &["blocking"],
             &["events", "jobs", "state"],
             &["config", "key", "leader", "metrics"],
         ],

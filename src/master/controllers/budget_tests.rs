@@ -44,10 +44,23 @@ fn metadata(key: &ObjectKey, second: u32) -> Value {
     })
 }
 
-/// Creates or edits a NodeFeatureRule that was created at this `second`.
-fn apply_rules(leader: &TestLeader, name: &str, second: u32, rules: &[Value]) {
+/// A NodeFeatureRule that was created at this `second`.
+fn rule_row(name: &str, second: u32, rules: &[Value]) -> RuleRow {
     let object = json!({"metadata": metadata(&name.into(), second), "spec": {"rules": rules}});
-    let row = RuleRow::new(&serde_json::from_value(object).unwrap());
+    RuleRow::new(&serde_json::from_value(object).unwrap())
+}
+
+/// A tenant's NodeFeature for `node`, and its key.
+fn feature_row(leader: &TestLeader, node: &str, spec: &Value) -> (ObjectKey, FeatureRow) {
+    let key = ObjectKey::from(format!("tenant/for-{node}").as_str());
+    let mut metadata = metadata(&key, 0);
+    metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": node});
+    let object = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+    (key, FeatureRow::new(&object, "", &leader.store.cache.sets))
+}
+
+fn apply_rules(leader: &TestLeader, name: &str, second: u32, rules: &[Value]) {
+    let row = rule_row(name, second, rules);
     (leader.store.cache).apply_rules(WatchUpdate::Put(name.into(), row));
 }
 
@@ -74,12 +87,8 @@ fn group_controller(leader: &TestLeader) -> GroupController {
 fn trigger_by_node_features(leader: &TestLeader) {
     let cache = &leader.store.cache;
     for node in ["a", "b"] {
-        let key = ObjectKey::from(format!("tenant/for-{node}").as_str());
-        let mut metadata = metadata(&key, 0);
-        metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": node});
         let features = json!({"flags": {"x.trigger": {"elements": {"x": {}}}}});
-        let object = json!({"metadata": metadata, "spec": {"features": features}});
-        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
+        let (key, row) = feature_row(leader, node, &json!({"features": features}));
         cache.features.apply(WatchUpdate::Put(key, row), |_| true);
     }
 }
@@ -267,16 +276,12 @@ async fn an_object_that_outgrows_the_memory_quota_holds_its_label_until_it_fits(
         (json!({"name": "x".repeat(LIMIT)}), true),
         (json!({"name": "r"}), false),
     ] {
-        let object = json!({"metadata": metadata(&"o".into(), 0), "spec": {"rules": [rule]}});
-        let row = RuleRow::new(&serde_json::from_value(object).unwrap());
+        let row = rule_row("o", 0, &[rule]);
         cache.apply_rules(WatchUpdate::Put("o".into(), quota.admit(&"o".into(), row)));
         update(&leader, &["a"]).await;
         assert_eq!(leader.has_label("a", GPU), has_label);
     }
 
-    let key = ObjectKey::from("tenant/for-a");
-    let mut metadata = metadata(&key, 0);
-    metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": "a"});
     let flags = json!({"x.y": {"elements": {"x".repeat(LIMIT): {}}}});
     for (spec, has_label) in [
         (json!({"labels": {GPU: "true"}}), true),
@@ -284,8 +289,7 @@ async fn an_object_that_outgrows_the_memory_quota_holds_its_label_until_it_fits(
         (json!({"features": {"flags": flags}}), true),
         (json!({}), false),
     ] {
-        let object = json!({"metadata": metadata, "spec": spec});
-        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
+        let (key, row) = feature_row(&leader, "a", &spec);
         let put = WatchUpdate::Put(key.clone(), quota.admit(&key, row));
         cache.features.apply(put, |_| true);
         update(&leader, &["a"]).await;
@@ -296,15 +300,11 @@ async fn an_object_that_outgrows_the_memory_quota_holds_its_label_until_it_fits(
 #[tokio::test]
 async fn a_node_feature_that_rules_cannot_see_changes_no_value_and_adds_no_key() {
     let leader = leader().await;
-    let (cache, key) = (&leader.store.cache, ObjectKey::from("tenant/for-a"));
     let labels_with_sets = async |names: Vec<String>| {
-        let mut metadata = metadata(&key, 0);
-        metadata["labels"] = json!({"nfd.node.kubernetes.io/node-name": "a"});
         let set = |name| (name, json!({"elements": {"x": {}}}));
         let flags: serde_json::Map<_, _> = names.into_iter().map(set).collect();
-        let object = json!({"metadata": metadata, "spec": {"features": {"flags": flags}}});
-        let row = FeatureRow::new(&serde_json::from_value(object).unwrap(), "", &cache.sets);
-        (cache.features).apply(WatchUpdate::Put(key.clone(), row), |_| true);
+        let (key, row) = feature_row(&leader, "a", &json!({"features": {"flags": flags}}));
+        (leader.store.cache.features).apply(WatchUpdate::Put(key, row), |_| true);
         update(&leader, &["a"]).await;
         leader.node("a")["metadata"]["labels"].take()
     };

@@ -200,34 +200,29 @@ impl NodeInputs {
         let nfd = self.nfd.iter().filter(|_| report.is_none());
         let unreadable: Vec<_> = (self.third_party.iter().chain(nfd))
             .filter(|row| row.error.is_some())
-            .map(|row| {
-                (
-                    row,
-                    format!("NodeFeature {} cannot be read", row.subject.key),
-                )
-            })
             .collect();
-        // Such an object may have any set, so every set that a rule reads is unknown.
-        let unknown = unreadable.first().map(|(row, why)| {
-            let read = rules.rows.iter().flat_map(|it| it.rules.sets());
-            let features = Features::all_unknown(read.map(|(set, _)| set), why);
-            (Input::NodeFeature(row.subject.key.to_string()), features)
-        });
+        let why = |row: &FeatureRow| format!("NodeFeature {} cannot be read", row.subject.key);
+        let unknown_sets;
         let mut contributions = self.contributions(report);
-        contributions.extend(unknown.iter().map(|(input, features)| Contribution {
-            input: input.clone(),
-            ..Contribution::new(features, None)
-        }));
+        if let Some(row) = unreadable.first() {
+            // Such an object may have any set, so every set that a rule reads is unknown.
+            let read = rules.rows.iter().flat_map(|it| it.rules.sets());
+            unknown_sets = Features::all_unknown(read.map(|(set, _)| set), &why(row));
+            contributions.push(Contribution {
+                input: Input::NodeFeature(row.subject.key.to_string()),
+                ..Contribution::new(&unknown_sets, None)
+            });
+        }
         let mut desired = self.evaluate(contributions, rules);
         desired.holds.splice(..0, rules.holds.iter().cloned());
-        for (row, why) in unreadable {
+        for row in unreadable {
             let scopes = [
                 HoldScope::Removals,
                 HoldScope::any_output(row.input(), Rank::MAX),
             ];
             desired.holds.extend(scopes.map(|scope| Hold {
                 scope,
-                reason: HoldReason::UnknownObjects(why.clone()),
+                reason: HoldReason::UnknownObjects(why(row)),
             }));
         }
         desired

@@ -10,7 +10,7 @@ use std::{
 };
 
 /// These are printed as they are by `nodemark admin -o json`.
-const PRINTED: [&str; 11] = [
+const PRINTED: [&str; 14] = [
     "Status",
     "Hold",
     "StartupWait",
@@ -19,6 +19,9 @@ const PRINTED: [&str; 11] = [
     "ListGpusResponse",
     "Gpu",
     "GpuCordon",
+    "ClearGpuResponse",
+    "ClearedFault",
+    "ReleaseGpusResponse",
     "ListNodesResponse",
     "NodeSummary",
     "RequeueResponse",

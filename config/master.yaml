@@ -31,6 +31,10 @@ extraLabelNs: []
 # The key of a taint to remove from a node once it has its labels and its GPUs are allocatable.
 # startupTaint: example.com/starting
 
+# The Node condition for GPUs, and its status while there is a fault. EKS's node repair, for one,
+# acts on AcceleratedHardwareReady=False.
+gpuCondition: GPUUnhealthy=True
+
 restrictions:
   # Publish none of this kind, and remove those that nodemark owns.
   disableLabels: false

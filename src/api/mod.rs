@@ -4,6 +4,7 @@ pub mod client;
 pub mod cluster;
 #[cfg(test)]
 mod crd_files;
+mod devices;
 pub mod dial;
 pub mod fpga;
 pub mod leader;

@@ -44,7 +44,8 @@ enum GpuCommand {
     Status(GpuProviders),
     /// Clear recorded faults, and forget GPUs that were removed from the machine
     Clear {
-        /// The UUID of a GPU or a MIG device [default: all]
+        /// The UUID of a GPU or a MIG device, a PCI address, or an RDMA port such as mlx5_0/1 [default: all GPUs]
+        #[expect(clippy::doc_markdown, reason = "this is help text")]
         uuid: Option<String>,
     },
 }
@@ -110,7 +111,7 @@ fn print_status(status: GpuStatus, format: Format) -> anyhow::Result<()> {
         return output::print_json(&status);
     }
     status.warnings.iter().for_each(output::warn);
-    if status.devices.is_empty() {
+    if status.devices.is_empty() && status.faults.is_empty() {
         return output::print(&format!(
             "This machine has no {} GPU.",
             status.vendors.join(" or ")
@@ -136,10 +137,11 @@ fn print_status(status: GpuStatus, format: Format) -> anyhow::Result<()> {
                 fault.device,
                 fault.reason,
                 since,
+                fault.repair.unwrap_or_default().into(),
                 fault.cleared_by.unwrap_or_default().into(),
             ]
         });
-        let head = ["DEVICE", "FAULT", "SINCE", "CLEARED BY"].map(str::to_owned);
+        let head = ["DEVICE", "FAULT", "SINCE", "REPAIR", "CLEARED BY"].map(str::to_owned);
         text = format!(
             "{text}\n\n{}",
             output::table([head].into_iter().chain(rows))

@@ -1,5 +1,5 @@
-//! What admins have chosen for a node's GPUs: a named config, and cordons. The master sends both,
-//! and each provider saves them for a start without a master.
+//! What admins have chosen for a node's GPUs: a named config, cordons, and a pause. The master
+//! sends them, and each provider saves them for a start without a master.
 
 use std::path::{Path, PathBuf};
 
@@ -20,6 +20,8 @@ pub struct AdminChoices {
     /// master has ever said.
     config: Option<String>,
     pub cordons: CordonedGpus,
+    /// The master's pool is paused.
+    pub paused: bool,
 }
 
 impl AdminChoices {
@@ -63,6 +65,7 @@ impl ChoicesFile {
                 };
                 let mut choices = sender.borrow().clone();
                 choices.config = Some(settings.device_plugin_config);
+                choices.paused = settings.paused;
                 if !settings.cordons_unknown {
                     choices.cordons = settings.cordoned_gpus.into_iter().collect();
                 }
@@ -137,7 +140,14 @@ mod tests {
             replace_file(&folder.path().join("acme/choice.json"), text.as_bytes()).unwrap();
             let config = Some("big".into());
             let read = ChoicesFile::new(folder.path(), "acme").read().await;
-            assert_eq!(read, AdminChoices { config, cordons });
+            assert_eq!(
+                read,
+                AdminChoices {
+                    config,
+                    cordons,
+                    paused: false
+                }
+            );
         }
     }
 }

@@ -67,6 +67,10 @@ impl Resource for CordonedResource {
         self.cordoned
     }
 
+    fn draining(&self) -> u32 {
+        self.inner.draining()
+    }
+
     fn allocate(&self, ids: &[String]) -> Result<Grant, String> {
         self.inner.allocate(ids)
     }

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use super::{
+    holders::AssignmentFeed,
     resource::Offer,
     status::{FaultStatus, GpuStatus},
 };
@@ -19,11 +21,12 @@ pub type ProviderError = Box<dyn std::error::Error + Send + Sync>;
 /// One kind of device, such as one vendor's GPUs. The type that implements this also holds that
 /// kind's flags, by deriving `clap::Args`.
 ///
-/// A plain device plugin needs only [`Self::start`]. The rest is for GPUs.
+/// A plain device plugin needs only [`Self::start`]. The rest is for devices that have faults.
 #[tonic::async_trait]
 pub trait Provider: std::fmt::Debug + Send + Sync {
     /// Follows the devices in tasks of its own, which end when the outputs are dropped. An error
-    /// ends the worker, so it is for bad settings only, and never for hardware.
+    /// ends the worker, so it is for bad settings only, and never for hardware. So does the end of
+    /// the task that sends `health`, since the last health would otherwise be served for good.
     async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError>;
 
     /// Called whether or not `--plugins` names this provider, so that every worker has the same metrics.
@@ -34,8 +37,8 @@ pub trait Provider: std::fmt::Debug + Send + Sync {
         Ok(DeviceFindings::default())
     }
 
-    /// Whether a worker has saved anything about this provider's GPUs in `state_dir`.
-    fn has_gpu_state(&self, _state_dir: &Path) -> bool {
+    /// Whether a worker has saved anything about this provider's devices in `state_dir`.
+    fn has_state(&self, _state_dir: &Path) -> bool {
         false
     }
 
@@ -69,6 +72,10 @@ pub struct ProviderContext {
     /// What the master says about the Node. `None` until it has said anything.
     pub node_settings: watch::Receiver<Option<NodeSettings>>,
     pub worker_mode: WorkerMode,
+    /// Which pods have which devices.
+    pub assignments: AssignmentFeed,
+    /// Until when an admin wants the GPUs' driver closed, if one does.
+    pub release: watch::Receiver<Option<Timestamp>>,
 }
 
 /// How the worker runs, which decides what a provider may do.

@@ -1,27 +1,36 @@
 //! The channels on which a provider of GPUs tells the kubelet what is on offer, and the master
 //! which GPUs there are and how healthy they are.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{
     cordons::{self, CordonedGpus, GpuResources},
     faults::LastFault,
-    health::{HealthHistory, UnhealthyReasons},
+    health::{self, HealthHistory, Monitoring, Unhealthy, UnhealthyReasons},
+    holders::Holder,
     provider::ProviderOutputs,
     resource::Resources,
 };
 use crate::{
-    api::v1::{DeviceHealth, GpuList, GpuState},
+    api::v1::{self, DeviceHealth, GpuList, GpuState, Hardware, Repair},
     files::channel::send_if_changed,
     text::escape,
 };
 
+/// The most pods that are named for one GPU.
+const MAX_HOLDERS: usize = 64;
+
 /// What the GPU list needs to know of one GPU.
+#[derive(Default)]
 pub struct ListedGpu<'a> {
+    /// Its PCI address, if it has no `index`.
     pub uuid: &'a str,
-    pub index: u32,
+    /// `None` if the driver has never named it.
+    pub index: Option<u32>,
     pub model: &'a str,
     /// The UUID of each partition, and its name in messages.
     pub partitions: Vec<(&'a str, String)>,
@@ -36,6 +45,7 @@ pub struct Publisher {
     resources: GpuResources,
     unhealthy: UnhealthyReasons,
     cordons: CordonedGpus,
+    holders: Vec<Holder>,
     history: HealthHistory,
 }
 
@@ -75,51 +85,88 @@ impl Publisher {
         (self.offer).send_replace(cordons::apply(&self.resources, &self.cordons));
     }
 
-    pub fn publish_health(&mut self, unhealthy: UnhealthyReasons, now: Timestamp) {
-        for (device, reason) in &unhealthy {
-            if self.unhealthy.get(device) != Some(reason) {
-                warn!(device = escape(device), reason, "out of service");
-            }
-        }
-        for device in self
-            .unhealthy
-            .keys()
-            .filter(|&it| !unhealthy.contains_key(it))
+    /// Applies to later health messages and lists.
+    pub fn set_holders(&mut self, holders: Vec<Holder>) {
+        self.holders = holders;
+    }
+
+    pub fn publish_health(
+        &mut self,
+        unhealthy: UnhealthyReasons,
+        monitoring: &Monitoring,
+        now: Timestamp,
+    ) {
+        health::log_changes(&self.unhealthy, &unhealthy);
+        let mut message = self
+            .history
+            .update((Hardware::Gpu, monitoring), &unhealthy, now);
+        for device in message
+            .devices
+            .iter_mut()
+            .filter(|it| it.repair() != Repair::None)
         {
-            info!(device = escape(device), "no longer out of service");
+            device.holders = self.pods_holding(&device.id);
         }
-        send_if_changed(&self.health, Some(self.history.update(&unhealthy, now)));
+        send_if_changed(&self.health, Some(message));
         self.unhealthy = unhealthy;
     }
 
-    /// Lists `gpus` with the offer, the health and the cordons that were given last.
-    pub fn publish_list(&self, gpus: &[ListedGpu]) {
+    /// Lists `gpus` with the offer, the health and the cordons that were given last. The other
+    /// fields are those of `rest`.
+    pub fn publish_list(&self, gpus: &[ListedGpu], rest: GpuList) {
         let count = |devices: usize| devices.try_into().unwrap_or(u32::MAX);
         let list = GpuList {
             gpus: gpus.iter().map(|gpu| self.state(gpu)).collect(),
             resources: (self.offer.borrow().iter())
                 .map(|(name, resource)| (name.clone(), count(resource.devices().len())))
                 .collect(),
+            ..rest
         };
         send_if_changed(&self.list, Some(list));
     }
 
-    fn state(&self, gpu: &ListedGpu) -> GpuState {
-        let of_a_partition = || {
-            let mut partitions = gpu.partitions.iter();
-            partitions
-                .find_map(|(uuid, name)| Some(format!("{name}: {}", self.unhealthy.get(*uuid)?)))
+    /// Why the GPU, or else one of its partitions, is unhealthy.
+    pub fn why_unhealthy(&self, gpu: &ListedGpu) -> Option<Unhealthy> {
+        let of_partition = |(uuid, name): &(&str, String)| {
+            let state = self.unhealthy.get(*uuid)?;
+            Some(Unhealthy {
+                reason: format!("{name}: {}", state.reason),
+                ..*state
+            })
         };
-        let reason = self
-            .unhealthy
-            .get(gpu.uuid)
-            .cloned()
-            .or_else(of_a_partition);
+        (self.unhealthy.get(gpu.uuid).cloned())
+            .or_else(|| gpu.partitions.iter().find_map(of_partition))
+    }
+
+    /// `uuid` is a GPU's, or a partition's.
+    fn pods_holding(&self, uuid: &str) -> Vec<v1::Pod> {
+        let holders = self
+            .holders
+            .iter()
+            .filter(|it| it.gpu == uuid || it.device == uuid);
+        let pods: BTreeSet<_> = holders
+            .map(|it| &it.assignment.pod)
+            .filter(|pod| !pod.name.is_empty())
+            .collect();
+        (pods.into_iter().take(MAX_HOLDERS).cloned())
+            .map(|pod| v1::Pod {
+                namespace: pod.namespace,
+                name: pod.name,
+                uid: pod.uid,
+            })
+            .collect()
+    }
+
+    fn state(&self, gpu: &ListedGpu) -> GpuState {
+        let unhealthy = self.why_unhealthy(gpu).unwrap_or_default();
         GpuState {
             uuid: gpu.uuid.into(),
-            index: gpu.index,
+            index: gpu.index.unwrap_or_default(),
+            unidentified: gpu.index.is_none(),
             model: gpu.model.into(),
-            ailment: reason.unwrap_or_default(),
+            ailment: unhealthy.reason,
+            repair: unhealthy.repair.into(),
+            holders: self.pods_holding(gpu.uuid),
             last_fault: gpu
                 .last_fault
                 .map(|it| it.reason.clone())

@@ -1,6 +1,6 @@
 //! Turns the list of providers into command-line flags, and the flags into providers.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use clap::{
     Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, builder::PossibleValuesParser,
@@ -20,9 +20,16 @@ const PLUGINS_FLAG: &str = "plugins";
 pub struct Registration {
     /// In `--plugins`.
     name: &'static str,
-    is_gpu: bool,
+    role: Role,
     add_flags: fn(Command) -> Command,
-    parse: fn(&ArgMatches) -> Result<Box<dyn Provider>, clap::Error>,
+    parse: fn(&ArgMatches) -> Result<Arc<dyn Provider>, clap::Error>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    Plugin,
+    Gpus,
+    Monitor,
 }
 
 impl Registration {
@@ -30,25 +37,34 @@ impl Registration {
     pub const fn plugin<P: Provider + Args + 'static>(name: &'static str) -> Self {
         Self {
             name,
-            is_gpu: false,
+            role: Role::Plugin,
             add_flags: P::augment_args,
-            parse: |matches| Ok(Box::new(P::from_arg_matches(matches)?)),
+            parse: |matches| Ok(Arc::new(P::from_arg_matches(matches)?)),
         }
     }
 
     /// A provider of GPUs. It runs by default, and the offline commands and `nodemark gpu` ask it too.
     pub const fn gpus<P: Provider + Args + 'static>(name: &'static str) -> Self {
         Self {
-            is_gpu: true,
+            role: Role::Gpus,
+            ..Self::plugin::<P>(name)
+        }
+    }
+
+    /// A provider that hands out nothing, and only watches its devices. It always runs, and is asked
+    /// as one of GPUs is.
+    pub const fn monitor<P: Provider + Args + 'static>(name: &'static str) -> Self {
+        Self {
+            role: Role::Monitor,
             ..Self::plugin::<P>(name)
         }
     }
 }
 
-/// Providers as the command line sets them up: all or only those of GPUs, with or without the
+/// Providers as the command line sets them up: with or without the plain plugins, and with or without the
 /// flag `--plugins`.
-#[derive(Debug)]
-pub struct Providers<const ONLY_GPUS: bool, const SELECTABLE: bool>(Vec<ConfiguredProvider>);
+#[derive(Clone, Debug)]
+pub struct Providers<const WITHOUT_PLUGINS: bool, const SELECTABLE: bool>(Vec<ConfiguredProvider>);
 
 /// For `nodemark worker`.
 pub type WorkerProviders = Providers<false, true>;
@@ -57,15 +73,17 @@ pub type OfflineProviders = Providers<true, true>;
 /// For `nodemark gpu`.
 pub type GpuProviders = Providers<true, false>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct ConfiguredProvider {
-    provider: Box<dyn Provider>,
+    provider: Arc<dyn Provider>,
     is_selected: bool,
 }
 
-impl<const ONLY_GPUS: bool, const SELECTABLE: bool> Providers<ONLY_GPUS, SELECTABLE> {
+impl<const WITHOUT_PLUGINS: bool, const SELECTABLE: bool> Providers<WITHOUT_PLUGINS, SELECTABLE> {
     fn registrations() -> impl Iterator<Item = &'static Registration> {
-        PROVIDERS.iter().filter(|it| it.is_gpu || !ONLY_GPUS)
+        PROVIDERS
+            .iter()
+            .filter(|it| it.role != Role::Plugin || !WITHOUT_PLUGINS)
     }
 
     /// In the order of [`PROVIDERS`].
@@ -74,6 +92,26 @@ impl<const ONLY_GPUS: bool, const SELECTABLE: bool> Providers<ONLY_GPUS, SELECTA
             .iter()
             .filter(|it| it.is_selected)
             .map(|it| &*it.provider)
+    }
+
+    /// Clears the faults of one device or of all, and returns them.
+    pub async fn clear_faults(
+        &self,
+        host_root: &Path,
+        state_dir: &Path,
+        device: Option<&str>,
+    ) -> Result<Vec<FaultStatus>, ProviderError> {
+        let mut cleared = Vec::new();
+        for provider in self.selected().filter(|it| it.has_state(state_dir)) {
+            cleared.extend(provider.clear_faults(host_root, state_dir, device).await?);
+        }
+        match device {
+            Some(device) if cleared.is_empty() => Err(format!(
+                "no GPU, MIG device or RDMA port {device} is on record; `nodemark gpu status` lists them"
+            )
+            .into()),
+            _ => Ok(cleared.into_iter().flatten().collect()),
+        }
     }
 }
 
@@ -104,7 +142,7 @@ impl GpuProviders {
 
     /// Whether a worker has saved anything about GPUs in `state_dir`.
     pub fn has_state(&self, state_dir: &Path) -> bool {
-        self.selected().any(|it| it.has_gpu_state(state_dir))
+        self.selected().any(|it| it.has_state(state_dir))
     }
 
     pub async fn status(
@@ -118,33 +156,16 @@ impl GpuProviders {
         }
         Ok(status)
     }
-
-    /// Clears the faults of one device or of all, and returns them.
-    pub async fn clear_faults(
-        &self,
-        host_root: &Path,
-        state_dir: &Path,
-        device: Option<&str>,
-    ) -> Result<Vec<FaultStatus>, ProviderError> {
-        let mut cleared = Vec::new();
-        for provider in self.selected().filter(|it| it.has_gpu_state(state_dir)) {
-            cleared.extend(provider.clear_faults(host_root, state_dir, device).await?);
-        }
-        match device {
-            Some(device) if cleared.is_empty() => Err(format!(
-                "no GPU or MIG device {device} is on record; `nodemark gpu status` lists the UUIDs"
-            )
-            .into()),
-            _ => Ok(cleared.into_iter().flatten().collect()),
-        }
-    }
 }
 
 fn plugins_flag() -> Arg {
-    let names = PROVIDERS.iter().map(|it| it.name);
+    let names = PROVIDERS
+        .iter()
+        .filter(|it| it.role != Role::Monitor)
+        .map(|it| it.name);
     let gpus: Vec<_> = PROVIDERS
         .iter()
-        .filter(|it| it.is_gpu)
+        .filter(|it| it.role == Role::Gpus)
         .map(|it| it.name)
         .collect();
     Arg::new(PLUGINS_FLAG)
@@ -160,7 +181,9 @@ fn plugins_flag() -> Arg {
         .default_values(gpus)
 }
 
-impl<const ONLY_GPUS: bool, const SELECTABLE: bool> Args for Providers<ONLY_GPUS, SELECTABLE> {
+impl<const WITHOUT_PLUGINS: bool, const SELECTABLE: bool> Args
+    for Providers<WITHOUT_PLUGINS, SELECTABLE>
+{
     fn augment_args(command: Command) -> Command {
         let command = command.args(SELECTABLE.then(plugins_flag));
         Self::registrations().fold(command, |command, it| (it.add_flags)(command))
@@ -171,8 +194,8 @@ impl<const ONLY_GPUS: bool, const SELECTABLE: bool> Args for Providers<ONLY_GPUS
     }
 }
 
-impl<const ONLY_GPUS: bool, const SELECTABLE: bool> FromArgMatches
-    for Providers<ONLY_GPUS, SELECTABLE>
+impl<const WITHOUT_PLUGINS: bool, const SELECTABLE: bool> FromArgMatches
+    for Providers<WITHOUT_PLUGINS, SELECTABLE>
 {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let named = || {
@@ -184,7 +207,9 @@ impl<const ONLY_GPUS: bool, const SELECTABLE: bool> FromArgMatches
         let configure = |it: &Registration| {
             Ok(ConfiguredProvider {
                 provider: (it.parse)(matches)?,
-                is_selected: !SELECTABLE || named().any(|name| name == it.name),
+                is_selected: !SELECTABLE
+                    || it.role == Role::Monitor
+                    || named().any(|name| name == it.name),
             })
         };
         Self::registrations()

@@ -20,6 +20,12 @@ pub trait Resource: Send + Sync {
         0
     }
 
+    /// How many of them are given as unhealthy only until their holders end, and the GPU can be
+    /// offered in another way.
+    fn draining(&self) -> u32 {
+        0
+    }
+
     /// What a container that holds `ids` gets. They are known, healthy and distinct, and there is
     /// at least one. An error fails only that pod, and is the message that its owner sees.
     fn allocate(&self, ids: &[String]) -> Result<Grant, String>;

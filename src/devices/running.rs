@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use futures::future::select_all;
+use futures::{StreamExt, future::select_all, stream::FuturesUnordered};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
+    commands::{CommandRunner, Release},
     plugin_server::{self, PluginMetrics},
     provider::{DeviceFindings, Latest, ProviderContext, ProviderError, ProviderOutputs},
     registry::WorkerProviders,
@@ -20,29 +21,54 @@ use crate::{
 /// The outputs of all running providers, which run until this and the channels from it are dropped.
 pub struct RunningDevices {
     pub findings: Latest<Vec<DeviceFindings>>,
-    /// For the master: the devices' health, and the GPU list.
-    pub messages: [Latest<Kind>; 2],
+    /// For the master: the devices' health, the GPU list, and the results of commands.
+    pub messages: Vec<Latest<Kind>>,
     /// Some labels are unknown until the master has sent the Node's settings.
     pub awaits_settings: bool,
     offers: Vec<Offer>,
+    health: Vec<Latest<DeviceHealth>>,
 }
 
 impl RunningDevices {
     pub async fn start(
         providers: &WorkerProviders,
         context: &ProviderContext,
+        release: Release,
     ) -> Result<Self, ProviderError> {
         let mut outputs = Vec::new();
         for provider in providers.selected() {
             outputs.push(provider.start(context.clone()).await?);
         }
-        Ok(Self::merge(&outputs))
+        let mut running = Self::merge(&outputs);
+        let commands = CommandRunner {
+            providers: providers.clone(),
+            context: context.clone(),
+            release,
+            gpu_list: running.messages[1].clone(),
+        };
+        running.messages.push(commands.spawn());
+        Ok(running)
+    }
+
+    /// Waits until a provider no longer sends its devices' health, which would be a bug.
+    pub async fn failed(&self) {
+        let ended = self
+            .health
+            .iter()
+            .cloned()
+            .map(|mut health| Box::pin(async move { while health.changed().await.is_ok() {} }));
+        let mut ended: FuturesUnordered<_> = ended.collect();
+        if ended.next().await.is_none() {
+            std::future::pending::<()>().await;
+        }
     }
 
     fn merge(outputs: &[ProviderOutputs]) -> Self {
         let health = combine(outputs.iter().filter_map(|it| it.health.clone()), |all| {
             let merged = all.into_iter().reduce(|mut merged: DeviceHealth, next| {
                 merged.devices.extend(next.devices);
+                let kinds = next.checked.into_iter().flat_map(|it| it.kinds);
+                merged.checked.get_or_insert_default().kinds.extend(kinds);
                 merged
             });
             merged.map(Kind::DeviceHealth)
@@ -51,13 +77,19 @@ impl RunningDevices {
             let merged = all.into_iter().reduce(|mut merged: GpuList, next| {
                 merged.gpus.extend(next.gpus);
                 merged.resources.extend(next.resources);
+                merged.labels_only &= next.labels_only;
+                merged.held_config = merged.held_config.or(next.held_config);
+                merged.released_until_unix_ms = merged
+                    .released_until_unix_ms
+                    .min(next.released_until_unix_ms);
                 merged
             });
             merged.map(Kind::Gpus)
         });
         Self {
             findings: combine(outputs.iter().filter_map(|it| it.findings.clone()), Some),
-            messages: [health, gpu_list],
+            messages: vec![health, gpu_list],
+            health: outputs.iter().filter_map(|it| it.health.clone()).collect(),
             awaits_settings: outputs.iter().any(|it| it.awaits_settings),
             offers: outputs.iter().filter_map(|it| it.offer.clone()).collect(),
         }
@@ -117,24 +149,27 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::devices::publisher::{ListedGpu, Publisher};
+    use crate::devices::{
+        health::{Monitoring, Unhealthy},
+        publisher::{ListedGpu, Publisher},
+    };
 
     #[tokio::test(start_paused = true)]
     async fn the_gpus_of_two_vendors_are_one_list_once_both_have_published() {
         let mut vendors = [Publisher::default(), Publisher::default()];
         let running = RunningDevices::merge(&vendors.each_ref().map(Publisher::outputs));
-        let [_, list] = &running.messages;
+        let list = &running.messages[1];
         for (vendor, uuid) in vendors.iter_mut().zip(["a", "b"]) {
             assert_eq!(*list.borrow(), None);
-            vendor.publish_health([("b".into(), "hot".into())].into(), Timestamp::UNIX_EPOCH);
-            let gpu = ListedGpu {
-                uuid,
-                index: 0,
-                model: "",
-                partitions: Vec::new(),
-                last_fault: None,
-            };
-            vendor.publish_list(&[gpu]);
+            let unhealthy = [("b".into(), Unhealthy::not_ready("hot"))].into();
+            vendor.publish_health(unhealthy, &Monitoring::Active, Timestamp::UNIX_EPOCH);
+            vendor.publish_list(
+                &[ListedGpu {
+                    uuid,
+                    ..ListedGpu::default()
+                }],
+                GpuList::default(),
+            );
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         }
         let Some(Kind::Gpus(list)) = list.borrow().clone() else {
@@ -146,5 +181,20 @@ mod tests {
             .map(|it| (&*it.uuid, &*it.ailment))
             .collect();
         assert_eq!(gpus, [("a", ""), ("b", "hot")]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_provider_whose_task_has_ended_is_noticed() {
+        let mut vendors = vec![Publisher::default(), Publisher::default()];
+        let running =
+            RunningDevices::merge(&Vec::from_iter(vendors.iter().map(Publisher::outputs)));
+        let has_failed = async || {
+            tokio::time::timeout(std::time::Duration::from_hours(1), running.failed())
+                .await
+                .is_ok()
+        };
+        assert!(!has_failed().await);
+        vendors.pop();
+        assert!(has_failed().await);
     }
 }

@@ -3,6 +3,8 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::faults::Fault;
+
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuStatus {
@@ -27,6 +29,8 @@ pub struct DeviceStatus {
     pub healthy: bool,
     pub reason: Option<String>,
     pub cordoned: bool,
+    /// What the driver has just said of a whole GPU's hardware, in the vendor's terms.
+    pub readings: Option<serde_json::Value>,
 }
 
 #[derive(Serialize)]
@@ -35,11 +39,29 @@ pub struct FaultStatus {
     pub device: String,
     #[serde(rename = "xid")]
     pub code: Option<u64>,
+    pub check: Option<String>,
+    pub repair: Option<&'static str>,
     pub reason: String,
     pub first_seen: Timestamp,
     pub last_seen: Timestamp,
     /// `None` for a fault that the settings ignore.
     pub cleared_by: Option<&'static str>,
+}
+
+impl FaultStatus {
+    /// As yet without its repair and what clears it.
+    pub(super) fn new(fault: &Fault, reason: String) -> Self {
+        Self {
+            device: fault.device.clone(),
+            code: fault.code.filter(|_| fault.check.is_none()),
+            check: fault.check.clone(),
+            repair: None,
+            reason,
+            first_seen: fault.first_seen,
+            last_seen: fault.last_seen,
+            cleared_by: None,
+        }
+    }
 }
 
 impl GpuStatus {

@@ -20,6 +20,7 @@ pub use spec::FeaturesSpec;
 /// The set of the GPUs that NVML reports. A worker that has this set gives all of GFD's labels
 /// itself, so anything that GFD has left behind is ignored.
 pub const GPU_FEATURE_SET: &str = "nvidia.gpu";
+pub const RDMA_FEATURE_SET: &str = "rdma.port";
 
 /// The worker's sources, as `core.featureSources` and `core.labelSources` name them. Device
 /// providers are not among them.
@@ -29,7 +30,7 @@ pub const SOURCE_NAMES: [&str; 11] = [
 ];
 
 /// The sets that nodemark itself can give a node. Most machines lack some.
-pub const BUILT_IN_SETS: [&str; 34] = [
+pub const BUILT_IN_SETS: [&str; 35] = [
     "cpu.coprocessor",
     "cpu.cpuid",
     "cpu.cstate",
@@ -58,6 +59,7 @@ pub const BUILT_IN_SETS: [&str; 34] = [
     "network.virtual",
     GPU_FEATURE_SET,
     "pci.device",
+    RDMA_FEATURE_SET,
     "rule.matched",
     "storage.block",
     "system.dmiid",

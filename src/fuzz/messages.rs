@@ -8,7 +8,7 @@ use super::{accepted, assert_printable, parts};
 use crate::{
     api::{
         topology::TopologyContent,
-        v1::{WorkerMessage, worker_message::Kind},
+        v1::{Hardware, WorkerMessage, worker_message::Kind},
     },
     master::{
         cache::{
@@ -31,10 +31,10 @@ pub fn worker_messages(input: &[u8]) -> bool {
             Kind::DeviceHealth(health) => drop(devices.update(health, Timestamp::UNIX_EPOCH)),
             Kind::Topology(report) => topology.update(report).iter().for_each(assert_printable),
             Kind::Gpus(list) => gpus = bounded_gpus(list).gpus,
-            Kind::Report(_) | Kind::Token(_) => {}
+            Kind::Report(_) | Kind::Token(_) | Kind::CommandResult(_) => {}
         }
     }
-    for (id, reason) in devices.unhealthy() {
+    for (id, reason, _) in devices.unhealthy(Hardware::Gpu) {
         assert_printable(&[id, reason].concat());
     }
     for gpu in &gpus {
@@ -42,7 +42,7 @@ pub fn worker_messages(input: &[u8]) -> bool {
     }
     topology.warnings.iter().for_each(assert_printable);
     let published = topology.zones().map(|it| TopologyContent::from(&it));
-    published.is_some() && !gpus.is_empty() && devices.unhealthy().count() > 0
+    published.is_some() && !gpus.is_empty() && devices.unhealthy(Hardware::Gpu).count() > 0
 }
 
 /// Takes the body of a request to the FPGA webhook.

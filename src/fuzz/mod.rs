@@ -15,11 +15,12 @@ mod parsers;
 type FuzzTarget = fn(&[u8]) -> bool;
 
 /// The targets by name. `fuzz/seeds` has a valid input for each, in a file of that name.
-const TARGETS: [(&str, FuzzTarget); 20] = [
+const TARGETS: [(&str, FuzzTarget); 21] = [
     ("duration", parsers::duration),
     ("fault-file", parsers::fault_file),
     ("features-d", parsers::features_d),
     ("host-files", parsers::host_files),
+    ("kernel-log", parsers::kernel_log),
     ("kubelet-config", parsers::kubelet_config),
     ("master-config", parsers::master_config),
     ("notes", messages::worker_messages),

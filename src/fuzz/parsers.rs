@@ -15,7 +15,7 @@ use crate::{
         nfd::{NodeFeature, NodeFeatureGroup},
         sets,
     },
-    devices::{faults::file::FaultFile, nvidia},
+    devices::{faults::file::FaultFile, kernel_log::KernelLog, nvidia},
     features::{Attributes, SetState, names},
     files::{config, yaml},
     gocompat::{
@@ -248,4 +248,17 @@ pub fn fault_file(input: &[u8]) -> bool {
     let written = serde_json::to_vec(&faults).unwrap();
     assert_eq!(serde_json::from_slice(&written).ok(), Some(faults));
     true
+}
+
+pub fn kernel_log(input: &[u8]) -> bool {
+    let scratch = ScratchDir::new();
+    scratch.write("dev/kmsg", input);
+    let records = KernelLog::new(&scratch.0, nvidia::log::is_from_driver).read(&mut None, None);
+    let mut parser = nvidia::log::LogParser::default();
+    records
+        .unwrap()
+        .iter()
+        .filter_map(|it| parser.parse(&it.message))
+        .count()
+        > 0
 }

@@ -4,7 +4,7 @@ use std::{collections::HashSet, fmt::Write as _};
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{Event, EventSource, Node, ObjectReference},
+    api::core::v1::{Event, EventSource, Node, ObjectReference, Pod},
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{
@@ -20,6 +20,7 @@ use crate::{
     api::{
         cluster,
         sets::{self, Digest},
+        v1,
     },
     queue::RateLimiter,
     rules::{RuleError, RuleSet},
@@ -58,6 +59,15 @@ impl EventSubject {
         Self::of::<Node>(&ObjectMeta {
             name: Some(name.into()),
             uid,
+            ..ObjectMeta::default()
+        })
+    }
+
+    pub fn of_pod(pod: &v1::Pod) -> Self {
+        Self::of::<Pod>(&ObjectMeta {
+            namespace: Some(pod.namespace.clone()),
+            name: Some(pod.name.clone()),
+            uid: Some(pod.uid.clone()).filter(|uid| !uid.is_empty()),
             ..ObjectMeta::default()
         })
     }

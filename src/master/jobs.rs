@@ -2,7 +2,10 @@
 
 use std::{fmt, sync::Arc};
 
-use tokio::sync::Notify;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
 
 use super::key::ObjectKey;
 use crate::queue::{Priority, Queue};
@@ -19,6 +22,8 @@ pub enum Job {
     CollectGarbage(ObjectKey),
     /// The NodeResourceTopology of this name.
     Topology(String),
+    /// The conditions of the Node of this name.
+    Conditions(String),
 }
 
 impl fmt::Display for Job {
@@ -28,6 +33,7 @@ impl fmt::Display for Job {
             Self::Group(key) => write!(formatter, "NodeFeatureGroup {key}"),
             Self::CollectGarbage(key) => write!(formatter, "NodeFeature {key}"),
             Self::Topology(name) => write!(formatter, "NodeResourceTopology {name}"),
+            Self::Conditions(name) => write!(formatter, "the conditions of Node {name}"),
         }
     }
 }
@@ -44,6 +50,17 @@ pub struct Jobs {
 impl Jobs {
     pub fn add(&self, job: Job, priority: Priority) {
         self.queue.add(job, priority);
+    }
+
+    /// Queues `job` at `time`, if the term lasts that long.
+    pub fn add_at(&self, job: Job, time: Instant) {
+        let queue = Arc::downgrade(&self.queue);
+        tokio::spawn(async move {
+            sleep_until(time).await;
+            if let Some(queue) = queue.upgrade() {
+                queue.add(job, Priority::High);
+            }
+        });
     }
 
     /// Queues the node, and marks the groups as outdated. Call this after the store has the change.

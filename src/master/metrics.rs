@@ -50,7 +50,7 @@ pub struct MasterMetrics {
 type StatusField = fn(&Status) -> u32;
 
 /// The gauges that mirror a field of `admin status`: name, help text and field.
-const FROM_STATUS: [(&str, &str, StatusField); 16] = [
+const FROM_STATUS: [(&str, &str, StatusField); 17] = [
     ("paused", "1 while an admin has paused the pool", |status| {
         status.paused.into()
     }),
@@ -83,8 +83,13 @@ const FROM_STATUS: [(&str, &str, StatusField); 16] = [
     ),
     (
         "unhealthy_devices",
-        "Devices that workers report as unhealthy",
+        "GPUs and MIG devices that workers report as unhealthy",
         |status| status.unhealthy_devices,
+    ),
+    (
+        "unhealthy_rdma_ports",
+        "RDMA ports that have a fault",
+        |status| status.unhealthy_ports,
     ),
     (
         "cordoned_gpus",

@@ -24,6 +24,7 @@ use super::{
     config::MasterConfig,
     controllers::{
         Dispatcher, WatchEvents,
+        conditions::ConditionController,
         garbage::GarbageCollector,
         group::GroupController,
         node::{NodeController, evaluator::Evaluator, memory::NodeMemories},
@@ -94,6 +95,7 @@ struct TermComponents {
     outages: Arc<Outages>,
     garbage: Arc<GarbageCollector>,
     topology: Arc<TopologyController>,
+    conditions: Arc<ConditionController>,
     groups: Arc<GroupController>,
 }
 
@@ -134,7 +136,7 @@ impl LeaderTerm {
         Ok(Self {
             services: LeaderServices {
                 admin: Arc::new(components.admin(replica, &pause, pool_size)),
-                reports: Arc::new(components.report_handler(replica)),
+                reports: Arc::new(components.report_handler(replica, &pause)),
             },
             components,
             pause,
@@ -227,6 +229,12 @@ impl TermComponents {
                 jobs.clone(),
                 publisher(replica.instance.as_deref()),
             )),
+            conditions: Arc::new(ConditionController {
+                store: store.clone(),
+                gate: gate.clone(),
+                jobs: jobs.clone(),
+                budgets: dashmap::DashMap::new(),
+            }),
             held_lease,
             state,
             store,
@@ -252,6 +260,7 @@ impl TermComponents {
             groups: self.groups.clone(),
             garbage: self.garbage.clone(),
             topology: self.topology.clone(),
+            conditions: self.conditions.clone(),
             gate: self.gate.clone(),
             held_lease: self.held_lease.clone(),
             cache: replica.cache.clone(),
@@ -292,6 +301,7 @@ impl TermComponents {
             gpus: Gpus {
                 nodes: nodes.clone(),
                 cordons: self.cordons.clone(),
+                events: self.events.clone(),
             },
             commands: Commands {
                 store: self.store.clone(),
@@ -302,16 +312,19 @@ impl TermComponents {
                 lost_objects: self.lost_objects.clone(),
                 forgotten: self.forgotten.clone(),
                 topology: self.topology.clone(),
+                conditions: self.conditions.clone(),
             },
             nodes,
         }
     }
 
-    fn report_handler(&self, replica: &Replica) -> ReportHandler {
+    fn report_handler(&self, replica: &Replica, pause: &PauseControl) -> ReportHandler {
         ReportHandler {
+            pause: pause.subscribe(),
             store: self.store.clone(),
             jobs: self.jobs.clone(),
             topology: self.topology.clone(),
+            conditions: self.conditions.clone(),
             cordons: self.cordons.clone(),
             forgotten: self.forgotten.clone(),
             events: self.events.clone(),
@@ -335,6 +348,7 @@ impl TermComponents {
             brake: self.brake.clone(),
             garbage: self.garbage.clone(),
             topology: self.topology.clone(),
+            conditions: self.conditions.clone(),
             events: self.events.clone(),
         });
         replica
@@ -391,6 +405,7 @@ async fn sweep(handlers: &WatchEvents, memories: &NodeMemories) {
         handlers.garbage.queue_orphans(is_old);
         handlers.garbage.drop_orphaned_reports(is_old);
         handlers.topology.queue_orphans(is_old);
+        handlers.conditions.sweep();
         memories.sweep();
     }
 }

@@ -1,9 +1,11 @@
 //! The part that runs on every node: it finds out what the machine has, and tells the master.
 
+mod assignments;
 pub mod config;
 pub mod discovery;
 mod flags;
 mod health;
+mod kubelet;
 mod notifier;
 pub mod reporter;
 pub mod topology;
@@ -21,7 +23,10 @@ use self::{
     reporter::{ReportError, Reporter, SideChannel},
 };
 use crate::{
-    devices::{ProviderContext, ProviderError, RunningDevices, WorkerMode},
+    devices::{
+        ProviderContext, ProviderError, Release, RunningDevices, WorkerMode,
+        holders::AssignmentSender,
+    },
     files::{config as config_file, root::HostRootError, saved_config},
     ops::{
         VERSION, http,
@@ -35,6 +40,8 @@ pub enum WorkerError {
     Config(#[from] config_file::Error),
     #[error(transparent)]
     Devices(#[from] ProviderError),
+    #[error("the check of the devices' health has stopped, which is a bug in nodemark")]
+    HealthEnded,
     #[error(transparent)]
     HostRoot(#[from] HostRootError),
     #[error(transparent)]
@@ -62,13 +69,20 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     );
 
     let settings = watch::Sender::default();
+    let device_plugin_dir = options.device_plugin_dir();
+    let (assignments, release) = (AssignmentSender::default(), Release::open(&state_dir).await);
     let context = ProviderContext {
+        assignments: assignments.subscribe(),
+        release: release.subscribe(),
         host_root: host.root.clone(),
         state_dir: state_dir.clone(),
         node_settings: settings.subscribe(),
         worker_mode: options.worker_mode(),
     };
-    let devices = RunningDevices::start(&options.providers, &context).await?;
+    let follow_assignments =
+        assignments::follow(kubelet_dir.clone(), device_plugin_dir.clone(), assignments);
+    let _assignments = AbortOnDropHandle::new(tokio::spawn(follow_assignments));
+    let devices = RunningDevices::start(&options.providers, &context, release).await?;
     let reports = discovery::follow(
         host.clone(),
         state_dir.clone(),
@@ -83,7 +97,6 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     let _http = listener.map(|listener| {
         AbortOnDropHandle::new(tokio::spawn(http::serve(listener, health.clone())))
     });
-    let device_plugin_dir = options.device_plugin_dir();
     let _plugins = (context.worker_mode == WorkerMode::Serve)
         .then(|| devices.serve(device_plugin_dir.clone(), health.devices.clone()));
     let boot_id = host.boot_id();
@@ -114,8 +127,12 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
         let report = oneshot(reporter, topology, devices.awaits_settings, time_limit);
         (stop.run_until_cancelled(report).await).unwrap_or(Err(ReportError::Interrupted))
     } else {
-        reporter.side_channels.extend(devices.messages);
-        (stop.run_until_cancelled(reporter.report_for_ever()).await).map_or(Ok(()), Err)
+        reporter.side_channels.extend_from_slice(&devices.messages);
+        tokio::select! {
+            () = stop.cancelled() => Ok(()),
+            error = reporter.report_for_ever() => Err(error),
+            () = devices.failed() => return Err(WorkerError::HealthEnded),
+        }
     };
     Ok(result?)
 }

@@ -116,7 +116,7 @@ impl Worker {
 }
 
 #[tokio::test]
-async fn a_gpu_that_falls_off_the_bus_stays_unhealthy_until_a_reboot_removes_it() {
+async fn a_gpu_that_falls_off_the_bus_stays_missing_after_a_reboot_until_it_is_cleared() {
     let mut node = GpuMachine::new(Machine::a100s(8));
     let mut worker = node.start().await;
     worker.until_gpus(8, 0).await;
@@ -141,7 +141,139 @@ async fn a_gpu_that_falls_off_the_bus_stays_unhealthy_until_a_reboot_removes_it(
 
     worker.process.kill().await;
     node.nvml.reboot();
-    node.start().await.until_gpus(7, 0).await;
+    let worker = node.start().await;
+    worker.until_gpus(7, 1).await;
+    let reason = "missing from the PCI bus, which has 7 of 8 GPUs";
+    assert_eq!(worker.outages(), [(lost.clone(), reason.into())]);
+    node.clear(&[&lost]).await.ok();
+    worker.until_gpus(7, 0).await;
+}
+
+#[tokio::test]
+async fn a_gpu_that_only_the_bus_shows_is_a_fault_until_it_is_cleared() {
+    let node = GpuMachine::new(Machine::a100s(2));
+    let (bus, address) = (node.root.path().join("sys/bus/pci/devices"), "0000:c3:00.0");
+    fs::create_dir(bus.join(address)).unwrap();
+    for file in ["vendor", "class", "device"] {
+        fs::copy(
+            bus.join("0000:07:00.0").join(file),
+            bus.join(address).join(file),
+        )
+        .unwrap();
+    }
+    let mut worker = node.start().await;
+    worker.until_gpus(2, 0).await;
+    let reason = "on the PCI bus, but NVML does not find it";
+    assert_eq!(worker.outages(), [(address.into(), reason.into())]);
+    assert_eq!(
+        status(node.root.path()).await["faults"][0]["repair"],
+        "inspect"
+    );
+
+    assert!(node.clear(&[address]).await.ok().contains(reason));
+    worker
+        .process
+        .until_logged("no longer out of service")
+        .await;
+    worker.process.kill().await;
+    let worker = node.start().await;
+    worker.until_gpus(2, 0).await;
+    assert_eq!(worker.outages(), []);
+}
+
+#[tokio::test]
+async fn the_kernel_log_gives_the_xids_that_nvml_missed_and_each_counts_once() {
+    let mut node = GpuMachine::new(Machine::a100s(4));
+    let mut worker = node.start().await;
+    worker.until_gpus(4, 0).await;
+    node.nvml
+        .log_xid(0, 145, "RLW_CTRL Nonfatal XC0 i0 Link 00");
+    node.nvml.xid(0, 145);
+    node.nvml.log_xid(
+        1,
+        48,
+        "pid=7, name=train, An uncorrectable double bit error",
+    );
+    node.nvml.xid(1, 48);
+    node.nvml
+        .log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20009, Non-fatal, Link 28");
+    // NVML delivers a GPU's events in order, so once this one is counted, the others have been.
+    for gpu in [0, 1] {
+        node.nvml.xid(gpu, 13);
+    }
+    let counted = async |worker: &Worker| {
+        let metrics = http_get(worker.port, "/metrics").await.1;
+        let series = metrics
+            .lines()
+            .filter_map(|line| line.split_once("\",xid="));
+        let mut counts: Vec<_> = series
+            .map(|(_, rest)| rest.replace(['"', '}'], ""))
+            .collect();
+        counts.sort();
+        counts.join(", ")
+    };
+    until_equal("the Xids", &"13 1, 13 1, 145 1, 48 1".into(), async || {
+        counted(&worker).await
+    })
+    .await;
+    worker.until_gpus(3, 1).await;
+    worker
+        .process
+        .until_logged("an NVSwitch has had SXid 20009")
+        .await;
+    let gauge = format!("gpu_healthy{{uuid=\"{}\"}} 0", node.nvml.uuid(1));
+    assert!(http_get(worker.port, "/metrics").await.1.contains(&gauge));
+    node.clear(&[]).await.ok();
+    worker.until_gpus(4, 0).await;
+
+    worker.process.kill().await;
+    node.nvml
+        .log_xid(2, 119, "Timeout after 6s of waiting for RPC response");
+    let worker = node.start().await;
+    worker.until_gpus(3, 1).await;
+    assert_eq!(
+        worker.outages(),
+        [(node.nvml.uuid(2), "Xid 119: GSP firmware failed".into())]
+    );
+    assert_eq!(counted(&worker).await, "119 1");
+}
+
+#[tokio::test]
+async fn without_a_kernel_log_there_is_a_warning_and_the_other_checks_go_on() {
+    let mut node = GpuMachine::new(Machine::new([
+        Gpu::a100(0),
+        Gpu::a100(1).with_mig(&[Profile::G7_40GB]),
+    ]));
+    fs::remove_file(node.root.path().join("dev/kmsg")).unwrap();
+    node.nvml.change(|machine| {
+        machine.health(0).clock_events = 0x40;
+        machine.health(1).remap_failed = true;
+    });
+    let worker = node.start().await;
+    worker
+        .until_advertises(&[("gpu", [1, 0]), ("mig-7g.40gb", [0, 1])])
+        .await;
+    for warning in ["cannot read the kernel log", "GPU 0: hardware slowdown"] {
+        worker.process.until_logged(warning).await;
+    }
+}
+
+#[tokio::test]
+async fn with_cdi_a_gpu_is_offered_only_once_its_device_nodes_are_there() {
+    let mut node = GpuMachine::new(Machine::a100s(2));
+    let dev = node.root.path().join("dev");
+    fs::remove_file(dev.join("nvidia1")).unwrap();
+    let worker = Worker::start(node.command().env("DEVICE_LIST_STRATEGY", "cdi-cri")).await;
+    worker.until_gpus(1, 1).await;
+    assert!(
+        worker.outages()[0]
+            .1
+            .starts_with("the host has no /dev/nvidia1")
+    );
+    fs::remove_file(dev.join("nvidia-uvm")).unwrap();
+    worker.until_gpus(0, 2).await;
+    node.nvml.change(|_| {});
+    worker.until_gpus(2, 0).await;
 }
 
 #[tokio::test]
@@ -238,7 +370,9 @@ async fn while_nvml_hangs_all_gpus_are_unhealthy_and_the_inventory_stays() {
     worker.until_gpus(0, 2).await;
     // Xids are still received while a probe hangs.
     node.nvml.xid(1, 119);
-    let is_recorded = async || node.file("gpu-faults.json").exists();
+    let is_recorded = async || {
+        fs::read_to_string(node.file("gpu-faults.json")).is_ok_and(|it| it.contains(": 119"))
+    };
     until("the fault is recorded", is_recorded).await;
     assert!(node.clear(&[]).await.ok().contains("Xid 119"));
     // The calls that hang never return, so recovery needs a new helper process.
@@ -304,6 +438,8 @@ async fn gkes_driver_is_found_where_gke_puts_it() {
     fs::rename(node.root.path().join("usr/lib64"), driver.join("lib64")).unwrap();
     let worker = Worker::start(node.command().arg("--gke")).await;
     worker.until_gpus(1, 0).await;
+    let is_healthy = async || status(node.root.path()).await["devices"][0]["healthy"] == true;
+    until("`gpu status` finds it without the flag", is_healthy).await;
 }
 
 #[tokio::test]
@@ -371,7 +507,7 @@ async fn a_killed_helper_or_a_failed_query_changes_neither_health_nor_inventory(
 
     node.nvml.change(|machine| {
         for call in [
-            "GpuFabricInfo",
+            "GpuFabricInfoV",
             "CudaComputeCapability",
             "MinorNumber",
             "NvLinkState",

@@ -104,11 +104,78 @@ async fn the_library_is_found_through_absolute_links_and_on_the_loaders_path() {
 }
 
 #[tokio::test]
+async fn the_library_is_found_where_talos_bottlerocket_jetson_or_the_loaders_cache_has_it() {
+    let (root, nvml) = node(Machine::a100s(1));
+    let mut folder = root.path().join("usr/lib64");
+    let mut move_to = |path: &str| {
+        let target = root.path().join(path);
+        fs::create_dir_all(target.parent().unwrap()).unwrap();
+        fs::rename(&folder, &target).unwrap();
+        folder = target;
+    };
+    for path in [
+        "usr/local/glibc/usr/lib",
+        "usr/lib/nvidia/tesla",
+        "usr/lib/aarch64-linux-gnu/nvidia",
+    ] {
+        move_to(path);
+        assert_eq!(
+            column(&status(root.path()).await, "uuid"),
+            json!([nvml.uuid(0)]),
+            "{path}"
+        );
+    }
+    move_to("opt/driver");
+    let failed = run(&mut gpu(root.path(), &["status"])).await;
+    failed.fails(
+        1,
+        &[
+            "ld.so.cache",
+            root.path().to_str().unwrap(),
+            "nvidiaDriverRoot",
+        ],
+    );
+    fs::create_dir(root.path().join("etc")).unwrap();
+    fs::write(
+        root.path().join("etc/ld.so.cache"),
+        "\0/opt/driver/libnvidia-ml.so.1\0",
+    )
+    .unwrap();
+    assert_eq!(
+        column(&status(root.path()).await, "uuid"),
+        json!([nvml.uuid(0)])
+    );
+}
+
+#[tokio::test]
+async fn tegra_and_wsl_get_a_warning_where_other_machines_without_a_gpu_get_none() {
+    for (file, expected) in [
+        ("etc/nv_tegra_release", "a Tegra machine"),
+        ("dev/dxg", "a WSL machine"),
+    ] {
+        let (root, _nvml) = node(Machine::new([]));
+        assert_eq!(status(root.path()).await["warnings"], json!([]));
+        fs::create_dir(root.path().join("etc")).unwrap();
+        fs::write(root.path().join(file), "").unwrap();
+        assert!(
+            status(root.path()).await["warnings"]
+                .to_string()
+                .contains(expected)
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_driver_that_lacks_the_newer_functions_still_works() {
     let (root, nvml) = node(Machine::a100s(2));
     nvml.remove_symbols(&[
         "nvmlDeviceGetMigMode",
         "nvmlDeviceGetGpuFabricInfo",
+        "nvmlDeviceGetGpuFabricInfoV",
+        "nvmlDeviceGetRemappedRows",
+        "nvmlDeviceGetSramEccErrorStatus",
+        "nvmlDeviceGetUnrepairableMemoryFlag_v1",
+        "nvmlDeviceGetCurrentClocksEventReasons",
         "nvmlDeviceGetFieldValues",
         "nvmlDeviceGetNvLinkState",
         "nvmlEventSetWait_v2",
@@ -167,7 +234,7 @@ async fn one_bad_gpu_does_not_hide_the_others() {
             .insert("RegisterEvents", Failure::NOT_SUPPORTED);
         machine.gpus[5]
             .failures
-            .insert("GpuFabricInfo", Failure::UNKNOWN);
+            .insert("GpuFabricInfoV", Failure::UNKNOWN);
     });
     let status = status(root.path()).await;
     assert_eq!(column(&status, "index"), json!(["2", "3", "4", "5"]));
@@ -198,7 +265,14 @@ async fn real_gpus_match_nvidia_smi() {
     command.arg("--state-dir").arg(state.path());
     command.envs(std::env::vars().filter(|(name, _)| name == "LD_LIBRARY_PATH"));
     let status = run(&mut command).await.json();
-    assert_eq!(status["warnings"], json!([]));
+    // A container may be kept from the kernel log, and from some of the machine's GPUs.
+    let mut warnings = status["warnings"].as_array().unwrap().iter();
+    assert!(
+        warnings.all(|it| it.to_string().contains("kernel log")),
+        "{status}"
+    );
+    let mut faults = status["faults"].as_array().unwrap().iter();
+    assert!(faults.all(|it| it["check"] == "Unlisted"), "{status}");
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let devices = status["devices"].as_array().unwrap();
     assert!(
@@ -227,4 +301,102 @@ async fn real_gpus_match_nvidia_smi() {
         format!("{index}, {uuid}, {name}, {bus:0>16}, {memory}, {driver}")
     });
     assert_eq!(ours.collect::<Vec<_>>(), theirs.lines().collect::<Vec<_>>());
+
+    for gpu in devices.iter().filter(|it| !it["readings"].is_null()) {
+        let id = format!("--id={}", text(&gpu["uuid"]));
+        assert_readings_match(
+            &gpu["readings"],
+            &smi(&["-q", &id]).await,
+            &smi(&["nvlink", "-s", "-i", &text(&gpu["uuid"])]).await,
+        );
+    }
+}
+
+/// Compares each health query with `nvidia-smi -q`, and with its list of `links`. Where that has a
+/// value, so must we; the counters of links and clocks move, so only that is checked of them.
+fn assert_readings_match(readings: &Value, report: &str, links: &str) {
+    // The first value of `key` after the heading `section`.
+    let theirs = |section: &str, key: &str| {
+        let mut lines = report
+            .lines()
+            .map(str::trim)
+            .skip_while(|line| !line.starts_with(section));
+        let value = lines
+            .find_map(|line| line.split_once(" : ").filter(|it| it.0.trim() == key))?
+            .1;
+        (value != "N/A").then(|| value.to_owned())
+    };
+    let (no, zero) = (json!(false), json!(0));
+    for (section, key, healthy, ours, expected) in [
+        (
+            "GPU",
+            "GPU Recovery Action",
+            "None",
+            "/recoveryAction",
+            &zero,
+        ),
+        (
+            "Volatile",
+            "DRAM Uncorrectable",
+            "0",
+            "/uncorrectedErrors",
+            &zero,
+        ),
+        (
+            "Remapped Rows",
+            "Remapping Failure Occurred",
+            "No",
+            "/rowRemaps/failed",
+            &no,
+        ),
+        ("Remapped Rows", "Pending", "No", "/rowRemaps/pending", &no),
+        (
+            "Retired Pages",
+            "Pending Page Blacklist",
+            "No",
+            "/retirementPending",
+            &no,
+        ),
+        (
+            "Aggregate",
+            "SRAM Threshold Exceeded",
+            "No",
+            "/sramThresholdExceeded",
+            &no,
+        ),
+        (
+            "ECC Errors",
+            "Unrepairable Memory",
+            "No",
+            "/unrepairableMemory",
+            &no,
+        ),
+        ("Fabric", "State", "Completed", "/fabric/state", &json!(3)),
+        ("Fabric", "Status", "Success", "/fabric/status", &zero),
+    ] {
+        if let Some(value) = theirs(section, key) {
+            assert_eq!(
+                (value.as_str(), readings.pointer(ours)),
+                (healthy, Some(expected)),
+                "{key}"
+            );
+        }
+    }
+    for (section, key, ours) in [
+        ("Retired Pages", "Double Bit ECC", "retiredPages"),
+        ("PCI", "Replays Since Reset", "pcieReplays"),
+        ("Clocks", "HW Slowdown", "clockEvents"),
+    ] {
+        assert!(
+            theirs(section, key).is_none() || readings[ours].is_u64(),
+            "{key}: {readings}"
+        );
+    }
+    let up = readings["nvlinks"]["up"].as_u64().unwrap_or(0).count_ones();
+    assert_eq!(up as usize, links.matches("GB/s").count(), "{links}");
+    assert_eq!(
+        readings["nvlinkErrors"].as_u64().unwrap_or(0),
+        0,
+        "{readings}"
+    );
 }

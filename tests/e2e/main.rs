@@ -15,6 +15,7 @@ mod brake;
 mod certificates;
 mod client;
 mod commands;
+mod conditions;
 mod cordon;
 mod crds;
 mod explain;

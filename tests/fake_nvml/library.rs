@@ -80,13 +80,17 @@ fn look_up(function: &str, handles: &[u64], numbers: &[u64]) -> Result<Outputs, 
     keys.push(format!("{function} {:?}", [handles, numbers].concat()));
     loop {
         let table = table();
-        let lines: Vec<_> = table.lines().filter_map(|it| it.split_once('=')).collect();
-        let line = |key: &String| lines.iter().find(|line| line.0 == key);
+        // Injected failures are rare, and a search for each would make every call slow.
+        let keys = &keys[if table.contains('!') {
+            0
+        } else {
+            keys.len() - 1
+        }..];
+        let line = |key: &String| table.split_once(&format!("\n{key}="))?.1.lines().next();
         let mut answer = keys
             .iter()
             .find_map(line)
             .ok_or(INVALID_ARGUMENT)?
-            .1
             .split(' ');
         match answer.next().unwrap() {
             "hang" => sleep(Duration::from_millis(200)),
@@ -123,6 +127,10 @@ queries! {
     nvmlDeviceGetMemoryInfo "MemoryInfo" (device;; info)
     nvmlDeviceGetCudaComputeCapability "CudaComputeCapability" (device;; major minor)
     nvmlDeviceGetGpuFabricInfo "GpuFabricInfo" (device;; info)
+    nvmlDeviceGetTotalEccErrors "TotalEccErrors" (device; kind counter; count)
+    nvmlDeviceGetRemappedRows "RemappedRows" (device;; correctable uncorrectable pending failed)
+    nvmlDeviceGetUnrepairableMemoryFlag_v1 "UnrepairableMemoryFlag" (device;; flag)
+    nvmlDeviceGetCurrentClocksEventReasons "CurrentClocksEventReasons" (device;; reasons)
     nvmlDeviceGetSupportedEventTypes "SupportedEventTypes" (device;; types)
     nvmlDeviceGetTopologyCommonAncestor "TopologyCommonAncestor" (device other;; level)
     nvmlDeviceGetNvLinkState "NvLinkState" (device; link; active)
@@ -184,6 +192,26 @@ unsafe extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out) -> u32 
         Some(None) => INVALID_ARGUMENT,
         None => UNINITIALIZED,
     }
+}
+
+/// Fills in a struct that begins with its version, which is part of the key.
+unsafe fn versioned(key: &str, device: u64, info: *mut u32) -> u32 {
+    unsafe {
+        reply(
+            look_up(key, &[device], &[info.read().into()]),
+            &[info.add(1).cast()],
+        )
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetGpuFabricInfoV(device: u64, info: *mut u32) -> u32 {
+    unsafe { versioned("GpuFabricInfoV", device, info) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetSramEccErrorStatus(device: u64, status: *mut u32) -> u32 {
+    unsafe { versioned("SramEccErrorStatus", device, status) }
 }
 
 /// Fills in one `nvmlFieldValue_t`, from its `valueType` on.

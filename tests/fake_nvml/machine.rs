@@ -38,8 +38,27 @@ pub struct Gpu {
     /// `nvmlDeviceGpuRecoveryAction_t`: 0 is none, and 1 is a reset. Older drivers do not report
     /// it.
     pub recovery_action: Option<u32>,
+    /// `None` makes these queries unsupported.
+    pub health: Option<Health>,
     /// Like [`Machine::failures`], but only for this GPU.
     pub failures: BTreeMap<&'static str, Failure>,
+}
+
+/// The state of a GPU's hardware. The default is a healthy one.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub uncorrected_errors: u64,
+    pub remap_failed: bool,
+    pub sram_threshold_exceeded: bool,
+    pub unrepairable_memory: bool,
+    pub retired_pages: u32,
+    /// The return code of the GPU's registration with its fabric.
+    pub fabric_status: u32,
+    pub fabric_health_mask: u32,
+    /// A bit for each of [`Gpu::nvlinks`].
+    pub links_down: u64,
+    pub pcie_replays: u32,
+    pub clock_events: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -121,6 +140,10 @@ impl Machine {
         }
     }
 
+    pub fn health(&mut self, gpu: usize) -> &mut Health {
+        self.gpus[gpu].health.get_or_insert_default()
+    }
+
     /// A machine with `count` A100s. Slots 0 and 1 share a PCI switch and twelve links, as do 2
     /// and 3, and so on. Each group of four shares a NUMA node.
     pub fn a100s(count: u8) -> Self {
@@ -148,6 +171,7 @@ impl Gpu {
             fabric: None,
             nvlinks: Vec::new(),
             recovery_action: None,
+            health: Some(Health::default()),
             failures: BTreeMap::new(),
         }
     }
@@ -160,6 +184,7 @@ impl Gpu {
             memory_mib: Some(12288),
             compute_capability: (6, 1),
             mig: Mig::Unsupported,
+            health: None,
             ..Self::a100(slot)
         }
     }

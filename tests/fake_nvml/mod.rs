@@ -16,13 +16,14 @@ mod table;
 use std::{
     fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io::Write,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::{self, Command},
     sync::LazyLock,
 };
 
-pub use machine::{Failure, Gpu, Machine, Mig, Profile};
+pub use machine::{Failure, Gpu, Health, Machine, Mig, Profile};
 
 const NO_INSTANCE: [u32; 2] = [u32::MAX; 2];
 
@@ -115,8 +116,24 @@ impl FakeNvml {
         self.xid(gpu, 79);
     }
 
-    /// Gives the machine a new boot ID.
+    /// Appends a record to the kernel log.
+    pub fn log(&self, message: &str) {
+        let path = self.root.join("dev/kmsg");
+        let sequence = fs::read_to_string(&path).unwrap().lines().count();
+        let mut log = fs::File::options().append(true).open(path).unwrap();
+        log.write_all(format!("4,{sequence},1,-;{message}\n").as_bytes())
+            .unwrap();
+    }
+
+    /// Writes an Xid to the kernel log only. `details` follow its number.
+    pub fn log_xid(&self, gpu: usize, xid: u64, details: &str) {
+        let slot = self.machine.gpus[gpu].bus_id.trim_end_matches(".0");
+        self.log(&format!("NVRM: Xid (PCI:{slot}): {xid}, {details}"));
+    }
+
+    /// Gives the machine a new boot ID, and an empty kernel log.
     pub fn reboot(&self) {
+        files::replace(&self.root.join("dev/kmsg"), "");
         let id = format!("{:032x}\n", fastrand::u128(..));
         files::replace(&self.root.join("proc/sys/kernel/random/boot_id"), id);
     }

@@ -5,11 +5,15 @@ use std::{collections::BTreeMap, fmt::Write};
 
 use data_encoding::HEXLOWER;
 
-use super::{Failure, Gpu, Machine, Mig};
+use super::{Failure, Gpu, Health, Machine, Mig};
 
 const NOT_SUPPORTED: u32 = 3;
 const NO_PERMISSION: u32 = 4;
 const NOT_FOUND: u32 = 6;
+const VERSION_MISMATCH: u32 = 25;
+const RETIRED_DBE_FIELD: u64 = 30;
+const PCIE_REPLAYS_FIELD: u64 = 94;
+const REMAP_FAILURE_FIELD: u64 = 145;
 const RECOVERY_ACTION_FIELD: u64 = 230;
 pub const XID: u64 = 8;
 pub const DOUBLE_BIT_ECC: u64 = 2;
@@ -50,7 +54,7 @@ pub fn event(gpu: &Gpu, kind: u64, data: u64, instance: [u32; 2]) -> String {
 }
 
 pub fn render(machine: &Machine) -> String {
-    let mut table = Table(String::new());
+    let mut table = Table("\n".into());
     let gpus: Vec<_> = machine
         .gpus
         .iter()
@@ -136,20 +140,70 @@ impl Table {
                 .map(|mib| u64s(&[mib << 20, mib << 19, mib << 19]));
             self.maybe("MemoryInfo", &this, memory);
         }
-        // The status is success, and the one-byte state is "completed".
+        self.health(gpu);
+    }
+
+    fn health(&mut self, gpu: &Gpu) {
+        let (this, health) = (handle(gpu.slot), gpu.health.as_ref());
+        // The one-byte state is "completed".
         let fabric = gpu.fabric.map(|(cluster, clique)| {
-            [cluster.to_be_bytes().into(), u32s(&[0, clique]), vec![3]].concat()
+            let status = health.map_or(0, |it| it.fabric_status);
+            [
+                cluster.to_be_bytes().into(),
+                u32s(&[status, clique]),
+                vec![3, 0, 0, 0],
+            ]
+            .concat()
         });
-        self.maybe("GpuFabricInfo", &this, fabric);
-        // The call succeeds even if the field is unknown: each field has a code of its own.
-        let field = gpu
-            .recovery_action
-            .map_or([1, NOT_SUPPORTED, 0], |action| [1, 0, action]);
-        self.ok(
-            "FieldValues",
-            &[this[0], RECOVERY_ACTION_FIELD],
-            u32s(&field),
+        self.maybe("GpuFabricInfo", &[this], fabric.clone());
+        // Like the drivers of 2024, this knows the struct's second version, and not its third.
+        let mask = u32s(&[health.map_or(0, |it| it.fabric_health_mask)]);
+        self.maybe(
+            "GpuFabricInfoV",
+            &[this, 2 << 24 | 36],
+            fabric.map(|it| [it, mask].concat()),
         );
+        self.answer(
+            "GpuFabricInfoV",
+            &[this, 3 << 24 | 40],
+            Err(VERSION_MISMATCH),
+        );
+
+        let flag = |is_set: bool| u32s(&[is_set.into()]);
+        self.maybe(
+            "TotalEccErrors",
+            &[this, 1, 0],
+            health.map(|it| u64s(&[it.uncorrected_errors])),
+        );
+        let sram = |it: &Health| [vec![0; 92], flag(it.sram_threshold_exceeded)].concat();
+        self.maybe(
+            "SramEccErrorStatus",
+            &[this, 1 << 24 | 104],
+            health.map(sram),
+        );
+        self.maybe(
+            "UnrepairableMemoryFlag",
+            &[this],
+            health.map(|it| flag(it.unrepairable_memory)),
+        );
+        self.maybe(
+            "CurrentClocksEventReasons",
+            &[this],
+            health.map(|it| u64s(&[it.clock_events])),
+        );
+        let remaps = health.filter(|_| gpu.mig_devices().is_empty());
+        let remaps = remaps.map(|it| [false, false, false, it.remap_failed].map(flag).into());
+        self.answer("RemappedRows", &[this], remaps.ok_or(NOT_SUPPORTED));
+        for (id, value) in [
+            (RETIRED_DBE_FIELD, health.map(|it| it.retired_pages)),
+            (PCIE_REPLAYS_FIELD, health.map(|it| it.pcie_replays)),
+            (REMAP_FAILURE_FIELD, health.map(|it| it.remap_failed.into())),
+            (RECOVERY_ACTION_FIELD, gpu.recovery_action),
+        ] {
+            // The call succeeds even if the field is unknown: each field has a code of its own.
+            let field = value.map_or([1, NOT_SUPPORTED, 0], |value| [1, 0, value]);
+            self.ok("FieldValues", &[this, id], u32s(&field));
+        }
     }
 
     fn links(&mut self, gpu: &Gpu, machine: &Machine) {
@@ -168,7 +222,15 @@ impl Table {
         }
         for (link, &slot) in (0..).zip(&gpu.nvlinks) {
             let peer = machine.gpus.iter().find(|other| other.slot == slot);
-            self.ok("NvLinkState", &[this, link], u32s(&[peer.is_some().into()]));
+            let is_down = gpu
+                .health
+                .as_ref()
+                .is_some_and(|it| it.links_down >> link & 1 == 1);
+            self.ok(
+                "NvLinkState",
+                &[this, link],
+                u32s(&[(peer.is_some() && !is_down).into()]),
+            );
             let info = peer.map(|peer| pci_info(&peer.bus_id));
             self.maybe("NvLinkRemotePciInfo", &[this, link], info);
         }

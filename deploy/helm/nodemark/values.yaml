@@ -164,7 +164,8 @@ nvidia:
   namedConfigs: {}
   # A ConfigMap of named configs that you manage yourself, in place of config and namedConfigs.
   existingConfigMap: ""
-  # The named config for a Node without that label, if not `default`.
+  # The named config for a Node without that label, if not `default`. With gpuOperator and
+  # existingConfigMap, such a Node otherwise gets whole GPUs.
   defaultConfig: ""
   # NVIDIA's variables, such as MIG_STRATEGY, for the worker and the MPS pod alike.
   env: {}

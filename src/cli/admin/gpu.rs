@@ -2,16 +2,24 @@
 
 use clap::builder::NonEmptyStringValueParser;
 
-use super::{explain::titled, session::Session};
-use crate::{api::v1, cli::output::Format, master::GpuHealth, text};
+use super::{explain::titled, pause::whole_seconds, session::Session};
+use crate::{
+    api::v1,
+    cli::output::{self, Format},
+    master::GpuHealth,
+    text,
+};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum AdminGpuCommand {
-    /// List the GPUs, each with its node, model, health, last fault and cordon
+    /// List the GPUs, each with its node, model, health, last fault, cordon and pods
     List {
         /// Only those of this node
         #[arg(value_parser = NonEmptyStringValueParser::new())]
         node: Option<String>,
+        /// Only those that are unhealthy
+        #[arg(long)]
+        unhealthy: bool,
     },
     /// Take one GPU out of scheduling; pods that have it keep it
     Cordon {
@@ -23,6 +31,28 @@ pub enum AdminGpuCommand {
     },
     /// Put a cordoned GPU back into scheduling
     Uncordon(GpuArgs),
+    /// Clear a node's recorded faults, and forget GPUs that were removed from it
+    Clear {
+        /// The node's name
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        node: String,
+        /// A GPU's UUID, index or PCI address, a MIG device's UUID, or an RDMA port such as mlx5_0/1 [default: all GPUs]
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        #[expect(clippy::doc_markdown, reason = "this is help text")]
+        device: Option<String>,
+    },
+    /// Close NVML on a node for a while, so that a GPU can be reset or its MIG mode changed
+    Release {
+        /// The node's name
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        node: String,
+        /// For how long, up to 24h
+        #[arg(long = "for", value_name = "DURATION", default_value = "10m", allow_hyphen_values = true, value_parser = whole_seconds)]
+        seconds: u32,
+        /// End a release now
+        #[arg(long, conflicts_with = "seconds")]
+        end: bool,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -30,7 +60,7 @@ pub struct GpuArgs {
     /// The node's name
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     node: String,
-    /// The GPU's UUID, as `gpu list` shows it
+    /// The GPU's UUID or index, as `gpu list` shows it
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     uuid: String,
 }
@@ -41,14 +71,37 @@ pub async fn run(
     format: Format,
 ) -> anyhow::Result<()> {
     let gpu = match command {
-        AdminGpuCommand::List { node } => {
-            let node = node.unwrap_or_default();
+        AdminGpuCommand::List { node, unhealthy } => {
+            let request = v1::ListGpusRequest {
+                node: node.unwrap_or_default(),
+                unhealthy,
+            };
             let list = master
-                .read(v1::ListGpusRequest { node }, async |client, request| {
+                .read(request, async |client, request| {
                     client.list_gpus(request).await
                 })
                 .await?;
-            return super::show(format, &list, &render(&list.gpus));
+            let text = match list.gpus.as_slice() {
+                [] if unhealthy => "No GPU is unhealthy.".into(),
+                [] => "No worker has reported a GPU.".into(),
+                gpus => render(gpus),
+            };
+            return super::show(format, &list, &text);
+        }
+        AdminGpuCommand::Clear { node, device } => {
+            return clear(
+                master,
+                v1::ClearGpuRequest {
+                    node,
+                    device: device.unwrap_or_default(),
+                },
+                format,
+            )
+            .await;
+        }
+        AdminGpuCommand::Release { node, seconds, end } => {
+            let seconds = if end { 0 } else { seconds };
+            return release(master, v1::ReleaseGpusRequest { node, seconds }, format).await;
         }
         AdminGpuCommand::Cordon {
             gpu: GpuArgs { node, uuid },
@@ -77,6 +130,8 @@ pub async fn run(
     };
     let delay = if gpu.health == GpuHealth::Unknown.name() {
         " It takes effect when a worker that has this GPU connects."
+    } else if gpu.labels_only && gpu.cordon.is_some() {
+        " That has no effect for now: this node's worker only labels the GPUs, and another program hands them out."
     } else {
         ""
     };
@@ -84,10 +139,51 @@ pub async fn run(
     super::show(format, &gpu, &text::escape(&done))
 }
 
-fn render(gpus: &[v1::Gpu]) -> String {
-    if gpus.is_empty() {
-        return "No worker has reported a GPU.".into();
+async fn clear(
+    master: &mut Session,
+    request: v1::ClearGpuRequest,
+    format: Format,
+) -> anyhow::Result<()> {
+    let reply = master
+        .call(request, async |client, request| {
+            client.clear_gpu(request).await
+        })
+        .await?;
+    let rows = (reply.cleared.iter().cloned()).map(|it| ["cleared".into(), it.device, it.reason]);
+    let text = match reply.cleared.len() {
+        0 => "There was no fault to clear.".into(),
+        _ => output::table(rows),
+    };
+    super::show(format, &reply, &text)
+}
+
+async fn release(
+    master: &mut Session,
+    request: v1::ReleaseGpusRequest,
+    format: Format,
+) -> anyhow::Result<()> {
+    let node = request.node.clone();
+    let reply = master
+        .call(request, async |client, request| {
+            client.release_gpus(request).await
+        })
+        .await?;
+    if !reply.until.is_empty() && !reply.holders.is_empty() {
+        let pods = text::some_of(reply.holders.iter());
+        output::warn(format!(
+            "these pods still hold a GPU there, which cannot be reset while they use it: {pods}"
+        ));
     }
+    let text = match reply.until.as_str() {
+        "" => format!("The worker of {node} is opening NVML again."),
+        until => format!(
+            "NVML is closed on {node} until {until}, and its GPUs take no new pod. To end that sooner, use --end."
+        ),
+    };
+    super::show(format, &reply, &text::escape(&text))
+}
+
+fn render(gpus: &[v1::Gpu]) -> String {
     let with_detail = |head: String, detail: &str| match detail {
         "" => head,
         _ => format!("{head}: {}", text::shorten(detail, 80)),
@@ -110,6 +206,8 @@ fn render(gpus: &[v1::Gpu]) -> String {
             with_detail(gpu.health, &gpu.ailment),
             with_detail(gpu.last_fault_at, &gpu.last_fault),
             cordon.unwrap_or_default(),
+            gpu.repair,
+            text::some_of(gpu.holders.iter()),
         ]
         .map(|cell| if cell.is_empty() { "-".into() } else { cell })
     });
@@ -121,6 +219,8 @@ fn render(gpus: &[v1::Gpu]) -> String {
         "HEALTH",
         "LAST FAULT",
         "CORDONED",
+        "REPAIR",
+        "PODS",
     ];
     titled(titles, rows)
 }

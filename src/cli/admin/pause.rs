@@ -17,7 +17,7 @@ pub struct Options {
 }
 
 /// Parses a duration, and rounds it up to whole seconds.
-fn whole_seconds(text: &str) -> Result<u32, String> {
+pub fn whole_seconds(text: &str) -> Result<u32, String> {
     let length = (text.parse::<GoDuration>()).map_err(|error| error.to_string())?;
     let seconds = (length.positive()).map(|length| length.as_nanos().div_ceil(1_000_000_000));
     let seconds = seconds.and_then(|seconds| seconds.try_into().ok());

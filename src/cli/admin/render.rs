@@ -52,6 +52,12 @@ fn optional_rows(status: &v1::Status) -> Vec<(&'static str, String)> {
             format!("{unhealthy} unhealthy, {cordoned} cordoned"),
         ));
     }
+    if status.unhealthy_ports > 0 {
+        rows.push((
+            "RDMA ports",
+            format!("{} unhealthy", status.unhealthy_ports),
+        ));
+    }
     for outage in &status.outages {
         let (nodes, names) = (outage.nodes, outage.names.join(", "));
         let (state, seconds) = (&outage.state, outage.oldest_seconds);

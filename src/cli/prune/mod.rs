@@ -50,7 +50,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let items = node
             .owned
             .iter()
-            .map(|(kind, key)| format!("\n  {} {}", kind.name(), text::escape(key)));
+            .map(|(kind, key)| format!("\n  {kind} {}", text::escape(key)));
         // A failure to print is ignored: it is no reason to leave the cluster half pruned.
         let _ = output::print(&format!(
             "{}: {verb} {}{}",

@@ -81,15 +81,14 @@ impl FaultCache {
         };
         self.is_stale = false;
         self.retry_at = error.is_some().then(|| Instant::now() + RETRY);
-        let error =
-            error.map(|error| format!("new GPU faults will not outlive a restart: {error}"));
+        let error = error.map(|error| format!("new faults will not outlive a restart: {error}"));
         self.warning = error.or_else(|| was_damaged.then(|| damage_warning(&self.file)));
     }
 }
 
 pub fn damage_warning(file: &FaultFile) -> String {
     format!(
-        "earlier GPU faults may be forgotten: their file was damaged; delete {} when you have checked the GPUs",
+        "earlier faults may be forgotten: their file was damaged; delete {} when you have checked the hardware",
         file.damaged_copy().display()
     )
 }

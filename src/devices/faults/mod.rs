@@ -15,22 +15,60 @@ use serde::{Deserialize, Serialize};
 const MAX_FAULTS_PER_DEVICE: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredFaults", into = "StoredFaults")]
 pub struct Faults {
-    /// One for each device and cause.
+    /// One for each device and cause, in that order.
     pub faults: Vec<Fault>,
-    /// When `gpu clear` last named each GPU. An entry stays until its GPU answers or leaves the
-    /// inventory.
-    #[serde(default)]
+    /// When `gpu clear` last named each GPU, by its UUID and by its PCI address. An entry stays
+    /// until its GPU answers or is gone.
     pub cleared: BTreeMap<String, Timestamp>,
+}
+
+/// In the file, failed checks have a list of their own. A reader that knows only `faults` would take
+/// them for Xids.
+#[derive(Serialize, Deserialize)]
+struct StoredFaults {
+    faults: Vec<Fault>,
+    #[serde(default)]
+    checks: Vec<Fault>,
+    #[serde(default)]
+    cleared: BTreeMap<String, Timestamp>,
+}
+
+impl From<StoredFaults> for Faults {
+    fn from(stored: StoredFaults) -> Self {
+        let mut faults = [stored.faults, stored.checks].concat();
+        faults.sort_by(|a, b| a.key().cmp(&b.key()));
+        Self {
+            faults,
+            cleared: stored.cleared,
+        }
+    }
+}
+
+impl From<Faults> for StoredFaults {
+    fn from(Faults { faults, cleared }: Faults) -> Self {
+        let (checks, faults) = faults.into_iter().partition(|it| it.check.is_some());
+        Self {
+            faults,
+            checks,
+            cleared,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Fault {
-    pub gpu: String,
-    /// The GPU's UUID again, or that of one of its partitions.
+    /// The whole piece of hardware, such as a GPU by its UUID.
+    #[serde(rename = "gpu")]
+    pub parent: String,
+    /// The same again, or one of its partitions.
     pub device: String,
-    /// The vendor's number for the error, if it has one.
+    /// The name of the check that has failed. `None` for an event from the driver.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<String>,
+    /// The vendor's number for the error, or the number of the link that it is about.
     #[serde(rename = "xid")]
     pub code: Option<u64>,
     pub boot_id: Option<String>,
@@ -39,6 +77,31 @@ pub struct Fault {
     /// The driver has asked for a reset since the fault began.
     #[serde(default)]
     pub reset_requested: bool,
+    /// A reboot does not end it.
+    #[serde(default)]
+    pub persistent: bool,
+}
+
+impl Fault {
+    /// A fault of the whole of `device` that begins `at` that time, as yet without a cause.
+    pub fn new(device: &str, boot_id: Option<&str>, at: Timestamp) -> Self {
+        Self {
+            parent: device.into(),
+            device: device.into(),
+            check: None,
+            code: None,
+            boot_id: boot_id.map(Into::into),
+            first_seen: at,
+            last_seen: at,
+            reset_requested: false,
+            persistent: false,
+        }
+    }
+
+    /// What tells it from other faults.
+    fn key(&self) -> (&str, Option<&str>, Option<u64>) {
+        (&self.device, self.check.as_deref(), self.code)
+    }
 }
 
 /// The newest fault of a GPU or of one of its partitions. It may have been cleared since.
@@ -49,54 +112,54 @@ pub struct LastFault {
 }
 
 impl Faults {
-    /// Adds `fault`, or if its device has one with that code already, moves that one's `last_seen`.
+    /// Adds `fault`, or if it is there already, moves its `last_seen`.
     pub fn record(&mut self, fault: Fault) {
-        let of_device: Vec<_> = (self.faults.iter_mut())
-            .filter(|it| it.device == fault.device)
-            .collect();
-        let has_room = of_device.len() < MAX_FAULTS_PER_DEVICE;
-        if let Some(known) = of_device.into_iter().find(|it| it.code == fault.code) {
-            known.last_seen = fault.last_seen;
-        } else if has_room {
-            self.faults.push(fault);
+        match self.faults.iter_mut().find(|it| it.key() == fault.key()) {
+            Some(known) => known.last_seen = known.last_seen.max(fault.last_seen),
+            None => self.add_if_new(fault),
         }
     }
 
-    /// Drops the faults from before a reboot. If either boot ID could not be read, the fault stays.
+    /// Adds `fault` unless it is there already, so that a state which lasts causes no write.
+    pub fn add_if_new(&mut self, fault: Fault) {
+        let of_device = self.faults.iter().filter(|it| it.device == fault.device);
+        if of_device.count() < MAX_FAULTS_PER_DEVICE
+            && let Err(at) = self
+                .faults
+                .binary_search_by(|it| it.key().cmp(&fault.key()))
+        {
+            self.faults.insert(at, fault);
+        }
+    }
+
+    /// Drops the faults that a reboot has ended. If either boot ID could not be read, the fault
+    /// stays.
     pub fn forget_earlier_boots(&mut self, boot_id: Option<&str>) {
         self.faults.retain_mut(|fault| {
-            boot_id.is_none_or(|now| fault.boot_id.get_or_insert_with(|| now.to_owned()) == now)
+            fault.persistent
+                || boot_id
+                    .is_none_or(|now| fault.boot_id.get_or_insert_with(|| now.to_owned()) == now)
         });
     }
 
     /// Removes and returns the faults of one device, or of all. A GPU stands for its partitions too.
-    /// `gpus` has the UUIDs in the inventory.
-    pub fn clear<'a>(
-        &mut self,
-        device: Option<&str>,
-        gpus: impl IntoIterator<Item = &'a str>,
-        now: Timestamp,
-    ) -> Vec<Fault> {
-        let is_named = |uuid: &str| device.is_none_or(|device| device == uuid);
-        for gpu in gpus.into_iter().filter(|gpu| is_named(gpu)) {
-            self.cleared.insert(gpu.into(), now);
-        }
+    pub fn clear(&mut self, device: Option<&str>) -> Vec<Fault> {
+        let is_named = |id: &str| device.is_none_or(|device| device == id);
         self.faults
-            .extract_if(.., |fault| is_named(&fault.gpu) || is_named(&fault.device))
+            .extract_if(.., |fault| {
+                is_named(&fault.parent) || is_named(&fault.device)
+            })
             .collect()
     }
 
     /// A three-way merge: `theirs`, with the changes that lead from `base` to `self`.
     pub fn merged_onto(&self, base: &Self, theirs: &Self) -> Self {
-        let keyed = |faults: &Self| -> BTreeMap<_, _> {
-            let faults = faults.faults.iter();
-            faults
-                .map(|fault| ((fault.device.clone(), fault.code), fault.clone()))
-                .collect()
-        };
+        let [base_faults, ours, their_faults] = [base, self, theirs]
+            .map(|it| -> BTreeMap<_, _> { it.faults.iter().map(|it| (it.key(), it)).collect() });
         Self {
-            faults: merge(&keyed(base), &keyed(self), &keyed(theirs))
+            faults: merge(&base_faults, &ours, &their_faults)
                 .into_values()
+                .cloned()
                 .collect(),
             cleared: merge(&base.cleared, &self.cleared, &theirs.cleared),
         }

@@ -5,14 +5,15 @@ use std::{
     time::Duration,
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{
-    cdi,
     config::{self, NvidiaConfig},
     health,
     monitor::{MonitorSettings, ProbeMode},
     nvml,
 };
-use crate::files::root::Root;
+use crate::files::state::StateFile;
 
 /// How often NVML is opened where there are only labels. It is GFD's own interval.
 const LABELS_ONLY_INTERVAL: Duration = Duration::from_mins(1);
@@ -30,6 +31,21 @@ pub struct NvidiaFlags {
     pub config: config::ConfigFlags,
 }
 
+/// Where the worker finds NVML, for `nodemark gpu status`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SavedSource {
+    /// The worker's. Under another, the paths in `source` mean nothing.
+    pub host_root: PathBuf,
+    pub source: nvml::HelperSource,
+}
+
+impl SavedSource {
+    pub async fn open(state_dir: &Path) -> (StateFile<Option<Self>>, Option<Self>) {
+        StateFile::open(state_dir.join("nvidia/nvml.json")).await
+    }
+}
+
 impl NvidiaFlags {
     fn source(&self, host_root: &Path, config: &NvidiaConfig) -> nvml::HelperSource {
         if let Some(socket) = &self.nvml_socket {
@@ -39,14 +55,27 @@ impl NvidiaFlags {
         } else {
             nvml::HelperSource::Child(nvml::Library {
                 nvml_library: self.nvml_library.clone(),
-                driver_root: Some(cdi::driver_root(&Root(host_root.to_owned()), config).0),
+                host_root: host_root.to_owned(),
+                driver_root: Some(&config.flags.plugin.container_driver_root)
+                    .filter(|it| !it.is_empty())
+                    .map(PathBuf::from),
+                host_driver_root: Some(config.driver_root().into()),
             })
         }
+    }
+
+    /// Whether a flag says where NVML is.
+    pub fn locate_nvml(&self) -> bool {
+        self.nvml_library.is_some()
+            || self.nvml_socket.is_some()
+            || self.config.gpu_operator
+            || self.config.gke
     }
 
     pub fn settings(&self, host_root: &Path, config: &NvidiaConfig) -> MonitorSettings {
         MonitorSettings {
             nvml: self.source(host_root, config),
+            is_released: false,
             health: health::HealthPolicy::from_env(),
             mode: if config.flags.labels_only {
                 let interval = Some(LABELS_ONLY_INTERVAL);

@@ -1,22 +1,23 @@
 //! All that is read from the host, or written there, for the GPUs that NVML has found.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use super::{
-    cdi::{self, CdiError},
+    cdi::{self, CdiError, SpecGaps},
     config::NvidiaConfig,
     facts::HostFacts,
     inventory::Inventory,
     mps,
     plan::mps_resources,
 };
-use crate::devices::health::UnhealthyReasons;
+
+/// Why a container could not use a GPU or a MIG device, whatever NVML says of it, by its UUID.
+pub type NotReady = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct HostScan {
     pub facts: HostFacts,
-    /// The GPUs that a container could not use, whatever NVML says of them.
-    pub not_ready: UnhealthyReasons,
+    pub not_ready: NotReady,
     pub warnings: Vec<String>,
 }
 
@@ -30,7 +31,7 @@ impl HostScan {
     }
 
     /// The result of a scan that failed: the values of the last one, and a warning.
-    pub fn failed(cause: &str, last: &HostFacts, not_ready: &UnhealthyReasons) -> Self {
+    pub fn failed(cause: &str, last: &HostFacts, not_ready: &NotReady) -> Self {
         let facts = HostFacts {
             failures: vec![format!("cannot read what the host has for GPUs: {cause}")],
             ..last.clone()
@@ -64,9 +65,9 @@ impl HostScan {
         );
     }
 
-    fn record_cdi_result(&mut self, specs: Result<Vec<String>, CdiError>, inventory: &Inventory) {
+    fn record_cdi_result(&mut self, specs: Result<SpecGaps, CdiError>, inventory: &Inventory) {
         match specs {
-            Ok(warnings) => self.warnings = warnings,
+            Ok(gaps) => (self.not_ready, self.warnings) = (gaps.unusable, gaps.warnings),
             Err(error) => {
                 let gpus = inventory.gpus.iter();
                 (self.not_ready).extend(gpus.map(|gpu| (gpu.uuid.clone(), error.to_string())));

@@ -13,6 +13,7 @@ mod health;
 mod host_scan;
 mod inventory;
 mod labels;
+mod metrics;
 mod monitor;
 mod mps;
 mod nvml;
@@ -31,11 +32,17 @@ mod vgpu;
 use std::path::Path;
 
 use jiff::Timestamp;
-use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
+use prometheus_client::registry::Registry;
 
 pub use self::command::NvidiaCommand;
+#[cfg(any(test, fuzzing))]
+pub use self::health::log;
 use self::{
-    facts::HostFacts, flags::NvidiaFlags, health::HealthPolicy, observed::GpuPresence,
+    facts::HostFacts,
+    flags::{NvidiaFlags, SavedSource},
+    health::HealthPolicy,
+    metrics::NvidiaMetrics,
+    observed::GpuPresence,
     report::ReportedLabels,
 };
 use super::{
@@ -52,18 +59,17 @@ pub struct NvidiaProvider {
     #[command(flatten)]
     flags: NvidiaFlags,
     #[arg(skip)]
-    config_error: Gauge,
+    metrics: NvidiaMetrics,
 }
 
 #[tonic::async_trait]
 impl Provider for NvidiaProvider {
     async fn start(&self, context: ProviderContext) -> Result<ProviderOutputs, ProviderError> {
-        Ok(service::start(self.flags.clone(), context, self.config_error.clone()).await?)
+        Ok(service::start(self.flags.clone(), context, self.metrics.clone()).await?)
     }
 
     fn register_metrics(&self, registry: &mut Registry) {
-        let help = "1 while NVIDIA's config is bad, or the named one is missing";
-        registry.register("nvidia_config_error", help, self.config_error.clone());
+        self.metrics.register(registry);
     }
 
     /// Uses the config of a Node that has no label to pick one.
@@ -82,7 +88,7 @@ impl Provider for NvidiaProvider {
         Ok(findings)
     }
 
-    fn has_gpu_state(&self, state_dir: &Path) -> bool {
+    fn has_state(&self, state_dir: &Path) -> bool {
         monitor::has_state(state_dir)
     }
 
@@ -92,17 +98,26 @@ impl Provider for NvidiaProvider {
         host_root: &Path,
         state_dir: &Path,
     ) -> Result<GpuStatus, ProviderError> {
-        let loaded = config::load(&self.flags.config, None);
+        let choices = ChoicesFile::new(state_dir, NAME).read().await;
+        let loaded = config::load(&self.flags.config, choices.config_name());
         let warning = loaded.as_ref().err().map(ToString::to_string);
         let config = loaded.map(|live| live.value).unwrap_or_default();
-        let settings = self.flags.settings(host_root, &config);
-        let (mut observed, faults) = monitor::status(host_root.into(), state_dir, &settings).await;
+        let mut settings = self.flags.settings(host_root, &config);
+        // In the worker's pod, this command has its variables but not its flags.
+        if !self.flags.locate_nvml()
+            && let (_, Some(saved)) = SavedSource::open(state_dir).await
+            && saved.host_root == host_root
+        {
+            settings.nvml = saved.source;
+        }
+        let (mut observed, faults, probes) =
+            monitor::status(host_root.into(), state_dir, &settings).await;
         observed.warnings.extend(warning);
-        let cordons = ChoicesFile::new(state_dir, NAME).read().await.cordons;
         Ok(status::gpu_status(
             observed,
             &faults,
-            &cordons,
+            &probes,
+            &choices.cordons,
             &settings.health,
         )?)
     }

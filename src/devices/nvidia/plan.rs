@@ -8,11 +8,15 @@ use super::{
     },
     inventory::{Gpu, Inventory, Mig, MigDevice},
 };
-use crate::text::{escape, shorten};
+use crate::{
+    devices::holders::Routes,
+    text::{escape, shorten},
+};
 
 pub const GPU: &str = "nvidia.com/gpu";
-/// The most devices on a node, replicas included. The kubelet takes a list of at most 4 MiB.
-const MAX_DEVICES: usize = 50_000;
+/// The most devices on a node, replicas included. The kubelet takes a list of at most 4 MiB, and a
+/// replica takes up to 68 bytes of it.
+const MAX_DEVICES: u32 = 61_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ResourcePlan<'a> {
@@ -89,7 +93,7 @@ impl<'a> GpuUnit<'a> {
         };
         let suffix = match mig.profile_constant {
             7 | 8 => ".me",
-            10..=12 => ".gfx",
+            10..=12 | 17 => ".gfx",
             13 | 14 => "-me",
             15 | 16 => ".me.all",
             _ => "",
@@ -153,6 +157,29 @@ pub fn mps_resources<'a>(inventory: &'a Inventory, config: &NvidiaConfig) -> Vec
     resources.filter(|it| !it.gpus.is_empty()).collect()
 }
 
+/// As [`mps_resources`], for the GPUs as they are being handed out.
+pub fn routed_mps_resources<'a>(inventory: &'a Inventory, routes: &Routes) -> Vec<MpsResource<'a>> {
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    for gpu in &inventory.gpus {
+        for route in routes
+            .get(&gpu.uuid)
+            .into_iter()
+            .flatten()
+            .filter(|it| it.has_daemon)
+        {
+            let shared = route.replicas.map(|replicas| (gpu, replicas));
+            by_name
+                .entry(route.resource.clone())
+                .or_default()
+                .extend(shared);
+        }
+    }
+    by_name
+        .into_iter()
+        .map(|(name, gpus)| MpsResource { name, gpus })
+        .collect()
+}
+
 impl<'a> ResourcePlan<'a> {
     pub fn unshared(inventory: &'a Inventory, strategy: MigStrategy) -> Self {
         let (mut plan, gpus) = (Self::default(), usable(inventory));
@@ -187,17 +214,29 @@ impl<'a> ResourcePlan<'a> {
         plan
     }
 
-    /// Leaves out the shared devices if they are too many, and then the empty resources.
+    /// Lowers the highest numbers of replicas until the devices fit the kubelet's list, and drops
+    /// the empty resources.
     pub fn bounded(mut self) -> Self {
         let units = self.resources.values().flatten();
-        let count: usize = units.map(|it| it.replicas.unwrap_or(1) as usize).sum();
-        if count > MAX_DEVICES {
+        let mut counts: Vec<_> = units.map(|it| it.replicas.unwrap_or(1)).collect();
+        counts.sort_unstable();
+        let (mut room, mut most) = (MAX_DEVICES, None);
+        for (left, count) in (1..=u32::try_from(counts.len()).unwrap_or(0))
+            .rev()
+            .zip(counts)
+        {
+            if count > room / left {
+                most = Some(room / left);
+                break;
+            }
+            room -= count;
+        }
+        if let Some(most) = most {
             self.warnings.push(format!(
-                "no shared GPU is offered: {count} replicas are more than a node's limit of \
-                 {MAX_DEVICES}"
+                "no device has more than {most} replicas, since the kubelet takes at most {MAX_DEVICES} in all"
             ));
-            for units in self.resources.values_mut() {
-                units.retain(|unit| unit.replicas.is_none());
+            for unit in self.resources.values_mut().flatten() {
+                unit.replicas = unit.replicas.map(|replicas| replicas.min(most));
             }
         }
         self.resources.retain(|_, units| !units.is_empty());

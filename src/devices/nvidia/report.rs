@@ -7,7 +7,7 @@ use super::{
     NAME,
     config::NvidiaConfig,
     facts::HostFacts,
-    labels::{features, labels},
+    labels::{clique_conflict, features, labels},
     observed::{GpuPresence, ObservedGpus},
 };
 use crate::{
@@ -16,10 +16,14 @@ use crate::{
     files::config::LiveConfig,
 };
 
+pub const MPS_CAPABLE: &str = "nvidia.com/mps.capable";
 const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
 /// A set that is reported only as unknown, when the host's files cannot be read. It makes the
 /// master hold the labels that come from them.
 const HOST_SET: &str = "nvidia.host";
+
+/// Likewise for `gpu.clique`, when the GPUs disagree on it.
+const CLIQUE_SET: &str = "nvidia.clique";
 
 const GFD_FILE: ReplacedFile = ReplacedFile {
     name: "gfd",
@@ -98,7 +102,9 @@ impl ReportedLabels {
             (GpuPresence::Found(_), Err(reason)) if self.labels.is_empty() => {
                 SetState::Unknown(reason.into())
             }
-            (GpuPresence::Found(inventory), Err(_)) => features(inventory).into(),
+            (GpuPresence::Found(inventory), Err(_)) => {
+                features(inventory, &observed.unhealthy).into()
+            }
             (GpuPresence::Found(inventory), Ok(config)) => {
                 let labels = labels(inventory, config, facts);
                 let kept = self.timestamp.filter(|_| labels == self.labels);
@@ -109,7 +115,7 @@ impl ReportedLabels {
                     labels,
                     gpus: inventory.gpus.len(),
                 };
-                features(inventory).into()
+                features(inventory, &observed.unhealthy).into()
             }
         };
         findings.features.insert(GPU_FEATURE_SET, reading);
@@ -119,6 +125,12 @@ impl ReportedLabels {
         let timestamp = self.timestamp.map(|it| (TIMESTAMP.into(), it.to_string()));
         findings.labels.extend(timestamp);
 
+        if let Some(conflict) = observed.inventory().and_then(|it| clique_conflict(it)) {
+            (findings.warnings).push(format!("nvidia.com/gpu.clique stays as it is: {conflict}"));
+            findings
+                .features
+                .insert(CLIQUE_SET, SetState::Unknown(conflict));
+        }
         findings.warnings.extend_from_slice(&facts.failures);
         if !facts.failures.is_empty() && (facts.vgpu.is_none() || facts.machine_type.is_none()) {
             let reason = SetState::Unknown(facts.failures.join("; "));
@@ -132,7 +144,7 @@ impl ReportedLabels {
 /// early, since the MPS pod selects nodes by it.
 fn is_same_for_all_gpus(key: &str, value: &str, config: &NvidiaConfig) -> bool {
     key.starts_with("nvidia.com/cuda.")
-        || (key == "nvidia.com/mps.capable" && value == config.sharing.is_mps().to_string())
+        || (key == MPS_CAPABLE && value == config.sharing.is_mps().to_string())
 }
 
 #[cfg(test)]
@@ -141,7 +153,7 @@ mod tests {
 
     use super::*;
     use crate::devices::{
-        health::UnhealthyReasons,
+        health::{Monitoring, UnhealthyReasons},
         nvidia::inventory::{Gpu, Inventory},
     };
 
@@ -156,6 +168,8 @@ mod tests {
             incomplete_reason: None,
             last_faults: BTreeMap::new(),
             is_starting: false,
+            is_released: false,
+            monitoring: Monitoring::Active,
             warnings: Vec::new(),
         }
     }

@@ -1,7 +1,9 @@
-//! The answers to `nodemark gpu status` and `nodemark gpu clear`. Pure.
+//! The answers to `nodemark gpu status` and `nodemark gpu clear`.
+
+use jiff::Timestamp;
 
 use super::{
-    health::{self, HealthPolicy},
+    health::{self, HealthPolicy, ProbeResults},
     inventory::{Gpu, Inventory},
     observed::{GpuPresence, ObservedGpus},
 };
@@ -15,6 +17,7 @@ use crate::devices::{
 pub fn gpu_status(
     observed: ObservedGpus,
     faults: &[Fault],
+    probes: &ProbeResults,
     cordons: &CordonedGpus,
     policy: &HealthPolicy,
 ) -> Result<GpuStatus, String> {
@@ -24,12 +27,24 @@ pub fn gpu_status(
         GpuPresence::Unknown(reason) => return Err(format!("the GPUs are unknown: {reason}")),
     };
     let gpus = inventory.iter().flat_map(|inventory| &inventory.gpus);
-    let faults = faults.iter().map(|fault| fault_status(fault, policy));
+    let is_present =
+        |fault: &&Fault| inventory.is_some_and(|it| health::device_of(fault, it).is_some());
+    let faults = faults
+        .iter()
+        .filter(is_present)
+        .map(|fault| fault_status(fault, policy));
     Ok(GpuStatus {
         vendors: vec!["NVIDIA"],
         driver_version: inventory.map(|inventory| inventory.driver_version.clone()),
         devices: gpus
-            .flat_map(|gpu| devices(gpu, &observed.unhealthy, cordons.contains(&gpu.uuid)))
+            .flat_map(|gpu| {
+                devices(
+                    gpu,
+                    &observed.unhealthy,
+                    probes,
+                    cordons.contains(&gpu.uuid),
+                )
+            })
             .collect(),
         faults: faults.filter(|fault| fault.cleared_by.is_some()).collect(),
         warnings: observed.warnings,
@@ -37,7 +52,12 @@ pub fn gpu_status(
 }
 
 /// The GPU, and then its MIG devices.
-fn devices(gpu: &Gpu, unhealthy: &UnhealthyReasons, cordoned: bool) -> Vec<DeviceStatus> {
+fn devices(
+    gpu: &Gpu,
+    unhealthy: &UnhealthyReasons,
+    probes: &ProbeResults,
+    cordoned: bool,
+) -> Vec<DeviceStatus> {
     let device = |index, uuid: &str, memory_mib| {
         let reason = unhealthy.get(&gpu.uuid).or(unhealthy.get(uuid));
         DeviceStatus {
@@ -47,8 +67,11 @@ fn devices(gpu: &Gpu, unhealthy: &UnhealthyReasons, cordoned: bool) -> Vec<Devic
             bus_id: gpu.bus_id.clone(),
             memory_mib,
             healthy: reason.is_none(),
-            reason: reason.cloned(),
+            reason: reason.map(|it| it.reason.clone()),
             cordoned,
+            readings: probes
+                .get(uuid)
+                .map(|probe| serde_json::json!(probe.readings)),
         }
     };
     let memory_mib = gpu.memory_bytes.map(|bytes| bytes >> 20);
@@ -61,12 +84,10 @@ fn devices(gpu: &Gpu, unhealthy: &UnhealthyReasons, cordoned: bool) -> Vec<Devic
 }
 
 pub fn fault_status(fault: &Fault, policy: &HealthPolicy) -> FaultStatus {
+    let diagnosis = health::diagnose(fault, policy, Timestamp::now());
     FaultStatus {
-        device: fault.device.clone(),
-        code: fault.code,
-        reason: health::describe(fault.code),
-        first_seen: fault.first_seen,
-        last_seen: fault.last_seen,
-        cleared_by: health::cleared_by(fault, policy),
+        repair: diagnosis.as_ref().map(|it| it.repair.name()),
+        cleared_by: diagnosis.map(|it| it.cleared_by),
+        ..FaultStatus::new(fault, health::describe(fault))
     }
 }

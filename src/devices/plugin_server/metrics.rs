@@ -41,11 +41,20 @@ impl PluginMetrics {
     }
 
     pub(super) fn add(&self, resource: &str) -> ResourceMetrics {
-        let [healthy, unhealthy, cordoned, plain, granted, failed] = labels(resource);
+        let [
+            healthy,
+            unhealthy,
+            cordoned,
+            draining,
+            plain,
+            granted,
+            failed,
+        ] = labels(resource);
         ResourceMetrics {
             healthy: self.devices.get_or_create_owned(&healthy),
             unhealthy: self.devices.get_or_create_owned(&unhealthy),
             cordoned: self.devices.get_or_create_owned(&cordoned),
+            draining: self.devices.get_or_create_owned(&draining),
             registered: self.registered.get_or_create_owned(&plain),
             granted: self.allocations.get_or_create_owned(&granted),
             failed: self.allocations.get_or_create_owned(&failed),
@@ -62,13 +71,14 @@ impl PluginMetrics {
     }
 }
 
-fn labels(resource: &str) -> [SeriesLabels; 6] {
+fn labels(resource: &str) -> [SeriesLabels; 7] {
     let plain = ("resource", resource.to_owned());
     let with = |key, value: &str| vec![plain.clone(), (key, value.into())];
     [
         with("health", "healthy"),
         with("health", "unhealthy"),
         with("health", "cordoned"),
+        with("health", "draining"),
         vec![plain.clone()],
         with("result", "granted"),
         with("result", "failed"),
@@ -80,6 +90,7 @@ pub struct ResourceMetrics {
     pub healthy: Gauge,
     pub unhealthy: Gauge,
     pub cordoned: Gauge,
+    pub draining: Gauge,
     pub registered: Gauge,
     pub granted: Counter,
     pub failed: Counter,

@@ -1,6 +1,6 @@
 //! Runs one resource: carries out its lifecycle's actions, and tells it what happens.
 
-use std::{future, mem, sync::Arc};
+use std::{future, mem, sync::Arc, time::Duration};
 
 use futures::future::OptionFuture;
 use tokio::{
@@ -19,6 +19,10 @@ use super::{
 };
 use crate::{devices::resource::Device, text::escape};
 
+/// How often the list is sent again while devices are draining. Each list makes the kubelet rewrite
+/// its checkpoint, which otherwise goes on naming pods that have ended.
+const RESEND_INTERVAL: Duration = Duration::from_secs(10);
+
 pub struct Plugin {
     folder: SocketDir,
     shared: Arc<PluginState>,
@@ -29,6 +33,8 @@ pub struct Plugin {
     sockets: Sockets,
     /// The last warning, so that a lasting failure is logged once.
     last_warning: String,
+    /// Set while devices are draining.
+    resend_at: Option<Instant>,
 }
 
 impl Plugin {
@@ -46,6 +52,7 @@ impl Plugin {
             endpoint: None,
             sockets: Sockets::new(),
             last_warning: String::new(),
+            resend_at: None,
         }
     }
 
@@ -76,6 +83,10 @@ impl Plugin {
                     Err(error) => self.fail(error),
                 },
                 Some(()) = OptionFuture::from(until.map(sleep_until)) => {}
+                Some(()) = OptionFuture::from(self.resend_at.map(sleep_until)) => {
+                    self.resend_at = Some(Instant::now() + RESEND_INTERVAL);
+                    self.shared.list.send_modify(|_| {});
+                }
             }
         }
         info!(resource = self.shared.name, "withdrawn");
@@ -175,10 +186,15 @@ impl Plugin {
         let (all, list) = (resource.devices(), wire::list(resource.devices()));
         // The kubelet's list does not distinguish an unhealthy device from a cordoned one.
         let (listed, cordoned) = (&all[..list.devices.len()], i64::from(resource.cordoned()));
+        let draining = i64::from(resource.draining());
         let (healthy, unhealthy) = (
             count(listed, true),
-            (count(listed, false) - cordoned).max(0),
+            (count(listed, false) - cordoned - draining).max(0),
         );
+        self.shared.series.draining.set(draining);
+        if draining == 0 || self.resend_at.is_none() {
+            self.resend_at = (draining > 0).then(|| Instant::now() + RESEND_INTERVAL);
+        }
         self.shared.series.healthy.set(healthy);
         self.shared.series.unhealthy.set(unhealthy);
         self.shared.series.cordoned.set(cordoned);
@@ -193,7 +209,7 @@ impl Plugin {
                 left_out, "more devices than the kubelet takes in one list"
             );
         }
-        info!(resource, healthy, unhealthy, cordoned, "offering");
+        info!(resource, healthy, unhealthy, cordoned, draining, "offering");
         self.shared.list.send_replace(Some(list));
         true
     }

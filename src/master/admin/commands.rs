@@ -12,7 +12,7 @@ use crate::{
     master::{
         cache::Store,
         config::Parallelism,
-        controllers::topology::TopologyController,
+        controllers::{conditions::ConditionController, topology::TopologyController},
         guards::{
             brake::{self, Brake},
             forgotten::{ForgetError, ForgottenWorkers},
@@ -38,6 +38,7 @@ pub struct Commands {
     pub lost_objects: Arc<LostObjects>,
     pub forgotten: Arc<ForgottenWorkers>,
     pub topology: Arc<TopologyController>,
+    pub conditions: Arc<ConditionController>,
 }
 
 /// The error for a command that had no effect, because its record could not be stored.
@@ -129,6 +130,7 @@ impl Commands {
     pub fn requeue(&self, by: &str, name: Option<String>) -> usize {
         let requeued = if let Some(name) = name {
             self.topology.queue_if_outdated(&name, Priority::High);
+            self.conditions.queue_if_outdated(&name, Priority::High);
             self.jobs.add(Job::Node(name), Priority::High);
             1
         } else {
@@ -151,6 +153,7 @@ impl Commands {
             })?;
         info!(by, node = name, "forgot the worker");
         self.topology.queue_if_outdated(&name, Priority::High);
+        self.conditions.queue_if_outdated(&name, Priority::High);
         self.jobs.inputs_changed(name, Priority::High);
         Ok(())
     }

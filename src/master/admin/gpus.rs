@@ -1,10 +1,10 @@
-//! Lists the cluster's GPUs, and cordons them.
+//! Lists the cluster's GPUs, cordons them, and has their workers clear and release them.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
+use tokio::time::timeout;
 use tonic::Status;
-use tracing::info;
 
 use super::{
     format::{quotable, rfc3339, suggestion},
@@ -12,19 +12,29 @@ use super::{
     states::GpuHealth,
 };
 use crate::{
-    api::v1,
-    master::guards::cordons::{Cordon, Cordons},
+    api::v1::{self, Repair, device_command::Kind as Command},
+    master::{
+        cache::{CommandRefusal, devices::MAX_HEALTH_REASON_BYTES},
+        events::{Events, Severity},
+        guards::cordons::{Cordon, Cordons},
+    },
+    text::showable,
 };
+
+/// How long a worker has for a command. It gives up on a driver that will not close sooner.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_RELEASE_SECONDS: u32 = 24 * 3600;
 
 /// Runs the `admin gpu` commands.
 pub struct Gpus {
     pub nodes: Arc<NodeQueries>,
     pub cordons: Arc<Cordons>,
+    pub events: Arc<Events>,
 }
 
 impl Gpus {
-    /// The GPUs of `node`, or of all nodes if that is empty.
-    pub fn list(&self, node: &str) -> Result<Vec<v1::Gpu>, Status> {
+    pub fn list(&self, request: &v1::ListGpusRequest) -> Result<Vec<v1::Gpu>, Status> {
+        let node = request.node.as_str();
         let mut names = self.nodes.store.node_names();
         names.extend(self.cordons.nodes());
         if !node.is_empty() {
@@ -33,7 +43,10 @@ impl Gpus {
             }
             names = [node.into()].into();
         }
-        Ok(names.iter().flat_map(|name| self.on(name)).collect())
+        let gpus = names.iter().flat_map(|name| self.on(name));
+        Ok(gpus
+            .filter(|gpu| !request.unhealthy || !gpu.ailment.is_empty())
+            .collect())
     }
 
     /// Sets or lifts a cordon, and tells the worker.
@@ -44,8 +57,8 @@ impl Gpus {
         uuid: &str,
         cordon: Option<Cordon>,
     ) -> Result<v1::Gpu, Status> {
-        let gpus = self.on(node);
-        let Some(before) = gpus.iter().find(|gpu| gpu.uuid == uuid).cloned() else {
+        let (gpus, uuid) = (self.on(node), &self.uuid_of(node, uuid));
+        let Some(before) = gpus.iter().find(|gpu| gpu.uuid == *uuid).cloned() else {
             self.nodes.must_exist(node)?;
             let known: Vec<_> = gpus.into_iter().map(|gpu| gpu.uuid).collect();
             let why = match suggestion(uuid, &known) {
@@ -57,19 +70,141 @@ impl Gpus {
                 "{node} has no GPU \"{uuid}\"{why}"
             )));
         };
-        let done = if cordon.is_some() {
-            "cordoned"
-        } else {
-            "uncordoned"
+        let (reason, done) = match &cordon {
+            Some(it) if it.reason.is_empty() => ("GPUCordoned", "cordoned".into()),
+            Some(it) => (
+                "GPUCordoned",
+                format!("cordoned ({})", showable(&it.reason, 512)),
+            ),
+            None => ("GPUUncordoned", "uncordoned".to_owned()),
         };
+        let is_change = cordon.is_some() || before.cordon.is_some();
         self.cordons.set(node, uuid, cordon).await?;
         self.nodes.store.reports.node_changed(node, None);
-        info!(by, node, gpu = uuid, "{done}");
-        let after = self.on(node).into_iter().find(|gpu| gpu.uuid == uuid);
+        if is_change {
+            self.record(node, reason, &format!("{uuid} is {done} by {by}"));
+        }
+        let after = self.on(node).into_iter().find(|gpu| gpu.uuid == *uuid);
         Ok(after.unwrap_or(v1::Gpu {
             cordon: None,
             ..before
         }))
+    }
+
+    pub async fn clear(
+        &self,
+        by: &str,
+        request: &v1::ClearGpuRequest,
+    ) -> Result<v1::ClearGpuResponse, Status> {
+        let (node, device) = (&request.node, self.uuid_of(&request.node, &request.device));
+        let mut cleared = self.run_on_worker(node, Command::Clear(device)).await?;
+        for fault in &mut cleared {
+            for text in [&mut fault.device, &mut fault.reason] {
+                *text = showable(text, MAX_HEALTH_REASON_BYTES);
+            }
+        }
+        if !cleared.is_empty() {
+            let faults: Vec<_> = cleared
+                .iter()
+                .map(|it| format!("{} ({})", it.device, it.reason))
+                .collect();
+            self.record(
+                node,
+                "FaultsCleared",
+                &format!("{by} has cleared {}", faults.join(", ")),
+            );
+        }
+        Ok(v1::ClearGpuResponse { cleared })
+    }
+
+    pub async fn release(
+        &self,
+        by: &str,
+        request: &v1::ReleaseGpusRequest,
+    ) -> Result<v1::ReleaseGpusResponse, Status> {
+        let (node, seconds) = (&request.node, request.seconds);
+        if seconds > MAX_RELEASE_SECONDS {
+            return Err(Status::invalid_argument("a release lasts at most 24h"));
+        }
+        self.nodes.must_exist(node)?;
+        let (worker, gpus) = (self.nodes.store.worker(node), self.on(node));
+        if worker.gpus.is_some() && gpus.is_empty() && seconds > 0 {
+            return Err(Status::failed_precondition(format!(
+                "the worker of {node} has found no GPU"
+            )));
+        }
+        self.run_on_worker(node, Command::ReleaseSeconds(seconds))
+            .await?;
+        let until = Timestamp::now().checked_add(SignedDuration::from_secs(seconds.into()));
+        let until = rfc3339(until.ok().filter(|_| seconds > 0));
+        let message = match seconds {
+            0 => format!("{by} has ended the release of the GPUs"),
+            _ => format!("{by} has released the GPUs until {until}"),
+        };
+        self.record(node, "GPUsReleased", &message);
+        let holders: BTreeSet<_> = gpus.into_iter().flat_map(|gpu| gpu.holders).collect();
+        Ok(v1::ReleaseGpusResponse {
+            until,
+            holders: holders.into_iter().collect(),
+        })
+    }
+
+    async fn run_on_worker(
+        &self,
+        node: &str,
+        kind: Command,
+    ) -> Result<Vec<v1::ClearedFault>, Status> {
+        self.nodes.must_exist(node)?;
+        let command = v1::DeviceCommand {
+            id: fastrand::u64(..),
+            kind: Some(kind),
+        };
+        let result = self
+            .nodes
+            .store
+            .reports
+            .send_command(node, command)
+            .map_err(|refusal| {
+                Status::failed_precondition(match refusal {
+                    CommandRefusal::NotConnected => {
+                        format!("the worker of {node} is not connected")
+                    }
+                    CommandRefusal::Busy => {
+                        format!("the worker of {node} is running another command; try again")
+                    }
+                })
+            })?;
+        let Ok(Ok(result)) = timeout(COMMAND_TIMEOUT, result).await else {
+            return Err(Status::failed_precondition(format!(
+                "the worker of {node} has not answered in {COMMAND_TIMEOUT:?}; it may be of an older release"
+            )));
+        };
+        match result.error.as_str() {
+            "" => Ok(result.cleared),
+            error => Err(Status::failed_precondition(format!(
+                "{node}: {}",
+                showable(error, 1024)
+            ))),
+        }
+    }
+
+    /// Logs what an admin has done, and records it as an Event on the Node.
+    fn record(&self, node: &str, reason: &str, message: &str) {
+        let (subject, now) = (self.nodes.store.cache.node_subject(node), Timestamp::now());
+        (self.events).record_once(
+            &subject,
+            Severity::Normal,
+            reason,
+            &now.to_string(),
+            message,
+        );
+    }
+
+    /// The UUID of the GPU whose index is `name`, or else `name` itself.
+    fn uuid_of(&self, node: &str, name: &str) -> String {
+        let mut gpus = self.on(node).into_iter();
+        let indexed = gpus.find(|gpu| gpu.index.is_some_and(|index| index.to_string() == name));
+        indexed.map_or_else(|| name.into(), |gpu| gpu.uuid)
     }
 
     /// The GPUs of `node` that its worker lists, then any others that are cordoned.
@@ -81,12 +216,19 @@ impl Gpus {
             reason: cordon.reason,
             in_force,
         };
+        let labels_only = worker.gpus.as_ref().is_some_and(|list| list.labels_only);
         let listed = worker.gpus.iter().flat_map(|list| &list.gpus);
         let mut gpus: Vec<_> = listed
             .map(|gpu| v1::Gpu {
                 node: node.into(),
                 uuid: gpu.uuid.clone(),
-                index: Some(gpu.index),
+                index: (!gpu.unidentified).then_some(gpu.index),
+                repair: match Repair::from_wire(gpu.repair) {
+                    Repair::None => String::new(),
+                    repair => repair.name().into(),
+                },
+                holders: gpu.holders.iter().map(ToString::to_string).collect(),
+                labels_only,
                 model: gpu.model.clone(),
                 health: match (worker.connected, gpu.ailment.is_empty()) {
                     (false, _) => GpuHealth::Unknown,

@@ -185,11 +185,16 @@ impl NodeQueries {
         let worker = &inputs.worker;
         let refusal =
             (worker.refusal.iter()).map(|it| format!("its newest report was refused: {it}"));
-        let unhealthy = worker.devices.unhealthy();
-        let unhealthy = unhealthy.map(|(id, reason)| format!("{id} is out of service: {reason}"));
+        let unhealthy = [v1::Hardware::Gpu, v1::Hardware::Rdma]
+            .into_iter()
+            .flat_map(|it| worker.devices.unhealthy(it));
+        let unhealthy =
+            unhealthy.map(|(id, reason, _)| format!("{id} is out of service: {reason}"));
         let reported = worker.report.iter().flat_map(|report| &report.warnings);
         let topology = self.failure(&Job::Topology(name.into()));
+        let conditions = self.failure(&Job::Conditions(name.into()));
         (refusal.chain(unhealthy))
+            .chain(conditions.map(|error| format!("its conditions cannot be written: {error}")))
             .chain(reported.chain(&*worker.topology.warnings).cloned())
             .chain(topology.map(|error| format!("its NodeResourceTopology failed: {error}")))
             .collect()

@@ -215,7 +215,9 @@ impl StatusBuilder {
             status.nodes += u32::from(inputs.node.is_some());
             status.connected += u32::from(inputs.worker.connected);
             status.silent += u32::from(inputs.report_source().is_none());
-            status.unhealthy_devices += count(inputs.worker.devices.unhealthy().count());
+            let unhealthy = |hardware| count(inputs.worker.devices.unhealthy(hardware).count());
+            status.unhealthy_devices += unhealthy(v1::Hardware::Gpu);
+            status.unhealthy_ports += unhealthy(v1::Hardware::Rdma);
             has_topology |= inputs.worker.topology.is_published();
             inputs.for_each_features(|features| sets.add(features));
             if let Some(node) = &inputs.node {

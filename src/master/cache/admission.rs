@@ -1,8 +1,11 @@
 //! Checks a worker's report against the limits, and turns it into the form that the master stores.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::{devices::MAX_HEALTH_REASON_BYTES, sets::SizedSet};
+use super::{
+    devices::{MAX_HEALTH_REASON_BYTES, valid_pods},
+    sets::SizedSet,
+};
 use crate::{
     api::{
         sets::{
@@ -146,14 +149,22 @@ pub fn bounded_gpus(list: v1::GpuList) -> v1::GpuList {
         model: text::showable(&gpu.model, MAX_GPU_NAME_BYTES),
         ailment: text::showable(&gpu.ailment, MAX_HEALTH_REASON_BYTES),
         last_fault: text::showable(&gpu.last_fault, MAX_HEALTH_REASON_BYTES),
+        holders: valid_pods(&gpu.holders),
         ..*gpu
     };
-    let resources = list.resources.into_iter().take(MAX_GPUS);
+    let bounded = |resources: BTreeMap<String, u32>| {
+        let first = resources.into_iter().take(MAX_GPUS);
+        first
+            .map(|(name, count)| (text::showable(&name, MAX_GPU_NAME_BYTES), count))
+            .collect()
+    };
     v1::GpuList {
         gpus: list.gpus.iter().take(MAX_GPUS).map(gpu).collect(),
-        resources: resources
-            .map(|(name, count)| (text::showable(&name, MAX_GPU_NAME_BYTES), count))
-            .collect(),
+        resources: bounded(list.resources),
+        held_config: list.held_config.map(|it| v1::HeldConfig {
+            resources: bounded(it.resources),
+        }),
+        ..list
     }
 }
 

@@ -5,14 +5,21 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
-use crate::{api::v1, text::showable};
+use crate::{
+    api::v1::{self, Hardware, Repair},
+    features::names,
+    text::showable,
+};
 
 pub const MAX_HEALTH_REASON_BYTES: usize = 256;
 /// Past this many, a node's devices are left out. Sixteen GPUs have 112 MIG devices.
 const MAX_DEVICES: usize = 256;
-const MAX_ID_BYTES: usize = 64;
-/// Limits each node's Events, so that a GPU that flaps does not crowd out those of other nodes.
-const EVENTS_PER_WINDOW: usize = 20;
+const MAX_ID_BYTES: usize = 96;
+/// The most pods that are kept for one device.
+const MAX_HOLDERS: usize = 64;
+/// These limit each node's Events, so that a GPU that flaps does not crowd out those of other nodes.
+const NODE_EVENTS_PER_WINDOW: usize = 20;
+const POD_EVENTS_PER_WINDOW: usize = 64;
 const WINDOW: Duration = Duration::from_mins(1);
 /// How long an API server keeps Events by default. A recovery that is older gets no Event: it has
 /// had one already, or no longer matters.
@@ -23,15 +30,26 @@ const EVENT_LIFE: SignedDuration = SignedDuration::from_hours(1);
 pub struct HealthState {
     /// Why the device is unhealthy; `None` if it has recovered.
     pub unhealthy_reason: Option<String>,
+    pub repair: Repair,
     pub since: Timestamp,
+}
+
+#[derive(Clone, Debug)]
+struct ReportedDevice {
+    hardware: Hardware,
+    state: HealthState,
+    holders: Vec<v1::Pod>,
 }
 
 /// One node's devices that are unhealthy or have been, by ID.
 #[derive(Clone, Debug, Default)]
 pub struct DeviceHealthStates {
-    states: Arc<BTreeMap<String, HealthState>>,
-    /// When the current rate-limit window began, and how many Events it has had.
-    event_window: Option<(Instant, usize)>,
+    devices: Arc<BTreeMap<String, ReportedDevice>>,
+    /// The kinds of hardware that the node has, each with why its faults cannot be seen, if they
+    /// cannot. `None` until the worker has said.
+    pub checked: Option<Arc<BTreeMap<Hardware, Option<String>>>>,
+    /// When the current rate-limit window began, and how many Events the Node and pods have had in it.
+    event_window: Option<(Instant, usize, usize)>,
 }
 
 /// The devices that changed in the same way at the same time.
@@ -39,70 +57,187 @@ pub struct DeviceHealthStates {
 pub struct HealthChange {
     pub state: HealthState,
     pub ids: Vec<String>,
+    pub holders: Vec<v1::Pod>,
+}
+
+/// A pod that has been found to hold a device with a fault.
+pub struct AffectedPod {
+    pub pod: v1::Pod,
+    pub device: String,
+    pub state: HealthState,
 }
 
 impl DeviceHealthStates {
-    /// Each unhealthy device, and why.
-    pub fn unhealthy(&self) -> impl Iterator<Item = (&str, &str)> {
-        let states = self.states.iter();
-        states.filter_map(|(id, state)| Some((id.as_str(), state.unhealthy_reason.as_deref()?)))
+    /// For a node that is known to have no worker.
+    pub fn without_hardware() -> Self {
+        Self {
+            checked: Some(Arc::default()),
+            ..Self::default()
+        }
     }
 
-    /// Applies `health`, and returns the changes that should become Events.
-    pub fn update(&mut self, health: v1::DeviceHealth, now: Timestamp) -> Vec<HealthChange> {
-        let states = health.devices.into_iter().take(MAX_DEVICES).map(|device| {
-            let reason = Some(showable(&device.ailment, MAX_HEALTH_REASON_BYTES));
+    /// Each unhealthy device of one kind, why it is so, and what it needs.
+    pub fn unhealthy(&self, hardware: Hardware) -> impl Iterator<Item = (&str, &str, Repair)> {
+        let devices = self
+            .devices
+            .iter()
+            .filter(move |(_, it)| it.hardware == hardware);
+        devices.filter_map(|(id, it)| {
+            Some((
+                id.as_str(),
+                it.state.unhealthy_reason.as_deref()?,
+                it.state.repair,
+            ))
+        })
+    }
+
+    /// Applies `health`, and returns what should become Events on the Node and on pods.
+    pub fn update(
+        &mut self,
+        health: v1::DeviceHealth,
+        now: Timestamp,
+    ) -> (Vec<HealthChange>, Vec<AffectedPod>) {
+        // A kind of hardware that only a later release knows has no condition here.
+        let check = |it: v1::HardwareCheck| {
+            Some((
+                Hardware::try_from(it.hardware).ok()?,
+                nonempty(&it.unknown_reason),
+            ))
+        };
+        self.checked =
+            (health.checked).map(|it| Arc::new(it.kinds.into_iter().filter_map(check).collect()));
+        let mut listed = health.devices;
+        listed.sort_by_key(|device| device.ailment.is_empty());
+        let devices = listed.into_iter().take(MAX_DEVICES).filter_map(|device| {
             let state = HealthState {
-                unhealthy_reason: reason.filter(|reason| !reason.is_empty()),
+                unhealthy_reason: nonempty(&device.ailment),
+                repair: Repair::from_wire(device.repair),
                 since: Timestamp::from_millisecond(device.since_unix_ms).unwrap_or(now),
             };
-            (showable(&device.id, MAX_ID_BYTES), state)
+            let (hardware, holders) = (
+                Hardware::try_from(device.hardware).ok()?,
+                valid_pods(&device.holders),
+            );
+            Some((
+                showable(&device.id, MAX_ID_BYTES),
+                ReportedDevice {
+                    hardware,
+                    state,
+                    holders,
+                },
+            ))
         });
-        let after: BTreeMap<_, _> = states.collect();
-        let mut changes = changes(&self.states, &after, now);
-        self.states = Arc::new(after);
+        let after: BTreeMap<_, _> = devices.collect();
+        let (mut changes, mut pods) = (
+            changes(&self.devices, &after, now),
+            affected_pods(&self.devices, &after),
+        );
+        self.devices = Arc::new(after);
 
         let window = self
             .event_window
-            .filter(|(began, _)| began.elapsed() < WINDOW);
-        let (began, sent) = window.unwrap_or((Instant::now(), 0));
-        changes.truncate(EVENTS_PER_WINDOW - sent);
-        self.event_window = Some((began, sent + changes.len()));
-        changes
+            .filter(|(began, ..)| began.elapsed() < WINDOW);
+        let (began, on_node, on_pods) = window.unwrap_or((Instant::now(), 0, 0));
+        changes.truncate(NODE_EVENTS_PER_WINDOW - on_node);
+        pods.truncate(POD_EVENTS_PER_WINDOW - on_pods);
+        self.event_window = Some((began, on_node + changes.len(), on_pods + pods.len()));
+        (changes, pods)
+    }
+}
+
+fn nonempty(reason: &str) -> Option<String> {
+    (!reason.is_empty()).then(|| showable(reason, MAX_HEALTH_REASON_BYTES))
+}
+
+/// The first of `pods` whose names are valid, since a namespace becomes part of a URL.
+pub fn valid_pods(pods: &[v1::Pod]) -> Vec<v1::Pod> {
+    let is_valid = |pod: &&v1::Pod| {
+        names::is_dns_name(&pod.namespace)
+            && names::is_dns_name(&pod.name)
+            && (pod.uid.is_empty() || names::is_dns_name(&pod.uid))
+    };
+    pods.iter()
+        .filter(is_valid)
+        .take(MAX_HOLDERS)
+        .cloned()
+        .collect()
+}
+
+impl HealthState {
+    /// A restarted worker gives a state that is no fault a new time.
+    fn is_like(&self, other: &Self) -> bool {
+        (&self.unhealthy_reason, self.repair) == (&other.unhealthy_reason, other.repair)
     }
 }
 
 fn changes(
-    before: &BTreeMap<String, HealthState>,
-    after: &BTreeMap<String, HealthState>,
+    before: &BTreeMap<String, ReportedDevice>,
+    after: &BTreeMap<String, ReportedDevice>,
     now: Timestamp,
 ) -> Vec<HealthChange> {
-    let is_changed = |(id, state): &(&String, &HealthState)| match before.get(*id) {
-        Some(earlier) => earlier.unhealthy_reason != state.unhealthy_reason,
+    let is_changed = |(id, ReportedDevice { state, .. }): &(&String, &ReportedDevice)| match before
+        .get(*id)
+    {
+        Some(earlier) => !earlier.state.is_like(state),
         None => state.unhealthy_reason.is_some() || now.duration_since(state.since) < EVENT_LIFE,
     };
+    let changed = after
+        .iter()
+        .filter(is_changed)
+        .map(|(id, it)| (id, &it.state, &it.holders[..]));
     // A restarted worker lists only the devices that have been unhealthy since it started. So a
     // device that is no longer listed has recovered.
     let recovered = HealthState {
         unhealthy_reason: None,
+        repair: Repair::None,
         since: now,
     };
     let unlisted = before
         .iter()
-        .filter(|(id, state)| state.unhealthy_reason.is_some() && !after.contains_key(*id))
-        .map(|(id, _)| (id, &recovered));
+        .filter(|(id, it)| it.state.unhealthy_reason.is_some() && !after.contains_key(*id))
+        .map(|(id, _)| (id, &recovered, &[][..]));
 
     let mut changes: Vec<HealthChange> = Vec::new();
-    for (id, state) in after.iter().filter(is_changed).chain(unlisted) {
+    for (id, state, holders) in changed.chain(unlisted) {
         match changes.iter_mut().find(|change| change.state == *state) {
-            Some(change) => change.ids.push(id.clone()),
+            Some(change) => {
+                change.ids.push(id.clone());
+                let new = Vec::from_iter(
+                    holders
+                        .iter()
+                        .filter(|it| !change.holders.contains(it))
+                        .cloned(),
+                );
+                change.holders.extend(new);
+            }
             None => changes.push(HealthChange {
                 state: state.clone(),
                 ids: vec![id.clone()],
+                holders: holders.to_vec(),
             }),
         }
     }
     changes
+}
+
+fn affected_pods(
+    before: &BTreeMap<String, ReportedDevice>,
+    after: &BTreeMap<String, ReportedDevice>,
+) -> Vec<AffectedPod> {
+    let mut pods = Vec::new();
+    for (id, device) in after
+        .iter()
+        .filter(|(_, it)| it.state.repair != Repair::None)
+    {
+        let earlier = before.get(id).filter(|it| it.state.is_like(&device.state));
+        let is_new = |pod: &&v1::Pod| earlier.is_none_or(|it| !it.holders.contains(pod));
+        pods.extend(device.holders.iter().filter(is_new).map(|pod| AffectedPod {
+            pod: pod.clone(),
+            device: id.clone(),
+            state: device.state.clone(),
+        }));
+    }
+    pods
 }
 
 #[cfg(test)]
@@ -117,12 +252,14 @@ mod tests {
             id: id.into(),
             ailment: reason.into(),
             since_unix_ms: NOW - age * 60_000,
+            ..v1::DeviceState::default()
         });
         let health = v1::DeviceHealth {
             devices: listed.collect(),
+            checked: None,
         };
-        let changes = devices.update(health, Timestamp::from_millisecond(NOW).unwrap());
-        let line = |HealthChange { state, ids }| {
+        let (changes, _) = devices.update(health, Timestamp::from_millisecond(NOW).unwrap());
+        let line = |HealthChange { state, ids, .. }| {
             let reason = state.unhealthy_reason.as_deref().unwrap_or("well");
             format!("{}: {reason}", ids.join("+"))
         };
@@ -134,12 +271,12 @@ mod tests {
         let devices = &mut DeviceHealthStates::default();
         let faulty = [("a", "hang", 0), ("b", "hang", 0), ("c", "Xid\n79", 0)];
         assert_eq!(events(devices, &faulty), ["a+b: hang", "c: Xid\\n79"]);
-        assert_eq!(devices.unhealthy().count(), 3);
+        assert_eq!(devices.unhealthy(Hardware::Gpu).count(), 3);
         assert!(events(devices, &faulty).is_empty());
         // A restarted worker gives the old fault a new time, and has never seen `b` unhealthy.
         let later = [("a", "", 0), ("c", "Xid\n79", -1)];
         assert_eq!(events(devices, &later), ["a+b: well"]);
-        assert_eq!(devices.unhealthy().count(), 1);
+        assert_eq!(devices.unhealthy(Hardware::Gpu).count(), 1);
     }
 
     #[test]
@@ -150,11 +287,43 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn each_holder_of_a_faulty_device_is_told_once_and_a_storm_only_so_often() {
+        let mut devices = DeviceHealthStates::default();
+        let mut told = |reason: &str, repair: Repair, names: &[&str]| {
+            let pod = |name: &&str| v1::Pod {
+                namespace: "ns".into(),
+                name: (*name).into(),
+                uid: String::new(),
+            };
+            let device = v1::DeviceState {
+                ailment: reason.into(),
+                repair: repair.into(),
+                holders: names.iter().map(pod).collect(),
+                ..v1::DeviceState::default()
+            };
+            let health = v1::DeviceHealth {
+                devices: vec![device],
+                checked: None,
+            };
+            let (_, pods) = devices.update(health, Timestamp::UNIX_EPOCH);
+            Vec::from_iter(pods.into_iter().map(|it| it.pod.name))
+        };
+        assert!(told("no driver", Repair::None, &["a"]).is_empty());
+        assert_eq!(told("Xid 79", Repair::Reboot, &["a", "../b"]), ["a"]);
+        assert_eq!(told("Xid 79", Repair::Reboot, &["a", "c"]), ["c"]);
+        let storm = (0..100).map(|it| told(&it.to_string(), Repair::Wait, &["a"]).len());
+        assert_eq!(storm.sum::<usize>(), POD_EVENTS_PER_WINDOW - 2);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_device_that_flaps_gets_only_so_many_events_a_minute() {
         let devices = &mut DeviceHealthStates::default();
         let mut flap =
             || events(devices, &[("a", "hang", 0)]).len() + events(devices, &[("a", "", 0)]).len();
-        assert_eq!((0..50).map(|_| flap()).sum::<usize>(), EVENTS_PER_WINDOW);
+        assert_eq!(
+            (0..50).map(|_| flap()).sum::<usize>(),
+            NODE_EVENTS_PER_WINDOW
+        );
         tokio::time::advance(WINDOW).await;
         assert_eq!(flap(), 2);
     }

@@ -38,6 +38,6 @@ pub use self::{
     node_object::NodeObject,
     nodes::{NfdMasterActivity, NodeChange, find_node},
     objects::{FeatureRow, GroupRow, RuleRow},
-    reports::{NodeIdentity, StreamId, Superseded},
+    reports::{CommandRefusal, NodeIdentity, StreamId, Superseded},
     table::WatchUpdate,
 };

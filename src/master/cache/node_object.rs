@@ -14,7 +14,7 @@ use crate::{
         cluster::{FIELD_MANAGER, WriteRequest},
         nfd::Taint,
     },
-    rules::node::{Endpoint, ItemKeys, NodeView, Patch, SharedMap},
+    rules::node::{Endpoint, ItemKeys, NodeCondition, NodeView, Patch, SharedMap},
 };
 
 /// The field manager of NFD's master, which the API server derives from its user agent.
@@ -67,6 +67,7 @@ struct RawSpec {
 struct RawStatus {
     capacity: SharedMap,
     allocatable: SharedMap,
+    conditions: Vec<NodeCondition>,
     node_info: RawNodeInfo,
 }
 
@@ -96,6 +97,12 @@ impl From<RawNode> for NodeObject {
                 taints: spec.taints,
                 capacity: status.capacity,
                 allocatable: status.allocatable.filter_keys(|name| name.contains('/')),
+                conditions: status
+                    .conditions
+                    .iter()
+                    .filter(|it| it.is_signed())
+                    .cloned()
+                    .collect(),
                 nfd_wrote_at: nfd.filter_map(|entry| entry.time?.parse().ok()).max(),
                 disowned: ItemKeys::default(),
             },
@@ -111,6 +118,15 @@ impl From<RawNode> for NodeObject {
 impl NodeObject {
     pub fn into_view(self) -> NodeView {
         self.view
+    }
+
+    /// The request for a patch of the Node's conditions. The reply is the patched Node.
+    pub fn condition_request(name: &str, body: &serde_json::Value) -> WriteRequest {
+        let (params, body) = (
+            PatchParams::apply(FIELD_MANAGER),
+            api::Patch::Strategic(body),
+        );
+        Request::new(Self::url_path(&(), None)).patch_subresource("status", name, &params, &body)
     }
 
     /// Returns the resource that `patch` goes to, and the request. The reply is the patched Node.

@@ -7,7 +7,10 @@ use std::sync::{
 
 use dashmap::DashMap;
 use jiff::Timestamp;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{oneshot, watch},
+    time::Instant,
+};
 
 use super::{
     admission::StoredReport,
@@ -15,7 +18,12 @@ use super::{
     devices::DeviceHealthStates,
     topology::{DesiredTopology, ReportedTopology},
 };
-use crate::{api::v1::GpuList, features::FeatureSet, rules::node::NodeView, text};
+use crate::{
+    api::v1::{DeviceCommand, DeviceCommandResult, GpuList},
+    features::FeatureSet,
+    rules::node::NodeView,
+    text,
+};
 
 /// Two workers overlap in a rollout, and a dead connection takes a while to be noticed. Past this
 /// many, a node's oldest stream is ended.
@@ -100,6 +108,8 @@ struct WorkerRecord {
     /// The watch has shown the Node's deletion, so the Node is really gone and not just missing
     /// from a cache that lags.
     node_was_deleted: bool,
+    /// An admin's command for the worker, and where its result goes.
+    command: Option<Box<(DeviceCommand, oneshot::Sender<DeviceCommandResult>)>>,
 }
 
 impl WorkerRecord {
@@ -121,6 +131,14 @@ pub struct Superseded;
 /// The node's worker has a stream open.
 #[derive(Debug)]
 pub struct WorkerConnected;
+
+/// Why a command cannot be sent to a node's worker.
+#[derive(Debug)]
+pub enum CommandRefusal {
+    NotConnected,
+    /// An admin is waiting for another.
+    Busy,
+}
 
 /// The workers' reports, by node. A report is kept until both its stream and its Node are gone, or
 /// until the Node is replaced by another of the same name.
@@ -240,6 +258,40 @@ impl Reports {
         Ok(edit(&mut record.worker))
     }
 
+    /// Puts `command` among the worker's settings, for as long as the receiver waits for its result.
+    pub fn send_command(
+        &self,
+        node: &str,
+        command: DeviceCommand,
+    ) -> Result<oneshot::Receiver<DeviceCommandResult>, CommandRefusal> {
+        let record = self.records.get_mut(node).filter(|it| it.worker.connected);
+        let mut record = record.ok_or(CommandRefusal::NotConnected)?;
+        if record.command.as_ref().is_some_and(|it| !it.1.is_closed()) {
+            return Err(CommandRefusal::Busy);
+        }
+        let (sender, result) = oneshot::channel();
+        record.command = Some(Box::new((command, sender)));
+        drop(record);
+        self.node_changed(node, None);
+        Ok(result)
+    }
+
+    /// The command that an admin is waiting for, if there is one.
+    pub fn command(&self, node: &str) -> Option<DeviceCommand> {
+        let record = self.records.get(node)?;
+        let (command, result) = record.command.as_deref()?;
+        (!result.is_closed()).then(|| command.clone())
+    }
+
+    pub fn finish_command(&self, node: &str, result: DeviceCommandResult) {
+        let record = self.records.get_mut(node);
+        if let Some(waiting) =
+            record.and_then(|mut it| it.command.take_if(|it| it.0.id == result.id))
+        {
+            let _ = waiting.1.send(result);
+        }
+    }
+
     /// Records why a worker's report was refused. Returns whether that reason is new.
     pub fn refuse(&self, node: &str, reason: &str) -> bool {
         let mut record = self.records.entry(node.into()).or_default();
@@ -255,6 +307,7 @@ impl Reports {
         record.worker = WorkerState::default();
         record.connections = ConnectionHistory::default();
         record.worker.forgotten = true;
+        record.worker.devices = DeviceHealthStates::without_hardware();
         record.worker.topology.desired = DesiredTopology::Withdraw;
         record.worker.identity = Some(Arc::new(NodeIdentity {
             node_uids: uid.into_iter().map(Into::into).collect(),

@@ -1,6 +1,7 @@
 //! The master's config file, which has NFD's format, and the settings that result from it and the
 //! flags.
 
+mod gpu_condition;
 mod max_removals;
 
 use std::{fmt, num::NonZeroUsize, str::FromStr};
@@ -10,7 +11,10 @@ use kube::core::Selector;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::max_removals::{BrakeSettings, MaxRemovals};
+pub use self::{
+    gpu_condition::{GpuCondition, RDMA_CONDITION},
+    max_removals::{BrakeSettings, MaxRemovals},
+};
 use crate::{
     features::{Attributes, names},
     files::config::{ConfigFile, Ignored},
@@ -111,6 +115,7 @@ pub struct MasterConfig {
     restrictions: Restrictions,
     max_removals: Option<MaxRemovals>,
     startup_taint: Option<StartupTaint>,
+    gpu_condition: GpuCondition,
     resync_period: Ignored,
     informer_page_size: Ignored,
     leader_election: Ignored,
@@ -230,6 +235,10 @@ pub struct Overrides {
     /// Remove the taint of this key from a node once it has its labels, and its GPUs are allocatable
     #[arg(long, value_name = "KEY")]
     pub startup_taint: Option<StartupTaint>,
+    /// The Node condition for GPUs, and its status while there is a fault [default: GPUUnhealthy=True]
+    #[arg(long, value_name = "TYPE=STATUS")]
+    #[expect(clippy::doc_markdown, reason = "this is help text")]
+    pub gpu_condition: Option<GpuCondition>,
     #[command(flatten)]
     pub policy: PolicyFlags,
 }
@@ -246,6 +255,7 @@ pub struct Settings {
     /// `None` if the brake is off.
     pub brake: Option<BrakeSettings>,
     pub startup_taint: Option<String>,
+    pub gpu_condition: GpuCondition,
     /// Whether to replace the value of a key that someone else has set.
     pub overwrite: bool,
     /// Whether to take only features, and no labels, from third parties' NodeFeatures.
@@ -291,6 +301,7 @@ impl Settings {
             shadow: flags.shadow,
             brake: BrakeSettings::new(flags.max_removals.or(file.max_removals)),
             startup_taint: (flags.startup_taint.or(file.startup_taint)).map(|taint| taint.0),
+            gpu_condition: flags.gpu_condition.unwrap_or(file.gpu_condition),
             overwrite: restrictions.allow_overwrite,
             deny_feature_labels: restrictions.deny_node_feature_labels,
             feature_namespaces: restrictions

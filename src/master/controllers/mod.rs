@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod budget_tests;
+pub mod conditions;
 #[cfg(test)]
 pub mod fixture;
 pub mod garbage;
@@ -18,8 +19,8 @@ use tracing::{debug, warn};
 
 pub use self::watch_events::WatchEvents;
 use self::{
-    garbage::GarbageCollector, group::GroupController, node::NodeController,
-    topology::TopologyController,
+    conditions::ConditionController, garbage::GarbageCollector, group::GroupController,
+    node::NodeController, topology::TopologyController,
 };
 use super::{
     cache::Cache,
@@ -56,6 +57,7 @@ pub struct Dispatcher {
     pub groups: Arc<GroupController>,
     pub garbage: Arc<GarbageCollector>,
     pub topology: Arc<TopologyController>,
+    pub conditions: Arc<ConditionController>,
     pub gate: Arc<Gate>,
     pub held_lease: HeldLease,
     pub cache: Arc<Cache>,
@@ -75,6 +77,7 @@ impl Handler<Job> for Dispatcher {
                 Job::Group(key) => self.groups.update(key, throttle).await,
                 Job::CollectGarbage(key) => self.garbage.collect(key, throttle).await,
                 Job::Topology(name) => self.topology.update(name, throttle).await,
+                Job::Conditions(name) => self.conditions.update(name, throttle).await,
             }
         };
         // Work that the loss of the Lease cuts short is not retried, since each term begins by

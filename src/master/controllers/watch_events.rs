@@ -3,7 +3,9 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{garbage::GarbageCollector, topology::TopologyController};
+use super::{
+    conditions::ConditionController, garbage::GarbageCollector, topology::TopologyController,
+};
 use crate::{
     master::{
         cache::{CacheEvent, CacheListener, FeatureRow, GroupRow, NodeChange, RuleRow, Store},
@@ -21,6 +23,7 @@ pub struct WatchEvents {
     pub brake: Arc<Brake>,
     pub garbage: Arc<GarbageCollector>,
     pub topology: Arc<TopologyController>,
+    pub conditions: Arc<ConditionController>,
     pub events: Arc<Events>,
 }
 
@@ -60,6 +63,7 @@ impl CacheListener for WatchEvents {
             CacheEvent::Settings => {
                 self.requeue_all();
                 self.topology.queue_all_outdated();
+                self.conditions.queue_all_outdated();
             }
         }
     }
@@ -76,6 +80,7 @@ impl WatchEvents {
         // Nodes may have been deleted while no master was leading.
         self.garbage.queue_orphans(|_| true);
         self.topology.notify_listed();
+        self.conditions.queue_all_outdated();
         (cache.rules.rows.values().iter()).for_each(|row| self.check_rules(row));
         (cache.groups.values().iter()).for_each(|row| self.check_group(row));
         (cache.features.rows.values().iter()).for_each(|row| self.check_features(row));
@@ -100,6 +105,7 @@ impl WatchEvents {
             // Low priority means a list, in which a changed Node may be a new one of the same name.
             self.topology.queue_if_outdated(&name, priority);
         }
+        self.conditions.queue_if_outdated(&name, priority);
         match change {
             NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),
             NodeChange::Changed => self.jobs.add(Job::Node(name), priority),

@@ -144,6 +144,10 @@ impl PauseControl {
         self.pause.borrow().clone()
     }
 
+    pub fn subscribe(&self) -> watch::Receiver<Option<Pause>> {
+        self.pause.subscribe()
+    }
+
     pub fn is_loaded(&self) -> bool {
         self.gate.is_loaded()
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::brake::has_nvidia_gpu_on_bus;
 use crate::{
+    api::v1::Hardware,
     features::{GPU_FEATURE_SET, SetState},
     master::cache::{GPU_RESOURCES, NodeInputs},
     rules::{
@@ -77,7 +78,8 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     let (features, list) = (inputs.features()?, inputs.worker.gpus.as_ref());
     let has_gpus = match (features.state_of(GPU_FEATURE_SET), list) {
         (SetState::Unknown(reason), _) => return Some(reason.clone()),
-        (_, Some(list)) => !list.gpus.is_empty(),
+        // A DRA driver has no resource to wait for.
+        (_, Some(list)) => !list.gpus.is_empty() && !list.labels_only,
         (SetState::Found(_), None) => true,
         (SetState::Absent, None) => has_nvidia_gpu_on_bus(&features)?,
     };
@@ -88,7 +90,7 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     let mut offered = list.iter().flat_map(|list| &list.resources);
     let uncounted =
         offered.find(|&(name, &count)| count > 0 && !is_nonzero(node.capacity.get(name)));
-    // Where our worker only labels the GPUs, NVIDIA's own plugin offers them.
+    // Beside NFD's worker, NVIDIA's own plugin offers the GPUs.
     let is_gpu = |name: &String| {
         list.is_some_and(|list| list.resources.contains_key(name))
             || name.starts_with(GPU_RESOURCES)
@@ -98,8 +100,11 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
         return None;
     }
     Some(
-        match (inputs.worker.devices.unhealthy().next(), uncounted) {
-            (Some((_, reason)), _) => format!("none is allocatable: {reason}"),
+        match (
+            inputs.worker.devices.unhealthy(Hardware::Gpu).next(),
+            uncounted,
+        ) {
+            (Some((_, reason, _)), _) => format!("none is allocatable: {reason}"),
             (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
             (None, None) => "no GPU resource is allocatable".into(),
         },

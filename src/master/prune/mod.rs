@@ -3,15 +3,16 @@
 pub mod topology;
 
 use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use kube::{Api, Client, ResourceExt};
 
 use super::cache::{NodeObject, find_node};
 use crate::{
-    api::cluster::{self, CallError},
+    api::cluster::{self, CallError, WriteRequest},
     queue::{RETRIES, retry_delay},
     rules::{
         filter::ItemKind,
-        node::{self, NodeView, Patch, Tracking},
+        node::{self, NodeView, Tracking},
     },
 };
 
@@ -21,8 +22,8 @@ const PARALLELISM: usize = 10;
 /// The result of pruning one Node.
 pub struct PrunedNode {
     pub name: String,
-    /// The keys that were removed, or would have been.
-    pub owned: Vec<(ItemKind, String)>,
+    /// What was removed, or would have been: its kind, and its key.
+    pub owned: Vec<(&'static str, String)>,
     pub error: Option<CallError>,
 }
 
@@ -38,7 +39,7 @@ pub async fn prune(
     let api = &Api::<NodeObject>::all(client.clone());
     let if_owned = |node: NodeObject| {
         let (name, view) = (node.name_any(), node.into_view());
-        node::prune(&view, tracking)
+        next_request(&name, &view, tracking)
             .is_some()
             .then_some((name, view))
     };
@@ -53,7 +54,13 @@ pub async fn prune(
                 .map(move |(key, _)| (kind, key))
                 .filter(|(kind, key)| node::is_prunable(*kind, key))
         };
-        let owned = ItemKind::ALL.into_iter().flat_map(owned).collect();
+        let items = ItemKind::ALL
+            .into_iter()
+            .flat_map(owned)
+            .map(|(kind, key)| (kind.name(), key));
+        let conditions =
+            node::owned_conditions(&view, tracking).map(|kind| ("condition", kind.into()));
+        let owned = items.chain(conditions).collect();
         let error = if dry_run {
             None
         } else {
@@ -75,15 +82,15 @@ async fn prune_node(
     mut view: NodeView,
     tracking: &Tracking,
 ) -> Result<(), CallError> {
-    // Beside the retries, up to three writes may be needed: one to `nodes`, one to `nodes/status`,
-    // and one for leftover tracking annotations.
+    // Beside the retries, up to four writes may be needed: one to `nodes`, one to `nodes/status`,
+    // one for leftover tracking annotations, and one for conditions.
     let mut last_error =
         CallError::other("what is removed keeps coming back; stop the master first");
-    for attempt in 0..=RETRIES + 3 {
-        let Some(patch) = node::prune(&view, tracking) else {
+    for attempt in 0..=RETRIES + 4 {
+        let Some(request) = next_request(name, &view, tracking) else {
             return Ok(());
         };
-        match write_patch(client, name, &patch).await {
+        match write(client, request).await {
             Ok(written) => view = written,
             Err(error) if error.is_gone() => return Ok(()),
             Err(error) if attempt >= RETRIES => return Err(error),
@@ -102,12 +109,18 @@ async fn prune_node(
     Err(last_error)
 }
 
+/// The next write that removes something of nodemark's, if anything is left.
+fn next_request(name: &str, view: &NodeView, tracking: &Tracking) -> Option<WriteRequest> {
+    let items = node::prune(view, tracking).map(|patch| NodeObject::patch_request(name, &patch).1);
+    let conditions = || node::condition_patch(view, &[], tracking, Timestamp::now());
+    items.or_else(|| Some(NodeObject::condition_request(name, &conditions()?)))
+}
+
 #[expect(
     clippy::disallowed_methods,
     reason = "no master runs, so there is no gate"
 )]
-async fn write_patch(client: &Client, name: &str, patch: &Patch) -> Result<NodeView, CallError> {
-    let (_, request) = NodeObject::patch_request(name, patch);
+async fn write(client: &Client, request: WriteRequest) -> Result<NodeView, CallError> {
     let written = cluster::write(client, request).await;
     written.map(NodeObject::into_view)
 }

@@ -23,6 +23,7 @@ use crate::{
 
 const MAX_REASON_BYTES: usize = 1024;
 const MAX_USER_BYTES: usize = 256;
+const MAX_DEVICE_BYTES: usize = 256;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -195,7 +196,7 @@ impl AdminService for AdminServer {
         request: Request<v1::ListGpusRequest>,
     ) -> Reply<v1::ListGpusResponse> {
         let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
-        let gpus = admin.gpus.list(&request.node)?;
+        let gpus = admin.gpus.list(&request)?;
         Ok(Response::new(v1::ListGpusResponse { gpus }))
     }
 
@@ -227,5 +228,30 @@ impl AdminService for AdminServer {
         AdminCall::when_loaded(request)?
             .run_detached(uncordon)
             .await
+    }
+
+    async fn clear_gpu(
+        &self,
+        request: Request<v1::ClearGpuRequest>,
+    ) -> Reply<v1::ClearGpuResponse> {
+        if request.get_ref().device.len() > MAX_DEVICE_BYTES {
+            return Err(Status::invalid_argument(
+                "that is too long for a device's name",
+            ));
+        }
+        let clear = |call: AdminCall<v1::ClearGpuRequest>| async move {
+            call.admin.gpus.clear(&call.user, &call.request).await
+        };
+        AdminCall::when_loaded(request)?.run_detached(clear).await
+    }
+
+    async fn release_gpus(
+        &self,
+        request: Request<v1::ReleaseGpusRequest>,
+    ) -> Reply<v1::ReleaseGpusResponse> {
+        let release = |call: AdminCall<v1::ReleaseGpusRequest>| async move {
+            call.admin.gpus.release(&call.user, &call.request).await
+        };
+        AdminCall::when_loaded(request)?.run_detached(release).await
     }
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 pub mod auth;
+mod health_events;
 mod middleware;
 mod report;
 mod report_handler;

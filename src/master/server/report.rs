@@ -187,7 +187,7 @@ async fn relay_node_settings(
     mut node_changes: watch::Receiver<()>,
     sender: mpsc::Sender<Outgoing>,
 ) -> Status {
-    let mut sent = None;
+    let (mut sent, mut pause) = (None, handler.pause.clone());
     loop {
         let unsent = {
             let node = handler.store.cache.nodes.get(name);
@@ -208,6 +208,7 @@ async fn relay_node_settings(
                 slot.send(Ok(kind(settings.clone()).into()));
                 sent = Some(settings.clone());
             }
+            Ok(()) = pause.changed() => {}
             result = node_changes.changed() => if result.is_err() {
                 return superseded();
             }
@@ -278,6 +279,9 @@ impl WorkerStream {
                     }
                     Some(worker_message::Kind::Gpus(list)) => {
                         (self.handler).handle_gpus(&self.worker.node, self.id, list)?;
+                    }
+                    Some(worker_message::Kind::CommandResult(result)) => {
+                        (self.handler.store.reports).finish_command(&self.worker.node, result);
                     }
                     // A newer worker has sent a kind of message that this master does not know.
                     None => {}

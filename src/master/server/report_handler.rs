@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use tokio::sync::watch;
 use tracing::warn;
+
+use super::health_events;
 
 use crate::{
     api::{
@@ -11,10 +14,10 @@ use crate::{
         v1::{self, ack},
     },
     master::{
-        cache::{self, ReportRejection, Store, StreamId, Superseded, devices::HealthChange},
-        controllers::topology::TopologyController,
-        events::{Events, Severity},
-        guards::{cordons::Cordons, forgotten::ForgottenWorkers, startup_taint},
+        cache::{self, ReportRejection, Store, StreamId, Superseded},
+        controllers::{conditions::ConditionController, topology::TopologyController},
+        events::Events,
+        guards::{cordons::Cordons, forgotten::ForgottenWorkers, pause::Pause, startup_taint},
         jobs::{Job, Jobs},
         leader::HeldLease,
         metrics::MasterMetrics,
@@ -31,7 +34,9 @@ pub struct ReportHandler {
     pub store: Arc<Store>,
     pub jobs: Jobs,
     pub topology: Arc<TopologyController>,
+    pub conditions: Arc<ConditionController>,
     pub cordons: Arc<Cordons>,
+    pub pause: watch::Receiver<Option<Pause>>,
     pub forgotten: Arc<ForgottenWorkers>,
     pub events: Arc<Events>,
     pub metrics: Arc<MasterMetrics>,
@@ -107,7 +112,7 @@ impl ReportHandler {
         Ok(())
     }
 
-    /// Stores the health of a node's devices, and records each change as an Event on the Node.
+    /// Stores the health of a node's devices, and tells of each change in conditions and Events.
     pub(super) fn handle_health(
         &self,
         node: &str,
@@ -115,26 +120,15 @@ impl ReportHandler {
         health: v1::DeviceHealth,
     ) -> Result<(), Superseded> {
         let now = Timestamp::now();
-        let changes =
+        let (changes, pods) =
             (self.store.reports).edit(node, stream, |it| it.devices.update(health, now))?;
-        for HealthChange { state, ids } in changes {
-            let (since, ids) = (state.since, ids.join(", "));
-            let (severity, reason, message) = match &state.unhealthy_reason {
-                Some(cause) => (
-                    Severity::Warning,
-                    "DeviceUnhealthy",
-                    format!("{cause}; out of service since {since:.0}: {ids}"),
-                ),
-                None => (
-                    Severity::Normal,
-                    "DeviceHealthy",
-                    format!("no longer out of service since {since:.0}: {ids}"),
-                ),
-            };
-            let (subject, topic) = (self.store.cache.node_subject(node), format!("{state:?}"));
-            self.events
-                .record_once(&subject, severity, reason, &topic, &message);
-        }
+        self.conditions.queue_if_outdated(node, Priority::High);
+        health_events::record(
+            &self.events,
+            &self.store.cache.node_subject(node),
+            changes,
+            pods,
+        );
         Ok(())
     }
 
@@ -145,6 +139,8 @@ impl ReportHandler {
             device_plugin_config: node.labels.get(CONFIG_LABEL).cloned().unwrap_or_default(),
             cordoned_gpus: self.cordons.on(name).into_keys().collect(),
             cordons_unknown: self.cordons.load_error().is_some(),
+            paused: self.pause.borrow().is_some(),
+            command: self.store.reports.command(name),
             // No valid mode is this long, so shortening the value loses nothing.
             fpga_mode: fpga_mode
                 .map(|it| text::shorten(it, 63))

@@ -95,7 +95,9 @@ impl HoldScope {
                 "nvidia.com/gpu.machine".into(),
                 "nvidia.com/vgpu.*".into(),
             ]),
+            "nvidia" if set == "nvidia.clique" => built_in(vec!["nvidia.com/gpu.clique".into()]),
             "nvidia" => built_in(vec!["nvidia.com/*".into()]),
+            "rdma" => built_in(Vec::new()),
             _ if SOURCE_NAMES.contains(&source) => {
                 built_in(vec![format!("{FEATURE_NAMESPACE}/{source}-*")])
             }

@@ -44,6 +44,8 @@ pub struct Tracking {
     /// The marker for a Node on which our worker has taken over, so that the NodeFeature of NFD's
     /// worker is outdated.
     pub(super) taken_over: String,
+    /// What the message of each of our conditions ends in.
+    pub(super) signature: String,
 }
 
 impl Tracking {
@@ -62,6 +64,11 @@ impl Tracking {
             names,
             namespace,
             workerless: format!("{prefix}{OWN_NAMESPACE}/workerless"),
+            signature: format!(
+                "{}{})",
+                super::view::SIGNATURE,
+                instance.map(|name| format!("/{name}")).unwrap_or_default()
+            ),
             taken_over: format!("{prefix}{OWN_NAMESPACE}/taken-over"),
         }
     }

@@ -4,12 +4,36 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use serde::Deserialize;
 
 use super::shared_map::SharedMap;
 use crate::{api::nfd::Taint, rules::filter::ItemKind};
 
 /// A set of item keys, each with its kind. A taint's key is `key:Effect`.
 pub type ItemKeys = BTreeSet<(ItemKind, String)>;
+
+/// How the end of a condition's message begins, whichever installation has written it.
+pub(super) const SIGNATURE: &str = " (nodemark";
+
+/// One condition, without its heartbeat.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeCondition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// `True`, `False` or `Unknown`.
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    pub last_transition_time: Option<String>,
+}
+
+impl NodeCondition {
+    /// Whether some installation of nodemark has written it.
+    pub fn is_signed(&self) -> bool {
+        self.message.ends_with(')') && self.message.contains(SIGNATURE)
+    }
+}
 
 /// The cached part of a Node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,6 +50,8 @@ pub struct NodeView {
     pub capacity: SharedMap,
     /// The allocatable amounts of extended resources only.
     pub allocatable: SharedMap,
+    /// Only those that [`NodeCondition::is_signed`].
+    pub conditions: Vec<NodeCondition>,
     /// When NFD's master last wrote a field that it still manages, according to `managedFields`.
     pub nfd_wrote_at: Option<Timestamp>,
     /// Items that were ours until someone edited them out of a tracking annotation. They are
@@ -72,7 +98,8 @@ impl NodeView {
         self.uid == other.uid && matches!(versions, (Ok(ours), Ok(theirs)) if ours < theirs)
     }
 
-    /// Whether the two differ in more than the version. A kubelet's heartbeat changes only that.
+    /// Whether the two differ in more than the version, which is all that a kubelet's heartbeat
+    /// changes, and the conditions, which are written apart.
     pub fn differs_from(&self, other: &Self) -> bool {
         self.uid != other.uid
             || self.boot_id != other.boot_id

@@ -1,4 +1,4 @@
-//! Triggers a topology scan when the kubelet's allocations may have changed.
+//! Triggers a scan of the topology, or of the devices' holders, when the kubelet's allocations may have changed.
 //!
 //! It works only while [`Notifier::next`] is awaited, and all changes since the last call come as
 //! one trigger. [`FileWatch`] handles renames, missing folders, lost events and a lack of inotify.
@@ -18,14 +18,12 @@ use crate::files::watch::{FileChanges, FileWatch};
 
 /// The path of the pod-resources socket, below the kubelet's folder.
 pub const POD_RESOURCES_SOCKET: &str = "pod-resources/kubelet.sock";
-const STATE_FILES: [&str; 3] = [
-    "cpu_manager_state",
-    "memory_manager_state",
-    "kubelet_internal_checkpoint",
-];
+/// The device manager's state, in the folder for device plugins.
+pub const CHECKPOINT: &str = "kubelet_internal_checkpoint";
+const STATE_FILES: [&str; 3] = ["cpu_manager_state", "memory_manager_state", CHECKPOINT];
 /// The kubelet's folder of pods. It is watched because no state file is written when a pod gives
 /// back a device.
-const PODS: &str = "pods";
+pub const PODS: &str = "pods";
 /// The kubelet may write a file before its API shows the change. So more scans follow, with these
 /// gaps. The first is longer than [`FileWatch`] delays a burst of events, so that none falls inside a
 /// burst.

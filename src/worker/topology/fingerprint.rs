@@ -3,7 +3,7 @@
 
 use xxhash_rust::xxh64::{Xxh64, xxh64};
 
-use super::kubelet::api::PodResources;
+use crate::worker::kubelet::api::PodResources;
 
 /// The format is the schedulers' own. There is none for a node without pods.
 pub fn fingerprint(pods: &[PodResources]) -> Option<String> {

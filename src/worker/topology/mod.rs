@@ -1,11 +1,10 @@
 //! Keeps account of what is free in each NUMA zone.
 //!
-//! A scan asks the [`kubelet`], reads the [`machine`], and works out the [`zones`] from both. One
+//! A scan asks the kubelet, reads the [`machine`], and works out the [`zones`] from both. One
 //! that fails changes nothing but the warnings.
 
 mod config;
 mod fingerprint;
-mod kubelet;
 pub mod machine;
 mod metrics;
 pub mod policy;

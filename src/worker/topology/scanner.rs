@@ -9,7 +9,6 @@ use super::{
     TopologyMetrics,
     config::TopologyConfig,
     fingerprint::fingerprint,
-    kubelet::{KubeletClient, KubeletError},
     machine::{self, MachineTopology},
     policy::PolicyWatch,
     zones::zones,
@@ -30,6 +29,7 @@ use crate::{
     text,
     worker::{
         discovery::Host,
+        kubelet::{KubeletClient, KubeletError},
         notifier::{Notifier, Trigger},
     },
 };

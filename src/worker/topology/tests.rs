@@ -2,12 +2,9 @@ use std::{collections::BTreeMap, fs};
 
 use tempfile::TempDir;
 
-use super::{
-    fingerprint::fingerprint,
-    kubelet::{KubeletListing, api::*},
-    *,
-};
+use super::{fingerprint::fingerprint, *};
 use crate::api::topology::TopologyContent;
+use crate::worker::kubelet::{KubeletListing, api::*};
 
 const GI: u64 = 1 << 30;
 

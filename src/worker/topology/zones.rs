@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{
-    kubelet::{
+use super::machine::MachineTopology;
+use crate::{
+    api::v1::{Amounts, Zone},
+    worker::kubelet::{
         KubeletListing,
         api::{ContainerDevices, ContainerMemory, PodResources, TopologyInfo},
     },
-    machine::MachineTopology,
 };
-use crate::api::v1::{Amounts, Zone};
 
 const CPU: &str = "cpu";
 

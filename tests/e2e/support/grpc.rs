@@ -150,10 +150,17 @@ impl RawWorker {
             model: "A100".into(),
             ..v1::GpuState::default()
         };
-        let kind = Some(worker_message::Kind::Gpus(v1::GpuList {
+        self.send_unanswered(worker_message::Kind::Gpus(v1::GpuList {
             gpus: (0..).zip(uuids).map(gpu).collect(),
             resources: [("nvidia.com/gpu".into(), uuids.len().try_into().unwrap())].into(),
-        }));
+            ..v1::GpuList::default()
+        }))
+        .await;
+    }
+
+    /// Sends a message of a kind that the master does not acknowledge.
+    pub async fn send_unanswered(&self, kind: worker_message::Kind) {
+        let kind = Some(kind);
         (self.outgoing.send(v1::WorkerMessage { kind }).await).unwrap();
     }
 

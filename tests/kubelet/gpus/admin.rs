@@ -11,7 +11,7 @@ use crate::{
 
 /// Retries an admin command until it succeeds, since the master that `Lab::master` has started may
 /// not lead yet.
-async fn admin(arguments: &[&str]) -> String {
+pub async fn admin(arguments: &[&str]) -> String {
     let mut command = nodemark(&["admin", "--master=127.0.0.1:8443"]);
     command.args(arguments).env("KUBECONFIG", Lab::kubeconfig());
     let mut printed = String::new();
@@ -25,7 +25,7 @@ async fn admin(arguments: &[&str]) -> String {
     printed
 }
 
-async fn until_admin_prints(arguments: &[&str], expected_text: &str) {
+pub async fn until_admin_prints(arguments: &[&str], expected_text: &str) {
     let is_printed = async || admin(arguments).await.contains(expected_text);
     until(
         &format!("admin {arguments:?} says {expected_text}"),

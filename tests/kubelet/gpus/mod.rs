@@ -1,6 +1,8 @@
 //! Pods that ask for NVIDIA GPUs, with the master down. Only the driver is fake.
 
 mod admin;
+mod faults;
+mod owners;
 
 use std::collections::BTreeSet;
 

@@ -107,6 +107,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} GPUs or MIG devices are out of service."
+      - alert: NodemarkRdmaPortsUnhealthy
+        expr: max without (instance, pod, node) (nodemark_master_unhealthy_rdma_ports) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} RDMA ports have a fault."
       - alert: NodemarkGpusCordoned
         expr: max without (instance, pod, node) (nodemark_master_cordoned_gpus) > 0
         for: 1d

@@ -105,6 +105,8 @@ worker: {{ .worker.port | default (ternary 18080 8080 (.worker.hostNetwork | def
 {{- $env := dict }}
 {{- if or .namedConfigs .existingConfigMap }}
 {{- $_ := set $env "NODEMARK_NVIDIA_CONFIG_DIR" "/etc/nodemark/nvidia" }}
+{{- /* The chart's own ConfigMap has nvidia.config as `default`, which the operator's fallback would skip. */}}
+{{- if and .gpuOperator.enabled (not .existingConfigMap) }}{{ $_ := set $env "FALLBACK_STRATEGIES" "named" }}{{ end }}
 {{- with .defaultConfig }}{{ $_ := set $env "NODEMARK_NVIDIA_DEFAULT_CONFIG" . }}{{ end }}
 {{- else }}
 {{- $_ := set $env "NODEMARK_NVIDIA_CONFIG" "/etc/nodemark/nvidia/default" }}

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     env::consts::ARCH,
     io::Read,
+    path::PathBuf,
 };
 
 use crate::{
@@ -14,6 +15,15 @@ use crate::{
     },
 };
 
+pub const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
+/// Where Talos, Bottlerocket, Jetson and Arch Linux have the driver. Other systems keep 32-bit
+/// libraries in the last.
+const UNUSUAL_FOLDERS: [&str; 4] = [
+    "/usr/local/glibc/usr/lib",
+    "/usr/lib/nvidia/tesla",
+    "/usr/lib/aarch64-linux-gnu/nvidia",
+    "/usr/lib",
+];
 const MAX_LOADER_CACHE_BYTES: usize = 16 << 20;
 const PROGRAM_FOLDERS: [&str; 6] = [
     "/usr/local/sbin",
@@ -81,13 +91,13 @@ impl DriverFiles {
     /// Whether `root` has CUDA's or NVML's library, of any version.
     pub fn is_in(root: &Root) -> bool {
         let has_it = |folder: &String| root.names(folder).iter().any(|name| is_core(name));
-        usual_folders().iter().any(has_it) || cached_folders(root).iter().any(has_it)
+        usual_folders().iter().any(has_it) || other_folders(root).iter().any(has_it)
     }
 
     /// `None` unless `root` has CUDA's or NVML's library of this version.
     pub fn find(root: &Root, host: &Root, version: &str) -> Option<Self> {
         let libraries = libraries(root, &usual_folders(), version)
-            .or_else(|| libraries(root, &cached_folders(root), version))?;
+            .or_else(|| libraries(root, &other_folders(root), version))?;
 
         let entry = |path: String| Some((path.clone(), root.resolve(&path)?));
         let first = |folders: &[&str], name: &str| {
@@ -132,6 +142,17 @@ impl DriverFiles {
     }
 }
 
+/// The path at which this process finds NVML's library in `root`. Debian reaches it by absolute
+/// links, which must not lead out of the root.
+pub fn find_nvml(root: &Root) -> Option<PathBuf> {
+    let find = |folders: Vec<String>| {
+        let mut files = folders.iter().map(|it| format!("{it}/{NVML_LIBRARY}"));
+        files.find(|file| root.has(file))
+    };
+    let file = find(usual_folders()).or_else(|| find(other_folders(root)))?;
+    Some(root.locate(&file))
+}
+
 fn usual_folders() -> Vec<String> {
     let mut folders = vec!["/".into()];
     for top in ["/usr/lib", "/lib"] {
@@ -145,8 +166,9 @@ fn usual_folders() -> Vec<String> {
     folders
 }
 
-/// Where the loader's cache has the driver. Its paths are C strings, so no more of it is parsed.
-fn cached_folders(root: &Root) -> Vec<String> {
+/// Where the loader's cache has the driver, and those of [`UNUSUAL_FOLDERS`] that have it. The
+/// cache's paths are C strings, so no more of it is parsed.
+fn other_folders(root: &Root) -> Vec<String> {
     let cache = read_file(&root.locate("/etc/ld.so.cache"), MAX_LOADER_CACHE_BYTES);
     let cache = cache.unwrap_or_default();
     let is_64_bit = |library: &String| {
@@ -158,7 +180,9 @@ fn cached_folders(root: &Root) -> Vec<String> {
     let strings = cache.split(|&byte| byte == 0).flat_map(str::from_utf8);
     strings
         .filter(|path| path.ends_with("/libcuda.so.1") || path.ends_with("/libnvidia-ml.so.1"))
-        .filter_map(|path| root.resolve(path).filter(is_64_bit))
+        .map(str::to_owned)
+        .chain(UNUSUAL_FOLDERS.map(|folder| format!("{folder}/{NVML_LIBRARY}")))
+        .filter_map(|path| root.resolve(&path).filter(is_64_bit))
         .filter_map(|library| Some(library.rsplit_once('/')?.0.to_owned()))
         .collect()
 }

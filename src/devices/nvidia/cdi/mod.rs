@@ -8,10 +8,12 @@ mod nodes;
 mod tests;
 
 use std::{
+    collections::BTreeMap,
     env,
     path::{Path, PathBuf},
 };
 
+pub use self::driver::{NVML_LIBRARY, find_nvml};
 use self::{
     compose::SpecBuilder,
     driver::{DriverFiles, stem},
@@ -38,14 +40,22 @@ pub enum CdiError {
     Write(#[from] WriteError),
 }
 
-/// Brings the specs up to date, if the config uses CDI, and returns warnings. It blocks. After an
-/// error, the last good specs are still there.
+/// What the specs lack.
+#[derive(Debug, Default)]
+pub struct SpecGaps {
+    /// Why a container could not use a GPU or a MIG device, by its UUID.
+    pub unusable: BTreeMap<String, String>,
+    pub warnings: Vec<String>,
+}
+
+/// Brings the specs up to date, if the config uses CDI. It blocks. After an error, the last good
+/// specs are still there.
 pub fn write(
     host_root: &Path,
     inventory: &Inventory,
     config: &NvidiaConfig,
     facts: &HostFacts,
-) -> Result<Vec<String>, CdiError> {
+) -> Result<SpecGaps, CdiError> {
     write_with(host_root, inventory, config, facts, &disabled_hooks())
 }
 
@@ -55,7 +65,7 @@ pub fn dry_run(
     inventory: &Inventory,
     config: &NvidiaConfig,
     facts: &HostFacts,
-) -> Result<Vec<String>, CdiError> {
+) -> Result<SpecGaps, CdiError> {
     let host = Root(host_root.to_owned());
     Ok(specs(&host, inventory, config, facts, &disabled_hooks())?.1)
 }
@@ -70,26 +80,25 @@ fn write_with(
     config: &NvidiaConfig,
     facts: &HostFacts,
     disabled_hooks: &str,
-) -> Result<Vec<String>, CdiError> {
+) -> Result<SpecGaps, CdiError> {
     let host = Root(host_root.to_owned());
-    let (specs, warnings) = specs(&host, inventory, config, facts, disabled_hooks)?;
+    let (specs, gaps) = specs(&host, inventory, config, facts, disabled_hooks)?;
     for spec in specs {
         spec.write(&host)?;
     }
-    Ok(warnings)
+    Ok(gaps)
 }
 
-/// Returns the specs, and warnings.
 fn specs(
     host: &Root,
     inventory: &Inventory,
     config: &NvidiaConfig,
     facts: &HostFacts,
     disabled_hooks: &str,
-) -> Result<(Vec<CdiSpec>, Vec<String>), CdiError> {
+) -> Result<(Vec<CdiSpec>, SpecGaps), CdiError> {
     let mut warnings = Vec::new();
     if !config.uses_cdi() || inventory.gpus.is_empty() {
-        return Ok((Vec::new(), warnings));
+        return Ok((Vec::new(), SpecGaps::default()));
     }
     let (driver_root, version) = (driver_root(host, config), &inventory.driver_version);
     let driver =
@@ -105,7 +114,14 @@ fn specs(
         Root(host.locate(config.dev_root()))
     };
     let nodes = DriverNodes::find(&dev, host, inventory);
-    warnings.extend(missing_for_cuda(&driver, &nodes));
+    if driver
+        .libraries
+        .iter()
+        .all(|it| stem(&it.name) != "libcuda")
+    {
+        warnings.push("CUDA will not run through CDI: the driver has no libcuda".into());
+    }
+    let unusable = nodes.unusable(&dev, inventory);
 
     let hook = &config.flags.plugin.nvidia_ctk_path;
     let disabled_hooks: Vec<_> = disabled_hooks.split(',').map(str::trim).collect();
@@ -133,37 +149,16 @@ fn specs(
         specs.push(builder.extra(&extra));
     }
     specs.extend(config.imex.is_wanted().then(|| builder.imex()));
-    Ok((specs, warnings))
+    Ok((specs, SpecGaps { unusable, warnings }))
 }
 
 /// Where this process finds the driver: in a mount of its own if that holds one, else on the host.
-/// NVML is loaded from there too, so that a spec names the driver that answered. It blocks.
-pub fn driver_root(host: &Root, config: &NvidiaConfig) -> Root {
+/// NVML is looked for in the same order, so that a spec names the driver that answered.
+fn driver_root(host: &Root, config: &NvidiaConfig) -> Root {
     let mounted = Root(PathBuf::from(&config.flags.plugin.container_driver_root));
     if mounted.0.is_dir() && DriverFiles::is_in(&mounted) {
         mounted
     } else {
         Root(host.locate(config.driver_root()))
     }
-}
-
-fn missing_for_cuda(driver: &DriverFiles, nodes: &DriverNodes) -> impl Iterator<Item = String> {
-    let has_node = |path| nodes.control.iter().any(|node| node == path);
-    let has_cuda = driver
-        .libraries
-        .iter()
-        .any(|it| stem(&it.name) == "libcuda");
-    let needs = [
-        (has_cuda, "the driver has no libcuda"),
-        (
-            has_node("/dev/nvidiactl"),
-            "there is no dev/nvidiactl in nvidiaDevRoot",
-        ),
-        (
-            has_node("/dev/nvidia-uvm"),
-            "there is no dev/nvidia-uvm; run nvidia-modprobe -u -c 0 on the host",
-        ),
-    ];
-    let unmet = needs.into_iter().filter(|(is_met, _)| !is_met);
-    unmet.map(|(_, lack)| format!("CUDA will not run through CDI: {lack}"))
 }

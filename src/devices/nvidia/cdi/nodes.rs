@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The `NVML_GPU_INSTANCE_PROFILE_*` constants of MIG devices that can draw.
-const GRAPHICS_PROFILES: [u32; 3] = [10, 11, 12];
+const GRAPHICS_PROFILES: [u32; 4] = [10, 11, 12, 17];
 
 #[derive(Debug, Default)]
 pub struct DriverNodes {
@@ -72,6 +72,27 @@ impl DriverNodes {
             control: control.map(Into::into).collect(),
             devices,
         }
+    }
+
+    /// Why a container could not use a device, by its UUID.
+    pub fn unusable(&self, dev: &Root, inventory: &Inventory) -> BTreeMap<String, String> {
+        let [control, uvm, ..] = CONTROL_NODES;
+        let why = |unit: GpuUnit| {
+            let Some(own) = self.devices.get(unit.uuid()) else {
+                return Some("the driver does not say which device nodes it has".to_owned());
+            };
+            let mut needed = own.paths.iter().map(String::as_str).chain([control, uvm]);
+            let missing = needed.find(|path| !dev.has(path))?;
+            let advice = if missing == uvm {
+                "run nvidia-modprobe -u -c 0 on the host"
+            } else {
+                "check nvidiaDevRoot"
+            };
+            Some(format!("the host has no {missing}; {advice}"))
+        };
+        (inventory.gpus.iter().flat_map(units))
+            .filter_map(|unit| Some((unit.uuid().to_owned(), why(unit)?)))
+            .collect()
     }
 }
 

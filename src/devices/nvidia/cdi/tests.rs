@@ -79,7 +79,7 @@ impl FakeDriverHost {
         }
     }
 
-    fn write(&self) -> Result<Vec<String>, CdiError> {
+    fn write(&self) -> Result<SpecGaps, CdiError> {
         let documents = yaml::parse("config", self.config.to_string().as_bytes()).unwrap();
         let config: NvidiaConfig = documents[0].decode().unwrap().value;
         let (facts, hooks) = (HostFacts::default(), self.disabled_hooks);
@@ -99,7 +99,7 @@ impl FakeDriverHost {
     /// The spec of the GPUs, after a write that has no warnings.
     #[track_caller]
     fn gpus(&self) -> Value {
-        assert_eq!(self.write().unwrap(), [""; 0]);
+        assert_eq!(self.write().unwrap().warnings, [""; 0]);
         self.spec("gpu")
     }
 }
@@ -228,7 +228,7 @@ fn a_driver_in_a_container_is_named_by_its_paths_on_the_host() {
 fn without_the_hook_libraries_are_mounted_where_the_loader_looks() {
     let mut machine = FakeDriverHost::new("");
     fs::remove_file(machine.path("/usr/bin/nvidia-ctk")).unwrap();
-    assert!(machine.write().unwrap()[0].contains("has no \"/usr/bin/nvidia-ctk\""));
+    assert!(machine.write().unwrap().warnings[0].contains("has no \"/usr/bin/nvidia-ctk\""));
     let spec = machine.spec("gpu");
     assert_eq!(hooks(&spec), [""; 0]);
     for folder in ["/usr/lib64", &format!("/usr/lib/{ARCH}-linux-gnu")] {
@@ -258,7 +258,7 @@ fn a_mig_device_gets_its_capabilities_and_a_bad_one_spoils_no_other() {
         "gpu5/gi1/access 12\ngpu5/gi1/ci0/access 13\ngpu5/gi2/access 21\ngpu5/gi2/ci0/access 22\n";
     fs::write(machine.path("/proc/driver/nvidia-caps/mig-minors"), minors).unwrap();
 
-    let warnings = machine.write().unwrap();
+    let warnings = machine.write().unwrap().warnings;
     assert!(warnings[0].starts_with("GPU 1:1 ") && warnings[1].starts_with("GPU 1:2 "));
     let spec = machine.spec("gpu");
     assert_eq!(
@@ -291,7 +291,7 @@ fn every_class_that_a_grant_can_name_has_a_spec() {
     machine
         .add("/dev/nvidia-fs0, /etc/cufile.json, /dev/infiniband/uverbs0, /dev/infiniband/umad0");
     assert_eq!(
-        machine.write().unwrap(),
+        machine.write().unwrap().warnings,
         ["gdrcopy is enabled, but the host has no device nodes for it"]
     );
 
@@ -361,7 +361,7 @@ fn a_spec_is_written_only_if_it_differs_and_outlives_its_driver() {
 fn nothing_is_written_without_a_cdi_strategy() {
     let mut machine = FakeDriverHost::new("");
     machine.config["flags"]["plugin"]["deviceListStrategy"] = json!("envvar");
-    assert_eq!(machine.write().unwrap(), [""; 0]);
+    assert_eq!(machine.write().unwrap().warnings, [""; 0]);
     assert!(!machine.path("/run/cdi").exists());
 }
 
@@ -369,7 +369,9 @@ fn nothing_is_written_without_a_cdi_strategy() {
 fn what_keeps_cuda_from_running_is_named() {
     let machine = FakeDriverHost::new("");
     fs::remove_file(machine.path("/dev/nvidia-uvm")).unwrap();
-    assert!(machine.write().unwrap()[0].contains("no dev/nvidia-uvm"));
+    machine.add("/dev/nvidia5");
+    let unusable = machine.write().unwrap().unusable;
+    assert!(unusable["GPU-1"].starts_with("the host has no /dev/nvidia-uvm; run nvidia-modprobe"));
 
     fs::remove_dir_all(machine.path("/run/cdi")).unwrap();
     machine.add("/run/cdi");

@@ -320,6 +320,11 @@ impl NvidiaConfig {
                 "sharing.timeSlicing is ignored, because sharing.mps is set",
             ),
             (
+                !self.gke && !flags.labels_only && sharing.has_extensions(),
+                "rename and devices take effect here, but NVIDIA's plugin ignores them, so resources \
+                 and labels differ from its own; remove them to keep those",
+            ),
+            (
                 self.gke && sharing.in_force().is_some(),
                 "with --gke, sharing sets labels only; gpu_config.json decides how GPUs are shared",
             ),

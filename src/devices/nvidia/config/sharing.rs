@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 use super::OneOrMore;
 use crate::{features::names, files::config::Ignored};
 
-/// The most replicas of one device.
-pub const MAX_REPLICAS: u32 = 10_000;
+/// The most replicas of one device that a config may ask for. A node may get fewer.
+pub const MAX_REPLICAS: u32 = 1_000_000;
 /// The most entries in `resources`, and in an entry's `devices`.
 const MAX_ENTRIES: usize = 1024;
 const DOMAIN: &str = "nvidia.com/";
@@ -47,7 +47,7 @@ pub struct SharedResource {
     #[serde(deserialize_with = "name")]
     pub name: String,
     #[serde(default, deserialize_with = "rename")]
-    rename: Option<String>,
+    pub rename: Option<String>,
     #[serde(default)]
     #[schemars(with = "Ignored")]
     pub devices: SharedDevices,
@@ -75,6 +75,15 @@ impl Sharing {
 
     pub fn is_mps(&self) -> bool {
         self.mps.is_some()
+    }
+
+    /// Whether an entry has `rename` or `devices`, which NVIDIA's plugin ignores.
+    pub fn has_extensions(&self) -> bool {
+        let mut shares = self
+            .in_force()
+            .into_iter()
+            .flat_map(|(_, it)| &it.resources);
+        shares.any(|it| it.rename.is_some() || it.devices != SharedDevices::All)
     }
 
     /// Whether a container that holds a replica may hold nothing else of that resource.

@@ -30,7 +30,7 @@ pub struct ConfigFlags {
     /// Folder of NVIDIA config files, from which the Node label nvidia.com/device-plugin.config picks one; CONFIG_FILE_SRCDIR sets it too
     #[arg(long, value_name = "DIR")]
     pub(super) nvidia_config_dir: Option<PathBuf>,
-    /// The file in --nvidia-config-dir for a Node without that label; DEFAULT_CONFIG sets it too [default: the one named default, or the only one]
+    /// The file in --nvidia-config-dir for a Node without that label; DEFAULT_CONFIG sets it too [default: the one named default, or the only one; with --gpu-operator, none]
     #[arg(long, value_name = "NAME")]
     pub(super) nvidia_default_config: Option<String>,
     /// Label the GPUs, but leave it to a DRA driver to hand them out
@@ -38,7 +38,7 @@ pub struct ConfigFlags {
     pub(super) nvidia_labels_only: Option<bool>,
     /// Hand out GPUs as GKE does, with device nodes and a driver mount, by /etc/nvidia/gpu_config.json
     #[arg(long)]
-    pub(super) gke: bool,
+    pub gke: bool,
     /// Run under NVIDIA's GPU Operator: wait for its driver and toolkit, take its defaults, and leave NVML to the helper's pod
     #[arg(long, conflicts_with = "gke")]
     pub gpu_operator: bool,
@@ -145,7 +145,12 @@ impl ConfigFlags {
         chosen: Option<&str>,
     ) -> Result<Option<&'a String>, Error> {
         let name = "FALLBACK_STRATEGIES";
-        let fallbacks = parse_variants(self.variables.get(name).unwrap_or("named,single"))
+        let usual = if self.gpu_operator {
+            "empty"
+        } else {
+            "named,single"
+        };
+        let fallbacks = parse_variants(self.variables.get(name).unwrap_or(usual))
             .map_err(|cause| Error::Variable { name, cause })?;
         let available = || shown(&format!("{:?}", Vec::from_iter(names)));
         let choices = [
@@ -181,6 +186,11 @@ impl ConfigFlags {
     /// Whether `stored` is from the file that applies.
     pub fn picks(&self, chosen: Option<&str>, stored: &LastGood) -> bool {
         matches!(self.pick(chosen), Ok(Some(path)) if stored.is_from(&path))
+    }
+
+    /// The config that `stored` gives, with the overrides.
+    pub fn restore(&self, stored: &LastGood) -> Option<LiveConfig<NvidiaConfig>> {
+        self.apply_overrides(stored.restore()?).ok()
     }
 
     /// The config when no file applies. Among named configs that is a choice like any other, so it

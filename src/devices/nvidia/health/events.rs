@@ -1,11 +1,10 @@
-//! Which NVML events become faults, and when a fault is over. Pure: time is an argument.
-
-use std::cmp::Reverse;
+//! Which of the driver's events become faults, and when those are over.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    HealthPolicy, ProbeResults,
+    HealthPolicy, ProbeResult, ProbeResults,
+    check::Check,
     xid::{self, Remedy},
 };
 use crate::devices::{
@@ -13,6 +12,7 @@ use crate::devices::{
     nvidia::{
         inventory::{Gpu, Inventory},
         nvml::protocol::{GpuEvent, Recovery},
+        plan::has_mig_on,
     },
 };
 
@@ -20,21 +20,26 @@ use crate::devices::{
 const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(60);
 
 /// Describes an Xid, or with `None` a double-bit ECC error.
-pub fn describe(xid: Option<u64>) -> String {
+pub fn describe_xid(xid: Option<u64>) -> String {
     match xid {
         Some(xid) => format!("Xid {xid}: {}", xid::look_up(xid).1),
         None => "double-bit ECC error".to_owned(),
     }
 }
 
-/// What clears `fault`, other than `gpu clear`. `None` if `policy` ignores it.
-pub fn cleared_by(fault: &Fault, policy: &HealthPolicy) -> Option<&'static str> {
-    Some(match policy.remedy(fault.code)? {
-        Remedy::QuietMinute => "a quiet minute",
-        Remedy::DriverAgrees => "a quiet minute if the driver agrees, or a reboot",
-        Remedy::Reset => "a GPU reset that the driver asked for, or a reboot",
-        Remedy::Reboot => "a reboot",
-    })
+pub fn new_check_fault(
+    device: &str,
+    check: Check,
+    code: Option<u64>,
+    boot_id: Option<&str>,
+    at: Timestamp,
+) -> Fault {
+    Fault {
+        check: Some(check.name()),
+        code,
+        persistent: check.consequence().is_persistent,
+        ..Fault::new(device, boot_id, at)
+    }
 }
 
 /// Records `event` for the MIG devices that it names, or else for its GPU. Returns false, and
@@ -59,24 +64,47 @@ pub fn record(
         })
         .map(|mig| &mig.uuid)
         .collect();
-    if devices.is_empty() || remedy == Remedy::Reboot {
+    if devices.is_empty() || remedy >= Remedy::Reboot {
         devices = vec![&event.gpu];
     }
     for device in devices {
         faults.record(Fault {
-            gpu: event.gpu.clone(),
-            device: device.clone(),
+            parent: event.gpu.clone(),
             code: event.xid,
-            boot_id: boot_id.map(str::to_owned),
-            first_seen: now,
-            last_seen: now,
-            reset_requested: false,
+            persistent: remedy == Remedy::Replace,
+            ..Fault::new(device, boot_id, now)
         });
     }
     true
 }
 
-/// Drops the faults whose remedy the probes show to have happened.
+/// Records that the kernel log has told of a new recovery `action`. The probe may never see it, if
+/// the GPU hangs or is reset while the worker is down.
+pub fn record_recovery_action(
+    faults: &mut Faults,
+    gpu: &str,
+    action: u32,
+    policy: &HealthPolicy,
+    (boot_id, at): (Option<&str>, Timestamp),
+) {
+    let check = match Recovery::of_action(action) {
+        Recovery::Reset => Check::ResetRequest,
+        Recovery::Reboot => Check::RebootRequest,
+        Recovery::Nothing | Recovery::Maintenance => return,
+    };
+    for fault in faults
+        .faults
+        .iter_mut()
+        .filter(|it| it.parent == gpu && it.check.is_none())
+    {
+        (fault.reset_requested, fault.last_seen) = (true, fault.last_seen.max(at));
+    }
+    if policy.counts(check) {
+        faults.record(new_check_fault(gpu, check, None, boot_id, at));
+    }
+}
+
+/// Drops the events' faults whose remedy the probes show to have happened.
 pub fn drop_resolved(
     faults: &mut Faults,
     inventory: &Inventory,
@@ -84,44 +112,41 @@ pub fn drop_resolved(
     policy: &HealthPolicy,
     now: Timestamp,
 ) {
-    faults.faults.retain_mut(
-        |fault| match (policy.remedy(fault.code), probes.get(&fault.gpu)) {
-            (Some(remedy), Some(probe)) => !is_resolved(fault, remedy, probe.recovery, now),
+    faults.faults.retain_mut(|fault| {
+        let remedy = policy.remedy(fault.code).filter(|_| fault.check.is_none());
+        match (
+            remedy,
+            inventory.gpu(&fault.parent),
+            probes.get(&fault.parent),
+        ) {
+            (Some(remedy), Some(gpu), Some(probe)) => !is_resolved(fault, remedy, gpu, probe, now),
             _ => true,
-        },
-    );
-    (faults.cleared).retain(|uuid, _| !probes.contains_key(uuid) && inventory.gpu(uuid).is_some());
+        }
+    });
 }
 
-/// `recovery` is from a probe that the GPU has just answered.
 fn is_resolved(
     fault: &mut Fault,
     remedy: Remedy,
-    recovery: Option<Recovery>,
+    gpu: &Gpu,
+    probe: &ProbeResult,
     now: Timestamp,
 ) -> bool {
-    if matches!(recovery, Some(Recovery::Reset | Recovery::Reboot)) {
+    if matches!(probe.recovery, Some(Recovery::Reset | Recovery::Reboot)) {
         fault.reset_requested = true;
         return false;
     }
-    let quiet = now.duration_since(fault.last_seen) >= QUIET_PERIOD;
-    let was_reset = fault.reset_requested && recovery == Some(Recovery::Nothing);
+    let is_quiet = now.duration_since(fault.last_seen) >= QUIET_PERIOD;
+    let needs_nothing =
+        probe.recovery == Some(Recovery::Nothing) && probe.is_after(fault.last_seen);
+    let was_reset = fault.reset_requested && needs_nothing;
+    let has_link_down = fault.code.is_some_and(xid::is_about_nvlink)
+        && !has_mig_on(gpu)
+        && probe.readings.nvlinks.is_some_and(|links| links.down != 0);
     match remedy {
-        Remedy::QuietMinute => was_reset || quiet,
-        Remedy::DriverAgrees => was_reset || (quiet && recovery.is_some()),
+        Remedy::QuietMinute => was_reset || is_quiet,
+        Remedy::DriverAgrees => was_reset || (is_quiet && needs_nothing && !has_link_down),
         Remedy::Reset => was_reset,
-        Remedy::Reboot => false,
+        Remedy::Reboot | Remedy::Replace => false,
     }
-}
-
-/// The faults of `gpu` that `policy` counts.
-pub fn most_severe_first<'a>(
-    faults: &'a Faults,
-    gpu: &str,
-    policy: &HealthPolicy,
-) -> Vec<&'a Fault> {
-    let mut faults: Vec<_> = faults.faults.iter().collect();
-    faults.retain(|fault| fault.gpu == gpu && policy.remedy(fault.code).is_some());
-    faults.sort_by_key(|fault| (Reverse(policy.remedy(fault.code)), fault.first_seen));
-    faults
 }

@@ -1,8 +1,11 @@
-//! Which events count, by the variables of NVIDIA's plugin and of GKE's.
+//! Which events and checks count, by the variables of NVIDIA's plugin and of GKE's.
 
 use std::{collections::BTreeSet, env};
 
-use super::xid::{self, Remedy};
+use super::{
+    check::Check,
+    xid::{self, Remedy},
+};
 use crate::text::{escape, shorten};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +21,7 @@ pub struct HealthPolicy {
 struct Xids {
     all: bool,
     listed: BTreeSet<u64>,
+    checks: BTreeSet<Check>,
 }
 
 impl Xids {
@@ -45,8 +49,9 @@ impl HealthPolicy {
                     (Ok(xid), _) => drop(xids.listed.insert(xid)),
                     (_, "all" | "xids") => xids.all = true,
                     (_, "") => {}
+                    _ if let Some(check) = Check::named(item) => drop(xids.checks.insert(check)),
                     _ => warnings.push(format!(
-                        "{name}: \"{}\" is ignored; expected Xids between commas, or all",
+                        "{name}: \"{}\" is ignored; expected Xids or names of checks between commas, or all",
                         escape(&shorten(item, 40))
                     )),
                 }
@@ -69,6 +74,17 @@ impl HealthPolicy {
     /// answer.
     pub(super) fn is_off(&self) -> bool {
         self.disabled.all && !self.enabled.all
+    }
+
+    /// Whether failing `check` is a fault.
+    pub fn counts(&self, check: Check) -> bool {
+        match check {
+            Check::Unresponsive | Check::Missing => true,
+            _ if self.enabled.checks.contains(&check) => true,
+            _ if self.disabled.checks.contains(&check) => false,
+            Check::UncorrectedEcc => self.remedy(None).is_some(),
+            _ => !self.is_off(),
+        }
     }
 
     /// For an Xid, or with `None` for a double-bit ECC error.

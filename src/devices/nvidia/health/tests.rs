@@ -7,7 +7,7 @@ use crate::devices::{
     faults::file::{Error, FaultFile},
     nvidia::{
         inventory::{Gpu, Mig, MigDevice},
-        nvml::protocol::GpuEvent,
+        nvml::protocol::{GpuEvent, NvLinkStates},
     },
 };
 
@@ -28,8 +28,12 @@ fn at(second: i64) -> Timestamp {
 }
 
 /// One GPU, with MIG devices named for their GPU instance and compute instance.
-#[derive(Clone)]
+#[derive(Default)]
 struct HealthFixture {
+    readings: HealthReadings,
+    links: polled::LinkHistory,
+    tracker: WarningTracker,
+    warnings: Vec<String>,
     inventory: Inventory,
     faults: Faults,
     policy: HealthPolicy,
@@ -50,11 +54,17 @@ impl HealthFixture {
         };
         Self {
             inventory: Inventory {
-                gpus: vec![gpu],
+                gpus: vec![
+                    gpu,
+                    Gpu {
+                        uuid: "other".into(),
+                        name: "other".into(),
+                        ..Gpu::default()
+                    },
+                ],
                 ..Inventory::default()
             },
-            faults: Faults::default(),
-            policy: HealthPolicy::default(),
+            ..Self::default()
         }
     }
 
@@ -82,13 +92,38 @@ impl HealthFixture {
     }
 
     fn probe(&mut self, recovery: Option<Recovery>, second: i64) -> UnhealthyReasons {
-        let probes = ProbeResults::from([(
-            "gpu".into(),
-            ProbeResult {
-                recovery,
-                cannot_subscribe: false,
-            },
-        )]);
+        let probe = ProbeResult {
+            at: at(second),
+            recovery,
+            readings: self.readings,
+            cannot_subscribe: false,
+        };
+        // A healthy neighbour keeps a link up.
+        let links = HealthReadings {
+            nvlinks: Some(NvLinkStates { up: 1, down: 0 }),
+            ..HealthReadings::default()
+        };
+        let other = ProbeResult {
+            readings: links,
+            ..ProbeResult::default()
+        };
+        let probes = ProbeResults::from([("gpu".into(), probe), ("other".into(), other)]);
+        let evidence = polled::Evidence {
+            inventory: &self.inventory,
+            probes: &probes,
+            bus: None,
+            has_driver: true,
+            is_listing_current: true,
+            boot_id: Some("boot"),
+        };
+        polled::update(
+            &mut self.faults,
+            &mut self.links,
+            &evidence,
+            &self.policy,
+            at(second),
+        );
+        self.warnings = self.tracker.update(&self.inventory, &probes, at(second));
         drop_resolved(
             &mut self.faults,
             &self.inventory,
@@ -96,7 +131,32 @@ impl HealthFixture {
             &self.policy,
             at(second),
         );
-        unhealthy_reasons(&self.inventory, &probes, &self.faults, &self.policy)
+        unhealthy_reasons(
+            &self.inventory,
+            &probes,
+            &self.faults,
+            &self.policy,
+            at(second),
+        )
+    }
+
+    fn without_mig() -> Self {
+        let mut node = Self::new();
+        node.inventory.gpus[0].mig = Mig::Disabled;
+        node
+    }
+
+    /// The GPU's reason and repair after a probe with these readings, which are given as JSON.
+    fn reads(&mut self, readings: &str, second: i64) -> String {
+        self.readings = serde_json::from_str(readings).unwrap();
+        let unhealthy = self.probe(
+            self.readings.recovery_action.map(Recovery::of_action),
+            second,
+        );
+        unhealthy
+            .get("gpu")
+            .map(|it| format!("{}: {}", it.reason, it.repair.name()))
+            .unwrap_or_default()
     }
 
     fn out(&mut self) -> Vec<String> {
@@ -151,7 +211,7 @@ fn each_fault_clears_by_its_own_test_and_no_other() {
             for &(recovery, second) in history {
                 node.probe(recovery, second);
             }
-            node.faults.faults.is_empty()
+            node.faults.faults.iter().all(|it| it.check.is_some())
         });
         assert_eq!(clears, expected, "{xid:?}");
     }
@@ -160,7 +220,10 @@ fn each_fault_clears_by_its_own_test_and_no_other() {
 #[test]
 fn a_repeat_starts_the_quiet_minute_again_and_a_silent_gpu_passes_no_test() {
     let mut node = HealthFixture::new().xid(74).hit(Some(74), (None, None), 50);
-    assert_eq!(node.probe(NOTHING, 109)["gpu"], "Xid 74: NVLink error");
+    assert_eq!(
+        node.probe(NOTHING, 109)["gpu"].reason,
+        "Xid 74: NVLink error"
+    );
     drop_resolved(
         &mut node.faults,
         &node.inventory,
@@ -177,9 +240,255 @@ fn the_most_severe_fault_gives_the_reason_and_only_a_known_reboot_ends_it() {
     let mut node = HealthFixture::new().xid(74).xid(79).xid(48);
     node.faults.forget_earlier_boots(None);
     node.faults.forget_earlier_boots(Some("boot"));
-    assert_eq!(node.probe(RESET, 0)["gpu"], "Xid 79: fell off the bus");
+    assert_eq!(
+        node.probe(RESET, 0)["gpu"].reason,
+        "Xid 79: fell off the bus"
+    );
     node.faults.forget_earlier_boots(Some("next"));
     assert_eq!(node.probe(None, 0), [].into());
+
+    let mut node = HealthFixture::new().xid(64);
+    node.faults.forget_earlier_boots(Some("next"));
+    assert_eq!(node.out(), ["gpu"]);
+}
+
+#[test]
+fn the_recovery_action_decides_when_an_xid_is_over() {
+    let action = |action: u32| format!(r#"{{"recoveryAction": {action}}}"#);
+    for (xid, actions, expected) in [
+        (149, &[4, 4][..], "Xid 149: NVLink error: reset"),
+        (149, &[6, 0], ""),
+        (149, &[5, 5], "Xid 149: NVLink error: reset"),
+        (149, &[9, 0], ""),
+        (13, &[7], "the driver asks for a reboot: reboot"),
+        (13, &[3], ""),
+        (48, &[4, 0], ""),
+        (48, &[2], "Xid 48: double-bit memory error: reboot"),
+        (95, &[3, 0], "Xid 95: uncontained memory error: reset"),
+        (
+            64,
+            &[1, 0],
+            "Xid 64: bad memory could not be retired: replace",
+        ),
+    ] {
+        let mut node = HealthFixture::without_mig().xid(xid);
+        let states = (1..)
+            .zip(actions)
+            .map(|(step, &it)| node.reads(&action(it), 100 * step));
+        assert_eq!(
+            states.collect::<Vec<_>>().pop().unwrap(),
+            expected,
+            "{xid} {actions:?}"
+        );
+    }
+}
+
+#[test]
+fn a_request_in_the_log_is_not_taken_back_by_an_older_probe() {
+    let mut node = HealthFixture::without_mig().xid(48);
+    record_recovery_action(
+        &mut node.faults,
+        "gpu",
+        4,
+        &node.policy,
+        (Some("boot"), at(10)),
+    );
+    node.probe(NOTHING, 9);
+    assert_eq!(node.faults.faults.len(), 2);
+    assert_eq!(node.probe(NOTHING, 12), [].into());
+}
+
+#[test]
+fn each_polled_fault_ends_only_when_its_own_query_passes() {
+    let fabric = |status, mask, summary| {
+        format!(
+            r#""fabric": {{"state": 3, "status": {status}, "healthMask": {mask}, "healthSummary": {summary}}}"#
+        )
+    };
+    let remaps = |failed| {
+        format!(r#""rowRemaps": {{"uncorrectable": 8, "pending": false, "failed": {failed}}}"#)
+    };
+    let field = |name, bad, good| [bad, good].map(|value| format!(r#""{name}": {value}"#));
+    let sound = fabric(0, 0x1aa, 1);
+    for (check, [bad, good], outlasts_reboot) in [
+        (
+            Check::ResetRequest,
+            field("recoveryAction", "4", "0"),
+            false,
+        ),
+        (
+            Check::RebootRequest,
+            field("recoveryAction", "2", "0"),
+            false,
+        ),
+        (
+            Check::UncorrectedEcc,
+            field("uncorrectedErrors", "1", "0"),
+            false,
+        ),
+        (Check::RowRemap, [remaps(true), remaps(false)], true),
+        (Check::RetiredPages, field("retiredPages", "63", "62"), true),
+        (
+            Check::SramThreshold,
+            field("sramThresholdExceeded", "true", "false"),
+            true,
+        ),
+        (
+            Check::UnrepairableMemory,
+            field("unrepairableMemory", "true", "false"),
+            true,
+        ),
+        (
+            Check::FabricRegistration,
+            [fabric(10, 0, 0), fabric(3, 0, 0)],
+            true,
+        ),
+        (
+            Check::FabricHealth,
+            [fabric(0, 0x19a, 0), sound.clone()],
+            true,
+        ),
+        (
+            Check::FabricHealth,
+            [fabric(0, 0x4aa, 0), sound.clone()],
+            true,
+        ),
+        (
+            Check::FabricHealth,
+            [fabric(0, 0x1a6, 0), fabric(0, 0x1a6, 1)],
+            true,
+        ),
+        (
+            Check::FabricHealth,
+            [fabric(0, 0, 2), fabric(0, 0x1a9, 3)],
+            true,
+        ),
+    ] {
+        let [bad, good] = [bad, good].map(|it| format!("{{{it}}}"));
+        let consequence = check.consequence();
+        let expected = format!("{}: {}", consequence.reason, consequence.repair.name());
+        let mut node = HealthFixture::new();
+        for (second, readings, state) in [
+            (0, &*good, ""),
+            (3, &bad, &expected),
+            (6, "{}", &expected),
+            (9, &good, ""),
+        ] {
+            assert_eq!(node.reads(readings, second), state, "{bad} at {second}");
+        }
+        node.reads(&bad, 12);
+        node.faults.forget_earlier_boots(Some("next"));
+        assert_eq!(!node.reads("{}", 15).is_empty(), outlasts_reboot, "{bad}");
+        for disabled in ["all", &check.name().to_lowercase()] {
+            node.policy = policy(&[("DP_DISABLE_HEALTHCHECKS", disabled)]);
+            assert_eq!(node.reads(&bad, 18), "", "{bad}");
+        }
+    }
+}
+
+#[test]
+fn only_an_nvlink_that_was_up_is_a_fault_and_none_with_mig() {
+    let links =
+        |up, down| format!(r#"{{"recoveryAction": 0, "nvlinks": {{"up": {up}, "down": {down}}}}}"#);
+    let mut node = HealthFixture::without_mig();
+    assert_eq!(node.reads(&links(0b011, 0b100), 0), "");
+    assert_eq!(
+        node.reads(&links(0b001, 0b110), 3),
+        "NVLink 1 is down: inspect"
+    );
+    assert_eq!(node.reads(&links(0b011, 0b100), 6), "");
+    node.reads(&links(0b001, 0b110), 9);
+    node.faults.clear(None);
+    assert_eq!(node.reads(&links(0b001, 0b110), 12), "");
+    node.inventory = HealthFixture::new().inventory;
+    assert_eq!(node.reads(&links(0, 0b111), 15), "");
+
+    let mut node = HealthFixture::without_mig().xid(74);
+    assert_eq!(
+        node.reads(&links(0b01, 0b10), 61),
+        "Xid 74: NVLink error: wait"
+    );
+    assert_eq!(node.reads(&links(0b11, 0), 64), "");
+}
+
+#[test]
+fn signs_of_trouble_are_warnings_that_end() {
+    let before = r#"{"pcieReplays": 900, "nvlinkErrors": 5, "clockEvents": 5}"#;
+    for (readings, expected) in [
+        (
+            r#"{"pcieReplays": 931, "nvlinkErrors": 0, "clockEvents": 39}"#,
+            None,
+        ),
+        (r#"{"pcieReplays": 932}"#, Some("replays")),
+        (r#"{"nvlinkErrors": 6}"#, Some("NVLinks have had errors")),
+        (r#"{"clockEvents": 64}"#, Some("hardware slowdown")),
+        (r#"{"recoveryAction": 5}"#, Some("IMEX")),
+        (r#"{"recoveryAction": 12}"#, Some("recovery action 12")),
+        (r#"{"retirementPending": true}"#, Some("pending")),
+        (
+            r#"{"rowRemaps": {"uncorrectable": 1, "pending": true, "failed": false}}"#,
+            Some("pending"),
+        ),
+        (
+            r#"{"fabric": {"state": 1, "status": 0, "healthMask": 0, "healthSummary": 0}}"#,
+            Some("not registered"),
+        ),
+        (
+            r#"{"fabric": {"state": 3, "status": 0, "healthMask": 1, "healthSummary": 0}}"#,
+            Some("degraded"),
+        ),
+    ] {
+        let mut node = HealthFixture::new();
+        node.reads(before, 0);
+        assert_eq!(node.reads(readings, 3), "", "{readings}");
+        assert_eq!(
+            node.warnings.len(),
+            usize::from(expected.is_some()),
+            "{readings}"
+        );
+        assert!(
+            node.warnings
+                .concat()
+                .contains(expected.unwrap_or_default()),
+            "{readings}"
+        );
+        node.reads(before, 603);
+        assert_eq!(node.warnings, [""; 0], "{readings}");
+    }
+}
+
+#[test]
+fn a_harmless_xid_is_a_warning_at_its_fifth_burst_in_a_day() {
+    let mut node = HealthFixture::new();
+    for second in 0..=720 {
+        assert_eq!(node.warnings, [""; 0]);
+        for xid in [31, 45] {
+            node.tracker
+                .add_xid(&node.inventory.gpus[0], xid, at(second));
+        }
+        node.probe(None, second);
+    }
+    assert_eq!(
+        node.warnings,
+        ["GPU 0: Xid 31: a program failed, at least 5 times in a day"]
+    );
+    node.probe(None, 24 * 3600);
+    assert_eq!(node.warnings, [""; 0]);
+}
+
+#[test]
+fn the_manual_has_the_table_of_checks() {
+    let manual = include_str!("../../../../docs/gpu-health.md");
+    for check in Check::ALL {
+        let row = manual
+            .lines()
+            .find(|row| row.starts_with(&format!("| `{}` |", check.name())));
+        let repair = check.consequence().repair.name();
+        assert!(
+            row.is_some_and(|row| row.contains(&format!("| {repair} |"))),
+            "{check:?}"
+        );
+    }
 }
 
 #[test]
@@ -239,6 +548,7 @@ fn the_manual_has_the_table_of_xids() {
             Some(Remedy::DriverAgrees) => "Consult",
             Some(Remedy::Reset) => "Reset",
             Some(Remedy::Reboot) => "Reboot",
+            Some(Remedy::Replace) => "Replace",
         };
         (name_in_manual.to_owned(), reason)
     };
@@ -255,14 +565,14 @@ fn the_manual_has_the_table_of_xids() {
 #[test]
 fn a_clear_and_a_new_fault_that_cross_both_hold() {
     let base = HealthFixture::new().xid(48).xid(74);
-    let worker = base.clone().xid(79).hit(Some(74), (None, None), 5);
+    let worker = HealthFixture::new()
+        .xid(48)
+        .xid(74)
+        .xid(79)
+        .hit(Some(74), (None, None), 5);
     let mut admin = base.faults.clone();
-    assert_eq!(
-        admin
-            .clear(Some("gpu"), base.inventory.uuids(), at(3))
-            .len(),
-        2
-    );
+    assert_eq!(admin.clear(Some("gpu")).len(), 2);
+    admin.cleared.insert("gpu".into(), at(3));
     let merged = worker.faults.merged_onto(&base.faults, &admin);
     let xids: Vec<_> = merged.faults.iter().map(|fault| fault.code).collect();
     assert_eq!(

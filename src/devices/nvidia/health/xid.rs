@@ -1,6 +1,7 @@
 //! What each Xid means for a GPU's service. The actions follow NVIDIA's Xid catalogue.
 
-/// What must happen before the device is healthy again. A reboot or `gpu clear` is always enough.
+/// What must happen before the device is healthy again. `gpu clear` is always enough, and a
+/// reboot for all but the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remedy {
     /// A quiet minute, in which the driver does not ask for a reset.
@@ -11,12 +12,20 @@ pub enum Remedy {
     Reset,
     /// Only a reboot.
     Reboot,
+    /// Another GPU in its place.
+    Replace,
+}
+
+pub const FELL_OFF_THE_BUS: u64 = 79;
+
+pub fn is_about_nvlink(xid: u64) -> bool {
+    matches!(xid, 74 | 144..=150)
 }
 
 /// The remedy and the meaning of an Xid. The remedy is `None` if the GPU stays fit for the next
 /// pod.
 pub fn look_up(xid: u64) -> (Option<Remedy>, &'static str) {
-    use Remedy::{DriverAgrees, Reboot, Reset};
+    use Remedy::{DriverAgrees, Reboot, Replace, Reset};
     match xid {
         8 | 11 | 13 | 25 | 31 | 32 | 43 | 45 | 69 | 80 | 137 | 141 => (None, "a program failed"),
         39..=41 | 60 | 68 | 70..=72 | 75..=77 | 82..=86 | 88 | 89 | 96..=105 | 126..=135 | 139 => {
@@ -30,11 +39,11 @@ pub fn look_up(xid: u64) -> (Option<Remedy>, &'static str) {
         // The catalogue asks for a reset, but programs cause this too. The probe decides.
         109 => (None, "a context switch timed out"),
         171 | 172 => (None, "details of an Xid 48"),
-        74 | 144..=150 => (Some(DriverAgrees), "NVLink error"),
+        _ if is_about_nvlink(xid) => (Some(DriverAgrees), "NVLink error"),
         46 | 158 => (Some(Reset), "the GPU timed out"),
         48 => (Some(Reset), "double-bit memory error"),
         62 | 169 => (Some(Reset), "a microcontroller halted"),
-        64 => (Some(Reset), "bad memory could not be retired"),
+        64 => (Some(Replace), "bad memory could not be retired"),
         95 | 140 => (Some(Reset), "uncontained memory error"),
         110 => (Some(Reset), "security fault"),
         119 | 120 => (Some(Reset), "GSP firmware failed"),
@@ -43,7 +52,7 @@ pub fn look_up(xid: u64) -> (Option<Remedy>, &'static str) {
         156 => (Some(Reset), "a compute unit awaits retirement"),
         54 => (Some(Reboot), "a power cable is missing"),
         78 => (Some(Reboot), "the vGPU failed to start"),
-        79 => (Some(Reboot), "fell off the bus"),
+        FELL_OFF_THE_BUS => (Some(Reboot), "fell off the bus"),
         151 => (Some(Reboot), "key rotation failed"),
         _ => (Some(DriverAgrees), "GPU error"),
     }

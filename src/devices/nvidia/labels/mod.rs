@@ -9,10 +9,13 @@ use super::{
     config::{MigStrategy, NvidiaConfig, SharingStrategy},
     facts::HostFacts,
     inventory::{Gpu, Inventory, Mig},
-    plan::{GpuUnit, has_mig_on, usable},
+    plan::{GpuUnit, ResourcePlan, has_mig_on, plan, usable},
     vgpu::Vgpu,
 };
-use crate::features::{Attributes, FeatureSet, names};
+use crate::{
+    devices::health::{self, UnhealthyReasons},
+    features::{Attributes, FeatureSet, names},
+};
 
 /// The longest value of a label.
 const MAX_VALUE: usize = 63;
@@ -25,8 +28,13 @@ pub fn labels(inventory: &Inventory, config: &NvidiaConfig, facts: &HostFacts) -
     if gpus.is_empty() {
         return Attributes::new();
     }
+    let follows_offer = config.serves() && !config.gke && config.sharing.has_extensions();
     let mut labels = GfdLabels {
         config,
+        plans: follows_offer.then(|| {
+            let unshared = ResourcePlan::unshared(inventory, config.flags.mig_strategy);
+            (unshared, plan(inventory, config))
+        }),
         all: Attributes::new(),
     };
     labels.versions(inventory);
@@ -42,8 +50,25 @@ pub fn labels(inventory: &Inventory, config: &NvidiaConfig, facts: &HostFacts) -
     labels.all
 }
 
+/// Names a GPU whose clique is not that of most others, if there is one. There is then no label
+/// `gpu.clique`.
+pub fn clique_conflict(inventory: &Inventory) -> Option<String> {
+    let gpus = usable(inventory);
+    let members = gpus
+        .iter()
+        .filter_map(|gpu| Some((gpu, gpu.clique.as_ref()?)));
+    let size = |(_, clique): &(_, &String)| members.clone().filter(|it| it.1 == *clique).count();
+    let (_, usual) = members.clone().max_by_key(size)?;
+    let (gpu, clique) = members.clone().find(|(_, clique)| *clique != usual)?;
+    Some(format!(
+        "GPU {} ({}) is in clique {clique}, and others are in {usual}",
+        gpu.index, gpu.uuid
+    ))
+}
+
 /// One instance for each GPU. An attribute whose value is not known is left out.
-pub fn features(inventory: &Inventory) -> FeatureSet {
+/// A GPU that only the PCI bus shows has nothing but its health.
+pub fn features(inventory: &Inventory, unhealthy: &UnhealthyReasons) -> FeatureSet {
     let instance = |gpu: &Gpu| {
         let mig = match gpu.mig {
             Mig::Unsupported => "unsupported",
@@ -60,15 +85,27 @@ pub fn features(inventory: &Inventory) -> FeatureSet {
             ("mig", Some(mig.into())),
             ("numa_node", gpu.numa_node.map(|it| it.to_string())),
         ];
+        let repairs = unhealthy
+            .iter()
+            .filter(|(id, _)| gpu.has(id))
+            .map(|(_, it)| it.repair);
         (attributes.into_iter())
             .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+            .chain(health::attributes(repairs.max().unwrap_or_default()))
             .collect()
     };
-    FeatureSet::of_instances(usable(inventory).into_iter().map(instance).collect())
+    let unlisted = unhealthy
+        .iter()
+        .filter(|(id, _)| !inventory.gpus.iter().any(|gpu| gpu.has(id)));
+    let instances = (usable(inventory).into_iter().map(instance))
+        .chain(unlisted.map(|(_, it)| health::attributes(it.repair)));
+    FeatureSet::of_instances(instances.collect())
 }
 
 struct GfdLabels<'a> {
     config: &'a NvidiaConfig,
+    /// The resources without and with sharing, if that has keys which GFD does not know.
+    plans: Option<(ResourcePlan<'a>, ResourcePlan<'a>)>,
     all: Attributes,
 }
 
@@ -193,22 +230,60 @@ impl GfdLabels<'_> {
         }
     }
 
-    /// Describes the resource `nvidia.com/<group>` and its sharing. GFD ignores `rename` and
-    /// `devices`, and so must this, or a label would move on a cluster that has set them.
+    /// Describes the resource `nvidia.com/<group>`, and each that `rename` makes of it.
     fn resource(&mut self, group: &str, model: &str, suffix: &str, count: usize) {
         let resource = format!("nvidia.com/{group}");
-        let shared = self.config.sharing.in_force().and_then(|(strategy, it)| {
-            let share = it.resources.iter().find(|share| share.name == resource)?;
-            Some((strategy, share.replicas, it.rename_by_default))
-        });
-        let (strategy, replicas, is_marked) = match shared {
-            None => ("none", 1, false),
-            Some((SharingStrategy::TimeSlicing, n, renamed)) => ("time-slicing", n, !renamed),
-            Some((SharingStrategy::Mps, n, renamed)) => ("mps", n, !renamed),
+        let sharing = self.config.sharing.in_force();
+        let describe = |labels: &mut Self, group: &str, count, replicas, is_marked| {
+            let strategy = match sharing.filter(|_| replicas > 1 || is_marked) {
+                None => "none",
+                Some((SharingStrategy::TimeSlicing, _)) => "time-slicing",
+                Some((SharingStrategy::Mps, _)) => "mps",
+            };
+            let mark = if is_marked { "-SHARED" } else { "" };
+            let product = label_value(model, &format!("{suffix}{mark}"));
+            labels.quantities(group, &product, count, replicas, strategy);
         };
-        let mark = if is_marked { "-SHARED" } else { "" };
-        let product = label_value(model, &format!("{suffix}{mark}"));
-        self.quantities(group, &product, count, replicas, strategy);
+        let shares = sharing.iter().flat_map(|(_, it)| &it.resources);
+        let mut shares = shares.filter(|share| share.name == resource);
+        let Some(offered) = self.offered_replicas(&resource) else {
+            let replicas = shares.next().map_or(1, |share| share.replicas);
+            let is_renamed = sharing.is_some_and(|(_, it)| it.rename_by_default);
+            return describe(self, group, count, replicas, replicas > 1 && !is_renamed);
+        };
+        let fewest = |replicas: &[u32]| replicas.iter().copied().min().unwrap_or(1);
+        for name in shares.filter_map(|share| share.rename.as_deref()) {
+            if let Some(replicas) = offered.get(name).filter(|_| name != resource) {
+                let group = name.trim_start_matches("nvidia.com/");
+                describe(self, group, replicas.len(), fewest(replicas), false);
+            }
+        }
+        let kept = offered.get(&resource);
+        let is_marked = kept.is_some_and(|kept| kept.iter().any(|&it| it > 1));
+        let replicas = kept
+            .cloned()
+            .unwrap_or_else(|| offered.into_values().flatten().collect());
+        describe(self, group, count, fewest(&replicas), is_marked);
+    }
+
+    /// For the devices that would be `resource` without sharing: the replicas of each, by the
+    /// resource that it is offered as.
+    fn offered_replicas(&self, resource: &str) -> Option<BTreeMap<String, Vec<u32>>> {
+        let (unshared, shared) = self.plans.as_ref()?;
+        let members = unshared.resources.get(resource)?;
+        let mut offered = BTreeMap::<_, Vec<_>>::new();
+        for (name, units) in &shared.resources {
+            for unit in units
+                .iter()
+                .filter(|unit| members.iter().any(|it| it.uuid() == unit.uuid()))
+            {
+                offered
+                    .entry(name.clone())
+                    .or_default()
+                    .push(unit.replicas.unwrap_or(1));
+            }
+        }
+        Some(offered)
     }
 
     fn quantities(

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::api::v1::Repair;
 use crate::devices::nvidia::{
     inventory::MigDevice,
     samples::{a100, any_config, any_machine, config, machine, seeded, slice, with_mig},
@@ -154,8 +155,8 @@ fn the_display_of_a_dgx_station_is_not_counted() {
         labels_of([with_mig(&[1])], SINGLE)
     );
     assert_eq!(
-        features(&machine(gpus)),
-        features(&machine([with_mig(&[1])]))
+        features(&machine(gpus), &[].into()),
+        features(&machine([with_mig(&[1])]), &[].into())
     );
 }
 
@@ -189,9 +190,23 @@ fn sharing_shows_as_it_does_in_gfd() {
     let sliced = "gpu.count=1 gpu.replicas=4 gpu.sharing-strategy=time-slicing mps.capable=false";
     let marked = shared("timeSlicing", "", "name: gpu");
     assert_has(&marked, &format!("{sliced} gpu.product=T4-SHARED"));
-    assert_eq!(
-        shared("timeSlicing", "", "name: gpu, rename: part, devices: [7]"),
-        marked
+    assert_has(
+        &shared("timeSlicing", "", "name: gpu, rename: part"),
+        &format!("{sliced} gpu.product=T4 part.count=1 part.replicas=4 part.product=T4"),
+    );
+    let some = |keys: &str| {
+        let text = format!(
+            "sharing: {{timeSlicing: {{resources: [{{name: gpu, replicas: 3, devices: [0], {keys}}}]}}}}"
+        );
+        labels_of(vec![named("T4", a100()); 2], &text)
+    };
+    assert_has(
+        &some(""),
+        "gpu.count=2 gpu.replicas=1 gpu.product=T4-SHARED gpu.sharing-strategy=time-slicing",
+    );
+    assert_has(
+        &some("rename: part"),
+        "gpu.count=2 gpu.replicas=1 gpu.product=T4 gpu.sharing-strategy=none part.count=1 part.replicas=3 part.sharing-strategy=time-slicing",
     );
     let renamed = shared("timeSlicing", "renameByDefault: true,", "name: gpu");
     assert_has(&renamed, &format!("{sliced} gpu.product=T4"));
@@ -262,13 +277,27 @@ fn mixed_describes_each_profile_beside_the_gpus() {
 #[test]
 fn rules_see_each_gpu() {
     let bare = named("GRID (x)", Gpu::default());
-    let instances = features(&machine([with_mig(&[1]), bare])).instances;
+    let fault = |repair| health::Unhealthy {
+        repair,
+        ..Default::default()
+    };
+    let unhealthy = [
+        ("MIG-0-0", Repair::Reset),
+        ("GPU-1", Repair::None),
+        ("0000:07:00.0", Repair::Inspect),
+    ];
+    let unhealthy = unhealthy
+        .map(|(id, repair)| (id.into(), fault(repair)))
+        .into();
+    let instances = features(&machine([with_mig(&[1]), bare]), &unhealthy).instances;
     let expected = serde_json::json!([
         {
             "product": "NVIDIA-A100-SXM4-40GB", "family": "ampere", "compute_major": "8",
             "compute_minor": "0", "memory": "40960", "mig": "enabled", "numa_node": "0",
+            "health": "unhealthy", "repair": "reset",
         },
-        {"product": "GRID-x", "mig": "unsupported", "numa_node": "1"},
+        {"product": "GRID-x", "mig": "unsupported", "numa_node": "1", "health": "healthy", "repair": "none"},
+        {"health": "unhealthy", "repair": "inspect"},
     ]);
     assert_eq!(serde_json::to_value(instances).unwrap(), expected);
 }

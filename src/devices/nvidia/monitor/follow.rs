@@ -2,21 +2,21 @@
 
 use std::{future, path::PathBuf, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
-use tracing::{info, warn};
 
-use super::{INVENTORY_FILE, MonitorSettings, ProbeMode, prober::Prober, tracker::SavedInventory};
+use super::{
+    INVENTORY_FILE, MonitorSettings, ProbeMode, prober::Prober, recorder::EventRecorder,
+    tracker::SavedInventory,
+};
 use crate::{
     devices::{
         faults::{Faults, cache::FaultCache},
-        nvidia::{health, observed::ObservedGpus},
+        nvidia::{metrics::XidCounter, observed::ObservedGpus},
     },
     files::{channel::send_if_changed, state::StateFile},
-    text::escape,
 };
 
 const FIRST_RESULT_DEADLINE: Duration = Duration::from_millis(4500);
@@ -32,13 +32,16 @@ pub fn follow(
     host_root: PathBuf,
     state_dir: PathBuf,
     mut settings: watch::Receiver<MonitorSettings>,
+    xids: XidCounter,
 ) -> watch::Receiver<Option<Arc<ObservedGpus>>> {
     let (sender, receiver) = watch::channel(None);
     let first_result_due = Instant::now() + FIRST_RESULT_DEADLINE;
     tokio::spawn(async move {
         let (store, saved) = StateFile::open(state_dir.join(INVENTORY_FILE)).await;
+        let recorder = EventRecorder::with_log(&host_root, xids);
         let mut monitor = Monitor {
-            prober: Prober::new(host_root, saved),
+            prober: Prober::new(host_root, saved, recorder),
+            is_reopening: false,
             settings: settings.borrow_and_update().clone(),
             store,
             state_dir,
@@ -77,6 +80,8 @@ struct Monitor {
     open_deadline: Option<Instant>,
     /// In labels-only mode, when NVML was last read or given up.
     last_read: Option<LastRead>,
+    /// A release is over, and NVML has yet to answer or fail.
+    is_reopening: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -88,7 +93,9 @@ struct LastRead {
 
 impl Monitor {
     fn configure(&mut self, settings: MonitorSettings) {
-        if settings.nvml != self.settings.nvml {
+        self.is_reopening |= self.settings.is_released;
+        if settings.nvml != self.settings.nvml || settings.is_released != self.settings.is_released
+        {
             self.prober.supervisor.stop();
             self.restart_probing();
         }
@@ -103,7 +110,7 @@ impl Monitor {
     }
 
     async fn wait(&mut self) {
-        let is_busy = self.prober.needs_nvml(&self.settings);
+        let is_busy = self.prober.needs_nvml(&self.settings) || self.settings.is_released;
         let tick = is_busy.then(|| Instant::now() + TICK);
         let due = tick
             .into_iter()
@@ -131,7 +138,10 @@ impl Monitor {
             self.scan_due = Instant::now() + SCAN_INTERVAL;
         }
         self.read_faults().await;
-        let needs_nvml = self.prober.needs_nvml(&self.settings);
+        let needs_nvml = self.prober.needs_nvml(&self.settings) && !self.settings.is_released;
+        if self.settings.is_released {
+            self.prober.release();
+        }
         if self.prober.supervisor.session().is_some() {
             self.prober.catch_up().await;
         }
@@ -150,12 +160,19 @@ impl Monitor {
         if self.fault_cache.is_none() {
             self.read_faults().await;
         }
-        self.update_faults(as_of).await;
+        let mut settings = self.settings.clone();
+        self.is_reopening &= needs_nvml && !answered;
+        settings.is_released |= self.is_reopening;
+        if let Some(cache) = &mut self.fault_cache {
+            let is_starting = self.open_deadline.is_some();
+            (self.prober).update_faults(&mut cache.faults, &settings.health, as_of, is_starting);
+            cache.sync().await;
+        }
         let faults = self
             .fault_cache
             .as_ref()
             .map_or(&none, |cache| &cache.faults);
-        let mut observed = self.prober.observed(faults, &self.settings, as_of);
+        let mut observed = self.prober.observed(faults, &settings, as_of);
         observed.is_starting = self.open_deadline.is_some();
         observed.warnings.extend(
             self.fault_cache
@@ -204,7 +221,9 @@ impl Monitor {
     }
 
     async fn read_faults(&mut self) {
-        if self.fault_cache.is_none() && !self.prober.tracker.saved.inventory.gpus.is_empty() {
+        let has_gpus = !self.prober.tracker.saved.inventory.gpus.is_empty()
+            || self.prober.pci.gpu_count() > Some(0);
+        if self.fault_cache.is_none() && has_gpus {
             self.fault_cache = Some(FaultCache::new(super::fault_file(&self.state_dir)));
         }
         let Some(cache) = &mut self.fault_cache else {
@@ -213,41 +232,14 @@ impl Monitor {
         let before = cache.faults.cleared.clone();
         cache.sync().await;
         let results = self.prober.tracker.probes(Instant::now());
+        let gpus = &self.prober.tracker.saved.inventory.gpus;
+        let answers = |id| {
+            gpus.iter()
+                .any(|it| [&it.uuid, &it.bus_id].contains(&id) && results.contains_key(&it.uuid))
+        };
         let mut cleared = cache.faults.cleared.iter();
-        if cleared.any(|(gpu, at)| before.get(gpu) != Some(at) && !results.contains_key(gpu)) {
+        if cleared.any(|(id, at)| before.get(id) != Some(at) && !answers(id)) {
             self.restart_probing();
         }
-    }
-
-    /// Raises faults and clears them.
-    async fn update_faults(&mut self, as_of: Instant) {
-        let Some(cache) = &mut self.fault_cache else {
-            return;
-        };
-        let (prober, policy) = (&mut self.prober, &self.settings.health);
-        let (boot_id, now) = (prober.pci.boot_id.as_deref(), Timestamp::now());
-        let inventory = &prober.tracker.saved.inventory;
-        cache.faults.forget_earlier_boots(boot_id);
-        for event in prober.events.drain(..) {
-            let (gpu, reason) = (escape(&event.gpu), health::describe(event.xid));
-            if health::record(
-                &mut cache.faults,
-                &event,
-                inventory.gpu(&event.gpu),
-                policy,
-                (boot_id, now),
-            ) {
-                warn!(gpu, reason, "GPU fault");
-            } else {
-                info!(gpu, reason, "GPU event that needs no action");
-            }
-        }
-        prober.tracker.remember(&cache.faults, policy);
-        let (inventory, results) = (
-            &prober.tracker.saved.inventory,
-            prober.tracker.probes(as_of),
-        );
-        health::drop_resolved(&mut cache.faults, inventory, &results, policy, now);
-        cache.sync().await;
     }
 }

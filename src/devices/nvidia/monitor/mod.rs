@@ -8,6 +8,7 @@ mod follow;
 mod once;
 mod pci;
 mod prober;
+mod recorder;
 mod session;
 mod supervisor;
 #[cfg(test)]
@@ -31,6 +32,8 @@ pub struct MonitorSettings {
     pub nvml: HelperSource,
     pub health: HealthPolicy,
     pub mode: ProbeMode,
+    /// An admin wants NVML closed, so that the GPUs can be reset.
+    pub is_released: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

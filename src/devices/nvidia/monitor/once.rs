@@ -9,12 +9,14 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
-    INVENTORY_FILE, MonitorSettings, fault_file, pci, prober::Prober, tracker::SavedInventory,
+    INVENTORY_FILE, MonitorSettings, fault_file, prober::Prober, recorder::EventRecorder,
+    tracker::SavedInventory,
 };
 use crate::{
     devices::{
+        boot::boot_id,
         faults::{Fault, Faults, cache::damage_warning, file},
-        nvidia::{health, observed::ObservedGpus},
+        nvidia::{health::ProbeResults, metrics::XidCounter, observed::ObservedGpus},
     },
     files::{
         blocking::{BlockingError, BlockingTask},
@@ -27,8 +29,12 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Reads NVML once, with nothing remembered.
 pub async fn once(host_root: PathBuf, settings: &MonitorSettings) -> ObservedGpus {
-    let prober = Prober::new(host_root, SavedInventory::default());
-    probe_once(prober, &mut Faults::default(), settings, OPEN_TIMEOUT).await
+    let mut prober = Prober::new(
+        host_root,
+        SavedInventory::default(),
+        EventRecorder::default(),
+    );
+    probe_once(&mut prober, &mut Faults::default(), settings, OPEN_TIMEOUT).await
 }
 
 /// As [`once`], but NVML has as long to open as a worker would ever give it.
@@ -36,23 +42,32 @@ pub async fn once_with_longest_timeout(
     host_root: PathBuf,
     settings: &MonitorSettings,
 ) -> ObservedGpus {
-    let mut prober = Prober::new(host_root, SavedInventory::default());
+    let mut prober = Prober::new(
+        host_root,
+        SavedInventory::default(),
+        EventRecorder::default(),
+    );
     let time_limit = prober.supervisor.use_longest_timeout();
-    probe_once(prober, &mut Faults::default(), settings, time_limit).await
+    probe_once(&mut prober, &mut Faults::default(), settings, time_limit).await
 }
 
-/// As [`once`], with the saved inventory and the faults. It writes nothing.
+/// As [`once`], with the saved inventory, the faults and the kernel log. It writes nothing.
 pub async fn status(
     host_root: PathBuf,
     state_dir: &Path,
     settings: &MonitorSettings,
-) -> (ObservedGpus, Vec<Fault>) {
+) -> (ObservedGpus, Vec<Fault>, ProbeResults) {
     let (_, saved) = StateFile::open(state_dir.join(INVENTORY_FILE)).await;
     let (mut faults, warning) = read_faults(state_dir).await;
-    let prober = Prober::new(host_root, saved);
-    let mut observed = probe_once(prober, &mut faults, settings, OPEN_TIMEOUT).await;
+    let recorder = EventRecorder::with_log(&host_root, XidCounter::default());
+    let mut prober = Prober::new(host_root, saved, recorder);
+    let mut observed = probe_once(&mut prober, &mut faults, settings, OPEN_TIMEOUT).await;
     observed.warnings.extend(warning);
-    (observed, faults.faults)
+    (
+        observed,
+        faults.faults,
+        prober.tracker.probes(Instant::now()),
+    )
 }
 
 async fn read_faults(state_dir: &Path) -> (Faults, Option<String>) {
@@ -76,7 +91,7 @@ async fn read_faults(state_dir: &Path) -> (Faults, Option<String>) {
 }
 
 async fn probe_once(
-    mut prober: Prober,
+    prober: &mut Prober,
     faults: &mut Faults,
     settings: &MonitorSettings,
     time_limit: Duration,
@@ -93,15 +108,7 @@ async fn probe_once(
         prober.catch_up().await;
     }
     let now = Instant::now();
-    faults.forget_earlier_boots(prober.pci.boot_id.as_deref());
-    let (inventory, results) = (&prober.tracker.saved.inventory, prober.tracker.probes(now));
-    health::drop_resolved(
-        faults,
-        inventory,
-        &results,
-        &settings.health,
-        Timestamp::now(),
-    );
+    prober.update_faults(faults, &settings.health, now, false);
     prober.observed(faults, settings, now)
 }
 
@@ -123,13 +130,15 @@ pub async fn clear(
     let (_, SavedInventory { inventory, .. }) =
         StateFile::open(state_dir.join(INVENTORY_FILE)).await;
     let file = fault_file(state_dir);
+    let at_address = |id: &String| inventory.gpus.iter().find(|gpu| gpu.bus_id == *id);
+    let device = device.map(|id| at_address(&id).map_or(id, |gpu| gpu.uuid.clone()));
     let clear = move || {
         // To clear one device the file must be readable, or the faults of the others would be lost.
         if let Some(device) = &device {
             let faults = file.read()?.faults;
             if !faults
                 .iter()
-                .any(|fault| [&fault.gpu, &fault.device].contains(&device))
+                .any(|fault| [&fault.parent, &fault.device].contains(&device))
                 && !inventory.gpus.iter().any(|gpu| gpu.has(device))
             {
                 return Ok(None);
@@ -138,8 +147,19 @@ pub async fn clear(
         let mut cleared = Vec::new();
         file.update(|faults| {
             let mut faults = faults.cloned().unwrap_or_default();
-            faults.forget_earlier_boots(pci::boot_id(&host_root).as_deref());
-            cleared = faults.clear(device.as_deref(), inventory.uuids(), Timestamp::now());
+            faults.forget_earlier_boots(boot_id(&host_root).as_deref());
+            cleared = faults.clear(device.as_deref());
+            let is_named = |id: &String| device.as_ref().is_none_or(|device| device == id);
+            let gpus = inventory.gpus.iter().filter(|gpu| is_named(&gpu.uuid));
+            let ids = (gpus.flat_map(|gpu| [&gpu.uuid, &gpu.bus_id])).chain(
+                cleared
+                    .iter()
+                    .map(|fault| &fault.parent)
+                    .filter(|id| is_named(id)),
+            );
+            faults
+                .cleared
+                .extend(ids.map(|id| (id.clone(), Timestamp::now())));
             faults
         })?;
         Ok(Some(cleared))

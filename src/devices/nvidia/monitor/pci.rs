@@ -8,7 +8,10 @@ use std::{
     path::Path,
 };
 
-use crate::files::dir::{Dir, ReadError, optional};
+use crate::{
+    devices::{boot::boot_id, nvidia::inventory::Inventory},
+    files::dir::{Dir, ReadError, optional},
+};
 
 const DEVICES: &str = "sys/bus/pci/devices";
 const NVIDIA: &str = "0x10de";
@@ -23,6 +26,8 @@ pub struct Card {
     /// Negative where there is none. `None` if it could not be read.
     pub numa_node: Option<i32>,
     pub driver: Option<String>,
+    /// The PCI device ID, which names the model. Empty if it could not be read.
+    pub model: String,
     /// Changes if the card is removed and found again.
     pub inode: u64,
 }
@@ -41,6 +46,8 @@ pub struct PciScan {
     pub cards: Result<Cards, String>,
     /// The driver has a GPU, and the bus has none, as in a sandbox or on a Tegra.
     pub has_gpu_off_the_bus: bool,
+    /// The bus has no GPU, and this is a kind of machine whose GPU would not be on it.
+    pub platform: Option<&'static str>,
     pub boot_id: Option<String>,
     /// The devices that are not NVIDIA GPUs, by name and inode. There can be hundreds, so they are
     /// remembered and not read again.
@@ -52,6 +59,7 @@ impl PciScan {
         Self {
             cards: Err(reason),
             has_gpu_off_the_bus: false,
+            platform: None,
             boot_id: None,
             others: BTreeSet::new(),
         }
@@ -61,8 +69,10 @@ impl PciScan {
         let root = Dir::root(host_root);
         let mut others = BTreeSet::new();
         let cards = cards(&root, &self.others, &mut others).map_err(|error| error.to_string());
+        let has_none = cards.as_ref().is_ok_and(Cards::is_empty);
         Self {
-            has_gpu_off_the_bus: cards.as_ref().is_ok_and(Cards::is_empty) && has_gpu_node(&root),
+            has_gpu_off_the_bus: has_none && has_gpu_node(&root),
+            platform: has_none.then(|| platform(&root)).flatten(),
             cards,
             boot_id: boot_id(host_root),
             others,
@@ -79,13 +89,37 @@ impl PciScan {
                 .count(),
         )
     }
+
+    /// The addresses of the GPUs that NVML should find, given that it has found `inventory`. A card
+    /// without a driver counts only beside others of its model, since the driver may be too new for
+    /// an old card that only drives the console.
+    pub fn expected_gpus(&self, inventory: &Inventory) -> Option<BTreeSet<&str>> {
+        let cards = self.cards.as_ref().ok()?;
+        let known = || {
+            inventory
+                .gpus
+                .iter()
+                .filter_map(|gpu| cards.get(&gpu.bus_id))
+        };
+        let is_expected = |id: &str, card: &Card| match card.driver.as_deref() {
+            _ if inventory.gpus.iter().any(|gpu| gpu.bus_id == id) => true,
+            Some(driver) => driver == "nvidia",
+            None => known().any(|other| other.model == card.model),
+        };
+        let expected = cards.iter().filter(|(id, card)| is_expected(id, card));
+        Some(expected.map(|(id, _)| id.as_str()).collect())
+    }
 }
 
-/// Reads the boot ID. If the host's `/proc` is not mounted, it reads the container's, which has the
-/// same ID.
-pub fn boot_id(host_root: &Path) -> Option<String> {
-    let read = |root| Dir::root(root).text("proc/sys/kernel/random/boot_id").ok();
-    (read(host_root).or_else(|| read(Path::new("/")))).filter(|id| !id.is_empty())
+fn platform(root: &Dir) -> Option<&'static str> {
+    let is_tegra = root.has("etc/nv_tegra_release").unwrap_or(false)
+        || root
+            .text("sys/devices/soc0/family")
+            .is_ok_and(|it| it.eq_ignore_ascii_case("tegra"));
+    let is_wsl = || root.has("dev/dxg").unwrap_or(false);
+    is_tegra
+        .then_some("Tegra")
+        .or_else(|| is_wsl().then_some("WSL"))
 }
 
 fn has_gpu_node(root: &Dir) -> bool {
@@ -144,6 +178,7 @@ fn card(bus: &Dir, name: &str, inode: u64) -> Result<Option<Card>, ReadError> {
             .ok()
             .and_then(|node| node.parse().ok()),
         driver: driver.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned())),
+        model: device.text("device").unwrap_or_default(),
         inode,
     }))
 }

@@ -2,11 +2,13 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     MonitorSettings,
     pci::PciScan,
+    recorder::{EventContext, EventRecorder},
     session::{HelperFailure, HelperSession},
     supervisor::Supervisor,
     tracker::{InventoryTracker, SavedInventory},
@@ -14,8 +16,9 @@ use super::{
 use crate::{
     devices::{
         faults::Faults,
+        health::Monitoring,
         nvidia::{
-            health,
+            health::{self, HealthPolicy, polled},
             nvml::protocol::GpuEvent,
             observed::{GpuPresence, ObservedGpus},
         },
@@ -25,24 +28,36 @@ use crate::{
 
 /// The messages of one round of probes are taken together.
 const BURST: Duration = Duration::from_millis(50);
+const RELEASED: &str = "an admin has closed NVML with `gpu release`";
 
 pub struct Prober {
     pub pci: PciScan,
     pub supervisor: Supervisor,
     pub tracker: InventoryTracker,
     /// Events that have been received, and not yet turned into faults.
-    pub events: Vec<GpuEvent>,
+    events: Vec<GpuEvent>,
+    recorder: EventRecorder,
+    /// Those of the GPUs that stay in service.
+    gpu_warnings: Vec<String>,
+    /// As the last [`Self::update_inventory`] found them. In labels-only mode the helper is stopped
+    /// right after that.
+    has_driver: bool,
+    is_listing_current: bool,
     host_root: PathBuf,
     task: BlockingTask<PciScan>,
 }
 
 impl Prober {
-    pub fn new(host_root: PathBuf, saved: SavedInventory) -> Self {
+    pub fn new(host_root: PathBuf, saved: SavedInventory, recorder: EventRecorder) -> Self {
         Self {
             pci: PciScan::unknown(String::new()),
             supervisor: Supervisor::new(),
             tracker: InventoryTracker::new(saved),
             events: Vec::new(),
+            recorder,
+            gpu_warnings: Vec::new(),
+            has_driver: false,
+            is_listing_current: false,
             host_root,
             task: BlockingTask::default(),
         }
@@ -89,7 +104,57 @@ impl Prober {
         }
         let session = self.supervisor.session().filter(|session| session.settled);
         self.tracker.update(session, &self.pci, faults, now);
+        self.has_driver = self.supervisor.has_driver();
+        self.is_listing_current = !self.supervisor.is_searching(now);
         given_up || session.is_some()
+    }
+
+    /// Closes NVML. The GPUs then do not answer, and are not to blame for it.
+    pub fn release(&mut self) {
+        self.supervisor.stop();
+        self.supervisor.failure = None;
+        self.tracker.forget_answers();
+    }
+
+    /// Raises faults and ends them. The age of each probe is measured from `as_of`. Until NVML has
+    /// had its time to open, the log waits, since a reboot may have put other GPUs at its addresses.
+    pub fn update_faults(
+        &mut self,
+        faults: &mut Faults,
+        policy: &HealthPolicy,
+        as_of: Instant,
+        is_starting: bool,
+    ) {
+        let (boot_id, now) = (self.pci.boot_id.as_deref(), Timestamp::now());
+        let (probes, saved) = (&self.tracker.probes(as_of), &mut self.tracker.saved);
+        faults.forget_earlier_boots(boot_id);
+        let mut context = EventContext {
+            faults,
+            policy,
+            boot_id,
+            now,
+        };
+        if !is_starting && !saved.inventory.gpus.is_empty() {
+            self.recorder.read_log(saved, &mut context);
+        }
+        let inventory = &saved.inventory;
+        (self.recorder).record_nvml_events(
+            std::mem::take(&mut self.events),
+            inventory,
+            &mut context,
+        );
+        let evidence = polled::Evidence {
+            inventory,
+            probes,
+            bus: self.pci.expected_gpus(inventory),
+            has_driver: self.has_driver,
+            is_listing_current: self.is_listing_current,
+            boot_id,
+        };
+        polled::update(faults, &mut saved.nvlinks, &evidence, policy, now);
+        self.gpu_warnings = self.recorder.warnings.update(inventory, probes, now);
+        self.tracker.remember(faults, policy, now);
+        health::drop_resolved(faults, &self.tracker.saved.inventory, probes, policy, now);
     }
 
     /// The age of each probe is measured from `now`.
@@ -107,11 +172,25 @@ impl Prober {
                 .iter()
                 .flat_map(|session| session.warnings(now)),
         );
+        warnings.extend(
+            self.gpu_warnings
+                .iter()
+                .chain(&self.recorder.log_error)
+                .cloned(),
+        );
         let no_answer_reason = match (&self.supervisor.failure, &self.pci.cards) {
+            _ if settings.is_released => RELEASED.to_owned(),
             _ if !self.needs_nvml(settings) => "no NVIDIA GPU is on the PCI bus".to_owned(),
             (Some(failure), Err(unread)) => format!("cannot use NVML: {failure}; and {unread}"),
             (Some(failure), Ok(_)) => format!("cannot use NVML: {failure}"),
             (None, _) => "NVML does not answer".to_owned(),
+        };
+        let monitoring = if inventory.gpus.is_empty() && self.pci.gpu_count().unwrap_or(0) == 0 {
+            Monitoring::NoHardware
+        } else if probes.is_empty() {
+            Monitoring::Interrupted(no_answer_reason.clone())
+        } else {
+            Monitoring::Active
         };
         // Device nodes outlast a GPU that is unplugged.
         let is_false_alarm =
@@ -128,7 +207,20 @@ impl Prober {
         } else {
             GpuPresence::Absent
         };
-        let unhealthy = health::unhealthy_reasons(inventory, &probes, faults, &settings.health);
+        if let Some(platform) = self.pci.platform.filter(|_| inventory.gpus.is_empty()) {
+            warnings.push(format!(
+                "this is a {platform} machine, and no GPU is offered: nodemark finds GPUs only through NVML, and only if the PCI bus or /dev shows one"
+            ));
+        }
+        let policy = &settings.health;
+        let mut unhealthy =
+            health::unhealthy_reasons(inventory, &probes, faults, policy, Timestamp::now());
+        for state in unhealthy
+            .values_mut()
+            .filter(|it| settings.is_released && it.since.is_none())
+        {
+            state.reason = RELEASED.into();
+        }
         let (counted, read) = (self.tracker.saved.counted, inventory.gpus.len());
         ObservedGpus {
             gpus,
@@ -136,7 +228,9 @@ impl Prober {
             incomplete_reason: (counted > read)
                 .then(|| format!("NVML counts {counted} GPUs, and only {read} have ever answered")),
             last_faults: self.tracker.saved.last_faults.clone(),
+            monitoring,
             is_starting: false,
+            is_released: settings.is_released && self.supervisor.is_closed(),
             warnings,
         }
     }

@@ -42,6 +42,9 @@ pub struct HelperSession {
 pub enum HelperFailure {
     #[error("{0}")]
     Failed(String),
+    /// It works, and says that every GPU is out of order.
+    #[error("{0}")]
+    GpusLost(String),
     #[error("it finds no GPU")]
     NoGpu,
     #[error("a call into it hangs")]
@@ -135,6 +138,7 @@ impl HelperSession {
             None => now - self.started >= time_limit,
         };
         over.then(|| match failures.next() {
+            Some(failure) if failure.certain => HelperFailure::GpusLost(failure.reason.clone()),
             Some(failure) => HelperFailure::Failed(failure.reason.clone()),
             None if self.settled && self.counted() == 0 => HelperFailure::NoGpu,
             None => HelperFailure::Hung,

@@ -90,6 +90,25 @@ impl Supervisor {
         self.current.as_ref().map(|running| &running.session)
     }
 
+    /// Whether NVML works, as opposed to being absent, out of reach or still starting.
+    pub fn has_driver(&self) -> bool {
+        self.session().is_some_and(|session| session.settled)
+            || self
+                .failure
+                .as_ref()
+                .is_some_and(|it| !matches!(it, HelperFailure::Failed(_)))
+    }
+
+    /// Whether a helper that may find more GPUs is running or due.
+    pub fn is_searching(&self, now: Instant) -> bool {
+        self.trial.is_some() || self.trials.due.is_some_and(|due| due <= now)
+    }
+
+    /// Whether every helper has ended, so that none has the driver open.
+    pub fn is_closed(&self) -> bool {
+        self.permits.available_permits() == MAX_HELPERS
+    }
+
     pub fn stop(&mut self) {
         (self.current, self.trial) = (None, None);
     }

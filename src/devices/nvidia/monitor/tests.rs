@@ -9,7 +9,7 @@ use super::{
     tracker::InventoryTracker,
 };
 use crate::devices::{
-    faults::Faults,
+    faults::{Fault, Faults},
     nvidia::{
         inventory::{Gpu, Mig},
         nvml::protocol::{DriverInfo, GpuField, GpuSample, HelperMessage, ProbeFailure},
@@ -111,7 +111,34 @@ fn a_gpu_leaves_the_inventory_only_on_positive_evidence() {
             "ab",
         ),
         ("sysfs is unreadable", Some("a"), unreadable, false, "ab"),
-        ("it was taken out", None, pci("a", "second"), false, "a"),
+        (
+            "it is dead after a reboot",
+            Some("a"),
+            pci("a", "second"),
+            false,
+            "ab",
+        ),
+        (
+            "a new one is in another slot",
+            Some("ac"),
+            pci("ac", "second"),
+            false,
+            "ac",
+        ),
+        (
+            "the machine is now a smaller one",
+            Some("c"),
+            pci("c", "second"),
+            false,
+            "c",
+        ),
+        (
+            "the machine now has no GPUs",
+            None,
+            pci("", "second"),
+            false,
+            "",
+        ),
         ("it was unplugged", Some("a?"), pci("a", "first"), true, "a"),
         (
             "the driver excludes it",
@@ -149,6 +176,35 @@ fn a_gpu_leaves_the_inventory_only_on_positive_evidence() {
             .collect();
         assert_eq!(uuids, expected, "{case}");
     }
+}
+
+#[test]
+fn a_machines_only_gpu_is_missing_if_it_failed_before_the_reboot() {
+    let (now, mut faults) = (Instant::now(), Faults::default());
+    let mut tracker = tracker("a", &pci("a", "first"), now);
+    faults.record(Fault::new("a", Some("first"), Timestamp::UNIX_EPOCH));
+    tracker.update(None, &pci("", "second"), &faults, now);
+    assert_eq!(tracker.saved.inventory.gpus.len(), 1);
+}
+
+#[test]
+fn a_card_that_the_driver_is_not_meant_to_have_is_not_expected() {
+    let mut pci = pci("abcde", "first");
+    let inventory = tracker("a", &pci, Instant::now()).saved.inventory;
+    let cards = [
+        (None, "h100"),
+        (Some("nvidia"), "t4"),
+        (None, "h100"),
+        (None, "old"),
+        (Some("vfio-pci"), "h100"),
+    ];
+    for (card, (driver, model)) in pci.cards.as_mut().unwrap().values_mut().zip(cards) {
+        (card.driver, card.model) = (driver.map(Into::into), model.into());
+    }
+    assert_eq!(
+        pci.expected_gpus(&inventory),
+        Some(["bus-a", "bus-b", "bus-c"].into())
+    );
 }
 
 #[test]

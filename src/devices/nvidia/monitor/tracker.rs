@@ -1,18 +1,20 @@
-//! The inventory, and the rules by which a GPU enters and leaves it. Pure: time is an argument.
+//! The inventory, and the rules by which a GPU enters and leaves it. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    pci::PciScan,
+    pci::{Cards, PciScan},
     session::{HelperSession, PROBE_MAX_AGE},
 };
 use crate::devices::{
-    faults::{Faults, LastFault},
+    faults::{Fault, Faults, LastFault},
+    kernel_log::LogCursor,
     nvidia::{
-        health::{self, HealthPolicy, ProbeResult, ProbeResults},
+        health::{self, Check, HealthPolicy, ProbeResult, ProbeResults, polled::LinkHistory},
         inventory::{Gpu, Inventory},
         nvml::protocol::{GpuField, GpuSample, Recovery},
     },
@@ -27,6 +29,8 @@ pub struct SavedInventory {
     /// The boot in which each GPU last answered.
     boot_ids: BTreeMap<String, String>,
     pub last_faults: BTreeMap<String, LastFault>,
+    pub nvlinks: LinkHistory,
+    pub kernel_log: Option<LogCursor>,
 }
 
 #[derive(Default)]
@@ -62,7 +66,7 @@ impl InventoryTracker {
         faults: &Faults,
         now: Instant,
     ) {
-        let mut listed = BTreeSet::new();
+        let (mut listed, before) = (BTreeSet::new(), self.saved.inventory.gpus.clone());
         if let Some(session) = session {
             for (sample, at) in session.samples(now) {
                 listed.insert(sample.gpu.uuid.clone());
@@ -71,7 +75,12 @@ impl InventoryTracker {
             self.copy_session(session);
         }
         let gpus = &self.saved.inventory.gpus;
-        let evidence = RemovalEvidence {
+        let is_new = |gpu: &&Gpu| before.iter().all(|it| it.uuid != gpu.uuid);
+        let has_new_address = |gpu: &&Gpu| before.iter().all(|it| it.bus_id != gpu.bus_id);
+        let mut evidence = RemovalEvidence {
+            is_new_machine: !listed.is_empty()
+                && gpus.iter().filter(is_new).count() == listed.len(),
+            replacements: gpus.iter().filter(is_new).filter(has_new_address).count(),
             pci,
             faults,
             boot_ids: &self.saved.boot_ids,
@@ -130,17 +139,33 @@ impl InventoryTracker {
         self.record_probe(sample, at);
     }
 
+    /// Forgets the GPUs' answers, since NVML has been closed.
+    pub fn forget_answers(&mut self) {
+        self.answers.clear();
+    }
+
     /// Saves each GPU's newest fault, so that the GPU list can show it after it has cleared.
-    pub fn remember(&mut self, faults: &Faults, policy: &HealthPolicy) {
+    pub fn remember(&mut self, faults: &Faults, policy: &HealthPolicy, now: Timestamp) {
         let saved = &mut self.saved;
-        for fault in &faults.faults {
-            let last = saved.last_faults.get(&fault.gpu);
+        let is_symptom = |fault: &&Fault| health::check_of(fault).is_some_and(Check::is_symptom);
+        let has_cause = |gpu| {
+            faults
+                .faults
+                .iter()
+                .any(|it| it.parent == gpu && !is_symptom(&it))
+        };
+        for fault in faults
+            .faults
+            .iter()
+            .filter(|it| !is_symptom(it) || !has_cause(it.parent.as_str()))
+        {
+            let last = saved.last_faults.get(&fault.parent);
             if last.is_none_or(|last| last.began < fault.first_seen)
-                && health::cleared_by(fault, policy).is_some()
-                && saved.inventory.gpu(&fault.gpu).is_some()
+                && let Some(diagnosis) = health::diagnose(fault, policy, now)
+                && saved.inventory.gpu(&fault.parent).is_some()
             {
-                let (reason, began) = (health::describe(fault.code), fault.first_seen);
-                (saved.last_faults).insert(fault.gpu.clone(), LastFault { reason, began });
+                let (reason, began) = (diagnosis.reason, fault.first_seen);
+                (saved.last_faults).insert(fault.parent.clone(), LastFault { reason, began });
             }
         }
     }
@@ -163,7 +188,11 @@ impl InventoryTracker {
         let earlier = self.answers.get(uuid).and_then(|(_, probe)| probe.recovery);
         let request = earlier.filter(|it| matches!(it, Recovery::Reset | Recovery::Reboot));
         let probe = ProbeResult {
+            at: Timestamp::now()
+                .checked_sub(at.elapsed())
+                .unwrap_or_default(),
             recovery: sample.recovery.or(request),
+            readings: sample.readings,
             cannot_subscribe: sample.cannot_subscribe,
         };
         self.answers.insert(uuid.clone(), (at, probe));
@@ -200,12 +229,16 @@ struct RemovalEvidence<'a> {
     answering: Vec<&'a Gpu>,
     /// Whether every GPU that NVML counts is in `answering`.
     is_complete: bool,
+    /// Every GPU that answers has just been seen for the first time.
+    is_new_machine: bool,
+    /// How many new GPUs at new addresses have yet to take the place of a missing one.
+    replacements: usize,
 }
 
 impl RemovalEvidence<'_> {
     /// Whether `gpu`, which does not answer, has been removed. A GPU that fails can vanish from
     /// both NVML and sysfs, so that alone does not show it.
-    fn is_gone(&self, gpu: &Gpu) -> bool {
+    fn is_gone(&mut self, gpu: &Gpu) -> bool {
         let has_its_place = |other: &&Gpu| !gpu.bus_id.is_empty() && other.bus_id == gpu.bus_id;
         let is_cleared = self.faults.cleared.contains_key(&gpu.uuid);
         // For a GPU that sysfs has never shown, only NVML's list can say that it is gone.
@@ -219,7 +252,18 @@ impl RemovalEvidence<'_> {
         let has_rebooted = boots.is_some_and(|(then, now)| then != now);
         match self.pci.cards.as_ref().map(|cards| cards.get(&gpu.bus_id)) {
             Ok(Some(card)) => card.is_passed_through(),
-            Ok(None) => was_on_bus && (has_rebooted || is_cleared),
+            Ok(None) if was_on_bus && self.replacements > 0 => {
+                self.replacements -= 1;
+                true
+            }
+            // A cloud machine can come back with other GPUs, or with none. But a GPU that failed
+            // before the reboot, or is absent while its neighbours are there, is missing.
+            Ok(None) => {
+                let had_fault = self.faults.faults.iter().any(|it| it.parent == gpu.uuid);
+                let has_no_gpus = self.pci.cards.as_ref().is_ok_and(Cards::is_empty);
+                let is_resized = self.is_new_machine || (has_no_gpus && !had_fault);
+                was_on_bus && (is_cleared || (has_rebooted && is_resized))
+            }
             Err(_) => false,
         }
     }

@@ -15,13 +15,17 @@ use super::{
     supervisor::supervise,
 };
 use crate::{
-    devices::nvidia::{
-        config::NvidiaConfig,
-        inventory::Inventory,
-        monitor::{self, MonitorSettings},
-        observed::GpuPresence,
+    devices::{
+        holders::{Routes, RoutesFile},
+        nvidia::{
+            NAME,
+            config::NvidiaConfig,
+            inventory::Inventory,
+            monitor::{self, MonitorSettings},
+            observed::GpuPresence,
+        },
     },
-    files::config::LiveConfig,
+    files::{config::LiveConfig, watch::FileWatch},
 };
 
 /// How often NVML is asked which GPUs there are, and how often until it has answered.
@@ -64,11 +68,20 @@ impl Daemons {
     }
 
     pub async fn follow(&mut self, mut configs: watch::Receiver<LiveConfig<NvidiaConfig>>) {
+        let routes_file = RoutesFile::new(&self.state_dir, NAME);
+        let (mut routes_watch, mut routes) = (FileWatch::new([routes_file.path()]), Routes::new());
         let mut config_changed = true;
         loop {
-            let config = configs.borrow_and_update().value.clone();
+            let (config, saved) = (
+                configs.borrow_and_update().value.clone(),
+                routes_file.open().await.1,
+            );
+            // A record that is gone or damaged ends no daemon.
+            if !saved.is_empty() || !config.serves() {
+                routes = saved;
+            }
             let began = Instant::now();
-            if config.sharing.is_mps() {
+            if config.sharing.is_mps() || routes.values().flatten().any(|it| it.has_daemon) {
                 self.read_gpus(config_changed).await;
             }
             let pause = match self.inventory {
@@ -76,12 +89,13 @@ impl Daemons {
                 Some(_) => SCAN_INTERVAL,
                 None => FIRST_SCAN_INTERVAL,
             };
-            self.apply(&config).await;
+            self.apply(&config, &routes).await;
             if config_changed && self.running.is_empty() {
                 info!("idle: MPS shares no GPU of this node");
             }
             config_changed = tokio::select! {
                 Ok(()) = configs.changed() => true,
+                _ = routes_watch.changed() => false,
                 () = sleep(pause) => false,
             };
         }
@@ -112,9 +126,9 @@ impl Daemons {
         self.inventory = Some(inventory);
     }
 
-    async fn apply(&mut self, config: &NvidiaConfig) {
+    async fn apply(&mut self, config: &NvidiaConfig, routes: &Routes) {
         let inventory = self.inventory.clone().unwrap_or_default();
-        let mut wanted = daemon_specs(&self.host_root, &self.known, config);
+        let mut wanted = daemon_specs(&self.host_root, &self.known, config, routes);
         // Daemons are stopped before any is started, since a GPU may move from one resource to
         // another.
         self.end(|resource, spec| {

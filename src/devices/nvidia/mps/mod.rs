@@ -116,7 +116,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), MpsErr
     let nvml = monitor::MonitorSettings {
         nvml: HelperSource::Child(Library {
             nvml_library: options.nvml_library,
-            driver_root: None,
+            ..Library::default()
         }),
         ..monitor::MonitorSettings::default()
     };

@@ -3,10 +3,13 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::folders::MpsFolders;
-use crate::devices::nvidia::{
-    config::NvidiaConfig,
-    inventory::Inventory,
-    plan::{MpsResource, mps_resources},
+use crate::devices::{
+    holders::Routes,
+    nvidia::{
+        config::NvidiaConfig,
+        inventory::Inventory,
+        plan::{MpsResource, mps_resources, routed_mps_resources},
+    },
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,11 +26,13 @@ struct SharedGpu {
     memory_bytes: Option<u64>,
 }
 
-/// By resource.
+/// By resource. The worker's `routes` override `config`, since a change of that may have to wait for
+/// pods or for the end of a pause. They are empty if no worker has offered a GPU.
 pub fn daemon_specs(
     host_root: &Path,
     inventory: &Inventory,
     config: &NvidiaConfig,
+    routes: &Routes,
 ) -> BTreeMap<String, DaemonSpec> {
     let spec = |MpsResource { name, gpus }| {
         let gpus = gpus.into_iter().map(|(gpu, replicas)| SharedGpu {
@@ -41,10 +46,12 @@ pub fn daemon_specs(
         };
         (name, spec)
     };
-    mps_resources(inventory, config)
-        .into_iter()
-        .map(spec)
-        .collect()
+    let resources = if routes.is_empty() {
+        mps_resources(inventory, config)
+    } else {
+        routed_mps_resources(inventory, routes)
+    };
+    resources.into_iter().map(spec).collect()
 }
 
 impl DaemonSpec {

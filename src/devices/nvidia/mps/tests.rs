@@ -34,6 +34,7 @@ fn spec(indices: &[u32], resources: &str) -> DaemonSpec {
         Path::new("/nowhere"),
         &inventory(indices),
         &config(resources),
+        &[].into(),
     );
     daemon_specs[GPU].clone()
 }

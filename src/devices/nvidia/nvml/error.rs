@@ -12,6 +12,7 @@ pub const TIMEOUT: u32 = 10;
 pub const FUNCTION_NOT_FOUND: u32 = 13;
 const GPU_IS_LOST: u32 = 15;
 const RESET_REQUIRED: u32 = 16;
+pub const VERSION_MISMATCH: u32 = 25;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

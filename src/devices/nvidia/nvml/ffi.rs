@@ -5,11 +5,12 @@
 //! all zeroes is a value.
 #![expect(unsafe_code, reason = "NVML is a C library")]
 
-use std::{mem, path::Path};
+use std::{mem, ops::Deref, path::Path};
 
 use nvml_wrapper_sys::bindings::{self as sys, NvmlLib};
 
-use super::error::{Error, FUNCTION_NOT_FOUND, Result};
+use super::error::{Error, FUNCTION_NOT_FOUND, INVALID_ARGUMENT, Result, VERSION_MISMATCH};
+use super::protocol::RowRemaps;
 use crate::text;
 
 /// The longest name, UUID or version, with its NUL.
@@ -61,8 +62,48 @@ fn bus_id(info: &sys::nvmlPciInfo_t) -> String {
     }
 }
 
+/// What the `version` field of a struct `T` must hold.
+const fn struct_version<T>(version: u32) -> u32 {
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "a struct of NVML's is small"
+    )]
+    let size = size_of::<T>() as u32;
+    version << 24 | size
+}
+
+/// The bindings' functions, and those that are too new for them.
+#[expect(non_snake_case, reason = "a field has its function's name")]
+struct Functions {
+    bound: NvmlLib,
+    /// Its output is a struct of one `unsigned int`.
+    nvmlDeviceGetUnrepairableMemoryFlag_v1: std::result::Result<
+        unsafe extern "C" fn(sys::nvmlDevice_t, *mut u32) -> sys::nvmlReturn_t,
+        libloading::Error,
+    >,
+}
+
+impl Functions {
+    fn load(file: &Path) -> std::result::Result<Self, libloading::Error> {
+        let library = unsafe { libloading::Library::new(file) }?;
+        let unrepairable = unsafe { library.get(b"nvmlDeviceGetUnrepairableMemoryFlag_v1\0") };
+        Ok(Self {
+            nvmlDeviceGetUnrepairableMemoryFlag_v1: unrepairable.map(|symbol| *symbol),
+            bound: unsafe { NvmlLib::from_library(library) }?,
+        })
+    }
+}
+
+impl Deref for Functions {
+    type Target = NvmlLib;
+
+    fn deref(&self) -> &NvmlLib {
+        &self.bound
+    }
+}
+
 #[derive(Clone, Copy)]
-pub struct Nvml(&'static NvmlLib);
+pub struct Nvml(&'static Functions);
 
 /// A GPU or a MIG device.
 #[derive(Clone, Copy)]
@@ -78,7 +119,7 @@ unsafe impl Send for EventSet {}
 
 impl Nvml {
     pub fn open(library: &Path) -> std::result::Result<Self, String> {
-        let library = unsafe { NvmlLib::new(library) }.map_err(|error| text::causes(&error))?;
+        let library = Functions::load(library).map_err(|error| text::causes(&error))?;
         let nvml = Self(Box::leak(Box::new(library)));
         call!(nvml, nvmlInit_v2()).map_err(|error| error.to_string())?;
         Ok(nvml)
@@ -136,36 +177,103 @@ impl NvmlDevice {
         Ok((major.cast_unsigned(), minor.cast_unsigned()))
     }
 
-    /// NVML has deprecated the first of these calls, and older drivers lack the second.
-    pub fn fabric(self) -> Result<sys::nvmlGpuFabricInfo_t> {
-        // The version, and the size of its struct.
-        const V2: u32 = (2 << 24) + 36;
-        const { assert!(size_of::<sys::nvmlGpuFabricInfo_v2_t>() == 36) };
-        if self.0.0.nvmlDeviceGetGpuFabricInfo.is_ok() {
-            return get!(self.0, nvmlDeviceGetGpuFabricInfo(self.1));
-        }
+    /// Asks for the newest version of the struct that the driver knows. The fields that this version
+    /// lacks are 0.
+    pub fn fabric(self) -> Result<sys::nvmlGpuFabricInfo_v3_t> {
+        let mut info: sys::nvmlGpuFabricInfo_v3_t = unsafe { mem::zeroed() };
         // Each version of the struct begins with the one before.
-        let mut info = sys::nvmlGpuFabricInfoV_t {
-            version: V2,
+        for version in [
+            struct_version::<sys::nvmlGpuFabricInfo_v3_t>(3),
+            struct_version::<sys::nvmlGpuFabricInfo_v2_t>(2),
+        ] {
+            info.version = version;
+            match call!(self.0, nvmlDeviceGetGpuFabricInfoV(self.1, &raw mut info)) {
+                Err(Error {
+                    code: VERSION_MISMATCH | INVALID_ARGUMENT | FUNCTION_NOT_FOUND,
+                    ..
+                }) => {}
+                result => return result.map(|()| info),
+            }
+        }
+        let first: sys::nvmlGpuFabricInfo_t = get!(self.0, nvmlDeviceGetGpuFabricInfo(self.1))?;
+        Ok(sys::nvmlGpuFabricInfo_v3_t {
+            clusterUuid: first.clusterUuid,
+            status: first.status,
+            cliqueId: first.cliqueId,
+            state: first.state,
             ..unsafe { mem::zeroed() }
-        };
-        call!(self.0, nvmlDeviceGetGpuFabricInfoV(self.1, &raw mut info))?;
-        Ok(sys::nvmlGpuFabricInfo_t {
-            clusterUuid: info.clusterUuid,
-            status: info.status,
-            cliqueId: info.cliqueId,
-            state: info.state,
         })
     }
 
-    /// An `nvmlDeviceGpuRecoveryAction_t`, if the driver knows of those.
-    pub fn recovery_action(self) -> Result<Option<u32>> {
+    /// The value of one of NVML's fields, if the GPU has it and it is an unsigned number.
+    pub fn field(self, id: u32) -> Result<Option<u64>> {
         let mut field = sys::nvmlFieldValue_t {
-            fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+            fieldId: id,
             ..unsafe { mem::zeroed() }
         };
         call!(self.0, nvmlDeviceGetFieldValues(self.1, 1, &raw mut field))?;
-        Ok((field.nvmlReturn == 0).then_some(unsafe { field.value.uiVal }))
+        Ok(match field.valueType {
+            _ if field.nvmlReturn != 0 => None,
+            sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT => {
+                Some(unsafe { field.value.uiVal }.into())
+            }
+            sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG
+            | sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG => {
+                Some(unsafe { field.value.ullVal })
+            }
+            _ => None,
+        })
+    }
+
+    /// The uncorrected ECC errors since the last reset.
+    pub fn uncorrected_errors(self) -> Result<u64> {
+        let kind = sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
+        let counter = sys::nvmlEccCounterType_enum_NVML_VOLATILE_ECC;
+        get!(self.0, nvmlDeviceGetTotalEccErrors(self.1, kind, counter))
+    }
+
+    /// Not supported while there are MIG instances.
+    pub fn row_remaps(self) -> Result<RowRemaps> {
+        let (mut correctable, mut uncorrectable, mut pending) = (0, 0, 0);
+        let failed: u32 = get!(
+            self.0,
+            nvmlDeviceGetRemappedRows(
+                self.1,
+                &raw mut correctable,
+                &raw mut uncorrectable,
+                &raw mut pending
+            )
+        )?;
+        Ok(RowRemaps {
+            uncorrectable: uncorrectable.into(),
+            pending: pending != 0,
+            failed: failed != 0,
+        })
+    }
+
+    pub fn is_sram_threshold_exceeded(self) -> Result<bool> {
+        let mut status = sys::nvmlEccSramErrorStatus_t {
+            version: struct_version::<sys::nvmlEccSramErrorStatus_t>(1),
+            ..unsafe { mem::zeroed() }
+        };
+        call!(
+            self.0,
+            nvmlDeviceGetSramEccErrorStatus(self.1, &raw mut status)
+        )?;
+        Ok(status.bThresholdExceeded != 0)
+    }
+
+    pub fn has_unrepairable_memory(self) -> Result<bool> {
+        get!(self.0, nvmlDeviceGetUnrepairableMemoryFlag_v1(self.1)).map(|flag: u32| flag != 0)
+    }
+
+    /// Older drivers have only the second name, which newer ones deprecate.
+    pub fn clock_events(self) -> Result<u64> {
+        if self.0.0.nvmlDeviceGetCurrentClocksEventReasons.is_ok() {
+            get!(self.0, nvmlDeviceGetCurrentClocksEventReasons(self.1))
+        } else {
+            get!(self.0, nvmlDeviceGetCurrentClocksThrottleReasons(self.1))
+        }
     }
 
     pub fn common_ancestor(self, other: Self) -> Result<sys::nvmlGpuTopologyLevel_t> {

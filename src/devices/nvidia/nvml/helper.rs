@@ -86,10 +86,15 @@ fn spawn(library: &Library) -> io::Result<(Child, UnixStream)> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("nodemark").arg(SUBCOMMAND);
     for (flag, path) in [
-        ("--nvml-library", &library.nvml_library),
-        ("--driver-root", &library.driver_root),
+        ("--host-root", Some(library.host_root.as_path())),
+        ("--nvml-library", library.nvml_library.as_deref()),
+        ("--driver-root", library.driver_root.as_deref()),
+        (
+            "--host-driver-root",
+            library.host_driver_root.as_ref().map(Path::new),
+        ),
     ] {
-        if let Some(path) = path {
+        if let Some(path) = path.filter(|it| !it.as_os_str().is_empty()) {
             command.arg(flag).arg(path);
         }
     }

@@ -8,7 +8,7 @@ use super::{
 use crate::devices::nvidia::inventory::{Ancestor, Link};
 
 /// `NVML_NVLINK_MAX_LINKS` of the newest drivers.
-const MAX_NVLINKS: u32 = 36;
+pub const MAX_NVLINKS: u32 = 36;
 
 /// A GPU that has answered a probe.
 #[derive(Clone)]

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     devices::nvidia::operator::{self, Readiness},
-    files::root::{Root, check_host_root},
+    files::root::check_host_root,
     ops,
     text::escape,
 };
@@ -59,13 +59,13 @@ struct ClosedConnection {
 
 /// Serves until `stop`, and returns when no child is left.
 pub async fn listen(flags: HelperFlags, socket: &Path, stop: CancellationToken) -> io::Result<()> {
-    check_host_root(&flags.host_root).map_err(io::Error::other)?;
+    check_host_root(&flags.library.host_root).map_err(io::Error::other)?;
     let shown = escape(&socket.to_string_lossy());
     let listener = bind(socket)
         .map_err(|error| io::Error::other(format!("cannot listen on {shown}: {error}")))?;
     info!(version = ops::VERSION, socket = shown, "listening");
     let server = Arc::new(HelperServer {
-        readiness: (flags.gpu_operator).then(|| operator::follow(flags.host_root.clone())),
+        readiness: (flags.gpu_operator).then(|| operator::follow(flags.library.host_root.clone())),
         flags,
         children: Arc::new(Semaphore::new(MAX_CHILDREN)),
         stop: stop.clone(),
@@ -189,8 +189,7 @@ impl HelperServer {
         let mut followed = None;
         if let Some(readiness) = self.readiness.clone() {
             let roots = readiness.borrow().driver.clone()?;
-            let host = Root(self.flags.host_root.clone());
-            library.driver_root = Some(host.locate(&roots.driver));
+            (library.driver_root, library.host_driver_root) = (None, Some(roots.driver.clone()));
             followed = Some((readiness, Ok(roots)));
         }
         Ok((library, async move {

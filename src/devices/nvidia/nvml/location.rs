@@ -2,17 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::files::{dir::Dir, root::Root};
+use serde::{Deserialize, Serialize};
 
-const LIBRARY: &str = "libnvidia-ml.so.1";
-const FOLDERS: [&str; 6] = [
-    "usr/lib64",
-    "usr/lib/x86_64-linux-gnu",
-    "usr/lib/aarch64-linux-gnu",
-    "lib64",
-    "lib/x86_64-linux-gnu",
-    "lib/aarch64-linux-gnu",
-];
+use crate::{
+    devices::nvidia::cdi::{NVML_LIBRARY, find_nvml},
+    files::root::Root,
+};
+
 const SOCKET: &str = "/run/nodemark/nvml.sock";
 
 /// The helper's flags.
@@ -24,26 +20,31 @@ pub struct HelperFlags {
     /// Load NVML only while the GPU Operator has a driver ready, and from that driver's root
     #[arg(long)]
     pub(super) gpu_operator: bool,
-    /// Folder that stands for the machine's /, in front of every default host path
-    #[arg(long, value_name = "DIR", default_value = "/")]
-    pub(super) host_root: PathBuf,
     #[command(flatten)]
     pub(super) library: Library,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
+#[serde(rename_all = "camelCase")]
 #[group(skip)]
 pub struct Library {
+    /// Folder that stands for the machine's /, in front of every default host path
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    pub host_root: PathBuf,
     /// The library to load, in place of looking for one
     #[arg(long, value_name = "FILE")]
     pub nvml_library: Option<PathBuf>,
     /// Where the driver's files are, to be searched ahead of the loader's path
     #[arg(long, value_name = "DIR")]
     pub driver_root: Option<PathBuf>,
+    /// Where the host has the driver's files, to be searched after --driver-root
+    #[arg(long, value_name = "DIR", hide = true)]
+    pub host_driver_root: Option<String>,
 }
 
 /// How the worker gets a helper.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum HelperSource {
     Child(Library),
     /// One in another pod listens there.
@@ -58,25 +59,28 @@ pub fn default_socket(host_root: &Path) -> PathBuf {
 impl HelperFlags {
     /// `None` for a helper that is someone's child.
     pub(super) fn socket(&self) -> Option<PathBuf> {
-        let default = || self.gpu_operator.then(|| default_socket(&self.host_root));
+        let default = || {
+            self.gpu_operator
+                .then(|| default_socket(&self.library.host_root))
+        };
         self.nvml_socket.clone().or_else(default)
     }
 }
 
 impl Library {
-    /// A bare name leaves the search to the loader.
-    pub(super) fn file(&self) -> PathBuf {
-        let root = self
-            .driver_root
-            .as_deref()
-            .filter(|&root| root != Path::new("/"));
-        // Debian reaches the library by absolute links, which must not lead out of the root.
-        let within = |folder| Dir::root(root?).enter(&format!("{folder}/{LIBRARY}")).ok();
-        let found = || FOLDERS.iter().find_map(within).map(|file| file.path());
-        self.nvml_library
-            .clone()
-            .or_else(found)
-            .unwrap_or_else(|| LIBRARY.into())
+    /// The file to load, and the folders that were searched for it in vain. A bare name leaves the
+    /// search to the loader. Only the helper calls this, since a driver's mount can hang.
+    pub(super) fn find(&self) -> (PathBuf, Vec<PathBuf>) {
+        if let Some(file) = &self.nvml_library {
+            return (file.clone(), Vec::new());
+        }
+        let host = Root(self.host_root.clone());
+        let on_host = self.host_driver_root.iter().map(|it| host.locate(it));
+        let roots: Vec<_> = self.driver_root.iter().cloned().chain(on_host).collect();
+        match roots.iter().find_map(|it| find_nvml(&Root(it.clone()))) {
+            Some(file) => (file, Vec::new()),
+            None => (NVML_LIBRARY.into(), roots),
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 mod error;
 mod events;
 mod ffi;
+mod health;
 mod helper;
 mod links;
 mod listen;

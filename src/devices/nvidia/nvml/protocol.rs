@@ -62,6 +62,61 @@ pub struct GpuSample {
     #[serde(rename = "deaf")]
     pub cannot_subscribe: bool,
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "HealthReadings::is_empty")]
+    pub readings: HealthReadings,
+}
+
+/// The state of a GPU's hardware. A field is `None` if its query is not supported, or has failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HealthReadings {
+    /// An `nvmlDeviceGpuRecoveryAction_t`.
+    pub recovery_action: Option<u32>,
+    /// Uncorrected ECC errors since the last reset.
+    pub uncorrected_errors: Option<u64>,
+    pub row_remaps: Option<RowRemaps>,
+    pub retired_pages: Option<u64>,
+    pub retirement_pending: Option<bool>,
+    pub sram_threshold_exceeded: Option<bool>,
+    pub unrepairable_memory: Option<bool>,
+    pub fabric: Option<FabricState>,
+    pub nvlinks: Option<NvLinkStates>,
+    /// Replays, recoveries and CRC errors of all links.
+    pub nvlink_errors: Option<u64>,
+    pub pcie_replays: Option<u64>,
+    /// NVML's reasons for lowered clocks, a bit each.
+    pub clock_events: Option<u64>,
+}
+
+impl HealthReadings {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RowRemaps {
+    /// The rows that were remapped for uncorrectable errors.
+    pub uncorrectable: u64,
+    pub pending: bool,
+    pub failed: bool,
+}
+
+/// As in `nvmlGpuFabricInfo_v3_t`. What an older driver does not report is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FabricState {
+    pub state: u32,
+    pub status: u32,
+    pub health_mask: u32,
+    pub health_summary: u32,
+}
+
+/// A bit for each link that the GPU has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NvLinkStates {
+    pub up: u64,
+    pub down: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,10 +133,23 @@ pub enum GpuField {
 #[serde(rename_all = "camelCase")]
 pub enum Recovery {
     Nothing,
-    /// The GPU works, but should be serviced at some time, as after a contained memory error.
+    /// Something other than a reset, such as stopping peer traffic, or a kind that is not known.
     Maintenance,
     Reset,
     Reboot,
+}
+
+impl Recovery {
+    /// From an `nvmlDeviceGpuRecoveryAction_t`.
+    pub fn of_action(action: u32) -> Self {
+        match action {
+            0 => Self::Nothing,
+            // A plain reset, one after a drain, and one of the bus.
+            1 | 4 | 6 => Self::Reset,
+            2 | 7 => Self::Reboot,
+            _ => Self::Maintenance,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

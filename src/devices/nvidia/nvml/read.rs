@@ -5,6 +5,7 @@ use nvml_wrapper_sys::bindings as sys;
 use super::{
     error::{Error, INVALID_ARGUMENT, NO_PERMISSION, NOT_FOUND, Result, optional},
     ffi::NvmlDevice,
+    health,
     protocol::{GpuField, GpuSample, Recovery},
 };
 use crate::devices::nvidia::inventory::{Gpu, Mig, MigAttributes, MigDevice};
@@ -35,10 +36,8 @@ pub fn gpu(device: NvmlDevice, index: u32) -> Result<GpuSample> {
         mig: mig(device)?,
         ..Gpu::default()
     };
-    sample.recovery = match device.recovery_action() {
-        Err(error) if error.is_gpu_failure() => return Err(error),
-        action => action.ok().flatten().map(recovery),
-    };
+    sample.readings = health::read(device, fabric.as_ref(), &mut sample.warnings)?;
+    sample.recovery = sample.readings.recovery_action.map(Recovery::of_action);
     Ok(sample)
 }
 
@@ -55,7 +54,7 @@ impl GpuSample {
         }
     }
 
-    fn clique(&mut self, fabric: &sys::nvmlGpuFabricInfo_t) -> Option<String> {
+    fn clique(&mut self, fabric: &sys::nvmlGpuFabricInfo_v3_t) -> Option<String> {
         let cluster = u128::from_be_bytes(fabric.clusterUuid);
         match u32::from(fabric.state) {
             sys::NVML_GPU_FABRIC_STATE_COMPLETED if fabric.status == 0 && cluster != 0 => {
@@ -70,18 +69,13 @@ impl GpuSample {
                 self.unread.push(GpuField::Clique);
                 None
             }
+            // A failed registration is a fault, and says nothing of where the GPU belongs.
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED if fabric.status != 0 => {
+                self.unread.push(GpuField::Clique);
+                None
+            }
             _ => None,
         }
-    }
-}
-
-fn recovery(action: u32) -> Recovery {
-    match action {
-        0 => Recovery::Nothing,
-        // 3 asks that peer traffic stop first.
-        1 | 3 => Recovery::Reset,
-        2 => Recovery::Reboot,
-        _ => Recovery::Maintenance,
     }
 }
 

@@ -77,7 +77,13 @@ impl HelperState {
 }
 
 fn run(library: &Library, shared: &Arc<HelperState>) -> std::result::Result<(), String> {
-    let nvml = Nvml::open(&library.file())?;
+    let (file, searched) = library.find();
+    let nvml = Nvml::open(&file).map_err(|error| match searched.as_slice() {
+        [] => error,
+        roots => format!(
+            "{error}; the library is in neither the usual folders nor the ld.so.cache of {roots:?}, so set nvidiaDriverRoot if the driver is elsewhere"
+        ),
+    })?;
     let driver = driver(nvml).map_err(|error| error.to_string())?;
     let count = driver.gpu_count;
     if count > MAX_GPUS {

@@ -1,6 +1,7 @@
 //! What the kubelet is offered: the plan's devices, with their IDs and their health.
 
 mod grant;
+mod routes;
 #[cfg(test)]
 mod tests;
 
@@ -9,13 +10,13 @@ use std::{
     sync::Arc,
 };
 
-use self::grant::AllocationConfig;
+pub use self::routes::{holders, routes};
+use self::{grant::AllocationConfig, routes::separator};
 use super::{
     config::NvidiaConfig,
     facts::{CONTROL_NODES, HostFacts, IMEX_NODE, MIG_MINORS, under},
-    gke,
     inventory::{Gpu, Inventory},
-    plan::{GpuUnit, plan},
+    plan::{GpuUnit, ResourcePlan, plan},
     prefer::{HardwareSlot, by_links, by_use},
 };
 use crate::{
@@ -40,10 +41,7 @@ pub fn offer(
     facts: &HostFacts,
 ) -> OfferedResources {
     let allocation = Arc::new(AllocationConfig::new(config, facts));
-    let plan = match allocation.gke {
-        Some(gke) if config.serves() => gke.plan(inventory),
-        _ => plan(inventory, config),
-    };
+    let plan = plan_for_host(inventory, config, facts);
     let mut warnings = plan.warnings;
     let is_ready = plan.resources.is_empty() || check_host(config, facts, &mut warnings);
     let mut resources = GpuResources::new();
@@ -72,6 +70,18 @@ pub fn offer(
     OfferedResources {
         resources,
         warnings,
+    }
+}
+
+fn plan_for_host<'a>(
+    inventory: &'a Inventory,
+    config: &NvidiaConfig,
+    facts: &HostFacts,
+) -> ResourcePlan<'a> {
+    if config.gke && config.serves() {
+        facts.gke.unwrap_or_default().plan(inventory)
+    } else {
+        plan(inventory, config)
     }
 }
 
@@ -145,20 +155,12 @@ struct ResourceMember {
 }
 
 impl NvidiaResource {
-    /// What stands between a member's ID and a replica's number.
     fn separator(&self) -> &'static str {
-        if self.allocation.gke.is_some() {
-            "/vgpu"
-        } else {
-            "::"
-        }
+        separator(&self.allocation.config)
     }
 
     fn add(&mut self, unit: &GpuUnit, nodes: Vec<String>, healthy: bool) {
-        let id = match self.allocation.gke {
-            Some(_) => gke::id(unit),
-            None => unit.uuid().to_owned(),
-        };
+        let id = routes::id(unit, &self.allocation.config);
         let separator = self.separator();
         let ids = match unit.replicas {
             Some(replicas) => (0..replicas)

@@ -1,194 +1,166 @@
 //! Joins the GPU monitor, the config and the host's files, and tells the kubelet and the master.
 
+mod config;
+mod offer;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use prometheus_client::metrics::gauge::Gauge;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
 
+use self::{
+    config::{ConfigSelector, SelectedConfig},
+    offer::{OfferInputs, OfferTracker},
+};
 use super::{
     NAME,
-    config::{self, NvidiaConfig},
+    config::{Error as ConfigError, NvidiaConfig},
     facts::HostFacts,
-    flags::NvidiaFlags,
-    host_scan::HostScan,
+    flags::{NvidiaFlags, SavedSource},
+    host_scan::{HostScan, NotReady},
     inventory::Inventory,
-    monitor,
+    metrics::NvidiaMetrics,
+    monitor::{self, MonitorSettings},
     observed::{GpuPresence, ObservedGpus},
     operator::{self, OperatorGate},
-    report::{ReportedLabels, config_for_labels},
+    report::{MPS_CAPABLE, ReportedLabels, config_for_labels},
     resources,
 };
 use crate::{
+    api::v1::{GpuList, HeldConfig},
     devices::{
-        admin_choices::{AdminChoices, ChoicesFile},
+        admin_choices::ChoicesFile,
         cordons::CordonedGpus,
-        health::UnhealthyReasons,
+        health::{Unhealthy, UnhealthyReasons},
         provider::{DeviceFindings, ProviderContext, ProviderOutputs, WorkerMode},
         publisher::Publisher,
     },
-    files::{
-        blocking::BlockingTask,
-        channel::send_if_changed,
-        config::LiveConfig,
-        saved_config::{self, SavedConfig},
-        state::StateFile,
-    },
+    files::{blocking::BlockingTask, channel::send_if_changed, state::StateFile},
 };
 
 /// How often the host's files are read, and the CDI specs checked.
 const HOST_INTERVAL: Duration = Duration::from_secs(5);
-/// How long a worker with no saved choice of config waits for the master, before it offers the GPUs
-/// by the default one.
-const CHOICE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Runs until the findings have no receiver. Only a bad config is an error.
+/// Runs until the findings have no receiver, or the monitor fails. Only a bad config is an error.
 pub async fn start(
     flags: NvidiaFlags,
     context: ProviderContext,
-    config_error: Gauge,
-) -> Result<ProviderOutputs, config::Error> {
-    let file = ChoicesFile::new(&context.state_dir, NAME);
-    let choices = file.follow_master(context.node_settings.clone()).await;
-    let choice = choices.borrow().clone();
-
-    let (config_store, stored) = saved_config::open(&context.state_dir, config::SAVED_NAME).await;
-    let first = config::load_or_last_good(&flags.config, choice.config_name(), stored.as_ref())?;
-    let settings = watch::Sender::new(flags.settings(&context.host_root, &first.value));
-    let name = watch::Sender::new(choice.config_name().map(str::to_owned));
-    let (store, reported) =
-        StateFile::<ReportedLabels>::open(context.state_dir.join("nvidia/labels.json")).await;
+    metrics: NvidiaMetrics,
+) -> Result<ProviderOutputs, ConfigError> {
     let (root, state_dir) = (context.host_root.clone(), context.state_dir.clone());
+    let choices = ChoicesFile::new(&state_dir, NAME)
+        .follow_master(context.node_settings.clone())
+        .await;
+    let config = ConfigSelector::start(flags.config.clone(), &state_dir, choices).await?;
+    let settings = watch::Sender::new(MonitorSettings {
+        is_released: context.release.borrow().is_some(),
+        ..flags.settings(&root, &config.newest())
+    });
+    let (store, reported) =
+        StateFile::<ReportedLabels>::open(state_dir.join("nvidia/labels.json")).await;
     let service = GpuService {
-        observed: monitor::follow(root, state_dir, settings.subscribe()),
+        source_store: SavedSource::open(&state_dir).await.0,
+        offer: OfferTracker::open(&state_dir, context.assignments.clone()).await,
+        gate: OperatorGate::new(
+            (flags.config.gpu_operator).then(|| operator::follow(root.clone())),
+        ),
+        observed: monitor::follow(root, state_dir, settings.subscribe(), metrics.xids.clone()),
         settings,
-        config: config::follow(flags.config.clone(), first, name.subscribe()),
-        config_store,
-        awaits_choice_since: (flags.config.folder().is_some() && !choice.is_known())
-            .then(Instant::now),
-        name,
-        choices,
+        config,
         facts: reported.facts.clone(),
-        not_ready: UnhealthyReasons::new(),
+        not_ready: NotReady::new(),
         reported,
         store,
         task: BlockingTask::default(),
-        gate: OperatorGate::new(
-            (flags.config.gpu_operator).then(|| operator::follow(context.host_root.clone())),
-        ),
         publisher: Publisher::default(),
         findings: watch::Sender::default(),
-        offered: None,
-        offer_warnings: Vec::new(),
-        config_error,
+        metrics,
         flags,
         context,
     };
     let outputs = ProviderOutputs {
         findings: Some(service.findings.subscribe()),
-        awaits_settings: service.awaits_choice_since.is_some(),
+        awaits_settings: !service.config.is_chosen(),
         ..service.publisher.outputs()
     };
     tokio::spawn(service.run());
     Ok(outputs)
 }
 
-/// All that the resources are made from.
-#[derive(PartialEq)]
-struct OfferInputs {
-    inventory: Arc<Inventory>,
-    unhealthy: UnhealthyReasons,
-    config: Arc<NvidiaConfig>,
-    facts: HostFacts,
-}
-
 struct GpuService {
     flags: NvidiaFlags,
     context: ProviderContext,
     observed: watch::Receiver<Option<Arc<ObservedGpus>>>,
-    settings: watch::Sender<monitor::MonitorSettings>,
-    config: watch::Receiver<LiveConfig<NvidiaConfig>>,
-    config_store: SavedConfig,
-    choices: watch::Receiver<AdminChoices>,
-    name: watch::Sender<Option<String>>,
-    /// Since when it has waited for the master to say which named config applies.
-    awaits_choice_since: Option<Instant>,
+    settings: watch::Sender<MonitorSettings>,
+    source_store: StateFile<Option<SavedSource>>,
+    config: ConfigSelector,
     facts: HostFacts,
-    not_ready: UnhealthyReasons,
+    not_ready: NotReady,
     reported: ReportedLabels,
     store: StateFile<ReportedLabels>,
     task: BlockingTask<HostScan>,
     gate: OperatorGate,
+    offer: OfferTracker,
     publisher: Publisher,
-    /// What the published offer was made from.
-    offered: Option<OfferInputs>,
-    /// Why devices are missing from the offer.
-    offer_warnings: Vec<String>,
     findings: watch::Sender<Option<DeviceFindings>>,
-    config_error: Gauge,
+    metrics: NvidiaMetrics,
 }
 
 impl GpuService {
     async fn run(mut self) {
         loop {
             let has_gpus = self.step().await;
-            let now = Instant::now();
-            let time_limit = self.awaits_choice_since.map(|since| since + CHOICE_TIMEOUT);
-            let due = time_limit
-                .filter(|&end| end > now)
-                .unwrap_or(now + HOST_INTERVAL);
+            let due = self
+                .config
+                .waits_until()
+                .unwrap_or(Instant::now() + HOST_INTERVAL);
             tokio::select! {
                 () = self.findings.closed() => return,
-                Ok(()) = self.observed.changed() => {}
-                Ok(()) = self.config.changed() => {}
-                Ok(()) = self.choices.changed() => self.choose(),
+                result = self.observed.changed() => if result.is_err() {
+                    return;
+                },
+                () = self.config.changed() => {}
                 () = self.gate.changed() => {}
+                () = self.offer.assignments.changed() => {}
+                Ok(()) = self.context.release.changed() => {}
                 () = sleep_until(due), if has_gpus => {}
             }
         }
     }
 
-    fn choose(&mut self) {
-        let choice = self.choices.borrow_and_update().clone();
-        send_if_changed(&self.name, choice.config_name().map(str::to_owned));
-        // On the first choice the config is loaded here. The follower would go on giving the
-        // default one for a moment, and labels would flap.
-        let flags = &self.flags.config;
-        if self.awaits_choice_since.take().is_none() {
-            return;
-        }
-        // The default config was only a stand-in, so it does not count as the last good version of
-        // the chosen one.
-        let in_force = self.config.borrow().last_good.clone();
-        let earlier = in_force.filter(|it| flags.picks(choice.config_name(), it));
-        if let Ok(first) = config::load_or_last_good(flags, choice.config_name(), earlier.as_ref())
-        {
-            self.config = config::follow(flags.clone(), first, self.name.subscribe());
-        }
-    }
-
-    /// The config, with the roots that the GPU Operator has named.
-    fn config(&mut self) -> LiveConfig<NvidiaConfig> {
-        let mut live = self.config.borrow_and_update().clone();
-        self.config_error.set(live.error.is_some().into());
+    /// The configs, with the roots that the GPU Operator has named.
+    async fn select_config(&mut self) -> SelectedConfig {
+        let mut config = self.config.select().await;
+        self.metrics
+            .config_error
+            .set(config.newest.error.is_some().into());
         self.gate.refresh();
         if let Some(roots) = &self.gate.roots {
-            live.value = Arc::new(live.value.with_roots(roots));
+            for value in [&mut config.newest.value, &mut config.in_force] {
+                *value = Arc::new(value.with_roots(roots));
+            }
         }
-        live
+        config
     }
 
     /// Returns whether there may be GPUs, without which there is no need to look again.
     async fn step(&mut self) -> bool {
-        let mut live = self.config();
-        (live.warnings).extend(self.config_store.save(live.last_good.clone()).await);
-        let settings = (self.flags).settings(&self.context.host_root, &live.value);
+        let config = self.select_config().await;
+        let settings = MonitorSettings {
+            is_released: self.context.release.borrow_and_update().is_some(),
+            ..self
+                .flags
+                .settings(&self.context.host_root, &config.in_force)
+        };
+        let source = SavedSource {
+            host_root: self.context.host_root.clone(),
+            source: settings.nvml.clone(),
+        };
         send_if_changed(&self.settings, settings);
         let Some(observed) = self.observed.borrow_and_update().clone() else {
             return false;
@@ -198,9 +170,19 @@ impl GpuService {
             return false;
         }
 
-        let mut warnings = self.publish(&observed, &live.value).await;
-        let config = config_for_labels(&live, self.awaits_choice_since.is_none());
-        let mut findings = (self.reported).update(&observed, config, &self.facts, Timestamp::now());
+        let mut warnings = self.publish(&observed, &config).await;
+        let live = config.newest;
+        let for_labels = config_for_labels(&live, self.config.is_chosen());
+        let mut findings =
+            (self.reported).update(&observed, for_labels, &self.facts, Timestamp::now());
+        // The MPS pod selects nodes by this label, and must outlast the daemon's clients.
+        if let Some(value) = findings
+            .labels
+            .get_mut(MPS_CAPABLE)
+            .filter(|_| self.offer.owners.waits_for_daemon())
+        {
+            *value = true.to_string();
+        }
         // Saved before it is reported, so that whatever has been reported survives a crash.
         warnings.extend(self.store.save(self.reported.clone()).await);
         let has_gpus = observed.gpus != GpuPresence::Absent;
@@ -212,41 +194,44 @@ impl GpuService {
             warnings.extend(blocked_by.map(|reason| format!("no GPU is allocatable: {reason}")));
             warnings.extend(live.warnings);
         }
+        if observed.inventory().is_some() {
+            warnings.extend(self.source_store.save(Some(source)).await);
+        }
         findings.warnings.extend(warnings);
-        (findings.warnings).extend_from_slice(&self.offer_warnings);
+        (findings.warnings).extend_from_slice(&self.offer.warnings);
         send_if_changed(&self.findings, Some(findings));
         has_gpus
     }
 
     /// Brings the offer, the health and the list of GPUs up to date. Returns warnings.
-    async fn publish(
-        &mut self,
-        observed: &ObservedGpus,
-        config: &Arc<NvidiaConfig>,
-    ) -> Vec<String> {
-        let waits =
-            (self.awaits_choice_since).is_some_and(|since| since.elapsed() < CHOICE_TIMEOUT);
-        let is_decided = !waits && !observed.is_starting;
-        let worker_mode = self.context.worker_mode;
-        let offers = worker_mode != WorkerMode::Once
-            && config.serves()
-            && is_decided
-            && self.gate.has_opened;
+    async fn publish(&mut self, observed: &ObservedGpus, selected: &SelectedConfig) -> Vec<String> {
+        let (config, worker_mode) = (&selected.in_force, self.context.worker_mode);
+        let has_holders = worker_mode == WorkerMode::Once
+            || observed.inventory().is_none()
+            || self.offer.assignments.request();
+        let is_decided =
+            self.config.waits_until().is_none() && !observed.is_starting && has_holders;
+        let may_offer = worker_mode != WorkerMode::Once && is_decided && self.gate.has_opened;
+        let offers = may_offer && config.serves();
+
         let mut unhealthy = observed.unhealthy.clone();
         let (mut warnings, mut inputs) = (Vec::new(), None);
-        if let GpuPresence::Found(inventory) = &observed.gpus {
+        if let Some(inventory) = observed.inventory() {
             // A driver that is not ready may be half gone, and must be left alone.
             let blocked_by = self.gate.blocked_by.clone().filter(|_| offers);
-            let prepares = offers && blocked_by.is_none();
-            let scan = self.scan_host(inventory, config, prepares).await;
+            let scan = self
+                .scan_host(inventory, config, offers && blocked_by.is_none())
+                .await;
             (self.facts, self.not_ready, warnings) = (scan.facts, scan.not_ready, scan.warnings);
-            let blocked =
-                (inventory.gpus.iter()).filter_map(|gpu| Some((&gpu.uuid, blocked_by.as_ref()?)));
-            for (id, reason) in blocked.chain(&self.not_ready) {
-                unhealthy
-                    .entry(id.clone())
-                    .or_insert_with(|| reason.clone());
+            if may_offer && worker_mode == WorkerMode::Serve && !config.pending {
+                warnings.extend(
+                    self.offer
+                        .update_owners(inventory, config, &self.facts)
+                        .await,
+                );
             }
+            self.add_not_ready(&mut unhealthy, inventory, blocked_by.as_ref());
+            self.publisher.set_holders(self.offer.holders(inventory));
             inputs = offers.then(|| OfferInputs {
                 inventory: inventory.clone(),
                 unhealthy: unhealthy.clone(),
@@ -255,35 +240,70 @@ impl GpuService {
             });
         }
         self.publisher.set_cordons(self.cordons(config));
-        self.publish_offer(inputs);
-        if !observed.is_starting {
-            self.publisher.publish_health(unhealthy, Timestamp::now());
+        if let Some(resources) = self.offer.next_offer(inputs) {
+            self.publisher.publish_offer(resources);
+        }
+        let listed = observed.listed();
+        if !observed.is_starting && has_holders {
+            self.publisher
+                .publish_health(unhealthy, &observed.monitoring, Timestamp::now());
+            self.metrics
+                .set_health(&listed, |gpu| self.publisher.why_unhealthy(gpu).is_none());
         }
         if is_decided {
-            self.publisher.publish_list(&observed.listed());
+            let until = self
+                .context
+                .release
+                .borrow()
+                .filter(|_| observed.is_released);
+            let rest = GpuList {
+                labels_only: config.flags.labels_only,
+                held_config: self.held_config(observed, selected),
+                released_until_unix_ms: until.map_or(0, Timestamp::as_millisecond),
+                ..GpuList::default()
+            };
+            self.publisher.publish_list(&listed, rest);
         }
         warnings
     }
 
-    /// With `None`, nothing is offered.
-    fn publish_offer(&mut self, inputs: Option<OfferInputs>) {
-        if inputs == self.offered {
-            return;
+    /// Adds the devices that the host is not ready for. One that waits for its holders is left out,
+    /// since the host cannot be ready for it before they are gone.
+    fn add_not_ready(
+        &self,
+        unhealthy: &mut UnhealthyReasons,
+        inventory: &Inventory,
+        blocked_by: Option<&String>,
+    ) {
+        let blocked = (inventory.gpus.iter()).filter_map(|gpu| Some((&gpu.uuid, blocked_by?)));
+        let not_ready = self
+            .not_ready
+            .iter()
+            .filter(|(id, _)| self.offer.owners.wait_of(id).is_none());
+        for (id, reason) in blocked.chain(not_ready) {
+            unhealthy
+                .entry(id.clone())
+                .or_insert_with(|| Unhealthy::not_ready(reason));
         }
-        let offered = inputs
-            .as_ref()
-            .map(|it| resources::offer(&it.inventory, &it.unhealthy, &it.config, &it.facts));
-        let (resources, warnings) = offered
-            .map(|it| (it.resources, it.warnings))
-            .unwrap_or_default();
-        self.publisher.publish_offer(resources);
-        (self.offered, self.offer_warnings) = (inputs, warnings);
+    }
+
+    /// What would be offered under the config that a pause holds back, if it holds one.
+    fn held_config(&self, observed: &ObservedGpus, config: &SelectedConfig) -> Option<HeldConfig> {
+        let newest = Some(&config.newest.value).filter(|&it| *it != config.in_force)?;
+        let mut resources = BTreeMap::new();
+        for route in resources::routes(observed.inventory()?, newest, &self.facts)
+            .into_values()
+            .flatten()
+        {
+            *resources.entry(route.resource).or_default() += route.replicas.unwrap_or(1);
+        }
+        Some(HeldConfig { resources })
     }
 
     /// The cordons that take effect: none where another program hands out the GPUs.
     fn cordons(&self, config: &NvidiaConfig) -> CordonedGpus {
         if self.context.worker_mode == WorkerMode::Serve && !config.flags.labels_only {
-            self.choices.borrow().cordons.clone()
+            self.config.choices().cordons
         } else {
             CordonedGpus::new()
         }

@@ -15,6 +15,7 @@ use super::*;
 use crate::{
     api::v1::{DeviceHealth, GpuList, NodeSettings},
     devices::{
+        holders::{AssignmentSender, Assignments},
         nvidia::{
             monitor::clear,
             nvml::protocol::{DriverInfo, GpuEvent, GpuSample, HelperMessage},
@@ -121,13 +122,22 @@ impl ServiceFixture {
         let matches = NvidiaFlags::augment_args(clap::Command::new("")).get_matches_from(flags);
         let (master, node_settings) = watch::channel(None);
         let flags = NvidiaFlags::from_arg_matches(&matches).unwrap();
+        let assignments = AssignmentSender::default();
+        assignments.send(Assignments {
+            read_at: Instant::now(),
+            devices: Ok(Vec::new()),
+        });
         let context = ProviderContext {
             host_root: root.into(),
             state_dir: root.join("state"),
             node_settings,
             worker_mode,
+            assignments: assignments.subscribe(),
+            release: watch::channel(None).1,
         };
-        let outputs = start(flags, context, Gauge::default()).await.unwrap();
+        let outputs = start(flags, context, NvidiaMetrics::default())
+            .await
+            .unwrap();
         let channels = Channels {
             offer: outputs.offer.unwrap(),
             findings: outputs.findings.unwrap(),

@@ -1,4 +1,5 @@
-//! Finds the differences that shadow mode shows, while NFD and NVIDIA's device plugin still run.
+//! The changes that `plan` and `explain` show, including those that no patch makes: the GPUs that a
+//! shadow worker would offer, or a worker will after a pause.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +32,31 @@ impl NodeInputs {
             changes.retain(is_difference);
             changes.extend(self.gpu_differences(tracking));
         }
+        changes.extend(self.held_gpu_changes());
         changes
+    }
+
+    /// How the GPUs on offer will change once a pause no longer holds back the worker's config.
+    fn held_gpu_changes(&self) -> Vec<ItemChange> {
+        let list = self.worker.gpus.as_deref();
+        let Some((now, held)) =
+            list.and_then(|it| Some((&it.resources, &it.held_config.as_ref()?.resources)))
+        else {
+            return Vec::new();
+        };
+        let names: BTreeSet<_> = now.keys().chain(held.keys()).collect();
+        let change = |name: &String| ItemChange {
+            kind: ItemKind::Resource,
+            key: name.clone(),
+            before: now.get(name).map(u32::to_string),
+            after: held.get(name).map(u32::to_string),
+            is_owned: false,
+        };
+        names
+            .into_iter()
+            .map(change)
+            .filter(|it| it.before != it.after)
+            .collect()
     }
 
     /// How the GPUs that the worker would offer differ from those that the kubelet counts.

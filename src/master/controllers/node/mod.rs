@@ -14,7 +14,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use kube::Client;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 use tracing::info;
 
 use self::{
@@ -34,7 +34,7 @@ use crate::{
         metrics::MasterMetrics,
         state::STATE_OBJECT,
     },
-    queue::{Priority, UpdateResult, WriteThrottle},
+    queue::{UpdateResult, WriteThrottle},
     rules::{
         holds::HoldReason,
         node::{self, Patch, ReportSource},
@@ -214,7 +214,7 @@ impl NodeController {
         let until = decision.contested.iter().map(|it| it.until).min();
         if let Some(until) = until.filter(|&until| !has_timer(until)) {
             memory.requeue_at = Some(until);
-            self.requeue_at(name, until);
+            self.jobs.add_at(Job::Node(name.into()), until);
         }
         self.memories.put(name, memory);
         Some(PlannedUpdate {
@@ -223,16 +223,6 @@ impl NodeController {
             is_first_labelling,
             report: inputs.worker.report,
         })
-    }
-
-    fn requeue_at(&self, name: &str, time: Instant) {
-        let (queue, job) = (Arc::downgrade(&self.jobs.queue), Job::Node(name.into()));
-        tokio::spawn(async move {
-            sleep_until(time).await;
-            if let Some(queue) = queue.upgrade() {
-                queue.add(job, Priority::High);
-            }
-        });
     }
 
     /// Stores the brake's counts as far as `planned` needs. Returns whether that meant waiting.

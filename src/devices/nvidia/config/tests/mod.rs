@@ -205,10 +205,10 @@ fn a_bad_value_names_its_key() {
         ("replicas: 2", ": name is required"),
         (
             "name: gpu, replicas: 1",
-            ".replicas: expected 2 to 10000, found 1",
+            ".replicas: expected 2 to 1000000, found 1",
         ),
         ("name: gpu, replicas: -1", ".replicas: expected 2"),
-        ("name: gpu, replicas: 10001", ".replicas: expected 2"),
+        ("name: gpu, replicas: 1000001", ".replicas: expected 2"),
         ("name: amd.com/gpu, replicas: 2", ".name: expected a name"),
         (
             &format!("name: {}, replicas: 2", "a".repeat(53)),

@@ -54,6 +54,20 @@ fn the_label_picks_then_the_default_then_each_fallback() {
 }
 
 #[test]
+fn under_the_operator_a_node_without_the_label_gets_whole_gpus() {
+    for names in [&["quarters"][..], &["quarters", "halves"]] {
+        let (_folder, mut flags) = folder(names, &[]);
+        flags.gpu_operator = true;
+        let live = load(&flags, None).unwrap();
+        assert!(live.value.serves() && live.value.driver_root() == "/");
+        assert_eq!(
+            load(&flags, Some("quarters")).unwrap().value.driver_root(),
+            "quarters"
+        );
+    }
+}
+
+#[test]
 fn what_a_label_can_fix_does_not_stop_the_start_and_is_never_a_path() {
     let (folder, mut flags) = folder(&["a", "b"], &[]);
     let outside = folder.path().join("a");

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
+use crate::devices::health::Unhealthy;
 use crate::devices::nvidia::{
     inventory::{Link, Mig, MigDevice},
     plan::mps_resources,
@@ -26,7 +27,7 @@ fn offer_of(
 ) -> OfferedResources {
     let unhealthy = sick
         .iter()
-        .map(|&it| (it.into(), "Xid 79".into()))
+        .map(|&it| (it.into(), Unhealthy::not_ready("Xid 79")))
         .collect();
     let (inventory, config) = (Arc::new(inventory), Arc::new(config));
     offer(&inventory, &unhealthy, &config, facts)
@@ -177,10 +178,14 @@ fn rename_and_devices_choose_what_is_shared_and_under_which_name() {
 
 #[test]
 fn a_node_has_a_limit_on_replicas() {
-    let text = sharing("timeSlicing", "{name: gpu, replicas: 10000, devices: 5}");
-    let most = offered(vec![a100(); 5], &text);
-    assert_eq!(most.resources["nvidia.com/gpu"].devices().len(), 50_000);
-    offered(vec![a100(); 6], &text).assert_is("gpu: GPU-5", "limit of 50000");
+    let text = sharing("timeSlicing", "{name: gpu, replicas: 12288, devices: 5}");
+    let [four, six] = [4, 6].map(|count| offered(vec![a100(); count], &text));
+    assert_eq!(four.resources["nvidia.com/gpu"].devices().len(), 4 * 12288);
+    assert_eq!(
+        six.resources["nvidia.com/gpu"].devices().len(),
+        5 * 12199 + 1
+    );
+    assert!(six.warnings[0].starts_with("no device has more than 12199 replicas"));
 }
 
 #[test]
@@ -306,7 +311,7 @@ fn a_cordon_takes_every_replica_and_mig_device_of_its_gpu_and_no_other() {
     let cordons = [uuid(0), uuid(2), "GPU-elsewhere".into()].into();
     let unhealthy = [(
         inventory.gpus[2].mig_devices()[0].uuid.clone(),
-        "Xid".into(),
+        Unhealthy::not_ready("Xid"),
     )]
     .into();
     let offered = offer(&inventory, &unhealthy, &config, &facts);

@@ -47,9 +47,10 @@ impl Release {
         for warning in self.store.save(until).await {
             warn!("{warning}");
         }
-        match until {
-            Some(until) => info!(%until, "the GPUs are released"),
-            None => info!("the GPUs are no longer released"),
+        if let Some(until) = until {
+            info!(%until, "the GPUs are released");
+        } else {
+            info!("the GPUs are no longer released");
         }
         self.until.send_replace(until);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use tracing::{info, warn};
 
 use crate::{
@@ -69,10 +69,16 @@ pub enum Monitoring {
     Interrupted(String),
 }
 
-/// For each device that is or has been unhealthy: why, with an empty reason once it has recovered,
-/// and since when.
+/// How long an interruption may last before it is more than an upgrade of the driver.
+const MAX_INTERRUPTION: SignedDuration = SignedDuration::from_mins(15);
+
 #[derive(Default)]
-pub struct HealthHistory(BTreeMap<String, (Unhealthy, Timestamp)>);
+pub struct HealthHistory {
+    /// For each device that is or has been unhealthy: why, with an empty reason once it has
+    /// recovered, and since when.
+    devices: BTreeMap<String, (Unhealthy, Timestamp)>,
+    interrupted_since: Option<Timestamp>,
+}
 
 impl HealthHistory {
     /// The most devices that are remembered as recovered. Partitions get new UUIDs each time that
@@ -87,33 +93,41 @@ impl HealthHistory {
         now: Timestamp,
     ) -> v1::DeviceHealth {
         for id in unhealthy.keys() {
-            self.0.entry(id.clone()).or_default();
+            self.devices.entry(id.clone()).or_default();
         }
-        for (id, (state, since)) in &mut self.0 {
+        for (id, (state, since)) in &mut self.devices {
             let current = unhealthy.get(id).cloned().unwrap_or_default();
             if *state != current {
                 (*since, *state) = (current.since.unwrap_or(now), current);
             }
         }
-        if self.0.len() > unhealthy.len() + Self::MAX_RECOVERED {
-            (self.0).retain(|_, (state, since)| !state.reason.is_empty() || *since == now);
+        if self.devices.len() > unhealthy.len() + Self::MAX_RECOVERED {
+            (self.devices).retain(|_, (state, since)| !state.reason.is_empty() || *since == now);
         }
-        let devices = self.0.iter().map(|(id, (state, since))| v1::DeviceState {
-            id: id.clone(),
-            ailment: state.reason.clone(),
-            since_unix_ms: since.as_millisecond(),
-            hardware: hardware.into(),
-            repair: state.repair.into(),
-            holders: Vec::new(),
-        });
+        let devices = self
+            .devices
+            .iter()
+            .map(|(id, (state, since))| v1::DeviceState {
+                id: id.clone(),
+                ailment: state.reason.clone(),
+                since_unix_ms: since.as_millisecond(),
+                hardware: hardware.into(),
+                repair: state.repair.into(),
+                holders: Vec::new(),
+            });
         let unknown_reason = match monitoring {
             Monitoring::NoHardware => None,
             Monitoring::Active => Some(String::new()),
             Monitoring::Interrupted(reason) => Some(reason.clone()),
         };
+        let is_interrupted = matches!(monitoring, Monitoring::Interrupted(_));
+        self.interrupted_since = is_interrupted.then(|| self.interrupted_since.unwrap_or(now));
         let check = unknown_reason.map(|unknown_reason| v1::HardwareCheck {
             hardware: hardware.into(),
             unknown_reason,
+            lasting: self
+                .interrupted_since
+                .is_some_and(|since| now.duration_since(since) >= MAX_INTERRUPTION),
         });
         v1::DeviceHealth {
             devices: devices.collect(),
@@ -127,6 +141,29 @@ impl HealthHistory {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_interruption_is_lasting_after_fifteen_minutes_in_a_row() {
+        let (mut history, away) = (
+            HealthHistory::default(),
+            Monitoring::Interrupted("no driver".into()),
+        );
+        for (minute, monitoring, expected) in [
+            (0, &away, false),
+            (9, &Monitoring::Active, false),
+            (10, &away, false),
+            (24, &away, false),
+            (25, &away, true),
+        ] {
+            let now = Timestamp::from_second(60 * minute).unwrap();
+            let health = history.update((Hardware::Gpu, monitoring), &[].into(), now);
+            assert_eq!(
+                health.checked.unwrap().kinds[0].lasting,
+                expected,
+                "{minute}"
+            );
+        }
+    }
 
     #[test]
     fn each_state_keeps_the_time_at_which_it_began() {

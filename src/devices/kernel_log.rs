@@ -224,7 +224,7 @@ mod tests {
     fn damaged_lines_are_skipped_and_a_storm_is_read_in_parts() {
         let mut text = [
             &b"\xff\0;\n1,2\n1,99999999999999999999,3;x\n"[..],
-            &[b'x'; 20_000],
+            &vec![b'x'; 20_000],
             b"\n",
         ]
         .concat();

@@ -69,7 +69,7 @@ pub async fn follow(kubelet_dir: PathBuf, device_plugin_dir: PathBuf, sender: As
             (Err(unread), Err(unlisted)) => Err(format!(
                 "{unlisted}, and its {CHECKPOINT} cannot be read: {unread}"
             )),
-            (saved, listed) => Ok(pods.merge(saved.unwrap_or_default(), listed.ok())),
+            (saved, listed) => Ok(pods.merge(saved.unwrap_or_default(), listed.as_deref().ok())),
         };
         sender.send(Assignments { read_at, devices });
     }
@@ -130,16 +130,12 @@ struct KnownPods(BTreeMap<String, Option<PodRef>>);
 impl KnownPods {
     /// Joins the two accounts by device. A pod that only the checkpoint has ever had counts as
     /// running, since it may hold its devices in an init container.
-    fn merge(
-        &mut self,
-        saved: Vec<Assignment>,
-        listed: Option<Vec<Assignment>>,
-    ) -> Vec<Assignment> {
+    fn merge(&mut self, saved: Vec<Assignment>, listed: Option<&[Assignment]>) -> Vec<Assignment> {
         let device = |it: &Assignment| (it.resource.clone(), it.id.clone());
         let uids: BTreeSet<_> = saved.iter().map(|it| &it.pod.uid).collect();
         self.0.retain(|uid, _| uids.contains(uid));
         let mut merged: BTreeMap<_, _> = listed
-            .iter()
+            .into_iter()
             .flatten()
             .map(|it| (device(it), it.clone()))
             .collect();
@@ -198,7 +194,7 @@ mod tests {
         let mut pods = KnownPods::default();
         let mut merge = |saved, listed: Option<&str>| {
             let merged = pods
-                .merge(assignments(saved), listed.map(assignments))
+                .merge(assignments(saved), listed.map(assignments).as_deref())
                 .into_iter();
             merged
                 .map(|it| format!("{}{}={}", it.pod.name, it.pod.uid, it.id))

@@ -154,13 +154,23 @@ async fn a_fault_is_repaired_from_a_laptop_and_a_rule_taints_the_node_meanwhile(
     until_condition(&cluster, "n", GPU, "False NoFault").await;
     until("the taint is gone", async || !is_tainted().await).await;
     assert_eq!(condition(&cluster, "n", "Ready").await, ready);
+}
 
+#[tokio::test]
+async fn a_release_ends_by_itself_and_is_no_fault_and_a_cordon_by_index_has_an_event() {
+    let cluster = Cluster::acquire().await;
+    let master = Master::start(&cluster, &[]).await;
+    let (host, nvml) = gpu_node(&cluster, Machine::a100s(2)).await;
+    let _worker = start(&host, &master, &[]);
+    until_condition(&cluster, "n", GPU, "False NoFault").await;
     master
         .admin(&["gpu", "release", "n", "--for=3s"])
         .await
         .ok();
-    until_condition(&cluster, "n", GPU, "Unknown DriverUnavailable").await;
-    until_condition(&cluster, "n", GPU, "False NoFault").await;
+    for unhealthy in [2, 0] {
+        master.until_metric("unhealthy_devices", unhealthy).await;
+        assert_eq!(condition(&cluster, "n", GPU).await["status"], "False");
+    }
     master
         .admin(&["gpu", "cordon", "n", "0", "--reason=fan"])
         .await
@@ -229,7 +239,7 @@ async fn a_port_that_goes_down_or_vanishes_sets_its_condition_across_restarts() 
         host.write(
             &format!("sys/class/infiniband/mlx5_{device}/ports/1/{file}"),
             value,
-        )
+        );
     };
     for (device, state) in [(0, "4: ACTIVE"), (1, "4: ACTIVE"), (2, "1: DOWN")] {
         set(device, "state", state);

@@ -317,11 +317,11 @@ async fn real_gpus_match_nvidia_smi() {
 fn assert_readings_match(readings: &Value, report: &str, links: &str) {
     // The first value of `key` after the heading `section`.
     let theirs = |section: &str, key: &str| {
-        let mut lines = report
+        let mut rows = report
             .lines()
             .map(str::trim)
             .skip_while(|line| !line.starts_with(section));
-        let value = lines
+        let value = rows
             .find_map(|line| line.split_once(" : ").filter(|it| it.0.trim() == key))?
             .1;
         (value != "N/A").then(|| value.to_owned())

@@ -10,6 +10,8 @@ use super::{Failure, Gpu, Health, Machine, Mig};
 const NOT_SUPPORTED: u32 = 3;
 const NO_PERMISSION: u32 = 4;
 const NOT_FOUND: u32 = 6;
+/// A struct's `version` field has its size, and its version in the top byte.
+const VERSION: u64 = 1 << 24;
 const VERSION_MISMATCH: u32 = 25;
 const RETIRED_DBE_FIELD: u64 = 30;
 const PCIE_REPLAYS_FIELD: u64 = 94;
@@ -160,12 +162,12 @@ impl Table {
         let mask = u32s(&[health.map_or(0, |it| it.fabric_health_mask)]);
         self.maybe(
             "GpuFabricInfoV",
-            &[this, 2 << 24 | 36],
+            &[this, 2 * VERSION + 36],
             fabric.map(|it| [it, mask].concat()),
         );
         self.answer(
             "GpuFabricInfoV",
-            &[this, 3 << 24 | 40],
+            &[this, 3 * VERSION + 40],
             Err(VERSION_MISMATCH),
         );
 
@@ -178,7 +180,7 @@ impl Table {
         let sram = |it: &Health| [vec![0; 92], flag(it.sram_threshold_exceeded)].concat();
         self.maybe(
             "SramEccErrorStatus",
-            &[this, 1 << 24 | 104],
+            &[this, VERSION + 104],
             health.map(sram),
         );
         self.maybe(

@@ -82,7 +82,8 @@ async fn a_driver_upgrade_restarts_no_worker_and_removes_no_label() {
     let lab = Lab::acquire().await;
     lab.until_allocatable(GPU, 0).await;
     // This gives the host its sysfs and device nodes, and a library that nothing must load.
-    let hosts_own = FakeNvml::install(&lab.root, Machine::a100s(2));
+    let with_mig_devices = |slot| Gpu::a100(slot).with_mig(&[Profile::G2_10GB; 3]);
+    let hosts_own = FakeNvml::install(&lab.root, Machine::new([0, 1].map(with_mig_devices)));
     let master = lab.master(&[]).await;
     let mut helper = start_helper(&lab);
     let mut worker = Process::start(lab.worker_of(&master).arg("--gpu-operator"));
@@ -125,7 +126,6 @@ async fn a_driver_upgrade_restarts_no_worker_and_removes_no_label() {
     let paused = lab.node().await;
     assert_eq!(paused["metadata"]["labels"], before["metadata"]["labels"]);
 
-    let with_mig_devices = |slot| Gpu::a100(slot).with_mig(&[Profile::G2_10GB; 3]);
     let _new = install_driver(&lab, "570.86.10", [0, 1].map(with_mig_devices));
     lab.write(TOOLKIT_READY, "");
     let _helper = start_helper(&lab);

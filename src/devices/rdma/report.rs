@@ -64,14 +64,14 @@ pub fn findings(ports: Result<Option<&[Port]>, &str>, faults: &Faults) -> Device
 /// One instance for each port, and for each that has vanished. An attribute whose value is not known
 /// is left out.
 fn features(ports: &[Port], faults: &Faults) -> FeatureSet {
-    let mut faulty: BTreeMap<_, _> = faults
+    let mut failed: BTreeMap<_, _> = faults
         .faults
         .iter()
         .map(|it| (&it.parent, &it.device))
         .collect();
     let mut instances = Vec::new();
     for port in ports {
-        let repair = faulty.remove(&port.key()).map_or(Repair::None, |_| REPAIR);
+        let repair = failed.remove(&port.key()).map_or(Repair::None, |_| REPAIR);
         let attributes = [
             ("device", Some(port.device.clone())),
             ("port", Some(port.number.to_string())),
@@ -85,7 +85,7 @@ fn features(ports: &[Port], faults: &Faults) -> FeatureSet {
         ];
         instances.push(instance(attributes, repair));
     }
-    for (device, port) in faulty.values().filter_map(|name| name.rsplit_once('/')) {
+    for (device, port) in failed.values().filter_map(|name| name.rsplit_once('/')) {
         let attributes = [("device", device), ("port", port), ("state", "MISSING")];
         instances.push(instance(
             attributes.map(|(name, value)| (name, Some(value.into()))),

@@ -41,13 +41,22 @@ struct ReportedDevice {
     holders: Vec<v1::Pod>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CheckState {
+    Running,
+    /// New faults cannot be seen, perhaps only while a driver is upgraded.
+    Interrupted,
+    /// That has gone on for long.
+    Stopped,
+}
+
 /// One node's devices that are unhealthy or have been, by ID.
 #[derive(Clone, Debug, Default)]
 pub struct DeviceHealthStates {
     devices: Arc<BTreeMap<String, ReportedDevice>>,
-    /// The kinds of hardware that the node has, each with why its faults cannot be seen, if they
-    /// cannot. `None` until the worker has said.
-    pub checked: Option<Arc<BTreeMap<Hardware, Option<String>>>>,
+    /// The kinds of hardware that the node has, and whether their faults can be seen. `None` until the
+    /// worker has said.
+    pub checked: Option<Arc<BTreeMap<Hardware, CheckState>>>,
     /// When the current rate-limit window began, and how many Events the Node and pods have had in it.
     event_window: Option<(Instant, usize, usize)>,
 }
@@ -99,10 +108,12 @@ impl DeviceHealthStates {
     ) -> (Vec<HealthChange>, Vec<AffectedPod>) {
         // A kind of hardware that only a later release knows has no condition here.
         let check = |it: v1::HardwareCheck| {
-            Some((
-                Hardware::try_from(it.hardware).ok()?,
-                nonempty(&it.unknown_reason),
-            ))
+            let state = match (it.unknown_reason.is_empty(), it.lasting) {
+                (true, _) => CheckState::Running,
+                (false, false) => CheckState::Interrupted,
+                (false, true) => CheckState::Stopped,
+            };
+            Some((Hardware::try_from(it.hardware).ok()?, state))
         };
         self.checked =
             (health.checked).map(|it| Arc::new(it.kinds.into_iter().filter_map(check).collect()));
@@ -181,7 +192,7 @@ fn changes(
         Some(earlier) => !earlier.state.is_like(state),
         None => state.unhealthy_reason.is_some() || now.duration_since(state.since) < EVENT_LIFE,
     };
-    let changed = after
+    let listed = after
         .iter()
         .filter(is_changed)
         .map(|(id, it)| (id, &it.state, &it.holders[..]));
@@ -198,16 +209,15 @@ fn changes(
         .map(|(id, _)| (id, &recovered, &[][..]));
 
     let mut changes: Vec<HealthChange> = Vec::new();
-    for (id, state, holders) in changed.chain(unlisted) {
+    for (id, state, holders) in listed.chain(unlisted) {
         match changes.iter_mut().find(|change| change.state == *state) {
             Some(change) => {
                 change.ids.push(id.clone());
-                let new = Vec::from_iter(
-                    holders
-                        .iter()
-                        .filter(|it| !change.holders.contains(it))
-                        .cloned(),
-                );
+                let new: Vec<_> = holders
+                    .iter()
+                    .filter(|it| !change.holders.contains(it))
+                    .cloned()
+                    .collect();
                 change.holders.extend(new);
             }
             None => changes.push(HealthChange {

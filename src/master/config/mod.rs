@@ -237,7 +237,6 @@ pub struct Overrides {
     pub startup_taint: Option<StartupTaint>,
     /// The Node condition for GPUs, and its status while there is a fault [default: GPUUnhealthy=True]
     #[arg(long, value_name = "TYPE=STATUS")]
-    #[expect(clippy::doc_markdown, reason = "this is help text")]
     pub gpu_condition: Option<GpuCondition>,
     #[command(flatten)]
     pub policy: PolicyFlags,

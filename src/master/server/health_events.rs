@@ -32,13 +32,14 @@ pub fn record(
             events.record_once(node, Severity::Normal, "DeviceHealthy", &topic, &message);
             continue;
         };
-        let mut message = format!("{cause}; out of service since {since:.0}: {ids}");
+        let mut message = cause.clone();
         if state.repair != Repair::None {
             let _ = write!(message, "; {}", state.repair.advice());
         }
         if !holders.is_empty() {
             let _ = write!(message, "; held by {}", some_of(holders.iter()));
         }
+        let _ = write!(message, "; out of service since {since:.0}: {ids}");
         events.warn_once(node, UNHEALTHY, &topic, &message);
     }
     for AffectedPod { pod, device, state } in pods {

@@ -17,37 +17,37 @@ type FaultKind = (&'static str, fn(&mut FakeNvml, usize));
 
 const KINDS: [FaultKind; 12] = [
     ("asks for a reset", |nvml, gpu| {
-        nvml.change(|it| it.gpus[gpu].recovery_action = Some(4))
+        nvml.change(|it| it.gpus[gpu].recovery_action = Some(4));
     }),
     ("asks for a reboot", |nvml, gpu| {
-        nvml.change(|it| it.gpus[gpu].recovery_action = Some(7))
+        nvml.change(|it| it.gpus[gpu].recovery_action = Some(7));
     }),
     ("uncorrected ECC", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).uncorrected_errors = 1)
+        nvml.change(|it| it.health(gpu).uncorrected_errors = 1);
     }),
     ("row remap", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).remap_failed = true)
+        nvml.change(|it| it.health(gpu).remap_failed = true);
     }),
     ("pages are retired", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).retired_pages = 63)
+        nvml.change(|it| it.health(gpu).retired_pages = 63);
     }),
     ("SRAM", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).sram_threshold_exceeded = true)
+        nvml.change(|it| it.health(gpu).sram_threshold_exceeded = true);
     }),
     ("beyond repair", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).unrepairable_memory = true)
+        nvml.change(|it| it.health(gpu).unrepairable_memory = true);
     }),
     ("registration", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).fabric_status = 10)
+        nvml.change(|it| it.health(gpu).fabric_status = 10);
     }),
     ("fabric is unhealthy", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).fabric_health_mask = 0x10)
+        nvml.change(|it| it.health(gpu).fabric_health_mask = 0x10);
     }),
     ("NVLink 2 is down", |nvml, gpu| {
-        nvml.change(|it| it.health(gpu).links_down = 0b100)
+        nvml.change(|it| it.health(gpu).links_down = 0b100);
     }),
     ("does not answer", |nvml, gpu| {
-        nvml.change(|it| it.gpus[gpu].failures = [("*", Failure::LOST)].into())
+        nvml.change(|it| it.gpus[gpu].failures = [("*", Failure::LOST)].into());
     }),
     ("Xid 119", |nvml, gpu| nvml.log_xid(gpu, 119, "Timeout")),
 ];

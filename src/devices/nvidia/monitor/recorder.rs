@@ -73,10 +73,10 @@ impl EventRecorder {
             let at = context.now.checked_sub(age).unwrap_or(context.now);
             match self.parser.parse(&message) {
                 Some(DriverMessage::Xid(xid)) => {
-                    self.record_logged(&xid, at, &saved.inventory, context)
+                    self.record_logged(&xid, at, &saved.inventory, context);
                 }
                 Some(DriverMessage::Sxid(sxid)) => {
-                    self.record_sxid(sxid, at, &saved.inventory, context)
+                    self.record_sxid(sxid, at, &saved.inventory, context);
                 }
                 None => {}
             }

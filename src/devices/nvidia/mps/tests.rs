@@ -1,8 +1,11 @@
 use super::*;
 use crate::{
     devices::nvidia::{
+        facts::HostFacts,
         inventory::{Gpu, Inventory},
         mps::spec::{DaemonSpec, daemon_specs},
+        resources,
+        samples::{a100, machine},
     },
     files::yaml,
 };
@@ -92,4 +95,23 @@ fn a_resource_is_ready_only_while_its_mark_is_held() {
     // A child of another test may hold a copy of the descriptor for a moment.
     mark.unlock().unwrap();
     assert!(why_not_ready(GPU).is_some());
+}
+
+#[test]
+fn the_workers_routes_override_the_config_while_a_change_waits() {
+    let mps = |replicas| {
+        config(&format!(
+            "sharing: {{mps: {{resources: [{{name: gpu, replicas: {replicas}}}]}}}}"
+        ))
+    };
+    let (inventory, root) = (machine([a100()]), std::path::Path::new("/"));
+    let in_force = resources::routes(&inventory, &mps(2), &HostFacts::default());
+    let expected = daemon_specs(root, &inventory, &mps(2), &[].into());
+    for edited in [mps(4), config("version: v1")] {
+        assert_ne!(
+            daemon_specs(root, &inventory, &edited, &[].into()),
+            expected
+        );
+        assert_eq!(daemon_specs(root, &inventory, &edited, &in_force), expected);
+    }
 }

@@ -27,6 +27,7 @@ pub struct HelperFlags {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
 #[serde(rename_all = "camelCase")]
 #[group(skip)]
+#[expect(clippy::struct_field_names, reason = "a field has its flag's name")]
 pub struct Library {
     /// Folder that stands for the machine's /, in front of every default host path
     #[arg(long, value_name = "DIR", default_value = "/")]

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use crate::{
     api::v1::{Hardware, Repair},
     master::{
-        cache::devices::DeviceHealthStates,
+        cache::devices::{CheckState, DeviceHealthStates},
         config::{GpuCondition, RDMA_CONDITION},
     },
     rules::node::NodeCondition,
@@ -14,9 +14,14 @@ use crate::{
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-/// `None` until the worker has said which hardware the node has.
-pub fn desired(devices: &DeviceHealthStates, gpu: &GpuCondition) -> Option<Vec<NodeCondition>> {
-    let condition = |(&hardware, unknown_reason): (&Hardware, &Option<String>)| {
+/// `None` until the worker has said which hardware the node has. `present` are the conditions that
+/// the Node has now.
+pub fn desired(
+    devices: &DeviceHealthStates,
+    gpu: &GpuCondition,
+    present: &[NodeCondition],
+) -> Option<Vec<NodeCondition>> {
+    let condition = |(&hardware, &state): (&Hardware, &CheckState)| {
         let (kind, is_true_on_fault, noun) = match hardware {
             Hardware::Gpu => (gpu.kind.as_str(), gpu.is_true_on_fault, "GPU"),
             Hardware::Rdma => (RDMA_CONDITION, true, "RDMA port"),
@@ -28,15 +33,21 @@ pub fn desired(devices: &DeviceHealthStates, gpu: &GpuCondition) -> Option<Vec<N
                 "False"
             }
         };
-        let (status, reason, message) = match (faults(devices, hardware), unknown_reason) {
+        // A driver's upgrade changes nothing on a healthy node.
+        let was_healthy = present
+            .iter()
+            .any(|it| it.kind == kind && it.reason == Repair::None.reason());
+        let is_known =
+            state == CheckState::Running || (state == CheckState::Interrupted && was_healthy);
+        let (status, reason, message) = match (faults(devices, hardware), is_known) {
             (Some((repair, message)), _) => (status(true), repair.reason(), message),
             // The cause can change many times while a driver is installed, so it is left out.
-            (None, Some(_)) => (
+            (None, false) => (
                 "Unknown",
                 "DriverUnavailable",
                 format!("no {noun} can be checked; `nodemark admin node` says why"),
             ),
-            (None, None) => (
+            (None, true) => (
                 status(false),
                 Repair::None.reason(),
                 format!("no {noun} has a fault"),
@@ -100,9 +111,9 @@ mod tests {
             checked: Some(v1::CheckedHardware { kinds: vec![check] }),
         };
         let mut devices = DeviceHealthStates::default();
-        assert_eq!(desired(&devices, &GpuCondition::default()), None);
+        assert_eq!(desired(&devices, &GpuCondition::default(), &[]), None);
         devices.update(health, Timestamp::UNIX_EPOCH);
-        let [it] = &desired(&devices, &gpu.parse().unwrap()).unwrap()[..] else {
+        let [it] = &desired(&devices, &gpu.parse().unwrap(), &[]).unwrap()[..] else {
             unreachable!()
         };
         format!("{}={} {}: {}", it.kind, it.status, it.reason, it.message)
@@ -130,5 +141,21 @@ mod tests {
             "GPUReady=False ReplacementRequired: b: y; needs to be replaced. a, c: x; needs a reset"
         );
         assert!(conditions(&[], "", "GPUReady=False").starts_with("GPUReady=True NoFault"));
+    }
+
+    #[test]
+    fn a_healthy_node_becomes_unknown_only_when_its_driver_stays_away() {
+        let mut present = Vec::new();
+        for (state, expected) in [
+            (CheckState::Interrupted, "Unknown"),
+            (CheckState::Running, "False"),
+            (CheckState::Interrupted, "False"),
+            (CheckState::Stopped, "Unknown"),
+        ] {
+            let mut devices = DeviceHealthStates::default();
+            devices.checked = Some(std::sync::Arc::new([(Hardware::Gpu, state)].into()));
+            present = desired(&devices, &GpuCondition::default(), &present).unwrap();
+            assert_eq!(present[0].status, expected);
+        }
     }
 }

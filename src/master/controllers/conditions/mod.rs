@@ -123,15 +123,8 @@ impl ConditionController {
 
     fn patch(&self, name: &str) -> Option<Value> {
         let cache = &self.store.cache;
-        let wanted = desired::desired(
-            &self.store.worker(name).devices,
-            &cache.settings().gpu_condition,
-        )?;
-        condition_patch(
-            &*cache.nodes.get(name)?,
-            &wanted,
-            &cache.tracking,
-            Timestamp::now(),
-        )
+        let (node, devices) = (cache.nodes.get(name)?, self.store.worker(name).devices);
+        let wanted = desired::desired(&devices, &cache.settings().gpu_condition, &node.conditions)?;
+        condition_patch(&node, &wanted, &cache.tracking, Timestamp::now())
     }
 }

@@ -187,7 +187,7 @@ mod tests {
     async fn a_provider_whose_task_has_ended_is_noticed() {
         let mut vendors = vec![Publisher::default(), Publisher::default()];
         let running =
-            RunningDevices::merge(&Vec::from_iter(vendors.iter().map(Publisher::outputs)));
+            RunningDevices::merge(&vendors.iter().map(Publisher::outputs).collect::<Vec<_>>());
         let has_failed = async || {
             tokio::time::timeout(std::time::Duration::from_hours(1), running.failed())
                 .await

@@ -229,7 +229,7 @@ mod tests {
         assert_eq!(read_checkpoint(&file, &pods).unwrap().len(), 2);
         fs::create_dir_all(pods.join("b")).unwrap();
         let read = read_checkpoint(&file, &pods).unwrap();
-        assert_eq!(Vec::from_iter(read.iter().map(|it| &it.pod.uid)), ["b"]);
+        assert_eq!(read.iter().map(|it| &it.pod.uid).collect::<Vec<_>>(), ["b"]);
         fs::write(&file, "{").unwrap();
         assert!(read_checkpoint(&file, &pods).is_err());
     }

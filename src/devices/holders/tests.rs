@@ -99,10 +99,10 @@ fn shown(resources: &GpuResources) -> String {
     let line = |(name, it): (_, &Arc<dyn GpuResource>)| {
         format!(
             "{name}: {}",
-            Vec::from_iter(it.devices().iter().map(id)).join(" ")
+            it.devices().iter().map(id).collect::<Vec<_>>().join(" ")
         )
     };
-    Vec::from_iter(resources.iter().map(line)).join("; ")
+    resources.iter().map(line).collect::<Vec<_>>().join("; ")
 }
 
 #[test]

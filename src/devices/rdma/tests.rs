@@ -42,7 +42,10 @@ impl Adapters {
             .update(&mut self.faults, Some(&ports), Some(&boot), now);
         self.history = serde_json::from_value(serde_json::json!(self.history)).unwrap();
         let unhealthy = report::unhealthy_reasons(&self.faults).into_iter();
-        Vec::from_iter(unhealthy.map(|(port, it)| format!("{port}: {}", it.reason))).join("; ")
+        unhealthy
+            .map(|(port, it)| format!("{port}: {}", it.reason))
+            .collect::<Vec<_>>()
+            .join("; ")
     }
 }
 
@@ -153,7 +156,13 @@ fn sysfs_gives_the_set_and_its_text_is_bounded() {
         .instances
         .clone()
         .unwrap();
-    let line = |index: usize| Vec::from_iter(instances[index].iter().map(|it| it.1)).join(" ");
+    let line = |index: usize| {
+        instances[index]
+            .iter()
+            .map(|it| it.1)
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
     assert_eq!(line(0), "mlx5_0 healthy InfiniBand 1 400 none ACTIVE false");
     assert_eq!(line(1), "mlx5_1 healthy Ethernet 1 2 none DOWN true");
     assert!(line(2).len() < 100 && !line(2).contains('\x1b'));

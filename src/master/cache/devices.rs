@@ -316,7 +316,7 @@ mod tests {
                 checked: None,
             };
             let (_, pods) = devices.update(health, Timestamp::UNIX_EPOCH);
-            Vec::from_iter(pods.into_iter().map(|it| it.pod.name))
+            pods.into_iter().map(|it| it.pod.name).collect::<Vec<_>>()
         };
         assert!(told("no driver", Repair::None, &["a"]).is_empty());
         assert_eq!(told("Xid 79", Repair::Reboot, &["a", "../b"]), ["a"]);

@@ -99,15 +99,11 @@ fn a_resource_is_ready_only_while_its_mark_is_held() {
 
 #[test]
 fn the_workers_routes_override_the_config_while_a_change_waits() {
-    let mps = |replicas| {
-        config(&format!(
-            "sharing: {{mps: {{resources: [{{name: gpu, replicas: {replicas}}}]}}}}"
-        ))
-    };
+    let mps = |replicas| config(&format!("[{{name: gpu, replicas: {replicas}}}]"));
     let (inventory, root) = (machine([a100()]), std::path::Path::new("/"));
     let in_force = resources::routes(&inventory, &mps(2), &HostFacts::default());
     let expected = daemon_specs(root, &inventory, &mps(2), &[].into());
-    for edited in [mps(4), config("version: v1")] {
+    for edited in [mps(4), NvidiaConfig::default()] {
         assert_ne!(
             daemon_specs(root, &inventory, &edited, &[].into()),
             expected

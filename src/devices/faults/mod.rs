@@ -8,11 +8,13 @@ pub mod file;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// Further causes are not recorded for a device that has this many.
 const MAX_FAULTS_PER_DEVICE: usize = 32;
+/// A repeat that comes sooner is not recorded, so that a storm costs one write in this time.
+const REPEAT_PRECISION: SignedDuration = SignedDuration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "StoredFaults", into = "StoredFaults")]
@@ -20,7 +22,7 @@ pub struct Faults {
     /// One for each device and cause, in that order.
     pub faults: Vec<Fault>,
     /// When `gpu clear` last named each GPU, by its UUID and by its PCI address. An entry stays
-    /// until its GPU answers or is gone.
+    /// until NVML has looked for its GPU again.
     pub cleared: BTreeMap<String, Timestamp>,
 }
 
@@ -115,7 +117,8 @@ impl Faults {
     /// Adds `fault`, or if it is there already, moves its `last_seen`.
     pub fn record(&mut self, fault: Fault) {
         match self.faults.iter_mut().find(|it| it.key() == fault.key()) {
-            Some(known) => known.last_seen = known.last_seen.max(fault.last_seen),
+            Some(known) if fault.last_seen.duration_since(known.last_seen) < REPEAT_PRECISION => {}
+            Some(known) => known.last_seen = fault.last_seen,
             None => self.add_if_new(fault),
         }
     }

@@ -3,7 +3,7 @@
 //! Only a port that has been up can fail, since many are never cabled. The history forgets a port
 //! when it fails, so that after `gpu clear` it counts as one that is not cabled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -39,6 +39,8 @@ pub struct PortHistory {
     boot_id: Option<String>,
     /// When a worker first ran in this boot.
     boot_seen: Timestamp,
+    /// The ports are known from an earlier boot, so `boot_seen` is soon after this one began.
+    has_rebooted: bool,
     /// By [`Port::key`], the ports that have been up.
     ports: BTreeMap<String, KnownPort>,
 }
@@ -66,6 +68,29 @@ impl PortHistory {
         self.ports.values().any(|port| port.name == name)
     }
 
+    /// The keys of the known ports that are not among `ports`.
+    pub fn absent(&self, ports: &[Port]) -> Vec<String> {
+        let present: BTreeSet<_> = ports.iter().map(Port::key).collect();
+        self.ports
+            .keys()
+            .filter(|key| !present.contains(*key))
+            .cloned()
+            .collect()
+    }
+
+    /// Forgets a port that is gone for a good reason, and its faults.
+    pub fn forget(&mut self, faults: &mut Faults, key: &str) {
+        self.ports.remove(key);
+        faults.faults.retain(|it| it.parent != key);
+    }
+
+    /// For a worker's start: nothing tells when the breaks that were counted in its absence happened.
+    pub fn forget_counts(&mut self) {
+        self.ports
+            .values_mut()
+            .for_each(|port| port.link_downed = None);
+    }
+
     /// Raises and ends faults. `ports` is `None` if the kernel has no RDMA class.
     pub fn update(
         &mut self,
@@ -75,6 +100,7 @@ impl PortHistory {
         now: Timestamp,
     ) {
         if self.boot_id.as_deref() != boot_id || self.is_empty() {
+            self.has_rebooted = !self.is_empty();
             (self.boot_id, self.boot_seen) = (boot_id.map(Into::into), now);
             for port in self.ports.values_mut() {
                 (port.is_awaited, port.down_since, port.link_downed) = (true, None, None);
@@ -90,9 +116,18 @@ impl PortHistory {
             .iter()
             .filter(|(_, port)| port.is_up() == Some(true))
         {
-            if self.ports.len() < MAX_PORTS {
-                self.ports.entry(key.clone()).or_default();
+            if self.ports.contains_key(key) || self.ports.len() >= MAX_PORTS {
+                continue;
             }
+            // A cloud machine comes back with its adapters at other addresses.
+            let replaced = self
+                .ports
+                .iter()
+                .find(|(key, it)| it.is_awaited && !present.contains_key(*key));
+            if let Some(replaced) = replaced.map(|(key, _)| key.clone()) {
+                self.forget(faults, &replaced);
+            }
+            self.ports.insert(key.clone(), KnownPort::default());
         }
         for (key, known) in self.ports.iter_mut().filter(|_| ports.is_some()) {
             let port = present.get(key).copied();
@@ -122,7 +157,9 @@ impl PortHistory {
                 .down_since
                 .is_some_and(|since| now.duration_since(since) >= DOWN_FOR);
             // A machine that comes back from a boot with no RDMA at all has been changed on purpose.
-            let is_excused = known.is_awaited && (has_grace || present.is_empty());
+            // And soon after a boot, a driver's container may replace the kernel's own driver.
+            let is_excused = (known.is_awaited && (has_grace || present.is_empty()))
+                || (port.is_none() && has_grace && self.has_rebooted);
             if known.is_expected && has_failed && !is_excused {
                 faults.add_if_new(fault(if port.is_some() { DOWN } else { MISSING }));
                 known.is_expected = false;

@@ -1,6 +1,7 @@
 //! The loop that polls the RDMA ports in a worker.
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -8,7 +9,11 @@ use std::{
 use jiff::Timestamp;
 use tokio::{sync::watch, time::sleep};
 
-use super::{history::PortHistory, report, sysfs::PortScan};
+use super::{
+    history::PortHistory,
+    report,
+    sysfs::{self, PortScan},
+};
 use crate::{
     api::v1::{DeviceHealth, Hardware},
     devices::{
@@ -33,7 +38,8 @@ pub fn fault_file(state_dir: &Path) -> FaultFile {
 
 /// Polls until the findings have no receiver. Without `finds_faults`, there is only the set.
 pub async fn start(host_root: PathBuf, state_dir: PathBuf, finds_faults: bool) -> ProviderOutputs {
-    let (store, history) = StateFile::open(history_file(&state_dir)).await;
+    let (store, mut history) = StateFile::<PortHistory>::open(history_file(&state_dir)).await;
+    history.forget_counts();
     let mut monitor = PortMonitor {
         host_root,
         state_dir,
@@ -42,6 +48,7 @@ pub async fn start(host_root: PathBuf, state_dir: PathBuf, finds_faults: bool) -
         history,
         fault_cache: None,
         task: BlockingTask::default(),
+        owners_task: BlockingTask::default(),
         unhealthy: UnhealthyReasons::new(),
         health_history: HealthHistory::default(),
         findings: watch::Sender::default(),
@@ -80,6 +87,7 @@ struct PortMonitor {
     /// Opened once a port has been up, so that other nodes do not pay for it.
     fault_cache: Option<FaultCache>,
     task: BlockingTask<PortScan>,
+    owners_task: BlockingTask<BTreeSet<String>>,
     unhealthy: UnhealthyReasons,
     health_history: HealthHistory,
     findings: watch::Sender<Option<DeviceFindings>>,
@@ -153,6 +161,19 @@ impl PortMonitor {
         };
         cache.sync().await;
         if let Ok(ports) = &scan.ports {
+            let (root, absent) = (
+                self.host_root.clone(),
+                self.history.absent(ports.as_deref().unwrap_or_default()),
+            );
+            if !absent.is_empty() {
+                let handed_over = self
+                    .owners_task
+                    .run(move || sysfs::handed_over(&root, absent))
+                    .await;
+                for key in handed_over.unwrap_or_default() {
+                    self.history.forget(&mut cache.faults, &key);
+                }
+            }
             (self.history).update(
                 &mut cache.faults,
                 ports.as_deref(),

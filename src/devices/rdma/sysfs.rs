@@ -1,6 +1,6 @@
 //! Reads the RDMA ports in `/sys/class/infiniband`, which has those of Ethernet adapters too.
 
-use std::{fs, io::Read, path::Path};
+use std::{collections::BTreeSet, fs, io::Read, path::Path};
 
 use crate::{
     devices::boot::boot_id,
@@ -13,6 +13,13 @@ const CLASS: &str = "sys/class/infiniband";
 pub const MAX_PORTS: usize = 4096;
 /// The most bytes of a name or a value. The kernel's own limit on a device's name is 63.
 const MAX_TEXT_BYTES: usize = 64;
+/// In a guest, only the PCI IDs show that an adapter is one of Mellanox's virtual functions.
+const MELLANOX: &str = "0x15b3";
+const MELLANOX_VFS: [&str; 8] = [
+    "0x1004", "0x1012", "0x1014", "0x1016", "0x1018", "0x101a", "0x101c", "0x101e",
+];
+/// It is `N` if a device can be moved into a pod's network namespace, and so out of our sight.
+const SHARED_NETNS: &str = "sys/module/ib_core/parameters/netns_mode";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Port {
@@ -21,6 +28,7 @@ pub struct Port {
     pub number: u32,
     /// The adapter's PCI address, which unlike its name stays when udev or a driver renames it.
     pub address: Option<String>,
+    /// Also true of a device that is only software.
     pub is_virtual_function: bool,
     pub link_layer: Option<String>,
     /// As in `ACTIVE`. `None` if it cannot be read, or is not a state.
@@ -67,6 +75,28 @@ impl PortScan {
     }
 }
 
+/// Those of the ports with these [keys](Port::key) whose adapter a guest or a pod may have. Blocks.
+pub fn handed_over(host_root: &Path, keys: Vec<String>) -> BTreeSet<String> {
+    let is_exclusive = Dir::root(host_root)
+        .text(SHARED_NETNS)
+        .is_ok_and(|it| it == "N");
+    let is_handed_over = |key: &String| {
+        let address = key.split('/').next().unwrap_or_default();
+        let link = fs::read_link(
+            host_root
+                .join("sys/bus/pci/devices")
+                .join(address)
+                .join("driver"),
+        );
+        link.is_ok_and(|driver| {
+            is_exclusive
+                || driver.to_string_lossy().contains("vfio")
+                || driver.ends_with("pci-stub")
+        })
+    };
+    keys.into_iter().filter(is_handed_over).collect()
+}
+
 fn ports(root: &Dir) -> Result<Option<Vec<Port>>, ReadError> {
     let Some(class) = optional(root.enter(CLASS))? else {
         return Ok(None);
@@ -75,7 +105,10 @@ fn ports(root: &Dir) -> Result<Option<Vec<Port>>, ReadError> {
     for (device, adapter) in class.folders()? {
         let link = fs::read_link(adapter.path().join("device")).ok();
         let address = link.and_then(|it| Some(showable(it.file_name()?.to_str()?, MAX_TEXT_BYTES)));
-        let is_virtual_function = adapter.has("device/physfn")?;
+        let id = |name| value(&adapter, name).unwrap_or_default();
+        let is_virtual_function = adapter.has("device/physfn")?
+            || adapter.has("parent")?
+            || (id("device/vendor") == MELLANOX && MELLANOX_VFS.contains(&&*id("device/device")));
         let folders = optional(adapter.enter("ports").and_then(|it| it.folders()))?;
         for (number, port) in folders.unwrap_or_default() {
             let Ok(number) = number.parse() else { continue };

@@ -115,6 +115,54 @@ fn after_a_boot_ports_get_time_to_come_up_and_a_machine_without_any_has_no_fault
 }
 
 #[test]
+fn after_a_boot_a_port_may_move_or_have_its_driver_reloaded() {
+    for (polls, expected) in [
+        (&["-u", "-u"][..], ""),
+        (&["u", "-", "-", "u"], ""),
+        (&["u", "-", "-", "-"], "mlx5_0/1: the port has vanished"),
+    ] {
+        let mut node = Adapters::default();
+        node.poll("u", 0);
+        node.boot += 1;
+        for (states, second) in polls.iter().zip([100, 102, 110, 112]) {
+            assert_eq!(node.poll(states, second), "", "{polls:?}");
+        }
+        assert_eq!(node.poll(polls.last().unwrap(), 800), expected, "{polls:?}");
+    }
+}
+
+#[test]
+fn breaks_that_were_counted_while_no_worker_ran_are_no_flap() {
+    let mut node = Adapters::default();
+    node.poll("u", 0);
+    node.history.forget_counts();
+    node.link_downed = 3;
+    assert_eq!(node.poll("u", 9000), "");
+    node.link_downed = 6;
+    assert_eq!(node.poll("u", 9002), "mlx5_0/1: the port keeps going down");
+}
+
+#[test]
+fn an_adapter_is_handed_over_to_vfio_or_in_exclusive_mode() {
+    let root = tempfile::tempdir().unwrap();
+    for (address, driver) in [("a", "vfio-pci"), ("b", "mlx5_core")] {
+        let device = root.path().join("sys/bus/pci/devices").join(address);
+        fs::create_dir_all(&device).unwrap();
+        symlink(format!("../../drivers/{driver}"), device.join("driver")).unwrap();
+    }
+    let parameters = root.path().join("sys/module/ib_core/parameters");
+    fs::create_dir_all(&parameters).unwrap();
+    for (shared, expected) in [("Y\n", &["a/1"][..]), ("N\n", &["a/1", "b/1"])] {
+        fs::write(parameters.join("netns_mode"), shared).unwrap();
+        let keys = ["a/1", "b/1", "gone/1"].map(String::from).into();
+        assert_eq!(
+            Vec::from_iter(sysfs::handed_over(root.path(), keys)),
+            expected
+        );
+    }
+}
+
+#[test]
 fn sysfs_gives_the_set_and_its_text_is_bounded() {
     let root = tempfile::tempdir().unwrap();
     let found = || {

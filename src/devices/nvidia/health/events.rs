@@ -119,16 +119,31 @@ pub fn drop_resolved(
             inventory.gpu(&fault.parent),
             probes.get(&fault.parent),
         ) {
-            (Some(remedy), Some(gpu), Some(probe)) => !is_resolved(fault, remedy, gpu, probe, now),
+            (Some(remedy), Some(gpu), Some(probe)) => {
+                let has_link_down = fault.code.is_some_and(xid::is_about_nvlink)
+                    && lacks_link(gpu, inventory, probes);
+                !is_resolved(fault, remedy, has_link_down, probe, now)
+            }
             _ => true,
         }
     });
 }
 
+/// Whether a link of `gpu` is down that others of its model have up. The rest may lead nowhere.
+fn lacks_link(gpu: &Gpu, inventory: &Inventory, probes: &ProbeResults) -> bool {
+    let links = |gpu: &Gpu| probes.get(&gpu.uuid)?.readings.nvlinks;
+    let mut of_model = inventory
+        .gpus
+        .iter()
+        .filter(|it| it.name == gpu.name)
+        .filter_map(links);
+    !has_mig_on(gpu) && links(gpu).is_some_and(|own| of_model.any(|other| own.down & other.up != 0))
+}
+
 fn is_resolved(
     fault: &mut Fault,
     remedy: Remedy,
-    gpu: &Gpu,
+    has_link_down: bool,
     probe: &ProbeResult,
     now: Timestamp,
 ) -> bool {
@@ -140,9 +155,6 @@ fn is_resolved(
     let needs_nothing =
         probe.recovery == Some(Recovery::Nothing) && probe.is_after(fault.last_seen);
     let was_reset = fault.reset_requested && needs_nothing;
-    let has_link_down = fault.code.is_some_and(xid::is_about_nvlink)
-        && !has_mig_on(gpu)
-        && probe.readings.nvlinks.is_some_and(|links| links.down != 0);
     match remedy {
         Remedy::QuietMinute => was_reset || is_quiet,
         Remedy::DriverAgrees => was_reset || (is_quiet && needs_nothing && !has_link_down),

@@ -3,10 +3,12 @@
 //! A message counts only if it begins as the driver's do, since others can quote text that a
 //! program has chosen. So can an Xid, in the name of its process, which has at most 15 bytes.
 
-use super::xid::{FELL_OFF_THE_BUS, is_about_nvlink};
+use super::xid::FELL_OFF_THE_BUS;
 
 /// Far above the highest that NVIDIA has assigned. Each Xid is a series of a metric.
 const MAX_XID: u64 = 999;
+/// The NVLink errors whose message says `Fatal` or `Nonfatal`.
+const XIDS_WITH_SEVERITY: std::ops::RangeInclusive<u64> = 144..=150;
 
 /// A PCI address without its function, which Xids leave out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,7 +118,7 @@ fn xid(message: &str) -> Option<LoggedXid> {
         xid,
         gpu_instance: instance("GPU-I:"),
         compute_instance: instance("GPU-CI:"),
-        is_nonfatal: is_about_nvlink(xid)
+        is_nonfatal: XIDS_WITH_SEVERITY.contains(&xid)
             && message.contains(" Nonfatal ")
             && !message.contains(" Fatal "),
         recovery_action: action(),
@@ -187,7 +189,8 @@ mod tests {
             NVRM: Xid (PCI:0000:07:00): 99999999999999999999, x
             NVRM: Xid (PCI::::): 79, x
             NVRM: fallen off the bus
-            NVRM: Xid (PCI:0000:07:00): 149, name=a Nonfatal b, NETIR Fatal XC0";
-        assert_eq!(parsed(log), ["0:7 149 --- false"]);
+            NVRM: Xid (PCI:0000:07:00): 149, name=a Nonfatal b, NETIR Fatal XC0
+            NVRM: Xid (PCI:0000:07:00): 74, name=a Nonfatal b, NVLink: fatal error";
+        assert_eq!(parsed(log), ["0:7 149 --- false", "0:7 74 --- false"]);
     }
 }

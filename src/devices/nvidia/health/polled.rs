@@ -8,9 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{HealthPolicy, ProbeResult, ProbeResults, check::Check, events::new_check_fault};
+use super::{
+    HealthPolicy, ProbeResult, ProbeResults, check::Check, check_of, events::new_check_fault,
+};
 use crate::devices::{
-    faults::Faults,
+    faults::{Fault, Faults},
     nvidia::{
         inventory::{Gpu, Inventory},
         nvml::protocol::{FabricState, Recovery},
@@ -27,6 +29,12 @@ pub struct Evidence<'a> {
     pub probes: &'a ProbeResults,
     /// The addresses of the GPUs that NVML should find. `None` if the bus cannot be read.
     pub bus: Option<BTreeSet<&'a str>>,
+    /// The addresses of all NVIDIA GPUs, even those of guests. `None` if the bus cannot be read.
+    pub cards: Option<BTreeSet<&'a str>>,
+    /// A GPU has just been seen for the first time, and may be in the place of one that has gone.
+    pub has_new_gpu: bool,
+    /// NVML is still being opened, and the kernel log has not been read.
+    pub is_starting: bool,
     /// NVML works, so a GPU that does not answer is itself to blame.
     pub has_driver: bool,
     /// NVML has been opened since the bus last changed, and lists the GPUs only then.
@@ -43,6 +51,9 @@ pub struct LinkHistory {
     boot_id: Option<String>,
     /// By UUID, for the GPUs that have MIG off: a bit for each link.
     seen_up: BTreeMap<String, u64>,
+    /// When one of those was first seen down.
+    #[serde(skip)]
+    down_since: Option<Timestamp>,
 }
 
 /// The result of one check of one GPU.
@@ -60,7 +71,7 @@ pub fn update(
     policy: &HealthPolicy,
     now: Timestamp,
 ) {
-    let mut results = links.update(evidence);
+    let mut results = links.update(evidence, now);
     for gpu in &evidence.inventory.gpus {
         let probe = evidence.probes.get(&gpu.uuid);
         let checks = probe
@@ -103,17 +114,43 @@ pub fn update(
         }
     }
 
-    // What concerns hardware that is gone goes with it.
-    let is_unlisted = |id: &str| {
-        unlisted().any(|&it| it == id) || (evidence.bus.is_none() && !evidence.is_listed(id))
+    forget_removed(faults, evidence);
+}
+
+/// Drops the faults of hardware that is gone, and the clears that have done their work.
+fn forget_removed(faults: &mut Faults, evidence: &Evidence) {
+    let gpus = &evidence.inventory.gpus;
+    let is_expected = |id: &str| evidence.bus.as_ref().is_none_or(|bus| bus.contains(id));
+    let is_unlisted = |id: &str| is_expected(id) && !evidence.is_listed(id);
+    // A card that never started, and has now left the bus too, has not been repaired.
+    let has_vanished = |fault: &Fault| {
+        check_of(fault) == Some(Check::Unlisted)
+            && evidence
+                .cards
+                .as_ref()
+                .is_some_and(|it| !it.contains(&*fault.parent))
+            && !(evidence.has_new_gpu || gpus.is_empty())
     };
-    let is_known = |id: &str| evidence.inventory.gpu(id).is_some();
-    (faults.faults)
-        .retain(|it| it.check.is_none() || is_known(&it.parent) || is_unlisted(&it.parent));
+    faults.faults.retain(|it| {
+        it.check.is_none()
+            || evidence.inventory.gpu(&it.parent).is_some()
+            || is_unlisted(&it.parent)
+            || has_vanished(it)
+    });
+    if evidence.is_starting {
+        return;
+    }
+    // A clear accepts only an absence that is there now, and none that comes later.
+    let has_looked = evidence.is_listing_current || !evidence.has_driver;
     faults.cleared.retain(|id, _| {
-        let mut gpus = evidence.inventory.gpus.iter();
-        match gpus.find(|gpu| [&gpu.uuid, &gpu.bus_id].contains(&id)) {
-            Some(gpu) => !evidence.probes.contains_key(&gpu.uuid),
+        match gpus
+            .iter()
+            .find(|gpu| [&gpu.uuid, &gpu.bus_id].contains(&id))
+        {
+            Some(gpu) => {
+                !(evidence.probes.contains_key(&gpu.uuid)
+                    || (has_looked && is_expected(&gpu.bus_id)))
+            }
             None => is_unlisted(id),
         }
     });
@@ -187,22 +224,37 @@ fn of_presence(gpu: &Gpu, evidence: &Evidence) -> [(Check, Option<bool>); 2] {
 
 impl LinkHistory {
     /// Forgets a link once it has failed, so that after `gpu clear` it counts as unused.
-    fn update<'a>(&mut self, evidence: &Evidence<'a>) -> Vec<CheckResult<'a>> {
+    fn update<'a>(&mut self, evidence: &Evidence<'a>, now: Timestamp) -> Vec<CheckResult<'a>> {
         let all = &evidence.inventory.gpus;
         // MIG switches a GPU's links off, and so does handing it to a guest. That takes down the
         // far ends too.
         let gpus: Vec<_> = all.iter().filter(|gpu| !has_mig_on(gpu)).collect();
         let has_left = |uuid: &String| gpus.iter().all(|gpu| gpu.uuid != *uuid);
-        if self.boot_id.as_deref() != evidence.boot_id || self.seen_up.keys().any(has_left) {
+        // A driver that is loaded again, or a reset, trains the links anew.
+        let is_closed = !evidence.has_driver && !evidence.is_starting;
+        if self.boot_id.as_deref() != evidence.boot_id
+            || is_closed
+            || self.seen_up.keys().any(has_left)
+        {
             (self.boot_id, self.seen_up) = (evidence.boot_id.map(Into::into), BTreeMap::new());
         }
         let states = |gpu: &Gpu| evidence.probes.get(&gpu.uuid)?.readings.nvlinks;
         // A link is not to blame for a GPU that is lost at its far end, nor for a driver that has
         // yet to bring any link up.
-        let can_fail = all
-            .iter()
-            .all(|gpu| evidence.probes.contains_key(&gpu.uuid))
-            && all.iter().filter_map(states).any(|states| states.up != 0);
+        let answers = || all.iter().map(|gpu| evidence.probes.get(&gpu.uuid));
+        let is_down = |gpu: &&Gpu| {
+            states(gpu)
+                .zip(self.seen_up.get(&gpu.uuid))
+                .is_some_and(|(now, seen_up)| now.down & seen_up != 0)
+        };
+        let is_suspect = answers().all(|it| it.is_some())
+            && all.iter().filter_map(states).any(|states| states.up != 0)
+            && gpus.iter().any(is_down);
+        self.down_since = is_suspect.then(|| self.down_since.unwrap_or(now));
+        // The far end's last answer may be from before it had MIG on, so all must answer once more.
+        let can_fail = self
+            .down_since
+            .is_some_and(|since| answers().flatten().all(|probe| probe.is_after(since)));
         let mut results = Vec::new();
         for (gpu, states) in gpus.into_iter().filter_map(|gpu| Some((gpu, states(gpu)?))) {
             let seen_up = self.seen_up.entry(gpu.uuid.clone()).or_default();

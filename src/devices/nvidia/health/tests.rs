@@ -31,6 +31,11 @@ fn at(second: i64) -> Timestamp {
 #[derive(Default)]
 struct HealthFixture {
     readings: HealthReadings,
+    /// How many seconds old the other GPU's probe is.
+    neighbour_delay: i64,
+    /// The addresses on the bus, if it can be read.
+    bus: Option<Vec<&'static str>>,
+    has_new_gpu: bool,
     links: polled::LinkHistory,
     tracker: WarningTracker,
     warnings: Vec<String>,
@@ -104,6 +109,7 @@ impl HealthFixture {
             ..HealthReadings::default()
         };
         let other = ProbeResult {
+            at: at(second - self.neighbour_delay),
             readings: links,
             ..ProbeResult::default()
         };
@@ -111,7 +117,10 @@ impl HealthFixture {
         let evidence = polled::Evidence {
             inventory: &self.inventory,
             probes: &probes,
-            bus: None,
+            bus: self.bus.clone().map(FromIterator::from_iter),
+            cards: self.bus.clone().map(FromIterator::from_iter),
+            has_new_gpu: self.has_new_gpu,
+            is_starting: false,
             has_driver: true,
             is_listing_current: true,
             boot_id: Some("boot"),
@@ -392,23 +401,61 @@ fn only_an_nvlink_that_was_up_is_a_fault_and_none_with_mig() {
         |up, down| format!(r#"{{"recoveryAction": 0, "nvlinks": {{"up": {up}, "down": {down}}}}}"#);
     let mut node = HealthFixture::without_mig();
     assert_eq!(node.reads(&links(0b011, 0b100), 0), "");
+    node.neighbour_delay = 4;
+    for second in [3, 6] {
+        assert_eq!(node.reads(&links(0b001, 0b110), second), "");
+    }
     assert_eq!(
-        node.reads(&links(0b001, 0b110), 3),
+        node.reads(&links(0b001, 0b110), 9),
         "NVLink 1 is down: inspect"
     );
-    assert_eq!(node.reads(&links(0b011, 0b100), 6), "");
-    node.reads(&links(0b001, 0b110), 9);
-    node.faults.clear(None);
-    assert_eq!(node.reads(&links(0b001, 0b110), 12), "");
+    assert_eq!(node.reads(&links(0b011, 0b100), 12), "");
+    node.reads(&links(0b001, 0b110), 15);
+    node.reads(&links(0b001, 0b110), 21);
+    assert_eq!(node.faults.clear(None).len(), 1);
+    assert_eq!(node.reads(&links(0b001, 0b110), 30), "");
     node.inventory = HealthFixture::new().inventory;
-    assert_eq!(node.reads(&links(0, 0b111), 15), "");
+    assert_eq!(node.reads(&links(0, 0b111), 40), "");
 
+    // The neighbour has link 0 up, and link 1 leads nowhere.
     let mut node = HealthFixture::without_mig().xid(74);
+    node.inventory.gpus[1].name.clear();
     assert_eq!(
-        node.reads(&links(0b01, 0b10), 61),
+        node.reads(&links(0b00, 0b11), 61),
         "Xid 74: NVLink error: wait"
     );
-    assert_eq!(node.reads(&links(0b11, 0), 64), "");
+    assert_eq!(node.reads(&links(0b01, 0b10), 64), "");
+}
+
+#[test]
+fn a_card_that_never_started_stays_a_fault_when_it_leaves_the_bus_until_another_comes() {
+    let mut node = HealthFixture::new();
+    for (gpu, bus_id) in node.inventory.gpus.iter_mut().zip(["a", "b"]) {
+        gpu.bus_id = bus_id.into();
+    }
+    for bus in [vec!["a", "b", "c"], vec!["a", "b"]] {
+        node.bus = Some(bus);
+        assert_eq!(node.out(), ["c"]);
+    }
+    node.has_new_gpu = true;
+    assert_eq!(node.out(), [""; 0]);
+}
+
+#[test]
+fn a_clear_of_a_gpu_that_is_on_the_bus_does_not_excuse_its_later_absence() {
+    for (bus, is_kept) in [(vec!["a"], false), (vec![], true)] {
+        let mut node = HealthFixture::new();
+        let silent = Gpu {
+            uuid: "silent".into(),
+            bus_id: "a".into(),
+            ..Gpu::default()
+        };
+        node.inventory.gpus.push(silent);
+        node.bus = Some(bus);
+        node.faults.cleared.insert("silent".into(), at(0));
+        node.probe(None, 1);
+        assert_eq!(node.faults.cleared.contains_key("silent"), is_kept);
+    }
 }
 
 #[test]

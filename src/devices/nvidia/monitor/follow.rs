@@ -14,6 +14,7 @@ use super::{
 use crate::{
     devices::{
         faults::{Faults, cache::FaultCache},
+        kernel_log::LogCursor,
         nvidia::{metrics::XidCounter, observed::ObservedGpus},
     },
     files::{channel::send_if_changed, state::StateFile},
@@ -44,6 +45,7 @@ pub fn follow(
             is_reopening: false,
             settings: settings.borrow_and_update().clone(),
             store,
+            saved_cursor: None,
             state_dir,
             fault_cache: None,
             scan_due: Instant::now(),
@@ -70,6 +72,8 @@ struct Monitor {
     prober: Prober,
     settings: MonitorSettings,
     store: StateFile<SavedInventory>,
+    /// The kernel log's cursor in `store`, and since when it has been there.
+    saved_cursor: Option<(Instant, Option<LogCursor>)>,
     state_dir: PathBuf,
     /// Opened with the first GPU, so that other nodes do not pay for it.
     fault_cache: Option<FaultCache>,
@@ -182,10 +186,20 @@ impl Monitor {
         if self.first_result_due.is_some() {
             return None;
         }
-        observed
-            .warnings
-            .extend(self.store.save(self.prober.tracker.saved.clone()).await);
+        observed.warnings.extend(self.save(now).await);
         Some(observed)
+    }
+
+    /// Returns warnings. In a storm the log's cursor moves at every step, so it is saved once a tick.
+    async fn save(&mut self, now: Instant) -> Vec<String> {
+        let mut saved = self.prober.tracker.saved.clone();
+        match &self.saved_cursor {
+            Some((at, cursor)) if now - *at < TICK || *cursor == saved.kernel_log => {
+                saved.kernel_log.clone_from(cursor)
+            }
+            _ => self.saved_cursor = Some((now, saved.kernel_log.clone())),
+        }
+        self.store.save(saved).await
     }
 
     /// Starts or stops the helper. Returns the time from which the age of the probes is measured.

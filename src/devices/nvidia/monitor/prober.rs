@@ -43,6 +43,7 @@ pub struct Prober {
     /// right after that.
     has_driver: bool,
     is_listing_current: bool,
+    has_new_gpu: bool,
     host_root: PathBuf,
     task: BlockingTask<PciScan>,
 }
@@ -58,6 +59,7 @@ impl Prober {
             gpu_warnings: Vec::new(),
             has_driver: false,
             is_listing_current: false,
+            has_new_gpu: false,
             host_root,
             task: BlockingTask::default(),
         }
@@ -103,7 +105,14 @@ impl Prober {
             self.tracker.accept_early(early, now);
         }
         let session = self.supervisor.session().filter(|session| session.settled);
+        let before = self.tracker.saved.inventory.clone();
         self.tracker.update(session, &self.pci, faults, now);
+        self.has_new_gpu = self
+            .tracker
+            .saved
+            .inventory
+            .uuids()
+            .any(|it| before.gpu(it).is_none());
         self.has_driver = self.supervisor.has_driver();
         self.is_listing_current = !self.supervisor.is_searching(now);
         given_up || session.is_some()
@@ -147,6 +156,14 @@ impl Prober {
             inventory,
             probes,
             bus: self.pci.expected_gpus(inventory),
+            cards: self
+                .pci
+                .cards
+                .as_ref()
+                .ok()
+                .map(|it| it.keys().map(String::as_str).collect()),
+            has_new_gpu: self.has_new_gpu,
+            is_starting,
             has_driver: self.has_driver,
             is_listing_current: self.is_listing_current,
             boot_id,

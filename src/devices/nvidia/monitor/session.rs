@@ -122,6 +122,16 @@ impl HelperSession {
         self.counted().saturating_sub(self.samples(now).count())
     }
 
+    /// Whether a GPU has yet to give its first answer, good or bad, and still has time for it.
+    pub fn awaits_gpu(&self, now: Instant, time_limit: Duration) -> bool {
+        self.probes.len() < self.counted() && now - self.progress < time_limit
+    }
+
+    /// Whether a probe has failed for a reason that no GPU is to blame for.
+    pub fn has_lost_driver(&self) -> bool {
+        (self.probes.values()).any(|probe| probe.result.as_ref().is_err_and(|it| it.is_driver_away))
+    }
+
     /// Why the helper should be replaced, if it should. `time_limit` is for its first answer:
     /// without persistence mode, opening NVML starts every GPU, which is slow.
     pub fn why_replace(&self, now: Instant, time_limit: Duration) -> Option<HelperFailure> {

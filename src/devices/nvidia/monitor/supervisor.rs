@@ -92,16 +92,24 @@ impl Supervisor {
 
     /// Whether NVML works, as opposed to being absent, out of reach or still starting.
     pub fn has_driver(&self) -> bool {
-        self.session().is_some_and(|session| session.settled)
-            || self
-                .failure
-                .as_ref()
-                .is_some_and(|it| !matches!(it, HelperFailure::Failed(_)))
+        let has_failed_gpus = |failure: &HelperFailure| match failure {
+            HelperFailure::Failed(_) => false,
+            // Until the longest timeout has passed, the driver may only be slow.
+            HelperFailure::Hung => self.hangs > MAX_DOUBLINGS,
+            HelperFailure::GpusLost(_) | HelperFailure::NoGpu => true,
+        };
+        self.session()
+            .is_some_and(|it| it.settled && !it.has_lost_driver())
+            || self.failure.as_ref().is_some_and(has_failed_gpus)
     }
 
-    /// Whether a helper that may find more GPUs is running or due.
+    /// Whether a helper may yet find more GPUs.
     pub fn is_searching(&self, now: Instant) -> bool {
-        self.trial.is_some() || self.trials.due.is_some_and(|due| due <= now)
+        self.trial.is_some()
+            || self.trials.due.is_some_and(|due| due <= now)
+            || self
+                .session()
+                .is_some_and(|it| it.awaits_gpu(now, OPEN_TIMEOUT))
     }
 
     /// Whether every helper has ended, so that none has the driver open.

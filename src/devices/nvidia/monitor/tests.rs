@@ -271,6 +271,7 @@ fn one_failed_probe_is_tolerated_unless_nvml_is_certain() {
         let result = Err(ProbeFailure {
             reason: String::new(),
             certain,
+            is_driver_away: false,
         });
         session.receive(HelperMessage::Probe { index, result }, now);
     }

@@ -8,10 +8,13 @@ pub const INVALID_ARGUMENT: u32 = 2;
 pub const NOT_SUPPORTED: u32 = 3;
 pub const NO_PERMISSION: u32 = 4;
 pub const NOT_FOUND: u32 = 6;
+const DRIVER_NOT_LOADED: u32 = 9;
 pub const TIMEOUT: u32 = 10;
 pub const FUNCTION_NOT_FOUND: u32 = 13;
 const GPU_IS_LOST: u32 = 15;
-const RESET_REQUIRED: u32 = 16;
+pub const RESET_REQUIRED: u32 = 16;
+const ACCESS_DENIED: u32 = 17;
+const LIBRARY_MISMATCH: u32 = 18;
 pub const VERSION_MISMATCH: u32 = 25;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -47,13 +50,13 @@ impl fmt::Display for Error {
             NOT_SUPPORTED => "not supported",
             NO_PERMISSION => "not permitted; run the worker as a privileged container",
             8 => "the GPU lacks power",
-            9 => "the driver is not loaded",
+            DRIVER_NOT_LOADED => "the driver is not loaded",
             TIMEOUT => "timed out",
             FUNCTION_NOT_FOUND => "the library lacks this function",
             GPU_IS_LOST => "the GPU is lost",
             RESET_REQUIRED => "the GPU needs a reset",
-            17 => "the system denies access to the driver's device nodes",
-            18 => "the library and the loaded driver differ in version",
+            ACCESS_DENIED => "the system denies access to the driver's device nodes",
+            LIBRARY_MISMATCH => "the library and the loaded driver differ in version",
             _ => "failed",
         };
         write!(f, "{}: {meaning} (NVML error {})", self.function, self.code)
@@ -65,6 +68,10 @@ impl From<Error> for ProbeFailure {
         Self {
             reason: error.to_string(),
             certain: error.is_gpu_failure(),
+            is_driver_away: matches!(
+                error.code,
+                DRIVER_NOT_LOADED | ACCESS_DENIED | LIBRARY_MISMATCH
+            ),
         }
     }
 }

@@ -3,7 +3,7 @@
 use nvml_wrapper_sys::bindings::{self as sys, field_id as field};
 
 use super::{
-    error::{INVALID_ARGUMENT, NO_PERMISSION, Result, VERSION_MISMATCH, optional},
+    error::{INVALID_ARGUMENT, NO_PERMISSION, RESET_REQUIRED, Result, VERSION_MISMATCH, optional},
     ffi::NvmlDevice,
     links::MAX_NVLINKS,
     protocol::{FabricState, HealthReadings, NvLinkStates, RowRemaps},
@@ -22,8 +22,13 @@ pub fn read(
     fabric: Option<&sys::nvmlGpuFabricInfo_v3_t>,
     warnings: &mut Vec<String>,
 ) -> Result<HealthReadings> {
-    let mut queries = Queries { device, warnings };
+    let mut queries = Queries {
+        device,
+        warnings,
+        awaits_repair: false,
+    };
     let action = queries.field(field::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)?;
+    queries.awaits_repair = action.is_some_and(|action| action != 0);
     Ok(HealthReadings {
         recovery_action: action.and_then(|action| action.try_into().ok()),
         uncorrected_errors: queries.supported(device.uncorrected_errors())?,
@@ -51,11 +56,14 @@ pub fn read(
 struct Queries<'a> {
     device: NvmlDevice,
     warnings: &'a mut Vec<String>,
+    /// The driver has named a recovery action, which says more than a query that asks for a reset.
+    awaits_repair: bool,
 }
 
 impl Queries<'_> {
     fn supported<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         match optional(result, &[INVALID_ARGUMENT, NO_PERMISSION, VERSION_MISMATCH]) {
+            Err(error) if error.code == RESET_REQUIRED && self.awaits_repair => Ok(None),
             Err(error) if !error.is_gpu_failure() => {
                 let warning = error.to_string();
                 if !self.warnings.contains(&warning) {

@@ -158,6 +158,9 @@ pub struct ProbeFailure {
     pub reason: String,
     /// NVML says that the GPU is out of order, so the failure is not transient.
     pub certain: bool,
+    /// The driver is not loaded, or cannot be used from this process.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_driver_away: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -58,8 +58,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         compiler.encode_file_descriptor_set(),
     )?;
     // Opened only now, so that the master's reflection does not offer them.
-    compiler.open_file("kubelet/v1beta1/device_plugin.proto")?;
-    compiler.open_file("kubelet/v1/pod_resources.proto")?;
+    compiler.open_files([
+        "cri/v1/runtime.proto",
+        "kubelet/dra/v1/dra.proto",
+        "kubelet/dra_health/v1alpha1/health.proto",
+        "kubelet/plugin_registration/v1/registration.proto",
+        "kubelet/v1/pod_resources.proto",
+        "kubelet/v1beta1/device_plugin.proto",
+    ])?;
 
     // Ordered maps encode the same every time, so equal sets have equal digests.
     let mut generator = tonic_prost_build::configure()

@@ -16,7 +16,10 @@ flags:
   # by profile, as in nvidia.com/mig-1g.5gb. [MIG_STRATEGY]
   migStrategy: none
 
-  # Label the GPUs, but let a DRA driver allocate them. [NODEMARK_NVIDIA_LABELS_ONLY]
+  # Hand out the GPUs through DRA, and not as a device plugin: see docs/dra.md. [NODEMARK_NVIDIA_DRA]
+  dra: false
+
+  # Label the GPUs, but let another program hand them out. [NODEMARK_NVIDIA_LABELS_ONLY]
   labelsOnly: false
 
   # The host's folder that holds the driver. Empty means /. [NVIDIA_DRIVER_ROOT]

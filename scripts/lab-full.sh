@@ -2,7 +2,7 @@
 # What `scripts/lab --full NODEMARK` adds, so that nodemark can be installed as it is shipped:
 #
 # - the image nodemark:VERSION, which holds the program NODEMARK as the Dockerfile's image does;
-# - the controllers of workloads, accounts, quotas and endpoints;
+# - the controllers of workloads, accounts, quotas, endpoints and ResourceClaims;
 # - a pod network, in which the API server has its Service's address.
 #
 # There is no kube-proxy and no DNS. Pods send DNS queries to the node's address, where a test can
@@ -35,7 +35,7 @@ import_nodemark() {
 
 start_controllers() {
   local server controllers=(deployment replicaset daemonset job garbagecollector namespace serviceaccount
-    root-ca-cert-publisher resourcequota endpointslice taint-eviction-controller)
+    root-ca-cert-publisher resourcequota endpointslice taint-eviction-controller resourceclaim-controller)
   server=$(kubectl config view --output 'jsonpath={.clusters[0].cluster.server}')
   busybox ip address add $API_SERVICE_IP/32 dev lo
   busybox nc -ll -p 443 -e busybox nc 127.0.0.1 "${server##*:}" </dev/null >"$LAB/api-service.log" 2>&1 &

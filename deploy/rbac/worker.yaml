@@ -1,5 +1,5 @@
 # Generated from deploy/helm/nodemark/templates/rbac/worker.yaml by scripts/manifests.
-# A worker may write nothing. Its account gives it a token that tells the master which node it is on.
+# Without DRA, a worker may write nothing. Its account's token tells the master which node it is on.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

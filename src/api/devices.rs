@@ -2,11 +2,22 @@
 
 use std::fmt;
 
-use super::v1::{Pod, Repair};
+use super::v1::{GpuOwner, Pod, Repair};
 
 impl fmt::Display for Pod {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl GpuOwner {
+    /// Its name in JSON and in tables.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::Plugin => "plugin",
+            Self::Dra => "dra",
+        }
     }
 }
 

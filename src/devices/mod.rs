@@ -4,6 +4,7 @@
 //! [`PROVIDERS`]. The other modules know no vendor:
 //!
 //! - [`plugin_server`] serves each provider's [`resource`]s to the kubelet, and [`cdi`] writes specs.
+//! - [`dra`] hands GPUs to pods by claims instead. Both listen on [`sockets`] in the kubelet's folder.
 //! - [`faults`] keeps hardware errors across restarts, some of which come from the [`kernel_log`].
 //! - [`holders`] keeps a GPU from being handed out in two ways at once.
 //! - [`commands`] runs what admins send through the master.
@@ -16,6 +17,7 @@ mod boot;
 mod cdi;
 mod commands;
 mod cordons;
+mod dra;
 pub mod faults;
 mod fpga;
 mod health;
@@ -29,6 +31,7 @@ mod rdma;
 mod registry;
 mod resource;
 mod running;
+mod sockets;
 pub mod status;
 mod volumes;
 

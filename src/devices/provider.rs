@@ -66,7 +66,9 @@ pub trait Provider: std::fmt::Debug + Send + Sync {
 /// What the worker gives each provider.
 #[derive(Clone)]
 pub struct ProviderContext {
+    pub node_name: String,
     pub host_root: PathBuf,
+    pub kubelet_dir: PathBuf,
     /// This node's folder for saved state, which all providers share.
     pub state_dir: PathBuf,
     /// What the master says about the Node. `None` until it has said anything.

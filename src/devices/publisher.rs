@@ -1,7 +1,7 @@
 //! The channels on which a provider of GPUs tells the kubelet what is on offer, and the master
 //! which GPUs there are and how healthy they are.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use tokio::sync::watch;
@@ -16,7 +16,7 @@ use super::{
     resource::Resources,
 };
 use crate::{
-    api::v1::{self, DeviceHealth, GpuList, GpuState, Hardware, Repair},
+    api::v1::{self, DeviceHealth, GpuList, GpuOwner, GpuState, Hardware, Repair},
     files::channel::send_if_changed,
     text::escape,
 };
@@ -37,6 +37,13 @@ pub struct ListedGpu<'a> {
     pub last_fault: Option<&'a LastFault>,
 }
 
+/// What hands a GPU to pods.
+#[derive(Clone, Copy, Default)]
+pub struct Ownership {
+    pub owner: GpuOwner,
+    pub is_draining: bool,
+}
+
 #[derive(Default)]
 pub struct Publisher {
     offer: watch::Sender<Resources>,
@@ -46,6 +53,8 @@ pub struct Publisher {
     unhealthy: UnhealthyReasons,
     cordons: CordonedGpus,
     holders: Vec<Holder>,
+    /// By GPU.
+    ownership: BTreeMap<String, Ownership>,
     history: HealthHistory,
 }
 
@@ -86,8 +95,8 @@ impl Publisher {
     }
 
     /// Applies to later health messages and lists.
-    pub fn set_holders(&mut self, holders: Vec<Holder>) {
-        self.holders = holders;
+    pub fn set_holders(&mut self, holders: Vec<Holder>, ownership: BTreeMap<String, Ownership>) {
+        (self.holders, self.ownership) = (holders, ownership);
     }
 
     pub fn publish_health(
@@ -159,7 +168,10 @@ impl Publisher {
 
     fn state(&self, gpu: &ListedGpu) -> GpuState {
         let unhealthy = self.why_unhealthy(gpu).unwrap_or_default();
+        let ownership = self.ownership.get(gpu.uuid).copied().unwrap_or_default();
         GpuState {
+            owner: ownership.owner.into(),
+            draining: ownership.is_draining,
             uuid: gpu.uuid.into(),
             index: gpu.index.unwrap_or_default(),
             unidentified: gpu.index.is_none(),

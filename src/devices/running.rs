@@ -79,6 +79,7 @@ impl RunningDevices {
                 merged.resources.extend(next.resources);
                 merged.labels_only &= next.labels_only;
                 merged.held_config = merged.held_config.or(next.held_config);
+                merged.dra = merged.dra.or(next.dra);
                 merged.released_until_unix_ms = merged
                     .released_until_unix_ms
                     .min(next.released_until_unix_ms);

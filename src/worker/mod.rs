@@ -74,7 +74,9 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), Worker
     let context = ProviderContext {
         assignments: assignments.subscribe(),
         release: release.subscribe(),
+        node_name: options.node_name.clone(),
         host_root: host.root.clone(),
+        kubelet_dir: kubelet_dir.clone(),
         state_dir: state_dir.clone(),
         node_settings: settings.subscribe(),
         worker_mode: options.worker_mode(),

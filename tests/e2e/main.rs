@@ -18,6 +18,7 @@ mod commands;
 mod conditions;
 mod cordon;
 mod crds;
+mod dra;
 mod explain;
 #[path = "../fake_nvml/mod.rs"]
 mod fake_nvml;

@@ -123,6 +123,8 @@ macro_rules! queries {
 queries! {
     nvmlSystemGetCudaDriverVersion "CudaDriverVersion" (;; version)
     nvmlDeviceGetMinorNumber "MinorNumber" (device;; minor)
+    nvmlDeviceGetBrand "Brand" (device;; brand)
+    nvmlDeviceGetArchitecture "Architecture" (device;; architecture)
     nvmlDeviceGetPciInfo_v3 "PciInfo" (device;; info)
     nvmlDeviceGetMemoryInfo "MemoryInfo" (device;; info)
     nvmlDeviceGetCudaComputeCapability "CudaComputeCapability" (device;; major minor)

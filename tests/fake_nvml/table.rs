@@ -129,6 +129,14 @@ impl Table {
         );
         self.ok("RegisterEvents", &this, Vec::new());
         let (major, minor) = gpu.compute_capability;
+        // `NVML_BRAND_NVIDIA`, and Pascal, Ampere or Blackwell.
+        self.ok("Brand", &this, u32s(&[14]));
+        let architecture = match major {
+            6 => 4,
+            8 => 7,
+            _ => 10,
+        };
+        self.ok("Architecture", &this, u32s(&[architecture]));
         self.answer(
             "CudaComputeCapability",
             &this,

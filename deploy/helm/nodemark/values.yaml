@@ -170,6 +170,12 @@ nvidia:
   # NVIDIA's variables, such as MIG_STRATEGY, for the worker and the MPS pod alike.
   env: {}
 
+  # Lets workers hand out GPUs through DRA, on the nodes whose config has flags.dra. See docs/dra.md.
+  dra:
+    enabled: false
+    # The classes gpu.nvidia.com and mig.nvidia.com. Turn this off while NVIDIA's chart provides them.
+    deviceClasses: true
+
   # For clusters with NVIDIA's GPU Operator; see values-gpu-operator.yaml. NVML then runs in its own
   # DaemonSet.
   gpuOperator:

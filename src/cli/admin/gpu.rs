@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Debug, clap::Subcommand)]
 pub enum AdminGpuCommand {
-    /// List the GPUs, each with its node, model, health, last fault, cordon and pods
+    /// List the GPUs, each with its node, model, health, last fault, cordon, owner and pods
     List {
         /// Only those of this node
         #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -207,6 +207,7 @@ fn render(gpus: &[v1::Gpu]) -> String {
             with_detail(gpu.last_fault_at, &gpu.last_fault),
             cordon.unwrap_or_default(),
             gpu.repair,
+            gpu.owner + if gpu.draining { ", draining" } else { "" },
             text::some_of(gpu.holders.iter()),
         ]
         .map(|cell| if cell.is_empty() { "-".into() } else { cell })
@@ -220,6 +221,7 @@ fn render(gpus: &[v1::Gpu]) -> String {
         "LAST FAULT",
         "CORDONED",
         "REPAIR",
+        "OWNER",
         "PODS",
     ];
     titled(titles, rows)

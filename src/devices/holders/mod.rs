@@ -1,7 +1,7 @@
 //! Which pods hold which GPUs, so that each GPU has one owner.
 //!
-//! The kubelet counts each resource apart, and does not know that two of them can be the same
-//! hardware. So a GPU moves to another [`Route`] only once nothing holds it by its old one. The
+//! The scheduler counts each resource and DRA's devices apart, and does not know that they can be the
+//! same hardware. So a GPU moves to another [`Route`] only once nothing holds it by its old one. The
 //! worker reads the [`assignments`], [`owners`] decides, and [`restricted`] enforces it.
 
 mod assignments;
@@ -18,8 +18,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    assignments::{Assignment, AssignmentFeed, AssignmentSender, Assignments, PodRef},
-    owners::GpuOwners,
+    assignments::{
+        Assignment, AssignmentFeed, AssignmentSender, Assignments, ClaimRef, ListedClaim,
+        ListedDevice, PodRef,
+    },
+    owners::{GpuOwners, Usage},
 };
 use crate::files::state::StateFile;
 
@@ -27,12 +30,15 @@ use crate::files::state::StateFile;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
+    /// A device plugin's resource, or the name of a DRA driver.
     pub resource: String,
     /// The device's ID. With replicas, each one's number follows it.
     pub id: String,
     pub replicas: Option<u32>,
     /// One daemon serves all GPUs of the resource, and its clients end if those change.
     pub has_daemon: bool,
+    #[serde(default)]
+    pub is_dra: bool,
 }
 
 /// By the UUID of the GPU.
@@ -48,6 +54,16 @@ pub struct Holder {
 }
 
 impl Route {
+    pub fn dra(driver: &str, uuid: &str) -> Self {
+        Self {
+            resource: driver.into(),
+            id: uuid.into(),
+            replicas: None,
+            has_daemon: false,
+            is_dra: true,
+        }
+    }
+
     /// Whether this route gives out `id` of `resource`.
     fn covers(&self, resource: &str, id: &str) -> bool {
         let is_replica = |number: &str, count| number.parse::<u32>().is_ok_and(|it| it < count);

@@ -10,14 +10,25 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Assignment, Holder, PodRef, Route, Routes, restricted};
-use crate::{
-    devices::cordons::GpuResources,
-    text::{escape, some_of},
-};
+use super::{Assignment, Holder, PodRef, Route, Routes};
+use crate::text::{escape, some_of};
 
 /// How long after an allocation the kubelet is sure to list it.
 const LISTING_DELAY: Duration = Duration::from_secs(1);
+/// How long after a device has left its slice the scheduler's last claim for it may still arrive.
+const SCHEDULING_DELAY: Duration = Duration::from_secs(2);
+
+/// What is known of the GPUs' use at one moment.
+#[derive(Clone, Copy)]
+pub struct Usage<'a> {
+    pub holders: &'a [Holder],
+    /// Why there may be more holders, or why the wanted routes may be wrong.
+    pub doubt: Option<&'a str>,
+    /// When the kubelet was asked.
+    pub read_at: Instant,
+    /// The IDs of the DRA routes that are in a slice. `None` if any may be.
+    pub published: Option<&'a BTreeSet<String>>,
+}
 
 /// Why a GPU cannot move yet. It reads as the end of "the change waits".
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +36,8 @@ pub enum Wait {
     Pods(BTreeSet<PodRef>),
     /// It has been allocated since the kubelet was last asked.
     NewAllocation,
-    UnknownHolders(String),
+    Published,
+    Doubt(String),
 }
 
 impl fmt::Display for Wait {
@@ -37,7 +49,8 @@ impl fmt::Display for Wait {
                 escape(&some_of(pods.iter()))
             ),
             Self::NewAllocation => write!(formatter, "for the kubelet to list a new pod"),
-            Self::UnknownHolders(cause) => write!(formatter, "until its pods are known: {cause}"),
+            Self::Published => write!(formatter, "for it to leave the ResourceSlice"),
+            Self::Doubt(cause) => write!(formatter, "until more is known: {cause}"),
         }
     }
 }
@@ -48,13 +61,16 @@ pub(super) struct OwnerState {
     /// The routes in force. Those of a GPU that waits give out nothing more.
     pub routes: Routes,
     pub waits: BTreeMap<String, Wait>,
+    /// The latest time at which each GPU has been, or may yet be, given to a pod.
     pub allocated_at: BTreeMap<String, Instant>,
+    /// The GPUs that are in a slice.
+    published: BTreeSet<String>,
 }
 
 pub struct GpuOwners {
-    state: Arc<Mutex<OwnerState>>,
+    pub(super) state: Arc<Mutex<OwnerState>>,
     /// The holders of the GPUs that wait.
-    waiting_holders: Vec<Holder>,
+    pub(super) waiting_holders: Vec<Holder>,
 }
 
 impl GpuOwners {
@@ -86,24 +102,21 @@ impl GpuOwners {
             .any(|&gpu| state.waits.contains_key(gpu))
     }
 
-    /// Moves each GPU to its `wanted` routes, unless it must wait. `holders` is what the kubelet
-    /// said at `read_at`, or why that is unknown. Returns whether the offer must be made anew.
-    pub fn update(
-        &mut self,
-        wanted: &Routes,
-        holders: Result<&[Holder], &str>,
-        read_at: Instant,
-    ) -> bool {
+    /// Moves each GPU to its `wanted` routes, unless it must wait. Returns whether the offer must be
+    /// made anew.
+    pub fn update(&mut self, wanted: &Routes, usage: Usage) -> bool {
         let mut state = self.state.lock();
-        let waits = state.waits_for(wanted, holders, read_at);
-        let mut routes = wanted.clone();
-        routes.retain(|gpu, _| !waits.contains_key(gpu));
-        let kept = state
-            .routes
-            .iter()
-            .filter(|(gpu, _)| waits.contains_key(*gpu));
-        routes.extend(kept.map(|(gpu, routes)| (gpu.clone(), routes.clone())));
-        let holders = holders.unwrap_or_default().iter();
+        state.set_published(usage.published);
+        let waits = state.waits_for(wanted, usage);
+        // A GPU that waits is listed even if it has no route, so that a record never looks unused.
+        let kept = waits.keys().map(|gpu| {
+            (
+                gpu.clone(),
+                state.routes.get(gpu).cloned().unwrap_or_default(),
+            )
+        });
+        let routes: Routes = wanted.clone().into_iter().chain(kept).collect();
+        let holders = usage.holders.iter();
         let waiting: Vec<_> = holders
             .filter(|it| waits.contains_key(&it.gpu))
             .cloned()
@@ -115,21 +128,31 @@ impl GpuOwners {
         (state.routes, state.waits, self.waiting_holders) = (routes, waits, waiting);
         has_changed
     }
-
-    /// Makes `resources`, which have the wanted routes, into what may be offered now.
-    pub fn restrict(&self, resources: GpuResources) -> GpuResources {
-        restricted::apply(resources, &self.state, &self.waiting_holders)
-    }
 }
 
 impl OwnerState {
-    fn waits_for(
-        &self,
-        wanted: &Routes,
-        holders: Result<&[Holder], &str>,
-        read_at: Instant,
-    ) -> BTreeMap<String, Wait> {
-        let known = holders.unwrap_or_default();
+    fn set_published(&mut self, ids: Option<&BTreeSet<String>>) {
+        let is_published =
+            |route: &Route| route.is_dra && ids.is_none_or(|it| it.contains(&route.id));
+        let gpus = self
+            .routes
+            .iter()
+            .filter(|(_, routes)| routes.iter().any(is_published));
+        let published: BTreeSet<_> = gpus.map(|(gpu, _)| gpu.clone()).collect();
+        for gpu in self.published.difference(&published) {
+            self.allocated_at
+                .insert(gpu.clone(), Instant::now() + SCHEDULING_DELAY);
+        }
+        self.published = published;
+    }
+
+    fn waits_for(&self, wanted: &Routes, usage: Usage) -> BTreeMap<String, Wait> {
+        let Usage {
+            holders: known,
+            doubt,
+            read_at,
+            ..
+        } = usage;
         // Why the GPUs may be in use, if one of their holders is of the given kind.
         let wait = |gpus: &[&str], is_losing_route: bool, conflicts: &dyn Fn(&Holder) -> bool| {
             let in_the_way = known
@@ -141,11 +164,14 @@ impl OwnerState {
                     .get(*gpu)
                     .is_some_and(|&at| at + LISTING_DELAY > read_at)
             };
-            match holders {
+            match doubt {
                 _ if !pods.is_empty() => Some(Wait::Pods(pods)),
                 _ if !is_losing_route => None,
-                Err(cause) => Some(Wait::UnknownHolders(cause.into())),
-                Ok(_) => gpus.iter().any(is_unlisted).then_some(Wait::NewAllocation),
+                Some(cause) => Some(Wait::Doubt(cause.into())),
+                None if gpus.iter().any(|&gpu| self.published.contains(gpu)) => {
+                    Some(Wait::Published)
+                }
+                None => gpus.iter().any(is_unlisted).then_some(Wait::NewAllocation),
             }
         };
 
@@ -166,13 +192,25 @@ impl OwnerState {
             let is_losing_route = before.iter().any(|route| !after.contains(route));
             waits.extend(wait(&[gpu], is_losing_route, &conflicts).map(|it| (gpu.clone(), it)));
         }
-        for gpu in wanted.keys().filter(|gpu| {
-            holders.is_err() && self.waits.contains_key(*gpu) && !self.routes.contains_key(*gpu)
-        }) {
-            // A kubelet that stops answering does not end a wait for its pods.
-            waits
-                .entry(gpu.clone())
-                .or_insert_with(|| self.waits[gpu].clone());
+        for (gpu, routes) in wanted
+            .iter()
+            .filter(|(gpu, _)| self.routes.get(*gpu).is_none_or(Vec::is_empty))
+        {
+            // A kubelet that stops answering does not end a wait for its pods. And unlike the
+            // kubelet, the scheduler would allocate a device that a plugin's pod has.
+            let for_dra = routes
+                .iter()
+                .any(|it| it.is_dra)
+                .then(|| Wait::Doubt(doubt.unwrap_or_default().into()));
+            if let Some(wait) = self
+                .waits
+                .get(gpu)
+                .cloned()
+                .or(for_dra)
+                .filter(|_| doubt.is_some())
+            {
+                waits.entry(gpu.clone()).or_insert(wait);
+            }
         }
 
         // The GPUs of daemons move together.

@@ -11,7 +11,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Holder, Routes, owners::OwnerState};
+use super::{
+    Holder, Routes,
+    owners::{GpuOwners, OwnerState},
+};
 use crate::devices::{
     cordons::{GpuResource, GpuResources},
     resource::{Device, Grant, Resource},
@@ -29,7 +32,14 @@ struct RestrictedResource {
     state: Arc<Mutex<OwnerState>>,
 }
 
-pub fn apply(
+impl GpuOwners {
+    /// Makes `resources`, which have the wanted routes, into what may be offered now.
+    pub fn restrict(&self, resources: GpuResources) -> GpuResources {
+        apply(resources, &self.state, &self.waiting_holders)
+    }
+}
+
+fn apply(
     mut resources: GpuResources,
     shared: &Arc<Mutex<OwnerState>>,
     waiting: &[Holder],
@@ -41,6 +51,7 @@ pub fn apply(
         .keys()
         .filter_map(|gpu| state.routes.get(gpu))
         .flatten()
+        .filter(|route| !route.is_dra)
     {
         draining
             .entry(route.resource.clone())

@@ -38,6 +38,7 @@ fn routes(words: &str) -> Routes {
             id: id.into(),
             replicas: replicas.parse().ok(),
             has_daemon: word.ends_with('!'),
+            is_dra: resource == "dra",
         });
     }
     routes
@@ -68,9 +69,17 @@ fn holders(words: &str) -> Vec<Holder> {
 /// With `None` for `held`, the holders are unknown.
 fn offer(owners: &mut GpuOwners, wanted: &str, held: Option<&str>) -> GpuResources {
     let (wanted, held) = (routes(wanted), held.map(holders));
-    owners.update(&wanted, held.as_deref().ok_or("no kubelet"), Instant::now());
+    owners.update(
+        &wanted,
+        Usage {
+            holders: held.as_deref().unwrap_or_default(),
+            doubt: held.is_none().then_some("no kubelet"),
+            read_at: Instant::now(),
+            published: Some(&[].into()),
+        },
+    );
     let mut devices = BTreeMap::<_, Vec<_>>::new();
-    for route in wanted.into_values().flatten() {
+    for route in wanted.into_values().flatten().filter(|it| !it.is_dra) {
         let listed = route.ids().into_iter().map(|id| Device {
             id,
             healthy: true,
@@ -223,4 +232,49 @@ async fn an_allocation_and_a_change_that_cross_cannot_both_have_the_gpu() {
     }
     tokio::time::advance(Duration::from_secs(1)).await;
     assert_eq!(shown(&offer(owners, sliced, Some(""))), "new: a0 a1 b0 b1");
+}
+
+#[test]
+fn a_gpu_that_waits_for_its_first_route_is_on_record_without_one() {
+    let owners = &mut GpuOwners::new(Routes::new());
+    offer(owners, "a=gpu*2!", Some("a=gpu"));
+    assert_eq!(owners.routes(), [("a".into(), Vec::new())].into());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_leaves_dra_only_once_the_scheduler_cannot_have_given_it_out() {
+    let owners = &mut GpuOwners::new(routes("a=dra"));
+    let mut wait = |held, published: Option<&[&str]>| {
+        let published = published.map(|ids| ids.iter().map(|&id| id.to_owned()).collect());
+        let usage = Usage {
+            holders: &holders(held),
+            doubt: None,
+            read_at: Instant::now(),
+            published: published.as_ref(),
+        };
+        owners.update(&routes("a=gpu"), usage);
+        owners
+            .wait_of("a")
+            .map(|it| it.to_string())
+            .unwrap_or_default()
+    };
+    assert_eq!(wait("", None), "for it to leave the ResourceSlice");
+    assert_eq!(wait("", Some(&["a"])), "for it to leave the ResourceSlice");
+    assert_eq!(wait("", Some(&[])), "for the kubelet to list a new pod");
+    tokio::time::advance(Duration::from_secs(4)).await;
+    assert_eq!(wait("a=dra", Some(&[])), "for these pods to end: ns/has-a");
+    assert_eq!(wait("", Some(&[])), "");
+}
+
+#[test]
+fn a_gpu_goes_to_dra_only_once_it_is_known_to_be_free() {
+    for before in ["", "a=gpu"] {
+        let owners = &mut GpuOwners::new(routes(before));
+        for held in [None, Some("a=gpu"), None] {
+            offer(owners, "a=dra", held);
+            assert!(owners.routes()["a"].iter().all(|it| !it.is_dra), "{before}");
+        }
+        assert_eq!(shown(&offer(owners, "a=dra", Some(""))), "");
+        assert_eq!(owners.routes(), routes("a=dra"));
+    }
 }

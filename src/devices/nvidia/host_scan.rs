@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::{
-    cdi::{self, CdiError, SpecGaps},
+    cdi::{self, CdiError, SpecGaps, SpecInputs},
     config::NvidiaConfig,
     facts::HostFacts,
     inventory::Inventory,
     mps,
     plan::mps_resources,
 };
+use crate::devices::provider::WorkerMode;
 
 /// Why a container could not use a GPU or a MIG device, whatever NVML says of it, by its UUID.
 pub type NotReady = BTreeMap<String, String>;
@@ -43,26 +44,33 @@ impl HostScan {
         }
     }
 
-    /// Blocks. Writes the CDI specs, and looks for the MPS daemons.
-    pub fn prepare(&mut self, host_root: &Path, inventory: &Inventory, config: &NvidiaConfig) {
-        self.record_cdi_result(
-            cdi::write(host_root, inventory, config, &self.facts),
+    /// Blocks. Writes the CDI specs, and looks for the MPS daemons. A shadow writes nothing, and
+    /// expects no MPS daemon of ours.
+    pub fn prepare(
+        &mut self,
+        host_root: &Path,
+        inventory: &Inventory,
+        config: &NvidiaConfig,
+        has_claims: bool,
+        mode: WorkerMode,
+    ) {
+        let inputs = SpecInputs {
+            host_root,
             inventory,
-        );
+            config,
+            facts: &self.facts,
+            has_claims,
+        };
+        if mode != WorkerMode::Serve {
+            return self.record_cdi_result(cdi::dry_run(inputs), inventory);
+        }
+        self.record_cdi_result(cdi::write(inputs), inventory);
         for resource in mps_resources(inventory, config) {
             if let Some(reason) = mps::why_not_ready(host_root, config, &resource.name) {
                 let gpus = resource.gpus.iter();
                 (self.not_ready).extend(gpus.map(|(gpu, _)| (gpu.uuid.clone(), reason.clone())));
             }
         }
-    }
-
-    /// Blocks. As [`Self::prepare`], but it writes nothing, and expects no MPS daemon of ours.
-    pub fn dry_run(&mut self, host_root: &Path, inventory: &Inventory, config: &NvidiaConfig) {
-        self.record_cdi_result(
-            cdi::dry_run(host_root, inventory, config, &self.facts),
-            inventory,
-        );
     }
 
     fn record_cdi_result(&mut self, specs: Result<SpecGaps, CdiError>, inventory: &Inventory) {

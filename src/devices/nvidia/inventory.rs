@@ -32,6 +32,16 @@ pub struct Gpu {
     pub memory_bytes: Option<u64>,
     /// Major and minor.
     pub compute_capability: Option<(u32, u32)>,
+    /// NVML's numbers for these three.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub brand: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub architecture: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub addressing_mode: Option<u32>,
+    /// From sysfs, as in `pci0000:00`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pcie_root: Option<String>,
     pub mig: Mig,
     /// `<cluster UUID>.<clique ID>`, if the GPU is attached to a fabric.
     pub clique: Option<String>,
@@ -59,6 +69,18 @@ pub struct MigDevice {
     /// NVML's `NVML_GPU_INSTANCE_PROFILE_*` constant, which gives a profile's name its suffix.
     pub profile_constant: u32,
     pub attributes: MigAttributes,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub placement: Option<MigPlacement>,
+}
+
+/// Which of its GPU's memory slices a GPU instance has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MigPlacement {
+    /// As `nvidia-smi mig -lgip` shows it.
+    pub profile_id: u32,
+    pub start: u32,
+    pub size: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

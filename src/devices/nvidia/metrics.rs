@@ -5,7 +5,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{devices::publisher::ListedGpu, text::showable};
+use crate::{
+    devices::{dra::DraMetrics, publisher::ListedGpu},
+    text::showable,
+};
 
 type SeriesLabels = Vec<(&'static str, String)>;
 
@@ -13,6 +16,7 @@ type SeriesLabels = Vec<(&'static str, String)>;
 pub struct NvidiaMetrics {
     pub config_error: Gauge,
     pub xids: XidCounter,
+    pub dra: DraMetrics,
     healthy: Family<SeriesLabels, Gauge>,
 }
 
@@ -28,6 +32,7 @@ impl NvidiaMetrics {
         registry.register("gpu_xids", help, self.xids.0.clone());
         let help = "0 while the GPU with this UUID, or one of its MIG devices, is unhealthy";
         registry.register("gpu_healthy", help, self.healthy.clone());
+        self.dra.register(registry);
     }
 
     /// Replaces every GPU's series, so that one that has left the machine has none.

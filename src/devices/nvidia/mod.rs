@@ -1,11 +1,12 @@
 //! NVIDIA GPUs: their resources and their labels.
 //!
 //! The [`monitor`] reads the GPUs through [`nvml`]. From them and the [`config`], pure functions
-//! compute the [`resources`] and the [`labels`]. The [`service`] keeps both current.
+//! compute the [`resources`] or the [`dra`] devices, and the [`labels`]. The [`service`] keeps them current.
 
 mod cdi;
 mod command;
 pub mod config;
+mod dra;
 mod facts;
 mod flags;
 mod gke;

@@ -9,7 +9,7 @@ use super::{
     inventory::{Gpu, Inventory, Mig, MigDevice},
 };
 use crate::{
-    devices::holders::Routes,
+    devices::{health::UnhealthyReasons, holders::Routes},
     text::{escape, shorten},
 };
 
@@ -105,6 +105,18 @@ impl<'a> GpuUnit<'a> {
         })
     }
 
+    /// A MIG device shares its GPU's state, and a whole GPU that of each of its MIG devices.
+    pub fn why_unhealthy<'b>(&self, unhealthy: &'b UnhealthyReasons) -> Option<&'b str> {
+        let concerns = |id: &String| match self.mig {
+            Some(mig) => [&mig.uuid, &self.gpu.uuid].contains(&id),
+            None => self.gpu.has(id),
+        };
+        unhealthy
+            .iter()
+            .find(|(id, _)| concerns(id))
+            .map(|(_, it)| it.reason.as_str())
+    }
+
     fn is_called(&self, name: &str) -> bool {
         self.uuid().eq_ignore_ascii_case(name) || self.index() == name
     }
@@ -122,7 +134,7 @@ pub fn has_mig_on(gpu: &Gpu) -> bool {
 
 /// What is to be offered, whatever its health.
 pub fn plan<'a>(inventory: &'a Inventory, config: &NvidiaConfig) -> ResourcePlan<'a> {
-    if !config.serves() {
+    if !config.serves_plugin() {
         return ResourcePlan::default();
     }
     let mut plan = ResourcePlan::unshared(inventory, config.flags.mig_strategy);

@@ -3,21 +3,10 @@
 use std::{io, sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, Fuse, FutureExt};
-use hyper::server::conn::http2;
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    service::TowerToHyperService,
-};
-use tokio::{
-    net::{UnixListener, UnixStream},
-    sync::mpsc,
-    task::JoinSet,
-    time::timeout,
-};
-use tonic::transport::{self, Channel};
+use tokio::{net::UnixListener, sync::mpsc, task::JoinSet, time::timeout};
+use tonic::service::Routes;
 
 use super::{
-    folder::{KUBELET_SOCKET, SocketDir, SocketFile},
     lifecycle::PluginEvent,
     service::{PluginService, PluginState},
     wire::{
@@ -25,14 +14,16 @@ use super::{
         registration_client::RegistrationClient,
     },
 };
-use crate::{api::dial, text};
+use crate::{
+    api::dial,
+    devices::sockets::{self, KUBELET_SOCKET, MAX_CONNECTIONS, SocketDir, SocketFile},
+    text,
+};
 
 /// The kubelet allows itself ten seconds to dial back.
 const REGISTER_DEADLINE: Duration = Duration::from_secs(15);
 /// How long the kubelet has to read the final, empty list and close the connection.
 const HANG_UP_DEADLINE: Duration = Duration::from_secs(1);
-/// The kubelet itself needs only one connection.
-const MAX_CONNECTIONS: usize = 32;
 
 /// A failure: the event for the lifecycle, and the cause for the log.
 pub struct ServeError(pub PluginEvent, pub String);
@@ -41,7 +32,7 @@ pub struct ServeError(pub PluginEvent, pub String);
 pub struct PluginSocket {
     pub file: SocketFile,
     listener: UnixListener,
-    server: DevicePluginServer<PluginService>,
+    routes: Routes,
     events: mpsc::UnboundedReceiver<PluginEvent>,
     connections: JoinSet<()>,
     registration: Fuse<BoxFuture<'static, Result<PluginEvent, ServeError>>>,
@@ -54,10 +45,10 @@ impl PluginSocket {
         Ok(Self {
             file,
             listener,
-            server: DevicePluginServer::new(PluginService {
+            routes: Routes::new(DevicePluginServer::new(PluginService {
                 shared,
                 events: sender,
-            }),
+            })),
             events,
             connections: JoinSet::new(),
             registration: Fuse::terminated(),
@@ -86,18 +77,10 @@ impl PluginSocket {
                     let (stream, _) = accepted.map_err(|error| {
                         ServeError(PluginEvent::SocketLost, format!("cannot accept a connection: {error}"))
                     })?;
-                    self.answer(stream);
+                    self.connections.spawn(sockets::serve(stream, self.routes.clone()));
                 }
             }
         }
-    }
-
-    fn answer(&mut self, stream: UnixStream) {
-        let service = TowerToHyperService::new(self.server.clone());
-        let connection = http2::Builder::new(TokioExecutor::new())
-            .serve_connection(TokioIo::new(stream), service);
-        // A connection's error is dropped, since each call on it has already been given that error.
-        self.connections.spawn(connection.map(drop));
     }
 
     /// Waits for the kubelet to hang up, as it does once it has read a stream to its end.
@@ -109,7 +92,7 @@ impl PluginSocket {
 
 async fn register(folder: SocketDir, request: RegisterRequest) -> Result<PluginEvent, ServeError> {
     let call = async {
-        let channel = connect(folder, KUBELET_SOCKET).await.map_err(|error| {
+        let channel = folder.channel(KUBELET_SOCKET).await.map_err(|error| {
             let cause = text::root_cause(&error);
             ServeError(
                 PluginEvent::Unreachable,
@@ -129,15 +112,4 @@ async fn register(folder: SocketDir, request: RegisterRequest) -> Result<PluginE
         let cause = format!("the kubelet did not answer within {REGISTER_DEADLINE:?}");
         ServeError(PluginEvent::Refused, cause)
     })?
-}
-
-pub async fn connect(folder: SocketDir, socket: &str) -> Result<Channel, transport::Error> {
-    let socket = socket.to_owned();
-    let connector = tower::service_fn(move |_| {
-        let (folder, socket) = (folder.clone(), socket.clone());
-        async move { folder.connect(&socket).await.map(TokioIo::new) }
-    });
-    transport::Endpoint::from_static("http://localhost")
-        .connect_with_connector(connector)
-        .await
 }

@@ -6,7 +6,6 @@
 //! - Two workers may overlap: they share no socket, and the one that stays ends up registered.
 
 mod endpoint;
-mod folder;
 mod lifecycle;
 mod metrics;
 mod plugin;
@@ -31,11 +30,9 @@ use tokio::{
 };
 use tracing::warn;
 
-use self::{
-    folder::{SocketDir, Sockets},
-    plugin::Plugin,
-};
+use self::plugin::Plugin;
 use super::resource::{Offer, Resource, Resources};
+use super::sockets::{SocketDir, Sockets};
 use crate::{
     features::names,
     files::watch::FileWatch,

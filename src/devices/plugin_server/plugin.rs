@@ -11,12 +11,12 @@ use tracing::{debug, info, warn};
 
 use super::{
     endpoint::{PluginSocket, ServeError},
-    folder::{self, KUBELET_SOCKET, SocketDir, Sockets},
     lifecycle::{Lifecycle, LifecycleStep, PluginEvent},
     metrics::ResourceMetrics,
     service::{CurrentResource, PluginState},
     wire,
 };
+use crate::devices::sockets::{self, KUBELET_SOCKET, SocketDir, Sockets};
 use crate::{devices::resource::Device, text::escape};
 
 /// How often the list is sent again while devices are draining. Each list makes the kubelet rewrite
@@ -135,7 +135,7 @@ impl Plugin {
         // If two plugins serve one resource, the kubelet keeps the last list that it got, even
         // after its sender has left. So send ours again when another plugin's socket disappears.
         let mut gone = before.keys().filter(|it| !self.sockets.contains_key(*it));
-        if gone.any(|socket| folder::may_serve(socket, &self.shared.name)) {
+        if gone.any(|socket| sockets::may_serve(socket, &self.shared.name)) {
             self.shared.list.send_modify(|_| {});
         }
     }

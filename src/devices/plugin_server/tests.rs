@@ -133,7 +133,7 @@ impl ServerFixture {
     }
 
     fn start_kubelet(&mut self) {
-        let listener = self.listen(folder::KUBELET_SOCKET);
+        let listener = self.listen(crate::devices::sockets::KUBELET_SOCKET);
         let (sender, calls) = mpsc::unbounded_channel();
         self.calls = calls;
         let service = TowerToHyperService::new(RegistrationServer::new(FakeKubelet(sender)));
@@ -148,7 +148,7 @@ impl ServerFixture {
     /// Dials the next plugin that registers, as the kubelet does, and only then answers it.
     async fn answer(&mut self, answer: Result<(), Status>) -> (RegisterRequest, PluginClient) {
         let (request, reply) = soon(self.calls.recv()).await.unwrap();
-        let channel = endpoint::connect(self.folder.clone(), &request.endpoint).await;
+        let channel = self.folder.clone().channel(&request.endpoint).await;
         let mut client = PluginClient::new(channel.unwrap());
         client.get_device_plugin_options(Empty {}).await.unwrap();
         reply.send(answer).unwrap();

@@ -229,6 +229,8 @@ impl Gpus {
                 },
                 holders: gpu.holders.iter().map(ToString::to_string).collect(),
                 labels_only,
+                owner: gpu.owner().name().into(),
+                draining: gpu.draining,
                 model: gpu.model.clone(),
                 health: match (worker.connected, gpu.ailment.is_empty()) {
                     (false, _) => GpuHealth::Unknown,

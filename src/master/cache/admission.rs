@@ -158,11 +158,26 @@ pub fn bounded_gpus(list: v1::GpuList) -> v1::GpuList {
             .map(|(name, count)| (text::showable(&name, MAX_GPU_NAME_BYTES), count))
             .collect()
     };
+    let difference = |it: &v1::SliceDifference| v1::SliceDifference {
+        device: text::showable(&it.device, MAX_GPU_NAME_BYTES),
+        before: text::showable(&it.before, MAX_HEALTH_REASON_BYTES),
+        after: text::showable(&it.after, MAX_HEALTH_REASON_BYTES),
+    };
     v1::GpuList {
         gpus: list.gpus.iter().take(MAX_GPUS).map(gpu).collect(),
         resources: bounded(list.resources),
         held_config: list.held_config.map(|it| v1::HeldConfig {
             resources: bounded(it.resources),
+        }),
+        dra: list.dra.map(|it| v1::DraState {
+            driver: text::showable(&it.driver, MAX_GPU_NAME_BYTES),
+            differences: it
+                .differences
+                .iter()
+                .take(MAX_GPUS)
+                .map(difference)
+                .collect(),
+            ..it
         }),
         ..list
     }

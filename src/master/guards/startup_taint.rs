@@ -78,7 +78,7 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
     let (features, list) = (inputs.features()?, inputs.worker.gpus.as_ref());
     let has_gpus = match (features.state_of(GPU_FEATURE_SET), list) {
         (SetState::Unknown(reason), _) => return Some(reason.clone()),
-        // A DRA driver has no resource to wait for.
+        // What another program offers cannot be waited for.
         (_, Some(list)) => !list.gpus.is_empty() && !list.labels_only,
         (SetState::Found(_), None) => true,
         (SetState::Absent, None) => has_nvidia_gpu_on_bus(&features)?,
@@ -96,7 +96,11 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
             || name.starts_with(GPU_RESOURCES)
     };
     let is_allocatable = |name: &String| is_gpu(name) && is_nonzero(node.allocatable.get(name));
-    if uncounted.is_none() && node.allocatable.keys().any(is_allocatable) {
+    let dra = list.and_then(|list| list.dra.as_ref());
+    if dra.map_or_else(
+        || uncounted.is_none() && node.allocatable.keys().any(is_allocatable),
+        |it| it.published > 0,
+    ) {
         return None;
     }
     Some(
@@ -105,6 +109,7 @@ fn why_gpus_not_ready(inputs: &NodeInputs, node: &NodeView) -> Option<String> {
             uncounted,
         ) {
             (Some((_, reason, _)), _) => format!("none is allocatable: {reason}"),
+            (None, _) if dra.is_some() => "no ResourceSlice has one yet".into(),
             (None, Some((name, _))) => format!("the kubelet does not count {name} yet"),
             (None, None) => "no GPU resource is allocatable".into(),
         },

@@ -141,6 +141,7 @@ impl ReportHandler {
             cordons_unknown: self.cordons.load_error().is_some(),
             paused: self.pause.borrow().is_some(),
             command: self.store.reports.command(name),
+            node_uid: node.uid.clone(),
             // No valid mode is this long, so shortening the value loses nothing.
             fpga_mode: fpga_mode
                 .map(|it| text::shorten(it, 63))

@@ -20,7 +20,14 @@ use crate::files::watch::{FileChanges, FileWatch};
 pub const POD_RESOURCES_SOCKET: &str = "pod-resources/kubelet.sock";
 /// The device manager's state, in the folder for device plugins.
 pub const CHECKPOINT: &str = "kubelet_internal_checkpoint";
-const STATE_FILES: [&str; 3] = ["cpu_manager_state", "memory_manager_state", CHECKPOINT];
+/// The kubelet's record of ResourceClaims, in its own folder.
+pub const DRA_CHECKPOINT: &str = "dra_manager_state";
+const STATE_FILES: [&str; 4] = [
+    "cpu_manager_state",
+    "memory_manager_state",
+    CHECKPOINT,
+    DRA_CHECKPOINT,
+];
 /// The kubelet's folder of pods. It is watched because no state file is written when a pod gives
 /// back a device.
 pub const PODS: &str = "pods";

@@ -80,7 +80,7 @@ async fn each_of_the_kubelets_changes_triggers_a_scan_and_follow_ups() {
 #[tokio::test(start_paused = true)]
 async fn other_files_trigger_no_scan() {
     let (dir, mut notifier) = started(None).await;
-    replace(&dir.path().join("dra_manager_state"));
+    replace(&dir.path().join("allocated_pods_state"));
     replace(&dir.path().join("device-plugins/gpu.sock"));
     assert_eq!(drain(&mut notifier).await, []);
 }

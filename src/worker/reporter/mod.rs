@@ -173,6 +173,10 @@ impl Reporter {
                 true = muted => None,
             };
             self.metrics.connected.set(0);
+            // The Node may be recreated unseen, and a slice with the old owner would be deleted.
+            self.settings.send_if_modified(|settings| {
+                (settings.as_mut()).is_some_and(|it| !std::mem::take(&mut it.node_uid).is_empty())
+            });
             match error {
                 None => {}
                 Some(ReportError::DiscoveryEnded) => return ReportError::DiscoveryEnded,

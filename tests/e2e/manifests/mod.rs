@@ -1,6 +1,7 @@
 //! What the chart renders. `tests/kubelet/install` runs the rendered workloads.
 
 pub mod chart;
+mod dra;
 mod lifecycle;
 mod monitoring;
 mod ownership;
@@ -20,12 +21,13 @@ const EVERYTHING: &str = "--values=../../../tests/e2e/manifests/everything.yaml"
 const CUSTOMIZED: &str = "--values=../../../tests/e2e/manifests/customized.yaml";
 const OPERATOR: &str = "--values=values-gpu-operator.yaml";
 const OPENSHIFT: &str = "--values=values-openshift.yaml";
+const DRA: &str = "--set=nvidia.dra.enabled=true";
 const SHADOW: &str = "--set=shadow=true,pruneOnUninstall=false,fpga.webhook.enabled=false";
 /// Sets of values that together take every branch of the templates.
 const PROFILES: [&[&str]; 7] = [
     &[],
-    &[EVERYTHING, OPERATOR, OPENSHIFT],
-    &[EVERYTHING, OPERATOR, SHADOW],
+    &[EVERYTHING, OPERATOR, OPENSHIFT, DRA],
+    &[EVERYTHING, OPERATOR, SHADOW, DRA],
     &["--set=worker.plugins={volumes,fpga},maxRemovals=1000000,master.tolerateAllTaints=false"],
     &["--set=nvidia.existingConfigMap=mine,nvidia.mps.enabled=true"],
     &[EVERYTHING, OPERATOR, OPENSHIFT, CUSTOMIZED],
@@ -35,7 +37,7 @@ const PROFILES: [&[&str]; 7] = [
 ];
 
 async fn helm(verb: &str, values: &[&str]) -> Output {
-    let fixed = [verb, ".", "--namespace=nodemark", "--kube-version=1.34.0"];
+    let fixed = [verb, ".", "--namespace=nodemark", "--kube-version=1.34.2"];
     run(tool("helm", &fixed).args(values).current_dir(CHART)).await
 }
 
@@ -163,7 +165,7 @@ async fn the_master_and_the_prune_job_meet_the_restricted_standard() {
 #[tokio::test]
 #[cfg_attr(no_chart, ignore = "needs helm and promtool")]
 async fn a_shadow_has_read_only_rbac_and_cannot_register_device_plugins() {
-    let objects = render(&[EVERYTHING, SHADOW]).await;
+    let objects = render(&[EVERYTHING, SHADOW, DRA]).await;
     let roles = objects.iter().filter(|it| it["kind"] == "ClusterRole");
     let reads = |verb: &Value| verb == "get" || verb == "list" || verb == "watch";
     let written: Vec<_> = (roles.flat_map(|role| items(&role["rules"])))
@@ -271,6 +273,11 @@ async fn a_bad_value_is_refused_by_name() {
         ("shadow=true,pruneOnUninstall=true", "pruneOnUninstall"),
         ("shadow=true,fpga.webhook.enabled=true", "fpga.webhook"),
         ("fpga.mode=afx", "mode"),
+        ("nvidia.config.flags.dra=true", "nvidia.dra.enabled"),
+        (
+            "nvidia.namedConfigs.a=flags: {dra: true}",
+            "nvidia.dra.enabled",
+        ),
         ("instance=Foo_bar", "instance"),
         ("nvidia.defaultConfig=absent", "namedConfigs"),
         (

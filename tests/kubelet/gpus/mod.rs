@@ -3,6 +3,7 @@
 mod admin;
 mod faults;
 mod owners;
+mod runtime;
 
 use std::collections::BTreeSet;
 

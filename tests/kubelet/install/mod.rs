@@ -4,6 +4,7 @@
 //! for DNS and kube-proxy.
 
 mod customized;
+mod dra;
 mod installation;
 mod network;
 mod operator;

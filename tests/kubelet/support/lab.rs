@@ -232,6 +232,39 @@ impl Lab {
             .collect()
     }
 
+    /// A command that has the lab's programs, such as containerd, on its `PATH`.
+    pub fn command(&self, program: &str) -> Command {
+        let variables = fs::read_to_string(format!("/proc/{}/environ", self.process.pid)).unwrap();
+        let mut command = Command::new(program);
+        command.env(
+            "PATH",
+            variables
+                .split('\0')
+                .find_map(|it| it.strip_prefix("PATH="))
+                .unwrap(),
+        );
+        command
+    }
+
+    /// Kills the container that has this ID in its pod's status, unless it has ended already.
+    pub async fn kill_container(&self, id: &str) {
+        let mut kill = self.command("nsenter");
+        kill.args(["--mount", "--target", &self.process.pid])
+            .args([
+                "ctr",
+                "--namespace=k8s.io",
+                "tasks",
+                "kill",
+                "--signal=KILL",
+            ])
+            .arg(id.trim_start_matches("containerd://"));
+        let output = run(&mut kill).await;
+        assert!(
+            output.code == 0 || output.stderr.contains("not found"),
+            "{output:?}"
+        );
+    }
+
     /// Kills the kubelet, and returns when the next one has made its socket for device plugins.
     pub async fn restart_kubelet(&self) {
         let socket = self.root.join(PLUGINS_DIR).join("kubelet.sock");

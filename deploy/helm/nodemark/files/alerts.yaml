@@ -166,6 +166,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} workers have a bad config. The last good one is in force."
+      - alert: NodemarkDraFailing
+        expr: count without (instance, pod, node) (nodemark_worker_dra_error > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} workers have DRA on, and cannot serve it."
       - alert: NodemarkSourcesUnknown
         expr: count without (instance, pod, node) (nodemark_worker_unknown_sets > 0)
         for: 30m

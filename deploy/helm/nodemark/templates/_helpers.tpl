@@ -94,6 +94,11 @@ worker: {{ .worker.port | default (ternary 18080 8080 (.worker.hostNetwork | def
 {{- if has "nvidia" .Values.worker.plugins }}true{{ end }}
 {{- end }}
 
+{{/* Not empty if workers may hand out GPUs through DRA. */}}
+{{- define "nodemark.dra" -}}
+{{- if (.Values.nvidia.dra).enabled }}true{{ end }}
+{{- end }}
+
 {{/* Not empty if the worker asks the kubelet for its config. */}}
 {{- define "nodemark.configz" -}}
 {{- if and .Values.topology.enabled (hasPrefix "https:" .Values.topology.kubeletConfigUri) }}true{{ end }}

@@ -6,8 +6,18 @@
 {{- if and .shadow .fpga.webhook.enabled }}
 {{- fail "fpga.webhook.enabled cannot go with shadow: the webhook changes pods" }}
 {{- end }}
-{{- if and (or .nvidia.mps.enabled .nvidia.gpuOperator.enabled) (not (include "nodemark.gpus" $)) }}
-{{- fail "nvidia.mps.enabled and nvidia.gpuOperator.enabled need nvidia in worker.plugins" }}
+{{- $dra := include "nodemark.dra" $ }}
+{{- if and (or $dra .nvidia.mps.enabled .nvidia.gpuOperator.enabled) (not (include "nodemark.gpus" $)) }}
+{{- fail "nvidia.dra.enabled, nvidia.mps.enabled and nvidia.gpuOperator.enabled need nvidia in worker.plugins" }}
+{{- end }}
+{{- if and $dra (semverCompare "<1.34.2-0" $.Capabilities.KubeVersion.Version) }}
+{{- fail "nvidia.dra.enabled needs Kubernetes 1.34.2: earlier kubelets hang on a driver that has been idle. With helm template, give --kube-version" }}
+{{- end }}
+{{- range $config := append (values .nvidia.namedConfigs) .nvidia.config }}
+{{- if kindIs "string" $config }}{{ $config = fromYaml $config }}{{ end }}
+{{- if and (not $dra) (kindIs "map" $config.flags) (eq (toString $config.flags.dra) "true") }}
+{{- fail "an NVIDIA config has flags.dra, so set nvidia.dra.enabled: without it, its nodes would offer no GPU" }}
+{{- end }}
 {{- end }}
 {{- if and .nvidia.existingConfigMap (or .nvidia.namedConfigs (omit .nvidia.config "version")) }}
 {{- fail "nvidia.existingConfigMap takes the place of nvidia.config and nvidia.namedConfigs: set one or the other" }}

@@ -54,7 +54,7 @@ spec:
       {{- include "nodemark.selector" "worker" | nindent 6 }}
   policyTypes: [Egress]
   egress:
-    {{- include "nodemark.commonEgress" . | nindent 4 }}
+    {{- include (empty (include "nodemark.dra" .) | ternary "nodemark.commonEgress" "nodemark.apiServerEgress") . | nindent 4 }}
     - ports: [{port: {{ $ports.grpc }}, protocol: TCP}]
       {{- if .Values.master.hostNetwork }}
       {{- include "nodemark.fields" (dict "to" $policy.nodes) | indent 6 }}

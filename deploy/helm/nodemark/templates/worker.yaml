@@ -1,6 +1,7 @@
 {{- $worker := .Values.worker -}}
 {{- $topology := .Values.topology -}}
 {{- $gpus := include "nodemark.gpus" . -}}
+{{- $dra := include "nodemark.dra" . -}}
 {{- $serves := and (not (empty $worker.plugins)) (not .Values.shadow) -}}
 {{- $fpgas := has "fpga" $worker.plugins -}}
 {{- $kubelet := or $worker.plugins $topology.enabled -}}
@@ -69,7 +70,7 @@ spec:
     {{- include "nodemark.podMetadata" (list . "worker" $worker) | nindent 4 }}
     spec:
       serviceAccountName: nodemark-worker
-      automountServiceAccountToken: {{ not (empty (include "nodemark.configz" .)) }}
+      automountServiceAccountToken: {{ not (empty (or $dra (include "nodemark.configz" .))) }}
       {{- include "nodemark.pod" (list . $worker) | nindent 6 }}
       {{- include "nodemark.placement" $worker | indent 6 }}
       {{- include "nodemark.fields" (pick $worker "initContainers") | indent 6 }}
@@ -139,7 +140,7 @@ spec:
             {{- end }}
             {{- if $kubelet }}
             # The whole folder is mounted, since the kubelet may recreate device-plugins.
-            - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: {{ or $apart (not $serves) }}, mountPropagation: HostToContainer}
+            - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: {{ or (and $apart (not $dra)) (not $serves) }}, mountPropagation: HostToContainer}
             {{- end }}
             {{- if $apart }}
             - {name: device-plugins, mountPath: /var/lib/kubelet-plugins}

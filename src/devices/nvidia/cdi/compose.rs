@@ -13,7 +13,7 @@ use super::{
 use crate::devices::{
     cdi::{CdiDevice, CdiMount, CdiNode, CdiSpec, Edits, Hook, is_device_name},
     nvidia::{
-        config::NvidiaConfig,
+        config::{IdStrategy, NvidiaConfig},
         facts::{IMEX_NODE, under},
         inventory::Inventory,
     },
@@ -34,6 +34,7 @@ impl SpecBuilder<'_> {
     /// refuse such a spec.
     pub fn gpus(
         &self,
+        (vendor, names): (&str, IdStrategy),
         inventory: &Inventory,
         driver: &DriverFiles,
         nodes: &DriverNodes,
@@ -41,7 +42,7 @@ impl SpecBuilder<'_> {
     ) -> Option<CdiSpec> {
         let mut devices = Vec::new();
         for unit in inventory.gpus.iter().flat_map(units) {
-            let name = unit.runtime_id(self.config.flags.plugin.device_id_strategy);
+            let name = unit.runtime_id(names);
             let mut leave_out = |reason| {
                 warnings.push(format!(
                     "GPU {} is not in the CDI spec: {reason}",
@@ -66,7 +67,7 @@ impl SpecBuilder<'_> {
             }
         }
         (!devices.is_empty())
-            .then(|| CdiSpec::new(VENDOR, "gpu", devices, self.common(driver, nodes)))
+            .then(|| CdiSpec::new(vendor, "gpu", devices, self.common(driver, nodes)))
     }
 
     /// A CDI device must have some edit. The variable provides one on a host that lacks the nodes,

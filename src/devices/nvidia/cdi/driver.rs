@@ -153,6 +153,14 @@ pub fn find_nvml(root: &Root) -> Option<PathBuf> {
     Some(root.locate(&file))
 }
 
+/// The path at which this process finds one of the driver's programs in `root`.
+pub fn find_program(root: &Root, name: &str) -> Option<PathBuf> {
+    let mut files = PROGRAM_FOLDERS
+        .iter()
+        .map(|folder| format!("{folder}/{name}"));
+    Some(root.locate(&files.find(|file| root.has(file))?))
+}
+
 fn usual_folders() -> Vec<String> {
     let mut folders = vec!["/".into()];
     for top in ["/usr/lib", "/lib"] {

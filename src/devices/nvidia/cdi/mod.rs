@@ -19,7 +19,11 @@ use self::{
     driver::{DriverFiles, stem},
     nodes::{DriverNodes, ExtraFiles},
 };
-use super::{config::NvidiaConfig, facts::HostFacts, inventory::Inventory};
+use super::{
+    config::{IdStrategy, NvidiaConfig},
+    facts::HostFacts,
+    inventory::Inventory,
+};
 use crate::{
     devices::cdi::{CdiSpec, WriteError},
     files::root::Root,
@@ -28,6 +32,8 @@ use crate::{
 
 /// The same as in the specs of NVIDIA's plugin, so that the names in running pods stay valid.
 pub const VENDOR: &str = "k8s.device-plugin.nvidia.com";
+/// Of the spec for DRA's claims, which names devices by UUID whatever the config says.
+pub const CLAIM_VENDOR: &str = "dra.nodemark.io";
 
 #[derive(Debug, thiserror::Error)]
 pub enum CdiError {
@@ -48,56 +54,59 @@ pub struct SpecGaps {
     pub warnings: Vec<String>,
 }
 
-/// Brings the specs up to date, if the config uses CDI. It blocks. After an error, the last good
-/// specs are still there.
-pub fn write(
-    host_root: &Path,
-    inventory: &Inventory,
-    config: &NvidiaConfig,
-    facts: &HostFacts,
-) -> Result<SpecGaps, CdiError> {
-    write_with(host_root, inventory, config, facts, &disabled_hooks())
+/// All that the specs are made from.
+#[derive(Clone, Copy)]
+pub struct SpecInputs<'a> {
+    pub host_root: &'a Path,
+    pub inventory: &'a Inventory,
+    pub config: &'a NvidiaConfig,
+    pub facts: &'a HostFacts,
+    /// Claims may be prepared, so they need their spec.
+    pub has_claims: bool,
+}
+
+/// Brings the specs up to date, if any are needed. It blocks. After an error, the last good specs are
+/// still there.
+pub fn write(inputs: SpecInputs) -> Result<SpecGaps, CdiError> {
+    write_with(inputs, &disabled_hooks())
 }
 
 /// As [`write()`], but it writes nothing.
-pub fn dry_run(
-    host_root: &Path,
-    inventory: &Inventory,
-    config: &NvidiaConfig,
-    facts: &HostFacts,
-) -> Result<SpecGaps, CdiError> {
-    let host = Root(host_root.to_owned());
-    Ok(specs(&host, inventory, config, facts, &disabled_hooks())?.1)
+pub fn dry_run(inputs: SpecInputs) -> Result<SpecGaps, CdiError> {
+    Ok(specs(inputs, &disabled_hooks())?.1)
+}
+
+/// The paths at which this process finds the driver's `nvidia-smi`, and NVML's library. It blocks.
+pub fn find_smi(host_root: &Path, config: &NvidiaConfig) -> Option<(PathBuf, PathBuf)> {
+    let root = driver_root(&Root(host_root.to_owned()), config);
+    Some((
+        driver::find_program(&root, "nvidia-smi")?,
+        find_nvml(&root)?,
+    ))
 }
 
 fn disabled_hooks() -> String {
     env::var("CDI_DISABLE_HOOKS").unwrap_or_default()
 }
 
-fn write_with(
-    host_root: &Path,
-    inventory: &Inventory,
-    config: &NvidiaConfig,
-    facts: &HostFacts,
-    disabled_hooks: &str,
-) -> Result<SpecGaps, CdiError> {
-    let host = Root(host_root.to_owned());
-    let (specs, gaps) = specs(&host, inventory, config, facts, disabled_hooks)?;
+fn write_with(inputs: SpecInputs, disabled_hooks: &str) -> Result<SpecGaps, CdiError> {
+    let (specs, gaps) = specs(inputs, disabled_hooks)?;
     for spec in specs {
-        spec.write(&host)?;
+        spec.write(&Root(inputs.host_root.to_owned()))?;
     }
     Ok(gaps)
 }
 
-fn specs(
-    host: &Root,
-    inventory: &Inventory,
-    config: &NvidiaConfig,
-    facts: &HostFacts,
-    disabled_hooks: &str,
-) -> Result<(Vec<CdiSpec>, SpecGaps), CdiError> {
-    let mut warnings = Vec::new();
-    if !config.uses_cdi() || inventory.gpus.is_empty() {
+fn specs(inputs: SpecInputs, disabled_hooks: &str) -> Result<(Vec<CdiSpec>, SpecGaps), CdiError> {
+    let SpecInputs {
+        inventory,
+        config,
+        facts,
+        has_claims,
+        ..
+    } = inputs;
+    let (host, mut warnings) = (&Root(inputs.host_root.to_owned()), Vec::new());
+    if !(config.uses_cdi() || has_claims) || inventory.gpus.is_empty() {
         return Ok((Vec::new(), SpecGaps::default()));
     }
     let (driver_root, version) = (driver_root(host, config), &inventory.driver_version);
@@ -137,7 +146,15 @@ fn specs(
         has_hook,
         disabled_hooks,
     };
-    let mut specs = Vec::from_iter(builder.gpus(inventory, &driver, &nodes, &mut warnings));
+    let mut gpus = |naming| builder.gpus(naming, inventory, &driver, &nodes, &mut warnings);
+    let mut specs = Vec::new();
+    if has_claims {
+        specs.extend(gpus((CLAIM_VENDOR, IdStrategy::Uuid)));
+    }
+    if !config.uses_cdi() {
+        return Ok((specs, SpecGaps { unusable, warnings }));
+    }
+    specs.extend(gpus((VENDOR, config.flags.plugin.device_id_strategy)));
     for kind in facts.extras(config).enabled() {
         let class = kind.cdi_class();
         let extra = ExtraFiles::find(kind, &dev, &driver_root);

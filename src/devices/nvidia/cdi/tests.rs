@@ -83,7 +83,14 @@ impl FakeDriverHost {
         let documents = yaml::parse("config", self.config.to_string().as_bytes()).unwrap();
         let config: NvidiaConfig = documents[0].decode().unwrap().value;
         let (facts, hooks) = (HostFacts::default(), self.disabled_hooks);
-        write_with(self.root.path(), &self.inventory, &config, &facts, hooks)
+        let inputs = SpecInputs {
+            host_root: self.root.path(),
+            inventory: &self.inventory,
+            config: &config,
+            facts: &facts,
+            has_claims: config.serves_dra(),
+        };
+        write_with(inputs, hooks)
     }
 
     fn file(&self, class: &str) -> PathBuf {

@@ -66,6 +66,8 @@ pub struct FlagsSection {
     pub mig_strategy: MigStrategy,
     /// Keep the labels, and offer the kubelet nothing. NVIDIA's programs ignore this key.
     pub labels_only: bool,
+    /// Hand out the GPUs through DRA, and not as a device plugin. NVIDIA's programs ignore this key too.
+    pub dra: bool,
     /// Unset, each of these three is up to the host: see `HostFacts::extras`.
     pub gds_enabled: Option<bool>,
     pub mofed_enabled: Option<bool>,
@@ -298,12 +300,20 @@ impl NvidiaConfig {
 
     /// Whether grants name CDI devices, which then need specs.
     pub fn uses_cdi(&self) -> bool {
-        self.serves() && !self.gke && self.flags.plugin.device_list_strategy.any_cdi()
+        self.serves_plugin() && !self.gke && self.flags.plugin.device_list_strategy.any_cdi()
     }
 
-    /// Whether the kubelet is offered anything.
+    /// Whether GPUs are handed out, in either way.
     pub fn serves(&self) -> bool {
         !self.pending && !self.flags.labels_only
+    }
+
+    pub fn serves_plugin(&self) -> bool {
+        self.serves() && !self.flags.dra
+    }
+
+    pub fn serves_dra(&self) -> bool {
+        self.serves() && self.flags.dra
     }
 
     /// Warnings about settings that do not do what they seem to.
@@ -320,7 +330,15 @@ impl NvidiaConfig {
                 "sharing.timeSlicing is ignored, because sharing.mps is set",
             ),
             (
-                !self.gke && !flags.labels_only && sharing.has_extensions(),
+                flags.dra && flags.labels_only,
+                "flags.dra is ignored, because flags.labelsOnly is set",
+            ),
+            (
+                self.serves_dra() && sharing.in_force().is_some(),
+                "with flags.dra, sharing sets labels only; pods share a GPU by using one claim",
+            ),
+            (
+                !self.gke && self.serves_plugin() && sharing.has_extensions(),
                 "rename and devices take effect here, but NVIDIA's plugin ignores them, so resources \
                  and labels differ from its own; remove them to keep those",
             ),

@@ -33,7 +33,10 @@ pub struct ConfigFlags {
     /// The file in --nvidia-config-dir for a Node without that label; DEFAULT_CONFIG sets it too [default: the one named default, or the only one; with --gpu-operator, none]
     #[arg(long, value_name = "NAME")]
     pub(super) nvidia_default_config: Option<String>,
-    /// Label the GPUs, but leave it to a DRA driver to hand them out
+    /// Hand out the GPUs through DRA, and not as a device plugin
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(super) nvidia_dra: Option<bool>,
+    /// Label the GPUs, but leave it to another program to hand them out
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(super) nvidia_labels_only: Option<bool>,
     /// Hand out GPUs as GKE does, with device nodes and a driver mount, by /etc/nvidia/gpu_config.json
@@ -211,6 +214,7 @@ impl ConfigFlags {
         self.variables.apply(config, self.gpu_operator)?;
         config.gke = self.gke;
         config.flags.labels_only = self.nvidia_labels_only.unwrap_or(config.flags.labels_only);
+        config.flags.dra = self.nvidia_dra.unwrap_or(config.flags.dra);
         live.warnings.extend(config.warnings());
         Ok(live)
     }

@@ -28,7 +28,7 @@ pub fn labels(inventory: &Inventory, config: &NvidiaConfig, facts: &HostFacts) -
     if gpus.is_empty() {
         return Attributes::new();
     }
-    let follows_offer = config.serves() && !config.gke && config.sharing.has_extensions();
+    let follows_offer = config.serves_plugin() && !config.gke && config.sharing.has_extensions();
     let mut labels = GfdLabels {
         config,
         plans: follows_offer.then(|| {

@@ -28,6 +28,8 @@ pub struct Card {
     pub driver: Option<String>,
     /// The PCI device ID, which names the model. Empty if it could not be read.
     pub model: String,
+    /// Its root complex, as in `pci0000:00`.
+    pub root: Option<String>,
     /// Changes if the card is removed and found again.
     pub inode: u64,
 }
@@ -179,6 +181,19 @@ fn card(bus: &Dir, name: &str, inode: u64) -> Result<Option<Card>, ReadError> {
             .and_then(|node| node.parse().ok()),
         driver: driver.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned())),
         model: device.text("device").unwrap_or_default(),
+        root: fs::read_link(bus.path().join(name))
+            .ok()
+            .and_then(|it| pcie_root(&it)),
         inode,
     }))
+}
+
+/// `target` is that of a device's link, as in `../../../devices/pci0000:00/0000:00:01.0/0000:07:00.0`.
+fn pcie_root(target: &Path) -> Option<String> {
+    let root = target
+        .iter()
+        .skip_while(|part| *part != "devices")
+        .nth(1)?
+        .to_str()?;
+    root.starts_with("pci").then(|| root.into())
 }

@@ -129,6 +129,10 @@ impl InventoryTracker {
         gpu.pci_class = card.map(|card| card.class).or(before.pci_class);
         let numa_node = card.and_then(|card| card.numa_node);
         gpu.numa_node = numa_node.map_or(before.numa_node, |node| node.try_into().ok());
+        gpu.pcie_root = card.and_then(|card| card.root.clone()).or(before.pcie_root);
+        gpu.brand = gpu.brand.or(before.brand);
+        gpu.architecture = gpu.architecture.or(before.architecture);
+        gpu.addressing_mode = gpu.addressing_mode.or(before.addressing_mode);
         gpu.links = before.links;
         if let Some(boot_id) = &pci.boot_id {
             self.saved

@@ -27,7 +27,7 @@ struct SharedGpu {
 }
 
 /// By resource. The worker's `routes` override `config`, since a change of that may have to wait for
-/// pods or for the end of a pause. They are empty if no worker has offered a GPU.
+/// pods or for the end of a pause. They are empty if no worker has seen a GPU.
 pub fn daemon_specs(
     host_root: &Path,
     inventory: &Inventory,

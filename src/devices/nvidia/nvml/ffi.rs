@@ -163,6 +163,22 @@ impl NvmlDevice {
         get!(self.0, nvmlDeviceGetPciInfo_v3(self.1)).map(|info| bus_id(&info))
     }
 
+    pub fn brand(self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetBrand(self.1))
+    }
+
+    pub fn architecture(self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetArchitecture(self.1))
+    }
+
+    pub fn addressing_mode(self) -> Result<u32> {
+        let mut mode = sys::nvmlDeviceAddressingMode_v1_t {
+            version: struct_version::<sys::nvmlDeviceAddressingMode_v1_t>(1),
+            value: 0,
+        };
+        call!(self.0, nvmlDeviceGetAddressingMode(self.1, &raw mut mode)).map(|()| mode.value)
+    }
+
     /// Needs privileges while MIG is on.
     pub fn memory(self) -> Result<sys::nvmlMemory_t> {
         get!(self.0, nvmlDeviceGetMemoryInfo(self.1))

@@ -8,7 +8,7 @@ use super::{
     health,
     protocol::{GpuField, GpuSample, Recovery},
 };
-use crate::devices::nvidia::inventory::{Gpu, Mig, MigAttributes, MigDevice};
+use crate::devices::nvidia::inventory::{Gpu, Mig, MigAttributes, MigDevice, MigPlacement};
 
 /// A GPU has at most 8 MIG devices and 18 profiles today.
 const MAX_MIG_DEVICES: u32 = 64;
@@ -33,6 +33,9 @@ pub fn gpu(device: NvmlDevice, index: u32) -> Result<GpuSample> {
         memory_bytes: memory.map(|memory| memory.total),
         compute_capability: sample.tolerate(GpuField::ComputeCapability, compute_capability)?,
         clique: fabric.and_then(|fabric| sample.clique(&fabric)),
+        brand: device.brand().ok(),
+        architecture: device.architecture().ok(),
+        addressing_mode: device.addressing_mode().ok(),
         mig: mig(device)?,
         ..Gpu::default()
     };
@@ -97,12 +100,18 @@ fn mig(gpu: NvmlDevice) -> Result<Mig> {
 fn mig_device(gpu: NvmlDevice, device: NvmlDevice, index: u32) -> Result<MigDevice> {
     let gpu_instance = device.gpu_instance()?;
     let attributes = device.attributes()?;
+    let instance = gpu.gpu_instance_info(gpu_instance)?;
     Ok(MigDevice {
         index,
         uuid: device.uuid()?,
         gpu_instance,
         compute_instance: device.compute_instance()?,
-        profile_constant: profile_constant(gpu, gpu.gpu_instance_info(gpu_instance)?.profileId)?,
+        profile_constant: profile_constant(gpu, instance.profileId)?,
+        placement: Some(MigPlacement {
+            profile_id: instance.profileId,
+            start: instance.placement.start,
+            size: instance.placement.size,
+        }),
         attributes: MigAttributes {
             memory_mib: attributes.memorySizeMB,
             multiprocessors: attributes.multiprocessorCount,

@@ -14,6 +14,7 @@ pub use self::routes::{holders, routes};
 use self::{grant::AllocationConfig, routes::separator};
 use super::{
     config::NvidiaConfig,
+    dra,
     facts::{CONTROL_NODES, HostFacts, IMEX_NODE, MIG_MINORS, under},
     inventory::{Gpu, Inventory},
     plan::{GpuUnit, ResourcePlan, plan},
@@ -43,6 +44,9 @@ pub fn offer(
     let allocation = Arc::new(AllocationConfig::new(config, facts));
     let plan = plan_for_host(inventory, config, facts);
     let mut warnings = plan.warnings;
+    if config.serves_dra() {
+        warnings.extend(dra::units(inventory).1);
+    }
     let is_ready = plan.resources.is_empty() || check_host(config, facts, &mut warnings);
     let mut resources = GpuResources::new();
     for (name, units) in plan.resources {
@@ -58,11 +62,7 @@ pub fn offer(
             let nodes = nodes(&unit, config, facts).map_err(|lack| {
                 warnings.push(format!("GPU {} is unhealthy: {lack}", unit.index()));
             });
-            let is_unhealthy = unhealthy.keys().any(|id| match unit.mig {
-                Some(mig) => [&mig.uuid, &unit.gpu.uuid].contains(&id),
-                None => unit.gpu.has(id),
-            });
-            let healthy = is_ready && nodes.is_ok() && !is_unhealthy;
+            let healthy = is_ready && nodes.is_ok() && unit.why_unhealthy(unhealthy).is_none();
             resource.add(&unit, nodes.unwrap_or_default(), healthy);
         }
         resources.insert(name, Arc::new(resource));
@@ -78,7 +78,7 @@ fn plan_for_host<'a>(
     config: &NvidiaConfig,
     facts: &HostFacts,
 ) -> ResourcePlan<'a> {
-    if config.gke && config.serves() {
+    if config.gke && config.serves_plugin() {
         facts.gke.unwrap_or_default().plan(inventory)
     } else {
         plan(inventory, config)

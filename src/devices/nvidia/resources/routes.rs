@@ -3,7 +3,9 @@
 use super::plan_for_host;
 use crate::devices::{
     holders::{Assignment, Holder, Route, Routes},
-    nvidia::{config::NvidiaConfig, facts::HostFacts, gke, inventory::Inventory, plan::GpuUnit},
+    nvidia::{
+        config::NvidiaConfig, dra, facts::HostFacts, gke, inventory::Inventory, plan::GpuUnit,
+    },
 };
 
 const SEPARATOR: &str = "::";
@@ -25,6 +27,9 @@ pub fn separator(config: &NvidiaConfig) -> &'static str {
 
 /// How `config` hands each GPU to pods.
 pub fn routes(inventory: &Inventory, config: &NvidiaConfig, facts: &HostFacts) -> Routes {
+    if config.serves_dra() {
+        return dra::routes(inventory);
+    }
     let mut routes = Routes::new();
     for (resource, units) in plan_for_host(inventory, config, facts).resources {
         for unit in units {
@@ -37,6 +42,7 @@ pub fn routes(inventory: &Inventory, config: &NvidiaConfig, facts: &HostFacts) -
                     id: id(&unit, config) + separator,
                     replicas: unit.replicas,
                     has_daemon: unit.replicas.is_some() && config.sharing.is_mps() && !config.gke,
+                    is_dra: false,
                 });
         }
     }

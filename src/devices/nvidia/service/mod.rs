@@ -32,10 +32,11 @@ use super::{
     resources,
 };
 use crate::{
-    api::v1::{GpuList, HeldConfig},
+    api::v1::{DraState, GpuList, HeldConfig},
     devices::{
         admin_choices::ChoicesFile,
         cordons::CordonedGpus,
+        dra::DriverMode,
         health::{Unhealthy, UnhealthyReasons},
         provider::{DeviceFindings, ProviderContext, ProviderOutputs, WorkerMode},
         publisher::Publisher,
@@ -65,7 +66,7 @@ pub async fn start(
         StateFile::<ReportedLabels>::open(state_dir.join("nvidia/labels.json")).await;
     let service = GpuService {
         source_store: SavedSource::open(&state_dir).await.0,
-        offer: OfferTracker::open(&state_dir, context.assignments.clone()).await,
+        offer: OfferTracker::open(&context, metrics.dra.clone()).await,
         gate: OperatorGate::new(
             (flags.config.gpu_operator).then(|| operator::follow(root.clone())),
         ),
@@ -111,6 +112,13 @@ struct GpuService {
     metrics: NvidiaMetrics,
 }
 
+struct Offered {
+    /// With the devices that the host is not ready for.
+    unhealthy: UnhealthyReasons,
+    dra: Option<DraState>,
+    warnings: Vec<String>,
+}
+
 impl GpuService {
     async fn run(mut self) {
         loop {
@@ -126,7 +134,7 @@ impl GpuService {
                 },
                 () = self.config.changed() => {}
                 () = self.gate.changed() => {}
-                () = self.offer.assignments.changed() => {}
+                () = self.offer.changed() => {}
                 Ok(()) = self.context.release.changed() => {}
                 () = sleep_until(due), if has_gpus => {}
             }
@@ -212,37 +220,12 @@ impl GpuService {
         let is_decided =
             self.config.waits_until().is_none() && !observed.is_starting && has_holders;
         let may_offer = worker_mode != WorkerMode::Once && is_decided && self.gate.has_opened;
-        let offers = may_offer && config.serves();
 
-        let mut unhealthy = observed.unhealthy.clone();
-        let (mut warnings, mut inputs) = (Vec::new(), None);
-        if let Some(inventory) = observed.inventory() {
-            // A driver that is not ready may be half gone, and must be left alone.
-            let blocked_by = self.gate.blocked_by.clone().filter(|_| offers);
-            let scan = self
-                .scan_host(inventory, config, offers && blocked_by.is_none())
-                .await;
-            (self.facts, self.not_ready, warnings) = (scan.facts, scan.not_ready, scan.warnings);
-            if may_offer && worker_mode == WorkerMode::Serve && !config.pending {
-                warnings.extend(
-                    self.offer
-                        .update_owners(inventory, config, &self.facts)
-                        .await,
-                );
-            }
-            self.add_not_ready(&mut unhealthy, inventory, blocked_by.as_ref());
-            self.publisher.set_holders(self.offer.holders(inventory));
-            inputs = offers.then(|| OfferInputs {
-                inventory: inventory.clone(),
-                unhealthy: unhealthy.clone(),
-                config: config.clone(),
-                facts: self.facts.clone(),
-            });
-        }
-        self.publisher.set_cordons(self.cordons(config));
-        if let Some(resources) = self.offer.next_offer(inputs) {
-            self.publisher.publish_offer(resources);
-        }
+        let Offered {
+            unhealthy,
+            dra,
+            warnings,
+        } = self.make_offers(observed, config, may_offer).await;
         let listed = observed.listed();
         if !observed.is_starting && has_holders {
             self.publisher
@@ -260,11 +243,92 @@ impl GpuService {
                 labels_only: config.flags.labels_only,
                 held_config: self.held_config(observed, selected),
                 released_until_unix_ms: until.map_or(0, Timestamp::as_millisecond),
+                dra,
                 ..GpuList::default()
             };
             self.publisher.publish_list(&listed, rest);
         }
         warnings
+    }
+
+    /// Looks at the host, moves the GPUs that are free to move, and offers them in both ways.
+    async fn make_offers(
+        &mut self,
+        observed: &ObservedGpus,
+        config: &Arc<NvidiaConfig>,
+        may_offer: bool,
+    ) -> Offered {
+        let (began, worker_mode, inventory) = (
+            Instant::now(),
+            self.context.worker_mode,
+            observed.inventory(),
+        );
+        let uses_dra = config.serves_dra()
+            && observed.gpus != GpuPresence::Absent
+            && worker_mode != WorkerMode::Once;
+        let offers = may_offer && config.serves();
+        // A driver that is not ready may be half gone, and must be left alone.
+        let blocked_by = self.gate.blocked_by.clone().filter(|_| offers);
+        let (mut unhealthy, mut warnings) = (observed.unhealthy.clone(), Vec::new());
+        if let Some(inventory) = inventory {
+            let has_claims = self.offer.dra_mode(uses_dra) != DriverMode::Off;
+            let scan = self
+                .scan_host(
+                    inventory,
+                    config,
+                    has_claims,
+                    offers && blocked_by.is_none(),
+                )
+                .await;
+            (self.facts, self.not_ready, warnings) = (scan.facts, scan.not_ready, scan.warnings);
+        }
+
+        let claims = self
+            .offer
+            .claim_holders(uses_dra, inventory.map(|it| &**it))
+            .await;
+        if let Some(inventory) = inventory {
+            if may_offer && worker_mode == WorkerMode::Serve && !config.pending {
+                let (wanted, is_chosen) = (
+                    resources::routes(inventory, config, &self.facts),
+                    self.config.is_chosen(),
+                );
+                warnings.extend(
+                    self.offer
+                        .update_owners(inventory, &wanted, &claims, is_chosen)
+                        .await,
+                );
+            }
+            self.add_not_ready(&mut unhealthy, inventory, blocked_by.as_ref());
+            self.publisher.set_holders(
+                self.offer.holders(inventory, &claims),
+                self.offer.ownership(),
+            );
+        }
+        let inputs = inventory
+            .filter(|_| may_offer)
+            .map(|inventory| OfferInputs {
+                inventory: inventory.clone(),
+                unhealthy: unhealthy.clone(),
+                config: config.clone(),
+                facts: self.facts.clone(),
+            });
+        let (cordons, mode) = (self.cordons(config), self.offer.dra_mode(uses_dra));
+        let for_claims = inputs
+            .as_ref()
+            .filter(|_| !config.pending)
+            .map(|it| self.offer.dra_offer(it, &cordons, &claims, began));
+        self.publisher.set_cordons(cordons);
+        if let Some(resources) = self.offer.next_offer(inputs.filter(|_| offers)) {
+            self.publisher.publish_offer(resources);
+        }
+        let (dra, problems) = self.offer.dra.update(mode, for_claims, claims).await;
+        warnings.extend(problems);
+        Offered {
+            unhealthy,
+            dra,
+            warnings,
+        }
     }
 
     /// Adds the devices that the host is not ready for. One that waits for its holders is left out,
@@ -313,6 +377,7 @@ impl GpuService {
         &mut self,
         inventory: &Arc<Inventory>,
         config: &Arc<NvidiaConfig>,
+        has_claims: bool,
         prepares: bool,
     ) -> HostScan {
         let (root, last) = (self.context.host_root.clone(), self.facts.clone());
@@ -320,10 +385,8 @@ impl GpuService {
             (inventory.clone(), config.clone(), self.context.worker_mode);
         let scan = move || {
             let mut scan = HostScan::read(&root, &config, &last);
-            match worker_mode {
-                WorkerMode::Serve if prepares => scan.prepare(&root, &inventory, &config),
-                WorkerMode::Shadow if prepares => scan.dry_run(&root, &inventory, &config),
-                _ => {}
+            if prepares {
+                scan.prepare(&root, &inventory, &config, has_claims, worker_mode);
             }
             scan
         };

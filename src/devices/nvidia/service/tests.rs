@@ -126,9 +126,12 @@ impl ServiceFixture {
         assignments.send(Assignments {
             read_at: Instant::now(),
             devices: Ok(Vec::new()),
+            claims: Some(Vec::new()),
         });
         let context = ProviderContext {
+            node_name: "node".into(),
             host_root: root.into(),
+            kubelet_dir: root.join("kubelet"),
             state_dir: root.join("state"),
             node_settings,
             worker_mode,

@@ -39,11 +39,13 @@ impl NodeInputs {
     /// How the GPUs on offer will change once a pause no longer holds back the worker's config.
     fn held_gpu_changes(&self) -> Vec<ItemChange> {
         let list = self.worker.gpus.as_deref();
-        let Some((now, held)) =
-            list.and_then(|it| Some((&it.resources, &it.held_config.as_ref()?.resources)))
+        let Some((list, held)) =
+            list.and_then(|it| Some((it, &it.held_config.as_ref()?.resources)))
         else {
             return Vec::new();
         };
+        let mut now = list.resources.clone();
+        now.extend(list.dra.iter().map(|it| (it.driver.clone(), it.published)));
         let names: BTreeSet<_> = now.keys().chain(held.keys()).collect();
         let change = |name: &String| ItemChange {
             kind: ItemKind::Resource,
@@ -59,14 +61,15 @@ impl NodeInputs {
             .collect()
     }
 
-    /// How the GPUs that the worker would offer differ from those that the kubelet counts.
+    /// How the GPUs that the worker would offer differ from those that the kubelet counts, and from
+    /// those in the node's slices.
     pub fn gpu_differences(&self, tracking: &Tracking) -> Vec<ItemChange> {
         let (Some(node), Some(list)) = (&self.node, &self.worker.gpus) else {
             return Vec::new();
         };
         // A worker that offers nothing either leaves the GPUs to the other plugin, or has already
         // sent a warning that says why.
-        if list.resources.is_empty() {
+        if list.resources.is_empty() && list.dra.is_none() {
             return Vec::new();
         }
         let from_rules = tracking.owned(node, ItemKind::Resource);
@@ -93,6 +96,19 @@ impl NodeInputs {
                 is_owned: false,
             })
         };
-        names.into_iter().filter_map(difference).collect()
+        let in_slices = list.dra.iter().flat_map(|dra| {
+            dra.differences.iter().map(|it| ItemChange {
+                kind: ItemKind::Resource,
+                key: format!("{}/{}", dra.driver, it.device),
+                before: Some(it.before.clone()).filter(|it| !it.is_empty()),
+                after: Some(it.after.clone()).filter(|it| !it.is_empty()),
+                is_owned: false,
+            })
+        });
+        names
+            .into_iter()
+            .filter_map(difference)
+            .chain(in_slices)
+            .collect()
     }
 }

@@ -1,4 +1,4 @@
-# A worker may write nothing. Its account gives it a token that tells the master which node it is on.
+# Without DRA, a worker may write nothing. Its account's token tells the master which node it is on.
 apiVersion: v1
 kind: ServiceAccount
 {{ include "nodemark.metadata" (list . "nodemark-worker" "worker") }}

@@ -4,6 +4,8 @@
 //! pods that are active, but it leaves out ordinary init containers. Its checkpoint has every
 //! container, but only UIDs, and it keeps pods that have ended until it is next written.
 
+mod claims;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
@@ -16,7 +18,7 @@ use tokio::time::Instant;
 
 use super::{
     kubelet::{KubeletClient, api::PodResources},
-    notifier::{CHECKPOINT, Notifier, PODS},
+    notifier::{CHECKPOINT, DRA_CHECKPOINT, Notifier, PODS},
 };
 use crate::{
     devices::holders::{Assignment, AssignmentSender, Assignments, PodRef},
@@ -61,17 +63,31 @@ pub async fn follow(kubelet_dir: PathBuf, device_plugin_dir: PathBuf, sender: As
         notifier.next().await;
         let read_at = Instant::now();
         let (file, pods_dir) = (device_plugin_dir.join(CHECKPOINT), kubelet_dir.join(PODS));
+        let claims_file = kubelet_dir.join(DRA_CHECKPOINT);
         task.discard_late();
-        let saved = task.run(move || read_checkpoint(&file, &pods_dir)).await;
-        let saved = saved.unwrap_or_else(|error| Err(io::Error::other(error)));
-        let listed = kubelet.ask().await.map(|listing| listed(&listing.pods));
+        let saved = task.run(move || {
+            (
+                read_checkpoint(&file, &pods_dir),
+                claims::read_checkpoint(&claims_file),
+            )
+        });
+        let (saved, saved_claims) = saved
+            .await
+            .unwrap_or_else(|error| (Err(io::Error::other(error)), None));
+        let listing = kubelet.ask().await;
+        let claims = claims::merge(saved_claims, listing.as_ref().ok().map(|it| &it.pods[..]));
+        let listed = listing.map(|listing| listed(&listing.pods));
         let devices = match (saved, listed) {
             (Err(unread), Err(unlisted)) => Err(format!(
                 "{unlisted}, and its {CHECKPOINT} cannot be read: {unread}"
             )),
             (saved, listed) => Ok(pods.merge(saved.unwrap_or_default(), listed.as_deref().ok())),
         };
-        sender.send(Assignments { read_at, devices });
+        sender.send(Assignments {
+            read_at,
+            devices,
+            claims,
+        });
     }
 }
 

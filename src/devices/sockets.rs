@@ -1,4 +1,4 @@
-//! The kubelet's folder of plugins, and the sockets in it.
+//! A folder of Unix sockets for gRPC, such as those in which the kubelet finds its plugins.
 
 use std::{
     collections::BTreeMap,
@@ -12,13 +12,24 @@ use std::{
     time::SystemTime,
 };
 
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    service::TowerToHyperService,
+};
 use rustix::fs::{Mode, OFlags};
 use tokio::net::{UnixListener, UnixStream};
+use tonic::{
+    service::Routes,
+    transport::{self, Channel, Endpoint},
+};
 use tracing::info;
 
 use crate::text::escape;
 
 pub const KUBELET_SOCKET: &str = "kubelet.sock";
+/// For each socket. The kubelet itself needs only one or two connections.
+pub const MAX_CONNECTIONS: usize = 32;
 const PREFIX: &str = "nodemark-";
 /// The longest part of a resource's name in its socket's name. A socket's path holds 107 bytes, of
 /// which the kubelet's own path for the folder leaves 75.
@@ -67,6 +78,17 @@ impl SocketDir {
         UnixStream::connect(short_path(&self.open()?, name)).await
     }
 
+    pub async fn channel(self, name: &str) -> Result<Channel, transport::Error> {
+        let name = name.to_owned();
+        let connector = tower::service_fn(move |_| {
+            let (folder, name) = (self.clone(), name.clone());
+            async move { folder.connect(&name).await.map(TokioIo::new) }
+        });
+        Endpoint::from_static("http://localhost")
+            .connect_with_connector(connector)
+            .await
+    }
+
     /// Removes the sockets of workers that were killed.
     pub async fn remove_dead_sockets(&self) {
         for name in self.sockets().unwrap_or_default().into_keys() {
@@ -84,6 +106,15 @@ impl SocketDir {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(rustix::fs::open(&self.0, flags, Mode::empty())?)
     }
+}
+
+/// Answers the calls on one connection, until it ends.
+pub async fn serve(stream: UnixStream, routes: Routes) {
+    let builder = http2::Builder::new(TokioExecutor::new());
+    // A connection's error is dropped, since each call on it has already been given that error.
+    let _ = builder
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+        .await;
 }
 
 /// A short path to `name` in `folder`. A socket's address holds only 107 bytes, and the folder may

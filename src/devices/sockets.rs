@@ -67,8 +67,8 @@ impl SocketDir {
     }
 
     /// No name is used twice, so a worker can neither take nor remove another's socket.
-    pub fn listen(&self, resource: &str) -> io::Result<(SocketFile, UnixListener)> {
-        let name = format!("{}{:016x}.sock", stem(resource), fastrand::u64(..));
+    pub fn listen(&self, resource: &str, suffix: &str) -> io::Result<(SocketFile, UnixListener)> {
+        let name = format!("{}{:016x}{suffix}", stem(resource), fastrand::u64(..));
         let listener = UnixListener::bind(short_path(&self.open()?, &name))?;
         let path = self.0.join(&name);
         Ok((SocketFile { name, path }, listener))

@@ -78,6 +78,8 @@ pub enum Refusal {
     Cordoned(String),
     #[error("{0} is held by the claim {1}")]
     Held(String, ClaimRef),
+    #[error("{0} is held by {pod}, through a device plugin", pod = escape(&.1.to_string()))]
+    HeldByPlugin(String, PodRef),
     #[error("the config for {0} cannot be used: {1}")]
     Config(String, String),
 }
@@ -85,7 +87,10 @@ pub enum Refusal {
 impl Refusal {
     /// Whether it may come only from a view of the node that is a few seconds old.
     pub fn may_end_soon(&self) -> bool {
-        matches!(self, Self::UnknownHolders | Self::Held(..))
+        matches!(
+            self,
+            Self::UnknownHolders | Self::Held(..) | Self::HeldByPlugin(..)
+        )
     }
 }
 
@@ -198,6 +203,7 @@ impl PreparedClaims {
         let holds = |other: &&PreparedClaim| other.reserved().any(|it| *it == device.hardware);
         match (&device.state, others.into_iter().find(holds)) {
             (DeviceState::Unhealthy(reason), _) => Err(Refusal::Unhealthy(name, reason.clone())),
+            (DeviceState::HeldByPlugin(pod), _) => Err(Refusal::HeldByPlugin(name, pod.clone())),
             (DeviceState::Cordoned, _) if before.is_none() => Err(Refusal::Cordoned(name)),
             (_, Some(other)) => Err(Refusal::Held(name, other.claim.clone())),
             (_, None) => Ok(()),
@@ -279,10 +285,18 @@ impl PreparedClaims {
             .collect()
     }
 
-    /// Applies what the API server says of `claim`: `None` if it is gone or not allocated.
+    /// Applies what the API server says of `claim`: `None` if it is gone, or not allocated on this node.
     pub fn verify(&mut self, claim: &ClaimRef, allocation: Option<&Allocation>) {
+        let is_allocated = |device: &PreparedDevice| {
+            allocation
+                .iter()
+                .flat_map(|it| &it.devices)
+                .any(|it| it.name == device.name)
+        };
+        (self.claims).retain(|it| {
+            it.is_listed || !it.claim.is(claim) || it.devices.iter().any(is_allocated)
+        });
         let Some(allocation) = allocation else {
-            self.claims.retain(|it| it.is_listed || !it.claim.is(claim));
             return;
         };
         for own in self

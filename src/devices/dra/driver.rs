@@ -42,6 +42,8 @@ use crate::{
 const WIPE_DELAY: Duration = Duration::from_secs(35);
 /// How long the kubelet may take to register the driver before that is worth a warning.
 const REGISTRATION_DELAY: Duration = Duration::from_secs(15);
+/// For this long after another driver of the name has gone, it may only be restarting.
+const RIVAL_RESTART: Duration = Duration::from_mins(1);
 const RUNTIME_CHECK_INTERVAL: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +61,7 @@ pub struct Driver {
     file: ClaimsFile,
     /// DRA is on, or has been on this node.
     is_in_use: bool,
-    has_seen_rival: bool,
+    rival_seen_at: Option<Instant>,
     offers: watch::Sender<Option<Arc<DraOffer>>>,
     recheck: Arc<Notify>,
     client: Option<Result<Client, String>>,
@@ -95,7 +97,7 @@ impl Driver {
             registry: SocketDir(context.kubelet_dir.join("plugins_registry")),
             is_in_use: context.worker_mode == WorkerMode::Serve && file.exists(),
             file,
-            has_seen_rival: false,
+            rival_seen_at: None,
             offers: watch::Sender::default(),
             recheck: Arc::default(),
             client: None,
@@ -194,14 +196,14 @@ impl Driver {
         }
         problems.extend(self.follow_slices(mode != DriverMode::Off).err());
         // The pods of claims cannot end without a driver.
-        let has_claims = self.is_in_use && claim_count > 0 && !self.has_seen_rival;
+        let has_claims = self.is_in_use && claim_count > 0 && !self.has_rival();
         let is_needed =
             self.context.worker_mode == WorkerMode::Serve && (mode == DriverMode::On || has_claims);
         let registration = self.register(is_needed).await;
         if let Some(slices) = &self.slices {
             let may_write = match &registration {
                 Ok(is_registered) => {
-                    *is_registered || (mode == DriverMode::Leaving && !self.has_seen_rival)
+                    *is_registered || (mode == DriverMode::Leaving && !self.has_rival())
                 }
                 Err(_) => false,
             };
@@ -212,10 +214,10 @@ impl Driver {
         let status = self.slice_status();
         let present = status.devices.as_deref().unwrap_or_default();
         problems.extend(status.error.clone());
-        if mode == DriverMode::On {
-            problems.extend(self.runtime_problem().await);
-        } else {
-            problems.clear();
+        match mode {
+            DriverMode::On => problems.extend(self.runtime_problem().await),
+            DriverMode::Leaving => {}
+            DriverMode::Off => problems.clear(),
         }
         self.metrics.error.set((!problems.is_empty()).into());
         self.metrics
@@ -238,6 +240,11 @@ impl Driver {
             state,
             problems.iter().map(|it| format!("DRA: {it}")).collect(),
         )
+    }
+
+    fn has_rival(&self) -> bool {
+        self.rival_seen_at
+            .is_some_and(|at| at.elapsed() < RIVAL_RESTART)
     }
 
     fn slice_status(&self) -> SliceStatus {
@@ -281,7 +288,10 @@ impl Driver {
         let rival = OptionFuture::from((is_needed || self.slices.is_some()).then(|| self.rival()))
             .await
             .flatten();
-        self.has_seen_rival |= rival.is_some();
+        self.rival_seen_at = rival
+            .as_ref()
+            .map(|_| Instant::now())
+            .or(self.rival_seen_at);
         let is_wanted = is_needed && rival.is_none();
         if self
             .socket
@@ -339,8 +349,8 @@ impl Driver {
                 self.registry.0.display()
             )
         })?;
-        (self.socket, self.socket_changed_at, self.has_seen_rival) =
-            (Some(socket), Instant::now(), false);
+        (self.socket, self.socket_changed_at, self.rival_seen_at) =
+            (Some(socket), Instant::now(), None);
         Ok(())
     }
 

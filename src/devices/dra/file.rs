@@ -1,7 +1,7 @@
 //! The record of prepared claims on disk, and its lock.
 //!
 //! The file is the only copy. Whoever prepares a claim or moves a GPU holds the lock from reading
-//! it until the decision is saved, so neither can miss the other, even in another process.
+//! it until the decision is saved, so neither can miss the other. Workers that overlap share it too.
 
 use std::{
     fs::{self, File, TryLockError},

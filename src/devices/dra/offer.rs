@@ -6,6 +6,8 @@ use k8s_openapi::api::resource::v1::Device;
 use serde_json::Value;
 use tokio::time::Instant;
 
+use crate::devices::holders::PodRef;
+
 /// The attribute that ties a device in a slice to the hardware.
 pub const UUID_ATTRIBUTE: &str = "uuid";
 
@@ -41,8 +43,10 @@ pub struct HardwareId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeviceState {
     Offered,
-    /// It is about to be handed out in another way. A claim that has it already is still prepared.
+    /// It is about to be handed out in another way. A claim that was allocated in time is still prepared.
     Leaving,
+    /// This pod has it from a device plugin.
+    HeldByPlugin(PodRef),
     Cordoned,
     Unhealthy(String),
 }

@@ -120,7 +120,9 @@ impl Preparer {
             let allocation = match Allocation::get(&self.client.clone()?, self.driver, &claim).await
             {
                 Err(error @ AllocationError::Unreadable(_)) => return Err(error.to_string()),
-                answer => answer.ok(),
+                answer => answer
+                    .ok()
+                    .filter(|it| it.devices.iter().all(|it| it.pool == self.node)),
             };
             let mut locked = self.file.lock().await?;
             locked.claims.verify(&claim, allocation.as_ref());

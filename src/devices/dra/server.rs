@@ -41,6 +41,9 @@ use crate::{
 
 /// Where a message about a device's health is cut. The kubelet takes 1,024 bytes.
 const MAX_MESSAGE_BYTES: usize = 1000;
+/// To register a plugin, the kubelet sends the socket's path, percent-encoded, as HTTP/2's `:authority`.
+/// `h2` refuses such a host name. With this suffix the path is the part before `@`, where it is valid.
+const SOCKET_SUFFIX: &str = "@reg.sock";
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
 /// What the kubelet has last said of our registration, if anything.
@@ -62,7 +65,7 @@ struct DriverService {
 
 impl DriverSocket {
     pub fn listen(folder: &SocketDir, preparer: Preparer, failures: Counter) -> io::Result<Self> {
-        let (file, listener) = folder.listen(preparer.driver)?;
+        let (file, listener) = folder.listen(preparer.driver, SOCKET_SUFFIX)?;
         let service = DriverService {
             preparer: Arc::new(preparer),
             registration: watch::Sender::default(),

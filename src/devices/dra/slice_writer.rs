@@ -29,6 +29,8 @@ use crate::{
 
 /// Thousands of workers may fail together, and a missing permission does not come by itself.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30), 0.5);
+/// A watch that has not failed for this long after a retry counts as working.
+const RECOVERY_TIME: Duration = Duration::from_secs(5);
 /// The least time between two writes, which bounds a fight with another writer.
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -58,6 +60,7 @@ struct SliceTask {
     /// `None` until the first list has ended.
     present: Option<Slices>,
     listing: Slices,
+    read_error: Option<String>,
     /// The devices that were last sent, and those that the server made of them. It may drop a field,
     /// or spell a quantity in another way.
     stored_as: (Vec<Device>, Vec<Device>),
@@ -80,6 +83,7 @@ impl SliceWriter {
             status: watch::Sender::default(),
             present: None,
             listing: Slices::new(),
+            read_error: None,
             stored_as: Default::default(),
         };
         Self {
@@ -95,28 +99,45 @@ impl SliceTask {
         let fields = format!("spec.nodeName={},spec.driver={}", self.node, self.driver);
         let api = Api::<ResourceSlice>::all(self.client.clone());
         let mut events = watcher::watcher(api, watcher::Config::default().fields(&fields)).boxed();
-        let mut retries = Retries::new(RETRY);
+        let (mut reads, mut writes) = (Retries::new(RETRY), Retries::new(RETRY));
         loop {
             // Events that are waiting come first, so that no write is based on an old view.
-            let result = match (events.next().now_or_never().flatten(), self.next_write()) {
-                (Some(event), _) => self.observe(event),
-                (None, Some(write)) => self.write(write).await,
-                (None, None) => {
-                    if self.present.is_some() {
-                        retries = Retries::new(RETRY);
-                        self.report(None);
+            let event = match (events.next().now_or_never().flatten(), self.next_write()) {
+                (Some(event), _) => event,
+                (None, Some(write)) => {
+                    match self.write(write).await {
+                        Ok(()) => sleep(WRITE_INTERVAL).await,
+                        Err(cause) => {
+                            self.report(Some(cause));
+                            writes.wait().await;
+                        }
                     }
+                    continue;
+                }
+                (None, None) => {
+                    writes.reset();
+                    self.report(self.read_error.clone());
                     tokio::select! {
-                        Some(event) = events.next() => self.observe(event),
-                        Ok(()) = self.desired.changed() => Ok(()),
-                        Ok(()) = self.settings.changed() => Ok(()),
+                        Some(event) = events.next() => event,
+                        Ok(()) = self.desired.changed() => continue,
+                        Ok(()) = self.settings.changed() => continue,
+                        // A watch that works again may have nothing to say.
+                        () = sleep(RECOVERY_TIME), if self.read_error.is_some() => {
+                            self.read_error = None;
+                            continue;
+                        }
                         else => return,
                     }
                 }
             };
-            if let Err(cause) = result {
+            let is_progress = matches!(event, Ok(Event::Apply(_) | Event::Delete(_)));
+            if let Err(cause) = self.observe(event) {
+                self.read_error = Some(cause.clone());
                 self.report(Some(cause));
-                retries.wait().await;
+                reads.wait().await;
+            } else if is_progress {
+                self.read_error = None;
+                reads.reset();
             }
         }
     }
@@ -194,8 +215,6 @@ impl SliceTask {
                 present.insert(name, slice);
             }
             (Err(error), _) if error.is_gone() => drop(present.remove(&name)),
-            // The watch is about to bring the newer slice.
-            (Err(error), _) if error.is_conflict() => {}
             (Err(error), _) => {
                 return Err(format!(
                     "cannot write the ResourceSlice: {}",
@@ -203,8 +222,7 @@ impl SliceTask {
                 ));
             }
         }
-        self.report(None);
-        sleep(WRITE_INTERVAL).await;
+        self.report(self.read_error.clone());
         Ok(())
     }
 }

@@ -107,6 +107,13 @@ fn a_cordon_refuses_only_new_claims_and_a_claim_never_gets_other_hardware() {
         prepare(claims, "x", "a", DeviceState::Cordoned),
         Err(Refusal::Cordoned("gpu-0".into()))
     );
+    let refusal = prepare(
+        claims,
+        "x",
+        "a",
+        DeviceState::HeldByPlugin(crate::devices::holders::PodRef::default()),
+    );
+    assert!(matches!(refusal, Err(Refusal::HeldByPlugin(..))));
     for state in [DeviceState::Leaving, DeviceState::Cordoned] {
         assert_eq!(prepare(claims, "x", "a", state), Ok(()));
     }
@@ -129,7 +136,16 @@ fn a_claim_is_over_only_when_both_the_kubelet_and_the_api_server_say_so() {
         (claims.holders("driver").len(), claims.to_verify()),
         (1, vec![claim("x")])
     );
-    claims.verify(&claim("x"), None);
+    claims.verify(&claim("x"), Some(&allocation("x", false)));
+    assert_eq!(claims.count(), 1);
+    // It has been allocated anew, with other devices.
+    claims.verify(
+        &claim("x"),
+        Some(&Allocation {
+            devices: Vec::new(),
+            ..allocation("x", false)
+        }),
+    );
     assert_eq!(claims.count(), 0);
 }
 

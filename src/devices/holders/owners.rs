@@ -22,8 +22,10 @@ const SCHEDULING_DELAY: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct Usage<'a> {
     pub holders: &'a [Holder],
-    /// Why there may be more holders, or why the wanted routes may be wrong.
+    /// Why there may be more holders.
     pub doubt: Option<&'a str>,
+    /// If it is not, the wanted routes are only those of the default config.
+    pub is_config_known: bool,
     /// When the kubelet was asked.
     pub read_at: Instant,
     /// The IDs of the DRA routes that are in a slice. `None` if any may be.
@@ -37,7 +39,8 @@ pub enum Wait {
     /// It has been allocated since the kubelet was last asked.
     NewAllocation,
     Published,
-    Doubt(String),
+    UnknownHolders(String),
+    UnknownConfig,
 }
 
 impl fmt::Display for Wait {
@@ -50,7 +53,8 @@ impl fmt::Display for Wait {
             ),
             Self::NewAllocation => write!(formatter, "for the kubelet to list a new pod"),
             Self::Published => write!(formatter, "for it to leave the ResourceSlice"),
-            Self::Doubt(cause) => write!(formatter, "until more is known: {cause}"),
+            Self::UnknownHolders(cause) => write!(formatter, "until its pods are known: {cause}"),
+            Self::UnknownConfig => write!(formatter, "for the master to say which config applies"),
         }
     }
 }
@@ -167,7 +171,8 @@ impl OwnerState {
             match doubt {
                 _ if !pods.is_empty() => Some(Wait::Pods(pods)),
                 _ if !is_losing_route => None,
-                Some(cause) => Some(Wait::Doubt(cause.into())),
+                Some(cause) => Some(Wait::UnknownHolders(cause.into())),
+                None if !usage.is_config_known => Some(Wait::UnknownConfig),
                 None if gpus.iter().any(|&gpu| self.published.contains(gpu)) => {
                     Some(Wait::Published)
                 }
@@ -201,7 +206,7 @@ impl OwnerState {
             let for_dra = routes
                 .iter()
                 .any(|it| it.is_dra)
-                .then(|| Wait::Doubt(doubt.unwrap_or_default().into()));
+                .then(|| Wait::UnknownHolders(doubt.unwrap_or_default().into()));
             if let Some(wait) = self
                 .waits
                 .get(gpu)

@@ -74,6 +74,7 @@ fn offer(owners: &mut GpuOwners, wanted: &str, held: Option<&str>) -> GpuResourc
         Usage {
             holders: held.as_deref().unwrap_or_default(),
             doubt: held.is_none().then_some("no kubelet"),
+            is_config_known: true,
             read_at: Instant::now(),
             published: Some(&[].into()),
         },
@@ -249,6 +250,7 @@ async fn a_gpu_leaves_dra_only_once_the_scheduler_cannot_have_given_it_out() {
         let usage = Usage {
             holders: &holders(held),
             doubt: None,
+            is_config_known: true,
             read_at: Instant::now(),
             published: published.as_ref(),
         };
@@ -276,5 +278,21 @@ fn a_gpu_goes_to_dra_only_once_it_is_known_to_be_free() {
         }
         assert_eq!(shown(&offer(owners, "a=dra", Some(""))), "");
         assert_eq!(owners.routes(), routes("a=dra"));
+    }
+}
+
+#[test]
+fn no_gpu_changes_owner_by_a_config_that_only_stands_in() {
+    let owners = &mut GpuOwners::new(routes("a=dra"));
+    for (is_config_known, expected) in [(false, "a=dra b=gpu"), (true, "a=gpu b=gpu")] {
+        let usage = Usage {
+            holders: &[],
+            doubt: None,
+            is_config_known,
+            read_at: Instant::now(),
+            published: Some(&[].into()),
+        };
+        owners.update(&routes("a=gpu b=gpu"), usage);
+        assert_eq!(owners.routes(), routes(expected));
     }
 }

@@ -51,7 +51,7 @@ impl HostScan {
         host_root: &Path,
         inventory: &Inventory,
         config: &NvidiaConfig,
-        has_claims: bool,
+        needs_claim_spec: bool,
         mode: WorkerMode,
     ) {
         let inputs = SpecInputs {
@@ -59,7 +59,7 @@ impl HostScan {
             inventory,
             config,
             facts: &self.facts,
-            has_claims,
+            needs_claim_spec,
         };
         if mode != WorkerMode::Serve {
             return self.record_cdi_result(cdi::dry_run(inputs), inventory);

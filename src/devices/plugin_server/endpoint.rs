@@ -40,7 +40,7 @@ pub struct PluginSocket {
 
 impl PluginSocket {
     pub fn listen(folder: &SocketDir, shared: Arc<PluginState>) -> io::Result<Self> {
-        let (file, listener) = folder.listen(&shared.name)?;
+        let (file, listener) = folder.listen(&shared.name, ".sock")?;
         let (sender, events) = mpsc::unbounded_channel();
         Ok(Self {
             file,

@@ -76,12 +76,17 @@ pub async fn follow(kubelet_dir: PathBuf, device_plugin_dir: PathBuf, sender: As
             .unwrap_or_else(|error| (Err(io::Error::other(error)), None));
         let listing = kubelet.ask().await;
         let claims = claims::merge(saved_claims, listing.as_ref().ok().map(|it| &it.pods[..]));
+        // A kubelet that has never reached the API server lists no pod at all, though they run.
+        let is_blank = listing.as_ref().is_ok_and(|it| it.pods.is_empty());
         let listed = listing.map(|listing| listed(&listing.pods));
         let devices = match (saved, listed) {
             (Err(unread), Err(unlisted)) => Err(format!(
                 "{unlisted}, and its {CHECKPOINT} cannot be read: {unread}"
             )),
-            (saved, listed) => Ok(pods.merge(saved.unwrap_or_default(), listed.as_deref().ok())),
+            (saved, listed) => Ok(pods.merge(
+                saved.unwrap_or_default(),
+                listed.as_deref().ok().filter(|_| !is_blank),
+            )),
         };
         sender.send(Assignments {
             read_at,

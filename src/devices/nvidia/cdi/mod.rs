@@ -61,8 +61,8 @@ pub struct SpecInputs<'a> {
     pub inventory: &'a Inventory,
     pub config: &'a NvidiaConfig,
     pub facts: &'a HostFacts,
-    /// Claims may be prepared, so they need their spec.
-    pub has_claims: bool,
+    /// DRA is on, or still owns a GPU.
+    pub needs_claim_spec: bool,
 }
 
 /// Brings the specs up to date, if any are needed. It blocks. After an error, the last good specs are
@@ -102,11 +102,11 @@ fn specs(inputs: SpecInputs, disabled_hooks: &str) -> Result<(Vec<CdiSpec>, Spec
         inventory,
         config,
         facts,
-        has_claims,
+        needs_claim_spec,
         ..
     } = inputs;
     let (host, mut warnings) = (&Root(inputs.host_root.to_owned()), Vec::new());
-    if !(config.uses_cdi() || has_claims) || inventory.gpus.is_empty() {
+    if !(config.uses_cdi() || needs_claim_spec) || inventory.gpus.is_empty() {
         return Ok((Vec::new(), SpecGaps::default()));
     }
     let (driver_root, version) = (driver_root(host, config), &inventory.driver_version);
@@ -148,7 +148,7 @@ fn specs(inputs: SpecInputs, disabled_hooks: &str) -> Result<(Vec<CdiSpec>, Spec
     };
     let mut gpus = |naming| builder.gpus(naming, inventory, &driver, &nodes, &mut warnings);
     let mut specs = Vec::new();
-    if has_claims {
+    if needs_claim_spec {
         specs.extend(gpus((CLAIM_VENDOR, IdStrategy::Uuid)));
     }
     if !config.uses_cdi() {

@@ -88,7 +88,7 @@ impl FakeDriverHost {
             inventory: &self.inventory,
             config: &config,
             facts: &facts,
-            has_claims: config.serves_dra(),
+            needs_claim_spec: config.serves_dra(),
         };
         write_with(inputs, hooks)
     }

@@ -271,12 +271,12 @@ impl GpuService {
         let blocked_by = self.gate.blocked_by.clone().filter(|_| offers);
         let (mut unhealthy, mut warnings) = (observed.unhealthy.clone(), Vec::new());
         if let Some(inventory) = inventory {
-            let has_claims = self.offer.dra_mode(uses_dra) != DriverMode::Off;
+            let needs_claim_spec = self.offer.dra_mode(uses_dra) != DriverMode::Off;
             let scan = self
                 .scan_host(
                     inventory,
                     config,
-                    has_claims,
+                    needs_claim_spec,
                     offers && blocked_by.is_none(),
                 )
                 .await;
@@ -377,7 +377,7 @@ impl GpuService {
         &mut self,
         inventory: &Arc<Inventory>,
         config: &Arc<NvidiaConfig>,
-        has_claims: bool,
+        needs_claim_spec: bool,
         prepares: bool,
     ) -> HostScan {
         let (root, last) = (self.context.host_root.clone(), self.facts.clone());
@@ -386,7 +386,7 @@ impl GpuService {
         let scan = move || {
             let mut scan = HostScan::read(&root, &config, &last);
             if prepares {
-                scan.prepare(&root, &inventory, &config, has_claims, worker_mode);
+                scan.prepare(&root, &inventory, &config, needs_claim_spec, worker_mode);
             }
             scan
         };

@@ -93,6 +93,7 @@ impl OfferTracker {
     ) -> ClaimHolders {
         let newest = self.assignments.newest().filter(|_| inventory.is_some());
         let listed = newest.as_ref().and_then(|it| it.claims.as_deref());
+        let is_on = self.dra_mode(is_on) != DriverMode::Off;
         self.dra
             .holders(is_on, listed, |device| dra::identify(inventory?, device))
             .await
@@ -138,8 +139,8 @@ impl OfferTracker {
         let (holders, published) = (self.holders(inventory, claims), self.dra.published());
         let usage = Usage {
             holders: &holders,
-            doubt: doubt
-                .or((!is_chosen).then_some("the master has not said which NVIDIA config applies")),
+            doubt,
+            is_config_known: is_chosen,
             read_at: assignments.read_at,
             published: published.as_ref(),
         };
@@ -178,6 +179,14 @@ impl OfferTracker {
         } else {
             self.owners.routes()
         };
+        let holders = self.holders(&inputs.inventory, claims);
+        let plugin_pod = |gpu: &String| {
+            let mut of_gpu = holders
+                .iter()
+                .filter(|it| it.gpu == *gpu)
+                .map(|it| &it.assignment);
+            Some(of_gpu.find(|it| it.resource != dra::DRIVER)?.pod.clone())
+        };
         let state_of = |unit: &GpuUnit| {
             let gpu = &unit.gpu.uuid;
             let is_owned = routes
@@ -185,6 +194,7 @@ impl OfferTracker {
                 .contains(&Route::dra(dra::DRIVER, unit.uuid()));
             is_owned.then(|| match unit.why_unhealthy(&inputs.unhealthy) {
                 Some(reason) => DeviceState::Unhealthy(reason.into()),
+                None if let Some(pod) = plugin_pod(gpu) => DeviceState::HeldByPlugin(pod),
                 None if cordons.contains(gpu) => DeviceState::Cordoned,
                 None if self.owners.wait_of(gpu).is_some() => DeviceState::Leaving,
                 None => DeviceState::Offered,

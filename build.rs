@@ -41,6 +41,17 @@ const INSPECTED: [&str; 10] = [
     "HoldSummary",
 ];
 
+/// Likewise, those in `fleet.proto`.
+const OF_FLEET: [&str; 7] = [
+    "QueryResponse",
+    "QueryGroup",
+    "OutliersResponse",
+    "Outlier",
+    "Difference",
+    "HistoryResponse",
+    "HistoryEntry",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     let commit = commit().map_or_else(String::new, |commit| format!(" ({commit})"));
     println!("cargo::rustc-env=NODEMARK_VERSION_SUFFIX={commit}");
@@ -75,7 +86,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             ".nodemark.v1.ListNodesResponse.next",
             r#"#[serde(skip_serializing_if = "String::is_empty")]"#,
         );
-    for message in PRINTED.into_iter().chain(INSPECTED) {
+    for message in PRINTED.into_iter().chain(INSPECTED).chain(OF_FLEET) {
         generator = generator.message_attribute(
             format!(".nodemark.v1.{message}"),
             r#"#[derive(serde::Serialize)] #[serde(rename_all = "camelCase")]"#,

@@ -31,6 +31,9 @@ extraLabelNs: []
 # The key of a taint to remove from a node once it has its labels and its GPUs are allocatable.
 # startupTaint: example.com/starting
 
+# A label selector, as kubectl takes it. The startup taint stays until the node's labels match it.
+startupSelector: ""
+
 # The Node condition for GPUs, and its status while there is a fault. EKS's node repair, for one,
 # acts on AcceleratedHardwareReady=False.
 gpuCondition: GPUUnhealthy=True

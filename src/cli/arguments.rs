@@ -54,6 +54,8 @@ pub enum Command {
     Features(offline::FeaturesOptions),
     /// Print the labels that this machine would get; needs no cluster
     Labels(offline::LabelsOptions),
+    /// Find the mistakes in rules, configs, feature files and chart values; needs no cluster
+    Check(super::check::Options),
     /// Inspect this machine's GPUs, and clear their faults; needs no cluster
     Gpu(gpu::Options),
     #[command(flatten)]

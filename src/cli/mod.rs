@@ -2,6 +2,7 @@
 
 mod admin;
 mod arguments;
+mod check;
 mod gpu;
 mod logging;
 mod objects;
@@ -59,6 +60,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Admin(options) => admin::run(options).await,
             Command::Features(options) => offline::features(&options).await,
             Command::Labels(options) => offline::labels(options).await,
+            Command::Check(options) => check::run(&options),
             Command::Gpu(options) => gpu::run(options).await,
             Command::Provider(command) => (command.run(stop_signal).await).map_err(|e| anyhow!(e)),
             Command::Prune(options) => prune::run(options).await,

@@ -11,8 +11,8 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
     api::nfd::{
-        HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeatureRule, NodeFeatureRuleSpec, NodeFeatureSpec,
-        WORKER_VERSION_ANNOTATION,
+        HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeatureGroupSpec, NodeFeatureRule,
+        NodeFeatureRuleSpec, NodeFeatureSpec, WORKER_VERSION_ANNOTATION,
     },
     features::{Attributes, FeaturesSpec, Report},
     files::{
@@ -25,6 +25,9 @@ use crate::{
     },
     text,
 };
+
+/// In the warning about an object of another kind than the one that is looked for.
+pub const SKIPPED: &str = "skipped an object";
 
 /// A Kubernetes object of which only `spec` is read. The rest is accepted as it is, since exported
 /// objects have many keys there that deserve no warning.
@@ -203,6 +206,23 @@ pub fn reports(
     Ok(objects.into_iter().map(to_report).collect())
 }
 
+/// Decodes the NodeFeatures and NodeFeatureGroups among `documents`, and returns how many there are.
+pub fn check_others(documents: &[Document], warnings: &mut Vec<String>) -> anyhow::Result<usize> {
+    let mut count = 0;
+    for document in documents {
+        match document.kind() {
+            Some("NodeFeature") => drop(decode::<WithSpec<NodeFeatureSpec>>(document, warnings)?),
+            Some("NodeFeatureGroup") => drop(decode::<WithSpec<NodeFeatureGroupSpec>>(
+                document, warnings,
+            )?),
+            _ => continue,
+        }
+        warnings.extend(why_never_read(document));
+        count += 1;
+    }
+    Ok(count)
+}
+
 fn to_report((metadata, spec): (FileMetadata, NodeFeatureSpec)) -> NodeFeatureReport {
     let FileMetadata {
         name,
@@ -259,7 +279,7 @@ fn object<Spec: DeserializeOwned>(
         ),
         Some(other) if other != kind => {
             warnings.push(format!(
-                "{}: skipped an object whose kind is \"{other}\", not {kind}",
+                "{}: {SKIPPED} whose kind is \"{other}\", not {kind}",
                 document.position()
             ));
             Ok(None)

@@ -21,6 +21,8 @@ pub use spec::FeaturesSpec;
 /// itself, so anything that GFD has left behind is ignored.
 pub const GPU_FEATURE_SET: &str = "nvidia.gpu";
 pub const RDMA_FEATURE_SET: &str = "rdma.port";
+/// The Node's labels that are not nodemark's. The master adds this set.
+pub const NODE_LABEL_SET: &str = "node.label";
 
 /// The worker's sources, as `core.featureSources` and `core.labelSources` name them. Device
 /// providers are not among them.
@@ -30,10 +32,11 @@ pub const SOURCE_NAMES: [&str; 11] = [
 ];
 
 /// The sets that nodemark itself can give a node. Most machines lack some.
-pub const BUILT_IN_SETS: [&str; 35] = [
+pub const BUILT_IN_SETS: [&str; 38] = [
     "cpu.coprocessor",
     "cpu.cpuid",
     "cpu.cstate",
+    "cpu.info",
     "cpu.model",
     "cpu.pstate",
     "cpu.rdt",
@@ -52,11 +55,13 @@ pub const BUILT_IN_SETS: [&str; 35] = [
     "local.feature",
     "local.label",
     "memory.hugepages",
+    "memory.info",
     "memory.numa",
     "memory.nv",
     "memory.swap",
     "network.device",
     "network.virtual",
+    NODE_LABEL_SET,
     GPU_FEATURE_SET,
     "pci.device",
     RDMA_FEATURE_SET,

@@ -24,8 +24,7 @@ use crate::{
         template::{Data, Template},
     },
     master::{
-        admin::selector::LabelSelector,
-        config::{MasterConfig, Overrides, Settings},
+        config::{MasterConfig, NodeSelector, Overrides, Settings},
         server::auth::token::{JwkSet, Jwt, SignatureCheck},
     },
     rules::quantity::Quantity,
@@ -70,7 +69,7 @@ pub fn pattern(input: &[u8]) -> bool {
 
 pub fn selector(input: &[u8]) -> bool {
     let labels = Attributes::from([("zone".into(), "a".into())]).into();
-    accepted(text(input).parse::<LabelSelector>()).is_some_and(|it| it.matches(&labels))
+    accepted(text(input).parse::<NodeSelector>()).is_some_and(|it| it.matches(&labels))
 }
 
 pub fn kubelet_config(input: &[u8]) -> bool {

@@ -72,6 +72,10 @@ impl EventSubject {
         })
     }
 
+    pub fn generation(&self) -> i64 {
+        self.generation.unwrap_or_default()
+    }
+
     pub fn uid(&self) -> &str {
         self.uid.as_deref().unwrap_or_default()
     }

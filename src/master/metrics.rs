@@ -50,7 +50,7 @@ pub struct MasterMetrics {
 type StatusField = fn(&Status) -> u32;
 
 /// The gauges that mirror a field of `admin status`: name, help text and field.
-const FROM_STATUS: [(&str, &str, StatusField); 17] = [
+const FROM_STATUS: [(&str, &str, StatusField); 18] = [
     ("paused", "1 while an admin has paused the pool", |status| {
         status.paused.into()
     }),
@@ -90,6 +90,11 @@ const FROM_STATUS: [(&str, &str, StatusField); 17] = [
         "unhealthy_rdma_ports",
         "RDMA ports that have a fault",
         |status| status.unhealthy_ports,
+    ),
+    (
+        "nodes_lacking_hardware",
+        "Nodes that have fewer of some device than most of their pool; `admin outliers` names them",
+        |status| status.lacking_hardware,
     ),
     (
         "cordoned_gpus",

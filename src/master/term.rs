@@ -17,8 +17,8 @@ use tracing::{info, warn};
 
 use super::{
     admin::{
-        Admin, commands::Commands, gpus::Gpus, inspector::Inspector, nodes::NodeQueries,
-        outages::Outages, status::StatusBuilder,
+        Admin, commands::Commands, fleet::LackingHardware, gpus::Gpus, inspector::Inspector,
+        nodes::NodeQueries, outages::Outages, status::StatusBuilder,
     },
     cache::{Cache, Store, topology::publisher},
     config::MasterConfig,
@@ -27,7 +27,7 @@ use super::{
         conditions::ConditionController,
         garbage::GarbageCollector,
         group::GroupController,
-        node::{NodeController, evaluator::Evaluator, memory::NodeMemories},
+        node::{NodeController, causes::Rollouts, evaluator::Evaluator, memory::NodeMemories},
         topology::TopologyController,
     },
     events::Events,
@@ -93,6 +93,8 @@ struct TermComponents {
     cordons: Arc<Cordons>,
     memories: Arc<NodeMemories>,
     outages: Arc<Outages>,
+    rollouts: Arc<Rollouts>,
+    lacking_hardware: Arc<LackingHardware>,
     garbage: Arc<GarbageCollector>,
     topology: Arc<TopologyController>,
     conditions: Arc<ConditionController>,
@@ -215,6 +217,8 @@ impl TermComponents {
             forgotten: Arc::new(ForgottenWorkers::new(store.clone(), state.clone(), stored)),
             cordons: Arc::new(Cordons::new(state.clone(), stored)),
             memories: Arc::default(),
+            rollouts: Arc::default(),
+            lacking_hardware: Arc::default(),
             outages: Arc::new(Outages::new(store.clone(), replica.worker_account.clone())),
             garbage: Arc::new(GarbageCollector {
                 client: client.clone(),
@@ -255,6 +259,7 @@ impl TermComponents {
                 memories: self.memories.clone(),
                 jobs: self.jobs.clone(),
                 events: self.events.clone(),
+                rollouts: self.rollouts.clone(),
                 metrics: replica.metrics.clone(),
             }),
             groups: self.groups.clone(),
@@ -296,6 +301,7 @@ impl TermComponents {
                 max_qps: replica.max_qps,
                 shutdown: replica.shutdown.clone(),
                 began: Instant::now(),
+                lacking_hardware: self.lacking_hardware.clone(),
             },
             inspector: Inspector::new(nodes.clone()),
             gpus: Gpus {
@@ -363,9 +369,14 @@ impl TermComponents {
             replica.config.clone(),
         );
         let (lost_objects, outages) = (self.lost_objects.clone(), self.outages.clone());
+        let (rollouts, lacking_hardware) = (self.rollouts.clone(), self.lacking_hardware.clone());
         tasks.spawn(async move {
             let WatchEvents {
-                brake, topology, ..
+                brake,
+                topology,
+                events,
+                store,
+                ..
             } = &*watch_events;
             let once_loaded = async {
                 cache.watches.until_relisted().await;
@@ -376,6 +387,8 @@ impl TermComponents {
                 tokio::join!(
                     lost_objects.keep_storing(),
                     groups.keep_computing(),
+                    rollouts.keep_summing_up(events),
+                    lacking_hardware.keep_counting(store),
                     sweep(&watch_events, &memories)
                 );
             };

@@ -19,5 +19,7 @@ pub mod quantity;
 #[cfg(test)]
 mod tests;
 
-pub use engine::{FailedTerm, GroupMatch, OutputHistory, RuleSet, expressions, membership};
+pub use engine::{
+    Conditions, FailedTerm, GroupMatch, OutputHistory, RuleSet, expressions, membership,
+};
 pub use error::RuleError;

@@ -23,6 +23,7 @@ mod explain;
 #[path = "../fake_nvml/mod.rs"]
 mod fake_nvml;
 mod faults;
+mod fleet;
 mod fpga;
 mod gpu_health;
 mod gpu_labels;

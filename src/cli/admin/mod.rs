@@ -1,6 +1,8 @@
 //! `nodemark admin`.
 
 pub mod explain;
+mod export;
+mod fleet;
 mod gpu;
 mod hand_back;
 mod nodes;
@@ -65,6 +67,14 @@ enum AdminCommand {
     Explain(explain::Options),
     /// Show what would change on the Nodes under the current rules, or proposed ones; writes nothing
     Plan(plan::Options),
+    /// Group the nodes by the values of a feature, or by how many of some device they have
+    Query(fleet::QueryOptions),
+    /// Show the nodes that differ from the others of their pool, those that lack hardware first
+    Outliers(fleet::OutliersOptions),
+    /// Show the recent changes of a node's labels, annotations, resources and taints, and their causes
+    History(fleet::HistoryOptions),
+    /// Print the nodes' features as NodeFeatures, for jq or for `nodemark labels --from`
+    Export(fleet::SelectorFlag),
     /// Release changes that the brake holds, or accept the loss of objects whose CRD was deleted
     Approve {
         /// A held key or a CRD, as `status` names it
@@ -152,6 +162,14 @@ pub async fn run(
         }
         AdminCommand::Explain(options) => return explain::run(&mut master, options, output).await,
         AdminCommand::Plan(options) => return plan::run(&mut master, options, output).await,
+        AdminCommand::Query(options) => return fleet::query(&mut master, options, output).await,
+        AdminCommand::Outliers(options) => {
+            return fleet::outliers(&mut master, options, output).await;
+        }
+        AdminCommand::History(options) => {
+            return fleet::history(&mut master, options, output).await;
+        }
+        AdminCommand::Export(selector) => return export::run(&mut master, selector, output).await,
         AdminCommand::HandBack(options) => {
             return hand_back::start(&mut master, options, output).await;
         }

@@ -1,6 +1,6 @@
 //! `nodemark admin plan`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use clap::builder::NonEmptyStringValueParser;
@@ -20,7 +20,8 @@ use crate::{
         output::{self, Format},
     },
     features::names,
-    master::MAX_PLAN_BYTES,
+    files::{config, yaml},
+    master::{MAX_PLAN_BYTES, config::MasterConfig},
     rules, text,
 };
 
@@ -32,6 +33,9 @@ pub struct Options {
     /// As if this NodeFeatureRule were deleted; may be repeated
     #[arg(long, value_name = "RULE", value_parser = NonEmptyStringValueParser::new())]
     delete: Vec<String>,
+    /// As if the master had this config file; its flags still override it
+    #[arg(long, value_name = "FILE")]
+    master_config: Option<PathBuf>,
     /// Exit with 1 if any node would change, or any rule has an error
     #[arg(long)]
     exit_code: bool,
@@ -41,6 +45,11 @@ pub async fn run(master: &mut Session, options: Options, format: Format) -> anyh
     let request = v1::PlanRequest {
         apply: read_rules(&options.filename)?,
         delete: options.delete,
+        master_config: options
+            .master_config
+            .as_deref()
+            .map(read_config)
+            .transpose()?,
     };
     ensure!(
         request.encoded_len() <= MAX_PLAN_BYTES,
@@ -66,6 +75,17 @@ pub async fn run(master: &mut Session, options: Options, format: Format) -> anyh
         );
     }
     Ok(())
+}
+
+/// Refuses a config that a running master would not take as an edit.
+fn read_config(path: &Path) -> anyhow::Result<String> {
+    let text = yaml::read_text(path, config::MAX_BYTES)?;
+    let parsed = config::parse::<MasterConfig>(&path.to_string_lossy(), text.as_bytes())?;
+    match parsed.map(|loaded| loaded.warnings).as_deref() {
+        None => bail!("{} is empty; write {{}} for the defaults", path.display()),
+        Some([mistake, ..]) => bail!("{mistake}"),
+        Some([]) => Ok(text),
+    }
 }
 
 /// Reads the NodeFeatureRules in `paths`, and encodes them for the master.

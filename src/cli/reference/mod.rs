@@ -1,6 +1,7 @@
 //! Keeps the commands and config keys in `docs/reference.md` in step with the code.
 //! `tests/e2e/reference.rs` does the same for its metrics.
 
+mod chart_schema;
 mod commands;
 mod config;
 

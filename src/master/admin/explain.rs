@@ -2,10 +2,11 @@
 
 use tonic::Status;
 
-use super::nodes::NodeQueries;
+use super::{format::rfc3339, nodes::NodeQueries};
 use crate::{
     api::v1,
     master::{
+        cache::history::KnownChanges,
         guards::startup_taint::{self, Awaited},
         jobs::Job,
     },
@@ -53,6 +54,9 @@ pub fn explain(
             }
         });
         remarks.push("There is no Node of this name yet, only a worker.".into());
+    }
+    if let Some(asked) = asked {
+        explain_removal(&mut explanation, store.cache.nodes.history.of(name), asked);
     }
     let being_deleted = store.cache.rules.being_deleted();
     if !being_deleted.is_empty() {
@@ -157,6 +161,24 @@ fn explain_changes(
             }
             _ => continue,
         };
+    }
+}
+
+/// Says when and why the key that was `asked` for has gone, if that is its last change.
+fn explain_removal(explanation: &mut Explanation<'_>, history: KnownChanges, asked: &str) {
+    let last = history
+        .changes
+        .into_iter()
+        .rfind(|(_, it)| Explanation::refers_to(it.kind, &it.key, asked));
+    if let Some((time, change)) = last.filter(|(_, it)| it.after.is_none()) {
+        let item = explanation.item(change.kind, &change.key);
+        if item.value.is_none() && item.reason.is_empty() {
+            item.reason = format!(
+                "it was removed at {}: {}",
+                rfc3339(Some(time)),
+                change.cause
+            );
+        }
     }
 }
 

@@ -42,6 +42,30 @@ impl NodeSample {
         }
     }
 
+    /// `names` must be in order.
+    pub fn of(names: &[impl AsRef<str>]) -> Self {
+        Self {
+            count: count(names.len()),
+            names: names
+                .iter()
+                .take(SHOWN_NAMES)
+                .map(|it| it.as_ref().into())
+                .collect(),
+        }
+    }
+
+    /// Adds other nodes, in any order.
+    pub fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        for name in &other.names {
+            let at = self.names.partition_point(|it| it < name);
+            if at < SHOWN_NAMES {
+                self.names.insert(at, name.clone());
+                self.names.truncate(SHOWN_NAMES);
+            }
+        }
+    }
+
     /// `a, b, c, d, e, ...`
     pub fn list(&self) -> String {
         let more = if self.count as usize > self.names.len() {

@@ -1,10 +1,14 @@
-//! Runs the admin calls that evaluate rules: `node`, `explain` and `plan`.
+//! Runs the admin calls that evaluate rules, or read the features of every node.
 //!
 //! Nothing here writes, counts in a metric or records an Event. The work is done off the runtime's
 //! threads, and few calls run at once, so that callers who may only read cannot hold up a write.
 
 use std::{sync::Arc, time::Duration};
 
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::timeout,
@@ -12,8 +16,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::{explain::explain, nodes::NodeQueries, plan::plan};
-use crate::api::v1;
+use super::{
+    explain::explain,
+    fleet::{self, export::exported, outliers::outliers, query::query},
+    history::history,
+    nodes::NodeQueries,
+    plan::plan,
+};
+use crate::{api::v1, features::NODE_LABEL_SET};
 
 /// Limits a plan's request. It is more than the largest object that etcd stores by default.
 pub const MAX_PLAN_BYTES: usize = 2 << 20;
@@ -28,6 +38,8 @@ pub struct Inspector {
     describing: Arc<Semaphore>,
     explaining: Arc<Semaphore>,
     planning: Arc<Semaphore>,
+    /// For the questions about the fleet.
+    asking: Arc<Semaphore>,
 }
 
 impl Inspector {
@@ -37,6 +49,7 @@ impl Inspector {
             describing: Arc::new(Semaphore::new(1)),
             explaining: Arc::new(Semaphore::new(1)),
             planning: Arc::new(Semaphore::new(1)),
+            asking: Arc::new(Semaphore::new(1)),
         }
     }
 
@@ -56,6 +69,69 @@ impl Inspector {
     pub async fn plan(&self, request: v1::PlanRequest) -> Result<v1::PlanResponse, Status> {
         let (slot, nodes) = (take_slot(&self.planning).await?, self.nodes.clone());
         run_blocking(slot, move |cancel| plan(&nodes, &request, cancel)).await
+    }
+
+    pub async fn query(&self, request: v1::QueryRequest) -> Result<v1::QueryResponse, Status> {
+        let with_labels = request.target.trim().starts_with(NODE_LABEL_SET);
+        self.ask(move |nodes| {
+            query(
+                &fleet::snapshot(&nodes.store, &request.selector, with_labels)?,
+                &request,
+            )
+        })
+        .await
+    }
+
+    pub async fn outliers(
+        &self,
+        request: v1::OutliersRequest,
+    ) -> Result<v1::OutliersResponse, Status> {
+        self.ask(move |nodes| {
+            outliers(
+                &fleet::snapshot(&nodes.store, &request.selector, false)?,
+                &request.by,
+            )
+        })
+        .await
+    }
+
+    pub async fn history(
+        &self,
+        request: v1::HistoryRequest,
+    ) -> Result<v1::HistoryResponse, Status> {
+        self.ask(move |nodes| history(nodes, &request)).await
+    }
+
+    /// Each node is read only when the caller is ready for it, so a slow one holds no slot and little
+    /// memory. Nor does it keep the term's state alive.
+    pub async fn export(
+        &self,
+        request: &v1::ExportRequest,
+    ) -> Result<BoxStream<'static, Result<v1::ExportedNode, Status>>, Status> {
+        let selector = request.selector.clone();
+        let names = self
+            .ask(move |nodes| fleet::select(&nodes.store, &selector))
+            .await?;
+        let nodes = Arc::downgrade(&self.nodes);
+        let export = move |name| {
+            let nodes = nodes.clone();
+            async move {
+                let nodes = nodes
+                    .upgrade()
+                    .ok_or_else(|| Status::unavailable("the master no longer leads"))?;
+                let node = tokio::task::spawn_blocking(move || exported(&nodes.store, name)).await;
+                node.map_err(|error| Status::internal(format!("the work ended early: {error}")))
+            }
+        };
+        Ok(stream::iter(names).then(export).boxed())
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&NodeQueries) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let (slot, nodes) = (take_slot(&self.asking).await?, self.nodes.clone());
+        run_blocking(slot, move |_| question(&nodes)).await
     }
 }
 

@@ -2,8 +2,10 @@
 
 pub mod commands;
 mod explain;
+pub mod fleet;
 mod format;
 pub mod gpus;
+mod history;
 mod holds;
 pub mod inspector;
 mod misspelt_sets;
@@ -12,7 +14,6 @@ pub mod outages;
 mod plan;
 mod plan_summary;
 mod proposal;
-pub mod selector;
 pub mod states;
 pub mod status;
 #[cfg(test)]

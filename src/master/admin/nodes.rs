@@ -14,7 +14,6 @@ use super::{
     format::{count, quotable, rfc3339},
     holds,
     outages::{Outage, Outages},
-    selector::LabelSelector,
     states::{NodeState, STATES, WorkerLink},
 };
 use crate::{
@@ -22,6 +21,7 @@ use crate::{
     features::{SetState, names},
     master::{
         cache::{NodeInputs, RuleSnapshot, Store},
+        config::NodeSelector,
         controllers::node::{
             context::DecisionContext,
             decision::{Decision, decide},
@@ -93,7 +93,7 @@ impl NodeQueries {
 
     /// One page of the nodes that `request` selects, in name order.
     pub fn list(&self, request: &v1::ListNodesRequest) -> Result<v1::ListNodesResponse, Status> {
-        let selector: LabelSelector = request.selector.parse().map_err(Status::invalid_argument)?;
+        let selector: NodeSelector = request.selector.parse().map_err(Status::invalid_argument)?;
         if let Some(state) = (request.states.iter()).find(|it| !STATES.contains(&it.as_str())) {
             let (typed, hint) = (
                 text::escape(&text::shorten(state, 80)),

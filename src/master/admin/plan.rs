@@ -1,5 +1,7 @@
 //! What would change on the Nodes under other rules, or under those in force.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -12,6 +14,8 @@ use super::{
 };
 use crate::{
     api::v1,
+    files::config,
+    master::config::{MasterConfig, Settings},
     master::controllers::{
         node::{context::DecisionContext, decision::decide},
         overruns::{Overruns, over_budget},
@@ -26,6 +30,7 @@ pub fn plan(
 ) -> Result<v1::PlanResponse, Status> {
     let (store, cache) = (&nodes.store, &nodes.store.cache);
     let mut proposal = Proposal::new(store, request, cancel)?;
+    let settings = proposed_settings(cache.settings(), request, &mut proposal.warnings)?;
     let deleted_features = cache.features.being_deleted();
     let counts = Mutex::new(nodes.brake.counts.lock().clone());
     let (now, instant, mut overruns) = (Timestamp::now(), Instant::now(), Overruns::default());
@@ -40,7 +45,7 @@ pub fn plan(
         if cancel.is_cancelled() {
             return Err(Status::cancelled("the caller no longer waits for the plan"));
         }
-        let inputs = store.inputs_without(&name, &deleted_features);
+        let inputs = store.inputs_under(&name, settings.clone(), &deleted_features);
         let Some(node) = &inputs.node else { continue };
         if inputs.worker.report.is_none() {
             unreported.add(&name);
@@ -73,7 +78,6 @@ pub fn plan(
             "DaemonSets were not checked, since they cannot be listed: {cause}"
         ));
     }
-    let settings = cache.settings();
     plan.shadow = settings.shadow;
     if settings.shadow && unreported.count > 0 {
         plan.warnings.push(format!(
@@ -83,4 +87,20 @@ pub fn plan(
         (plan.notes).push("noPublish is set, so none of this is written.".into());
     }
     Ok(plan)
+}
+
+fn proposed_settings(
+    current: Arc<Settings>,
+    request: &v1::PlanRequest,
+    warnings: &mut Vec<String>,
+) -> Result<Arc<Settings>, Status> {
+    let Some(text) = &request.master_config else {
+        return Ok(current);
+    };
+    let parsed = config::parse::<MasterConfig>("the proposed config", text.as_bytes());
+    let file = parsed
+        .map_err(|error| Status::invalid_argument(error.to_string()))?
+        .unwrap_or_default();
+    warnings.extend(file.warnings);
+    Ok(Arc::new(Settings::new(&file.value, &current.flags)))
 }

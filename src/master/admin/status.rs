@@ -6,6 +6,7 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    fleet::LackingHardware,
     format::{count, rfc3339},
     holds::HoldTotals,
     misspelt_sets::SetNamesInCluster,
@@ -55,6 +56,7 @@ pub struct StatusBuilder {
     pub shutdown: CancellationToken,
     /// When the term began.
     pub began: Instant,
+    pub lacking_hardware: Arc<LackingHardware>,
 }
 
 impl StatusBuilder {
@@ -83,6 +85,7 @@ impl StatusBuilder {
             failed: count(counts.failed),
             pending_deletions: count(being_deleted),
             shadow: cache.settings().shadow,
+            lacking_hardware: count(self.lacking_hardware.get()),
             cordoned_gpus: count(self.cordons.count()),
             ..v1::Status::default()
         };

@@ -91,6 +91,7 @@ fn status(leader: &TestLeader) -> v1::Status {
         max_qps: 1,
         shutdown: CancellationToken::new(),
         began: Instant::now(),
+        lacking_hardware: Arc::default(),
     };
     status_builder.status()
 }
@@ -111,6 +112,7 @@ async fn plan(leader: &TestLeader, request: v1::PlanRequest) -> v1::PlanResponse
 fn applying(rule: &Value) -> v1::PlanRequest {
     let spec = json!({"rules": [rule]}).to_string();
     v1::PlanRequest {
+        master_config: None,
         apply: vec![v1::RuleObject {
             name: "avx".into(),
             spec,
@@ -121,6 +123,7 @@ fn applying(rule: &Value) -> v1::PlanRequest {
 
 fn deleting(name: &str) -> v1::PlanRequest {
     v1::PlanRequest {
+        master_config: None,
         apply: Vec::new(),
         delete: vec![name.into()],
     }

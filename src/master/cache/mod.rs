@@ -11,6 +11,7 @@ mod cluster;
 mod connections;
 pub mod daemon_sets;
 pub mod devices;
+pub mod history;
 mod inputs;
 mod json_object;
 mod node_object;

@@ -54,6 +54,7 @@ struct RawMetadata {
 struct RawManagedFields {
     manager: Option<String>,
     time: Option<String>,
+    subresource: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -84,8 +85,14 @@ impl From<RawNode> for NodeObject {
             spec,
             status,
         } = raw;
-        let managers = metadata.managed_fields.into_iter().flatten();
-        let nfd = managers.filter(|entry| entry.manager.as_deref() == Some(NFD_MASTER));
+        let managers = metadata.managed_fields.unwrap_or_default();
+        let nfd = managers
+            .iter()
+            .filter(|entry| entry.manager.as_deref() == Some(NFD_MASTER));
+        // Each heartbeat is a write to the status.
+        let others = managers
+            .iter()
+            .filter(|it| it.subresource.is_none() && it.manager.as_deref() != Some(FIELD_MANAGER));
         Self {
             view: NodeView {
                 uid: metadata.uid.unwrap_or_default(),
@@ -103,7 +110,12 @@ impl From<RawNode> for NodeObject {
                     .filter(|it| it.is_signed())
                     .cloned()
                     .collect(),
-                nfd_wrote_at: nfd.filter_map(|entry| entry.time?.parse().ok()).max(),
+                nfd_wrote_at: nfd
+                    .filter_map(|entry| entry.time.as_ref()?.parse().ok())
+                    .max(),
+                other_writers: others
+                    .filter_map(|it| Some((it.manager.clone()?, it.time.as_ref()?.parse().ok()?)))
+                    .collect(),
                 disowned: ItemKeys::default(),
             },
             metadata: ObjectMeta {

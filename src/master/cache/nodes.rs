@@ -2,11 +2,17 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use jiff::Timestamp;
 use kube::{Api, Client, api::ListParams};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use super::{node_object::NodeObject, table::WatchUpdate, taint_times::TaintTimes};
+use super::{
+    history::{self, History},
+    node_object::NodeObject,
+    table::WatchUpdate,
+    taint_times::TaintTimes,
+};
 use crate::{
     api::cluster::{self, CallError},
     rules::{
@@ -49,6 +55,7 @@ pub struct NodeCache {
     tracking: Tracking,
     nfd_master_activity: Mutex<NfdMasterActivity>,
     taint_times: Mutex<TaintTimes>,
+    pub history: History,
 }
 
 impl NodeCache {
@@ -58,6 +65,7 @@ impl NodeCache {
             tracking,
             nfd_master_activity: Mutex::default(),
             taint_times: Mutex::default(),
+            history: History::default(),
         }
     }
 
@@ -132,7 +140,10 @@ impl NodeCache {
             }
         }
         let mut taint_times = self.taint_times.lock();
-        for (name, _) in &changes {
+        for (name, change) in &changes {
+            if *change == NodeChange::Deleted {
+                self.history.reset(name, None);
+            }
             taint_times.update(name, views.get(name).map(Arc::as_ref));
         }
         changes
@@ -151,20 +162,33 @@ impl NodeCache {
             return Arc::new(view);
         };
         view.disowned = self.tracking.disowned(cached, &view);
+        self.record_history(name, cached, &view);
         *cached = Arc::new(view);
         cached.clone()
     }
 
     fn compare(&self, name: &str, before: Option<&NodeView>, after: &mut NodeView) -> NodeChange {
         let Some(before) = before else {
+            self.history.reset(name, Some(Timestamp::now()));
             return NodeChange::Added;
         };
+        self.record_history(name, before, after);
         after.disowned = self.tracking.disowned(before, after);
         self.detect_nfd_master(name, before, after);
         if after.differs_from(before) {
             NodeChange::Changed
         } else {
             NodeChange::VersionOnly
+        }
+    }
+
+    fn record_history(&self, name: &str, before: &NodeView, after: &NodeView) {
+        if before.uid == after.uid {
+            let changes = history::changes_between(before, after, &self.tracking);
+            self.history
+                .record(name, &after.version, changes, Timestamp::now());
+        } else {
+            self.history.reset(name, Some(Timestamp::now()));
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod gpu_condition;
 mod max_removals;
+mod selector;
 
 use std::{fmt, num::NonZeroUsize, str::FromStr};
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     gpu_condition::{GpuCondition, RDMA_CONDITION},
     max_removals::{BrakeSettings, MaxRemovals},
+    selector::NodeSelector,
 };
 use crate::{
     features::{Attributes, names},
@@ -115,6 +117,8 @@ pub struct MasterConfig {
     restrictions: Restrictions,
     max_removals: Option<MaxRemovals>,
     startup_taint: Option<StartupTaint>,
+    #[schemars(with = "String")]
+    startup_selector: NodeSelector,
     gpu_condition: GpuCondition,
     resync_period: Ignored,
     informer_page_size: Ignored,
@@ -197,7 +201,7 @@ impl TryFrom<WrittenSelector> for NamespaceSelector {
 }
 
 /// The label policy's flags, which override the config file. `nodemark labels` takes them too.
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub struct PolicyFlags {
     /// Label namespaces to allow even if they are denied otherwise
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
@@ -215,7 +219,7 @@ pub struct PolicyFlags {
 }
 
 /// All of the master's flags that override the config file.
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub struct Overrides {
     /// How many Nodes are updated at once [default: 10]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
@@ -235,6 +239,9 @@ pub struct Overrides {
     /// Remove the taint of this key from a node once it has its labels, and its GPUs are allocatable
     #[arg(long, value_name = "KEY")]
     pub startup_taint: Option<StartupTaint>,
+    /// Keep the startup taint until the node's labels also match this selector
+    #[arg(long, value_name = "SELECTOR")]
+    pub startup_selector: Option<NodeSelector>,
     /// The Node condition for GPUs, and its status while there is a fault [default: GPUUnhealthy=True]
     #[arg(long, value_name = "TYPE=STATUS")]
     pub gpu_condition: Option<GpuCondition>,
@@ -254,6 +261,7 @@ pub struct Settings {
     /// `None` if the brake is off.
     pub brake: Option<BrakeSettings>,
     pub startup_taint: Option<String>,
+    pub startup_selector: NodeSelector,
     pub gpu_condition: GpuCondition,
     /// Whether to replace the value of a key that someone else has set.
     pub overwrite: bool,
@@ -261,6 +269,8 @@ pub struct Settings {
     pub deny_feature_labels: bool,
     /// Selects the namespaces whose NodeFeatures count. `None` selects all.
     pub feature_namespaces: Option<Selector>,
+    /// For the settings that another file would give.
+    pub flags: Overrides,
 }
 
 impl Settings {
@@ -285,6 +295,7 @@ impl Settings {
                 .collect()
         };
         Self {
+            flags: flags.clone(),
             policy: Policy {
                 bare_keys: flags.policy.disable_auto_prefix,
                 denied_label_namespaces: names(flags.policy.deny_label_ns, file.deny_label_ns),
@@ -300,6 +311,7 @@ impl Settings {
             shadow: flags.shadow,
             brake: BrakeSettings::new(flags.max_removals.or(file.max_removals)),
             startup_taint: (flags.startup_taint.or(file.startup_taint)).map(|taint| taint.0),
+            startup_selector: flags.startup_selector.unwrap_or(file.startup_selector),
             gpu_condition: flags.gpu_condition.unwrap_or(file.gpu_condition),
             overwrite: restrictions.allow_overwrite,
             deny_feature_labels: restrictions.deny_node_feature_labels,

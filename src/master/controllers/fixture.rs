@@ -170,6 +170,7 @@ impl TestLeader {
             brake: Arc::new(Brake::new(state.clone(), jobs.clone(), &stored)),
             forgotten: Arc::new(ForgottenWorkers::new(store.clone(), state.clone(), &stored)),
             memories: Arc::default(),
+            rollouts: Arc::default(),
             jobs: jobs.clone(),
             events: Arc::new(Events::new(cluster::unreachable(), lease.clone(), true).0),
             metrics,

@@ -7,6 +7,7 @@ use super::{
     conditions::ConditionController, garbage::GarbageCollector, topology::TopologyController,
 };
 use crate::{
+    features::NODE_LABEL_SET,
     master::{
         cache::{CacheEvent, CacheListener, FeatureRow, GroupRow, NodeChange, RuleRow, Store},
         events::Events,
@@ -108,9 +109,21 @@ impl WatchEvents {
         self.conditions.queue_if_outdated(&name, priority);
         match change {
             NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),
+            NodeChange::Changed if self.has_group_of_labels() => {
+                self.jobs.inputs_changed(name, priority)
+            }
             NodeChange::Changed => self.jobs.add(Job::Node(name), priority),
             NodeChange::VersionOnly => self.jobs.queue.wake(&Job::Node(name)),
         }
+    }
+
+    /// Whether a Node's own labels can decide if it is in some NodeFeatureGroup.
+    fn has_group_of_labels(&self) -> bool {
+        let groups = self.store.cache.groups.values();
+        groups
+            .iter()
+            .flat_map(|row| &row.rules)
+            .any(|rules| rules.reads(NODE_LABEL_SET))
     }
 
     fn on_namespaces(&self, edited: &BTreeSet<String>) {

@@ -69,6 +69,13 @@ pub fn awaited<'a>(
         }
         (_, reason) => reason.awaits_input().then(|| reason.to_string()),
     });
+    let unmet = || {
+        Some(format!(
+            "they must match {}",
+            inputs.settings.startup_selector.first_unmet(&node.labels)?
+        ))
+    };
+    let labels = labels.or_else(unmet);
     (why_gpus_not_ready(inputs, node).map(Awaited::Gpus)).or(labels.map(Awaited::Labels))
 }
 

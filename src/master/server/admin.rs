@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::stream::BoxStream;
 use jiff::Timestamp;
 use tonic::{Request, Response, Status};
 
@@ -131,6 +132,28 @@ impl AdminService for AdminServer {
             ));
         }
         Ok(Response::new(plan))
+    }
+
+    async fn query(&self, request: Request<v1::QueryRequest>) -> Reply<v1::QueryResponse> {
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
+        admin.inspector.query(request).await.map(Response::new)
+    }
+
+    async fn outliers(&self, request: Request<v1::OutliersRequest>) -> Reply<v1::OutliersResponse> {
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
+        admin.inspector.outliers(request).await.map(Response::new)
+    }
+
+    async fn history(&self, request: Request<v1::HistoryRequest>) -> Reply<v1::HistoryResponse> {
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
+        admin.inspector.history(request).await.map(Response::new)
+    }
+
+    type ExportStream = BoxStream<'static, Result<v1::ExportedNode, Status>>;
+
+    async fn export(&self, request: Request<v1::ExportRequest>) -> Reply<Self::ExportStream> {
+        let AdminCall { admin, request, .. } = AdminCall::when_loaded(request)?;
+        admin.inspector.export(&request).await.map(Response::new)
     }
 
     async fn pause(&self, request: Request<v1::PauseRequest>) -> Reply<v1::Status> {

@@ -21,7 +21,11 @@ use crate::{api::dial::LEADER_HEADER, master::leader::Standby, ops::pre_auth::Co
 const CALL_DEADLINE: Duration = Duration::from_secs(45);
 /// The admin methods that need only [`Verb::Get`]. Every other method, including any that is added
 /// later, needs [`Verb::Update`].
-const READ_ONLY_METHODS: [&str; 6] = [
+const READ_ONLY_METHODS: [&str; 10] = [
+    "Query",
+    "Outliers",
+    "History",
+    "Export",
     "GetStatus",
     "ListNodes",
     "GetNode",

@@ -2,6 +2,7 @@
 //! element, `term` tests one feature set, `rule` tests one node, `run` runs objects in order
 //! within their budgets, and `evaluate` collects the output.
 
+mod conditions;
 mod error;
 mod evaluate;
 mod expression;
@@ -18,6 +19,7 @@ mod tests;
 mod trace;
 mod version;
 
+pub use conditions::Conditions;
 pub use evaluate::{Evaluation, GroupMatch, evaluate, evaluate_labels, membership};
 pub use outputs::OutputHistory;
 pub use rule::{expressions, taint_pattern};

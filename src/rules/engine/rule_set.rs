@@ -313,6 +313,13 @@ impl RuleSet {
         rules.flat_map(|rule| rule.sets().map(|set| (set, self.error(rule, ""))))
     }
 
+    /// Whether one of its rules reads the feature set `name`.
+    pub fn reads(&self, name: &str) -> bool {
+        self.rules
+            .iter()
+            .any(|rule| rule.sets().any(|set| set == name))
+    }
+
     pub(super) fn input(&self, rule: &CompiledRule) -> Input {
         let RuleError { object, rule, .. } = self.error(rule, "");
         Input::Rule { object, rule }

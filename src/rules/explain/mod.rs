@@ -91,7 +91,7 @@ impl<'a> Explanation<'a> {
     }
 
     /// Whether `asked` refers to `key`. Users may omit the feature namespace, or a taint's effect.
-    fn refers_to(kind: ItemKind, key: &str, asked: &str) -> bool {
+    pub fn refers_to(kind: ItemKind, key: &str, asked: &str) -> bool {
         key == asked
             || match kind {
                 ItemKind::Taint => Taint::split_identity(key).0 == asked,

@@ -107,7 +107,7 @@ impl Tracking {
     }
 
     /// The keys that `node` lists as ours.
-    pub(super) fn listed<'a>(&self, node: &'a NodeView, kind: ItemKind) -> TrackedKeys<'a> {
+    pub fn listed<'a>(&self, node: &'a NodeView, kind: ItemKind) -> TrackedKeys<'a> {
         TrackedKeys::parse(node, self.name(kind), kind)
     }
 
@@ -160,7 +160,7 @@ pub(super) fn claimable(node: &NodeView, kind: ItemKind) -> BTreeSet<String> {
 
 /// The keys in one tracking annotation, sorted. They borrow from the Node, because every update
 /// parses them all.
-pub(super) struct TrackedKeys<'a>(Vec<TrackedKey<'a>>);
+pub struct TrackedKeys<'a>(Vec<TrackedKey<'a>>);
 
 /// `(true, name)` for a key in the feature namespace, and `(false, key)` for any other.
 type TrackedKey<'a> = (bool, Cow<'a, str>);

@@ -54,6 +54,8 @@ pub struct NodeView {
     pub conditions: Vec<NodeCondition>,
     /// When NFD's master last wrote a field that it still manages, according to `managedFields`.
     pub nfd_wrote_at: Option<Timestamp>,
+    /// The other field managers of its metadata and spec, each with the time of its last write.
+    pub other_writers: Vec<(String, Timestamp)>,
     /// Items that were ours until someone edited them out of a tracking annotation. They are
     /// tracked again if they are still desired, and are not removed otherwise.
     pub disowned: ItemKeys,
@@ -88,6 +90,21 @@ impl NodeView {
             ItemKind::Resource => self.capacity.keys().cloned().collect(),
             ItemKind::Taint => self.taints.iter().map(Taint::identity).collect(),
         }
+    }
+
+    /// The keys of one kind whose values are not the same in `other`.
+    pub fn keys_that_differ(&self, other: &Self, kind: ItemKind) -> BTreeSet<String> {
+        let is_same = match kind {
+            ItemKind::Label => self.labels == other.labels,
+            ItemKind::Annotation => self.annotations == other.annotations,
+            ItemKind::Resource => self.capacity == other.capacity,
+            ItemKind::Taint => self.taints == other.taints,
+        };
+        let views = [self, other].into_iter().filter(|_| !is_same);
+        views
+            .flat_map(|it| it.keys(kind))
+            .filter(|key| self.value(kind, key) != other.value(kind, key))
+            .collect()
     }
 
     /// Whether this is an earlier state of the same Node. Resource versions of one kind of object

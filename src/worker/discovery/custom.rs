@@ -25,6 +25,14 @@ pub struct RuleFile {
     mistakes: Vec<Mistake>,
 }
 
+/// The mistakes in a file for `custom.d`.
+pub fn check_rule_file(path: &Path, text: &str) -> Vec<String> {
+    RuleFile::parse(path, text).map_or_else(
+        |error| vec![error],
+        |file| [file.warnings, mistakes::in_rules(&file.rules)].concat(),
+    )
+}
+
 impl DropInFile for RuleFile {
     const SOURCE: &str = "custom";
     /// As much as a ConfigMap holds.

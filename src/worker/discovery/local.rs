@@ -50,6 +50,23 @@ struct CurrentValues {
     labels: Attributes,
 }
 
+/// The mistakes in a file for `features.d`.
+pub fn check_feature_file(path: &Path, text: &str) -> Vec<String> {
+    let warnings = |file: FeatureFile| {
+        file.warnings
+            .into_iter()
+            .chain(file.lines.into_iter().filter_map(|it| it.warning))
+            .collect()
+    };
+    if text.len() > FeatureFile::MAX_BYTES {
+        return vec![format!(
+            "it is larger than {} bytes",
+            FeatureFile::MAX_BYTES
+        )];
+    }
+    FeatureFile::parse(path, text).map_or_else(|error| vec![error], warnings)
+}
+
 impl DropInFile for FeatureFile {
     const SOURCE: &str = "local";
     const MAX_BYTES: usize = 65_536;

@@ -1,4 +1,4 @@
-//! NUMA nodes, swap, huge pages and persistent memory.
+//! The size of the memory, NUMA nodes, swap, huge pages and persistent memory.
 
 use super::{
     read_result::{OptionalFileErrors, ReadResult},
@@ -13,6 +13,7 @@ use crate::{
 pub const SOURCE: FeatureSource = FeatureSource {
     name: "memory",
     sets: &[
+        SetReader::new("memory.info", info),
         SetReader::new("memory.numa", numa),
         SetReader::new("memory.swap", swap),
         SetReader::new("memory.hugepages", huge_pages),
@@ -20,6 +21,24 @@ pub const SOURCE: FeatureSource = FeatureSource {
     ],
     labels,
 };
+
+fn info(context: &ReadContext) -> Result<ReadResult, ReadError> {
+    let table = context.root.text("proc/meminfo")?;
+    let line = table
+        .lines()
+        .find_map(|line| line.strip_prefix("MemTotal:"));
+    let kib = line.and_then(|it| it.split_whitespace().next()?.parse::<u64>().ok());
+    let kib = kib.ok_or_else(|| {
+        ReadError::new(
+            context.root.show("proc/meminfo"),
+            std::io::Error::other("it has no MemTotal"),
+        )
+    })?;
+    Ok(ReadResult::attributes([(
+        "total_mib",
+        (kib >> 10).to_string(),
+    )]))
+}
 
 fn numa(context: &ReadContext) -> Result<ReadResult, ReadError> {
     let count = context.root.enter("sys/bus/node/devices")?.names()?.len();

@@ -28,6 +28,8 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod uevent;
+
+pub use self::{custom::check_rule_file, local::check_feature_file};
 mod usb;
 
 use std::path::{Path, PathBuf};

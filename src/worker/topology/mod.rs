@@ -20,7 +20,8 @@ use std::{
 
 use tokio::sync::watch;
 
-use self::{config::TopologyConfig, scanner::TopologyScanner};
+pub use self::config::TopologyConfig;
+use self::scanner::TopologyScanner;
 use super::{discovery::Host, notifier::Notifier, reporter::SideChannel};
 use crate::{
     api::v1::{self, topology_report::State, worker_message::Kind},

@@ -273,6 +273,11 @@ async fn a_bad_value_is_refused_by_name() {
         ("shadow=true,pruneOnUninstall=true", "pruneOnUninstall"),
         ("shadow=true,fpga.webhook.enabled=true", "fpga.webhook"),
         ("fpga.mode=afx", "mode"),
+        ("master.config.enableTaints=often", "enableTaints"),
+        ("worker.config.core.labelSources=all", "labelSources"),
+        ("nvidia.config.flags.migStrategy=both", "migStrategy"),
+        ("nvidia.namedConfigs.a.sharing.timeSlicing.resources[0].replicas=many", "replicas"),
+        ("topology.config.excludeList.node=memory", "excludeList"),
         ("nvidia.config.flags.dra=true", "nvidia.dra.enabled"),
         (
             "nvidia.namedConfigs.a=flags: {dra: true}",

@@ -36,6 +36,7 @@ const HEALTHY: &[(&str, &str)] = &[
     ("master_config_error", "0"),
     (EXPIRY, "2000000"),
     ("master_unhealthy_devices", "0"),
+    ("master_nodes_lacking_hardware", "1x20 0"),
     ("master_cordoned_gpus", "1x30 0"),
     ("master_shadow_differences", "0"),
     // Rollouts that never end, and machines that are away for repair.
@@ -81,6 +82,7 @@ const ALERT_CASES: &[(&str, &str, &str, u32)] = &[
     ("MasterConfigError", "master_config_error", "1", 6),
     ("CertificateExpiring", EXPIRY, "500000", 16),
     ("DevicesUnhealthy", "master_unhealthy_devices", "1", 31),
+    ("NodesLackHardware", "master_nodes_lacking_hardware", "1", 31),
     ("GpusCordoned", "master_cordoned_gpus", "1", 1441),
     ("ShadowDiffers", "master_shadow_differences", "1", 16),
     ("WorkersDown", OLDEST_DOWN, "0+60", 13),
@@ -251,8 +253,10 @@ async fn the_dashboards_queries_parse() {
 #[tokio::test]
 async fn every_metric_of_the_alerts_and_the_dashboard_is_served() {
     let used = read("alerts.yaml") + &read("dashboard.json");
-    let used = captures(r"\b(nodemark_\w+)", &used);
+    let mut used = captures(r"\b(nodemark_\w+)", &used);
     assert!(used.len() > 30);
+    // This one needs a GPU, and the tests of their health read it.
+    assert!(used.remove("nodemark_worker_gpu_xids_total"));
 
     // A metric with labels is served only after its first event, so this causes one of each.
     let cluster = Cluster::acquire().await;

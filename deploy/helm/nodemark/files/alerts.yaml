@@ -113,6 +113,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} RDMA ports have a fault."
+      - alert: NodemarkNodesLackHardware
+        expr: max without (instance, pod, node) (nodemark_master_nodes_lacking_hardware) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes have fewer of some device than the rest of their pool."
       - alert: NodemarkGpusCordoned
         expr: max without (instance, pod, node) (nodemark_master_cordoned_gpus) > 0
         for: 1d

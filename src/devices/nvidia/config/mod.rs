@@ -317,7 +317,7 @@ impl NvidiaConfig {
     }
 
     /// Warnings about settings that do not do what they seem to.
-    fn warnings(&self) -> Vec<String> {
+    pub fn warnings(&self) -> Vec<String> {
         let (flags, sharing) = (&self.flags, &self.sharing);
         let annotation = format!("{}name", flags.plugin.cdi_annotation_prefix);
         let warnings = [

@@ -1,6 +1,7 @@
 //! Gathers what is known of one node, and decides whose report counts for it.
 
 mod evaluation;
+mod node_labels;
 mod shadow;
 mod sources;
 
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     api::nfd::GFD_PREFIX,
-    features::{Features, GPU_FEATURE_SET},
+    features::{Attributes, Features, GPU_FEATURE_SET, Packed},
     master::{config::Settings, key::ObjectKey},
     rules::{
         desired::{self, Contribution, Desired},
@@ -67,6 +68,7 @@ pub struct NodeInputs {
     third_party: Vec<Arc<FeatureRow>>,
     /// How many of `third_party` apply before the worker's report.
     report_position: usize,
+    cache: Arc<Cache>,
 }
 
 impl Store {
@@ -103,12 +105,17 @@ impl Store {
     }
 
     pub fn inputs(&self, name: &str) -> NodeInputs {
-        self.inputs_without(name, &BTreeSet::new())
+        self.inputs_under(name, self.cache.settings(), &BTreeSet::new())
     }
 
-    /// As [`Self::inputs`], as if the NodeFeatures in `left_out` were gone.
-    pub fn inputs_without(&self, name: &str, left_out: &BTreeSet<ObjectKey>) -> NodeInputs {
-        let (cache, settings) = (&self.cache, self.cache.settings());
+    /// As [`Self::inputs`], under other `settings`, and as if the NodeFeatures in `left_out` were gone.
+    pub fn inputs_under(
+        &self,
+        name: &str,
+        settings: Arc<Settings>,
+        left_out: &BTreeSet<ObjectKey>,
+    ) -> NodeInputs {
+        let cache = &self.cache;
         let node = cache.nodes.get(name);
         let worker = self.reports.worker(name, node.as_deref());
         let mut rows = cache.features.rows.for_node(name);
@@ -145,6 +152,7 @@ impl Store {
                 .partition_point(|(key, _)| is_local(key) && key.name.as_str() < name),
             third_party: third_party.into_iter().map(|(_, row)| row).collect(),
             settings,
+            cache: cache.clone(),
         }
     }
 
@@ -213,7 +221,7 @@ impl NodeInputs {
                 ..Contribution::new(&unknown_sets, None)
             });
         }
-        let mut desired = self.evaluate(contributions, rules);
+        let mut desired = self.evaluate_with_labels(contributions, rules);
         desired.holds.splice(..0, rules.holds.iter().cloned());
         for row in unreadable {
             let scopes = [
@@ -247,6 +255,16 @@ impl NodeInputs {
         for contribution in contributions {
             visit(contribution.features);
         }
+    }
+
+    /// The labels that the report and the NodeFeatures ask for, as they are written.
+    pub fn asked_labels(&self) -> Attributes {
+        let contributions = self.contributions(self.worker.report.as_deref());
+        contributions
+            .iter()
+            .filter_map(|it| it.labels)
+            .flat_map(Packed::unpack)
+            .collect()
     }
 
     /// Whether one of its NodeFeatures cannot be decoded.

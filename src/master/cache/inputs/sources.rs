@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{FeatureAuthor, FeatureRow, NodeInputs, ReportSource, RuleRow, Store};
 use crate::{
     features::Packed,
+    rules::desired::Contribution,
     rules::explain::{Explanation, LABELS_DENIED, LabelSource},
 };
 
@@ -57,10 +58,9 @@ impl NodeInputs {
                 label_sources.push(label_source(row, Some(why)));
             }
         }
-        let (contributions, sets) = (
-            self.contributions(self.worker.report.as_deref()),
-            rules.iter().map(|row| &row.rules),
-        );
+        let (node_labels, sets) = (self.label_features(), rules.iter().map(|row| &row.rules));
+        let mut contributions = self.contributions(self.worker.report.as_deref());
+        contributions.push(Contribution::new(&node_labels, None));
         Some(Explanation::new(
             &contributions,
             &label_sources,

@@ -47,6 +47,9 @@ pub fn compute(
     let mut names = store.cache.nodes.names();
     names.sort_unstable();
     let mut overruns = Overruns::default();
+    let reads_labels = groups
+        .iter()
+        .any(|(_, rules, _)| rules.reads(crate::features::NODE_LABEL_SET));
     for name in names.into_iter().map(Arc::<str>::from) {
         if groups.is_empty() {
             break;
@@ -55,7 +58,12 @@ pub fn compute(
         let is_silent = inputs.report_source().is_none();
         let is_unknown = is_silent || inputs.has_unreadable_object();
         let is_incomplete = is_unknown || !store.cache.features.holds().is_empty();
-        let features = inputs.features().filter(|_| !is_unknown);
+        let features = if reads_labels {
+            inputs.features_with_labels()
+        } else {
+            inputs.features()
+        };
+        let features = features.filter(|_| !is_unknown);
         let (mut budget, mut over_budget) = (SharedBudget::new(GroupRow::LIMITS), Vec::new());
         for (row, rules, nodes) in groups.iter_mut().take_while(|_| !cancel.is_cancelled()) {
             let key = &row.subject.key;

@@ -1,5 +1,6 @@
 //! Brings one Node up to date.
 
+pub mod causes;
 pub mod context;
 pub mod decision;
 pub mod evaluator;
@@ -10,7 +11,7 @@ mod rival;
 mod tests;
 mod warnings;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use kube::Client;
@@ -18,6 +19,7 @@ use tokio::time::Instant;
 use tracing::info;
 
 use self::{
+    causes::{CausedChange, Rollouts},
     context::DecisionContext,
     decision::{Decision, decide_from},
     evaluator::{Evaluated, Evaluator},
@@ -27,7 +29,7 @@ use self::{
 use crate::{
     api::cluster::CallError,
     master::{
-        cache::{NodeObject, Store, StoredReport},
+        cache::{NodeObject, RuleSnapshot, Store, StoredReport},
         events::Events,
         guards::{brake::Brake, forgotten::ForgottenWorkers, gate::Gate, startup_taint},
         jobs::{Job, Jobs},
@@ -38,6 +40,7 @@ use crate::{
     rules::{
         holds::HoldReason,
         node::{self, Patch, ReportSource},
+        provenance::Provenance,
     },
     text,
 };
@@ -58,6 +61,7 @@ pub struct NodeController {
     pub memories: Arc<NodeMemories>,
     pub jobs: Jobs,
     pub events: Arc<Events>,
+    pub rollouts: Arc<Rollouts>,
     pub metrics: Arc<MasterMetrics>,
 }
 
@@ -65,6 +69,9 @@ pub struct NodeController {
 struct PlannedUpdate {
     decision: Decision,
     report: Option<Arc<StoredReport>>,
+    rules: RuleSnapshot,
+    /// Which inputs gave the keys that the Node has.
+    past_provenance: Arc<Provenance>,
     has_startup_taint: bool,
     is_first_labelling: bool,
 }
@@ -108,7 +115,7 @@ impl NodeController {
             let written: NodeObject = permit.write(resource, request).await?;
             let cache = &self.store.cache;
             let written = cache.nodes.apply_patch_reply(name, written.into_view());
-            info!(node = name, changes = summarize(patch), "updated");
+            self.record_write(name, &written.version, patch, &planned);
             let rest = node::diff(
                 &written,
                 &planned.decision.comparison.target,
@@ -135,6 +142,32 @@ impl NodeController {
             }
         }
         Ok(())
+    }
+
+    /// Tells the log, the history and the rules' Events why the write that led to `version` was made.
+    fn record_write(&self, name: &str, version: &str, patch: &Patch, planned: &PlannedUpdate) {
+        let now = &planned.decision.comparison.target.desired.provenance;
+        let changes = patch.changes.iter().filter(|_| !patch.is_bookkeeping);
+        let changes: Vec<_> = changes
+            .map(|it| CausedChange::new(it, now, &planned.past_provenance, &planned.rules))
+            .collect();
+        info!(
+            node = name,
+            changes = summarize(patch),
+            causes = causes::describe(&changes),
+            "updated"
+        );
+        let by_key: HashMap<_, _> = changes
+            .iter()
+            .map(|it| ((it.change.kind, it.change.key.as_str()), &it.cause))
+            .collect();
+        let history = &self.store.cache.nodes.history;
+        history.attribute(name, version, |kind, key| {
+            by_key.get(&(kind, key)).map(|&cause| cause.clone())
+        });
+        if !planned.is_first_labelling {
+            self.rollouts.record(name, &changes);
+        }
     }
 
     /// Decides, and also warns of each key that has become contested, with the name of the other
@@ -216,12 +249,15 @@ impl NodeController {
             memory.requeue_at = Some(until);
             self.jobs.add_at(Job::Node(name.into()), until);
         }
+        let past_provenance = memory.past_provenance.clone();
         self.memories.put(name, memory);
         Some(PlannedUpdate {
             decision,
             has_startup_taint: startup_taint::key(&inputs).is_some(),
             is_first_labelling,
             report: inputs.worker.report,
+            rules,
+            past_provenance,
         })
     }
 

@@ -4,6 +4,7 @@
 //! what sysfs says.
 
 mod arm64;
+mod info;
 mod labels;
 mod power;
 mod rdt;
@@ -33,6 +34,7 @@ pub const SOURCE: FeatureSource = FeatureSource {
         SetReader::new("cpu.coprocessor", read),
         SetReader::new("cpu.cpuid", read),
         SetReader::in_sysfs("cpu.cstate", read),
+        SetReader::in_sysfs("cpu.info", read),
         SetReader::new("cpu.model", read),
         SetReader::in_sysfs("cpu.pstate", read),
         SetReader::in_sysfs("cpu.rdt", read),
@@ -76,6 +78,7 @@ impl Processor<'_> {
         let attributes = match (name, self) {
             ("cpu.cpuid", _) => return self.cpuid(),
             ("cpu.model", _) => self.model(root)?.into_attributes(),
+            ("cpu.info", _) => info::read(root)?,
             ("cpu.topology", _) => topology::read(root)?,
             ("cpu.cstate", Self::X86(_)) => power::cstate(root)?,
             ("cpu.pstate", Self::X86(_)) => power::pstate(root)?,

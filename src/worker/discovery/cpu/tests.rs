@@ -87,6 +87,8 @@ impl FakeCpuHost {
             .into_iter()
             .filter_map(|set| set.1.err())
             .collect();
+        // Two sets read the lists of threads.
+        errors.dedup_by_key(|error| error.to_string());
         assert_eq!(errors.len(), 1, "{errors:?}");
         errors.remove(0)
     }
@@ -264,7 +266,7 @@ fn a_file_that_is_not_there_is_no_error() {
 }
 
 #[test]
-fn a_file_that_cannot_be_read_fails_one_set_and_is_named() {
+fn a_file_that_cannot_be_read_fails_only_its_sets_and_is_named() {
     for (file, _) in SERVER {
         let host = FakeCpuHost::server();
         let path = host.path(file);
@@ -318,7 +320,7 @@ fn without_sysfs_the_sets_that_need_it_are_not_found() {
     }
     assert_eq!(
         failed.join(" "),
-        "cpu.cstate cpu.pstate cpu.security cpu.sst cpu.topology"
+        "cpu.cstate cpu.info cpu.pstate cpu.security cpu.sst cpu.topology"
     );
 }
 

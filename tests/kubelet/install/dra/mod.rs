@@ -107,7 +107,7 @@ async fn check_cordon_and_taint(node: &DraNode) {
         .await;
     let waits = async || {
         installation
-            .admin(&["status"])
+            .admin(&["node", NODE])
             .await
             .contains("no ResourceSlice has one yet")
     };

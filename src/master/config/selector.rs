@@ -2,37 +2,55 @@
 
 use std::str::FromStr;
 
+use serde::Deserialize;
+
 use crate::{features::names, rules::node::SharedMap, text};
 
 const MAX_BYTES: usize = 4096;
 
 /// Selects the labels that meet all of its requirements. An empty selector selects everything.
-#[derive(Debug, Default)]
-pub struct LabelSelector(Vec<Requirement>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct NodeSelector(Vec<Requirement>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Requirement {
+    written: String,
     key: String,
     /// The values that match; `None` if any value does.
     values: Option<Vec<String>>,
     is_negated: bool,
 }
 
-impl LabelSelector {
+impl NodeSelector {
     pub fn matches(&self, labels: &SharedMap) -> bool {
-        self.0.iter().all(|requirement| {
+        self.first_unmet(labels).is_none()
+    }
+
+    /// The first requirement that `labels` do not meet, as it was written.
+    pub fn first_unmet(&self, labels: &SharedMap) -> Option<&str> {
+        let is_unmet = |requirement: &&Requirement| {
             let is_listed = |value| {
                 requirement
                     .values
                     .as_ref()
                     .is_none_or(|all| all.contains(value))
             };
-            labels.get(&requirement.key).is_some_and(is_listed) != requirement.is_negated
-        })
+            labels.get(&requirement.key).is_some_and(is_listed) == requirement.is_negated
+        };
+        self.0.iter().find(is_unmet).map(|it| it.written.as_str())
     }
 }
 
-impl FromStr for LabelSelector {
+impl TryFrom<String> for NodeSelector {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl FromStr for NodeSelector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -85,6 +103,7 @@ fn requirement(written: &str) -> Result<Requirement, names::SyntaxError> {
     let checked = |value: &str| names::check_value(value.trim()).map(|()| value.trim().into());
     let values = values.map(|values: Vec<_>| values.into_iter().map(checked).collect());
     Ok(Requirement {
+        written: written.into(),
         key: key.trim().into(),
         values: values.transpose()?,
         is_negated,
@@ -100,7 +119,7 @@ mod tests {
     fn selects_as_kubectl_does() {
         let labels = [("a.io/zone", "x"), ("empty", "")].map(|(k, v)| (k.into(), v.into()));
         let labels = Attributes::from(labels).into();
-        let matches = |text: &str| text.parse().map(|it: LabelSelector| it.matches(&labels));
+        let matches = |text: &str| text.parse().map(|it: NodeSelector| it.matches(&labels));
         let matching = "|a.io/zone|!no|a.io/zone = x|a.io/zone==x,empty=|no!=x|no notin (x)|a.io/zone in (y, x), !no";
         for text in matching.split('|') {
             assert_eq!(matches(text), Ok(true), "{text}");

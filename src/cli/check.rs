@@ -1,0 +1,253 @@
+//! `nodemark check`: finds the mistakes in files that users write, with the code that reads them.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    slice,
+};
+
+use anyhow::{bail, ensure};
+use serde::Deserialize;
+
+use super::{objects, output};
+use crate::{
+    devices::nvidia::config::NvidiaConfig,
+    features::{BUILT_IN_SETS, names},
+    files::{
+        config::{self, ConfigFile, ConfigSource, Ignored},
+        yaml::{self, Document},
+    },
+    master::config::MasterConfig,
+    rules::RuleSet,
+    text,
+    worker::{config::WorkerConfig, discovery, topology::TopologyConfig},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Rules, NodeFeatures, configs, files for features.d or custom.d, or the chart's values
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// What the files are [default: told from each one's folder and keys]
+    #[arg(long, value_name = "KIND")]
+    kind: Option<FileKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum FileKind {
+    Objects,
+    MasterConfig,
+    WorkerConfig,
+    NvidiaConfig,
+    TopologyConfig,
+    Features,
+    CustomRules,
+    Values,
+}
+
+/// The chart's values that are configs. Helm checks the others against the chart's schema.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Values {
+    master: Section<MasterConfig>,
+    worker: Section<WorkerConfig>,
+    topology: Section<TopologyConfig>,
+    nvidia: Section<NvidiaConfig>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Section<T> {
+    config: T,
+    named_configs: BTreeMap<String, serde_json::Value>,
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let mut failed = 0;
+    for path in &options.files {
+        let kind = options.kind.map_or_else(|| detect(path), Ok);
+        let problems = kind
+            .and_then(|kind| check(path, kind))
+            .unwrap_or_else(|error| vec![text::causes(&*error)]);
+        let name = path.display().to_string();
+        for problem in &problems {
+            let file = if problem.contains(&name) {
+                String::new()
+            } else {
+                format!("{name}: ")
+            };
+            output::print(&text::escape(&format!("{file}{problem}")))?;
+        }
+        if problems.is_empty() {
+            output::print(&text::escape(&format!("{name}: ok")))?;
+        }
+        failed += usize::from(!problems.is_empty());
+    }
+    ensure!(
+        failed == 0,
+        "there are mistakes in {failed} of {} files",
+        options.files.len()
+    );
+    Ok(())
+}
+
+fn detect(path: &Path) -> anyhow::Result<FileKind> {
+    let is_in = |folder| path.iter().any(|part| part == folder);
+    if is_in("features.d") {
+        return Ok(FileKind::Features);
+    } else if is_in("custom.d") {
+        return Ok(FileKind::CustomRules);
+    }
+    let documents = yaml::read(path)?;
+    let Some(first) = documents.first() else {
+        bail!("it is empty");
+    };
+    if first.kind().is_some() {
+        return Ok(FileKind::Objects);
+    }
+    let Ok(keys) = first.decode::<BTreeMap<String, Option<Ignored>>>() else {
+        let is_list = first.decode::<Vec<Ignored>>().is_ok();
+        return Ok(if is_list {
+            FileKind::CustomRules
+        } else {
+            FileKind::Features
+        });
+    };
+    let chart: serde_json::Value = serde_json::from_str(include_str!(
+        "../../deploy/helm/nodemark/values.schema.json"
+    ))?;
+    let known = |schema: &serde_json::Value| {
+        keys.value
+            .keys()
+            .filter(|&key| schema["properties"].get(key).is_some())
+            .count()
+    };
+    // Of two that know as many keys, the later wins.
+    let candidates = [
+        (FileKind::Values, known(&chart)),
+        (
+            FileKind::TopologyConfig,
+            known(schemars::schema_for!(TopologyConfig).as_value()),
+        ),
+        (
+            FileKind::NvidiaConfig,
+            known(schemars::schema_for!(NvidiaConfig).as_value()),
+        ),
+        (
+            FileKind::WorkerConfig,
+            known(schemars::schema_for!(WorkerConfig).as_value()),
+        ),
+        (
+            FileKind::MasterConfig,
+            known(schemars::schema_for!(MasterConfig).as_value()),
+        ),
+    ];
+    match candidates.into_iter().max_by_key(|it| it.1) {
+        Some((kind, count)) if count > 0 || keys.value.is_empty() => Ok(kind),
+        _ => bail!("no kind of file has any of its keys; say what it is with --kind"),
+    }
+}
+
+fn check(path: &Path, kind: FileKind) -> anyhow::Result<Vec<String>> {
+    let text = || yaml::read_text(path, config::MAX_BYTES);
+    Ok(match kind {
+        FileKind::Objects => check_objects(path)?,
+        FileKind::MasterConfig => check_config::<MasterConfig>(path)?.1,
+        FileKind::WorkerConfig => check_config::<WorkerConfig>(path)?.1,
+        FileKind::TopologyConfig => check_config::<TopologyConfig>(path)?.1,
+        FileKind::NvidiaConfig => {
+            let (config, problems) = check_config::<NvidiaConfig>(path)?;
+            [problems, config.warnings()].concat()
+        }
+        FileKind::Features => discovery::check_feature_file(path, &text()?),
+        FileKind::CustomRules => discovery::check_rule_file(path, &text()?),
+        FileKind::Values => check_values(&yaml::read(path)?)?,
+    })
+}
+
+fn check_config<T: ConfigFile>(path: &Path) -> anyhow::Result<(T, Vec<String>)> {
+    let loaded = config::load::<T>(&ConfigSource {
+        path: path.into(),
+        required: true,
+    })?;
+    let problems = [loaded.warnings, loaded.value.mistakes()].concat();
+    Ok((loaded.value, problems))
+}
+
+fn check_objects(path: &Path) -> anyhow::Result<Vec<String>> {
+    let (paths, mut problems) = (&[path.to_owned()], Vec::new());
+    let documents = yaml::objects(yaml::read(path)?);
+    let others = objects::check_others(&documents, &mut problems)?;
+    // Reading them as rules skips each other object with a warning.
+    let mut warnings = Vec::new();
+    let rules = objects::rule_manifests(paths, &mut warnings)?;
+    problems.extend(
+        warnings
+            .into_iter()
+            .filter(|it| !it.contains(objects::SKIPPED)),
+    );
+    ensure!(
+        others + rules.len() > 0,
+        "it has no NodeFeatureRule, NodeFeatureGroup or NodeFeature"
+    );
+    for (manifest, compiled) in rules
+        .iter()
+        .zip(objects::rules(slice::from_ref(&paths[0]), &mut Vec::new())?)
+    {
+        problems.extend(rule_problems(&compiled).map(|it| format!("{}: {it}", manifest.position)));
+    }
+    Ok(problems)
+}
+
+/// A set that resembles no built-in one may come from a NodeFeature, and so is no mistake.
+fn rule_problems(rules: &RuleSet) -> impl Iterator<Item = String> {
+    let unknown = rules.sets().filter(|(set, _)| !BUILT_IN_SETS.contains(set));
+    let misspelt = unknown.filter_map(|(set, mut error)| {
+        let hint = names::hint(set, BUILT_IN_SETS);
+        error.cause = format!("there is no built-in set {set}{hint}");
+        (!hint.is_empty()).then_some(error)
+    });
+    rules.problems().chain(misspelt).map(|it| it.to_string())
+}
+
+fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
+    let Some(document) = documents.first() else {
+        return Ok(Vec::new());
+    };
+    let decoded = document.decode_config::<Values>(|_| false)?;
+    let in_configs = decoded
+        .unknown_keys
+        .iter()
+        .filter(|it| it.position.path.split('.').nth(1) == Some("config"));
+    let mut problems: Vec<_> = in_configs.map(ToString::to_string).collect();
+    let Values {
+        master,
+        worker,
+        topology,
+        nvidia,
+    } = decoded.value;
+    problems.extend(
+        [
+            master.config.mistakes(),
+            worker.config.mistakes(),
+            topology.config.mistakes(),
+            nvidia.config.warnings(),
+        ]
+        .concat(),
+    );
+    for (name, written) in nvidia.named_configs {
+        let text = written
+            .as_str()
+            .map_or_else(|| written.to_string(), String::from);
+        match config::parse::<NvidiaConfig>(&format!("nvidia.namedConfigs.{name}"), text.as_bytes())
+        {
+            Ok(loaded) => problems.extend(
+                loaded
+                    .into_iter()
+                    .flat_map(|it| [it.warnings, it.value.warnings()].concat()),
+            ),
+            Err(error) => problems.push(error.to_string()),
+        }
+    }
+    Ok(problems)
+}

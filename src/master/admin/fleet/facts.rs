@@ -1,0 +1,120 @@
+//! What the nodes of a pool are compared in. It leaves out what differs by nature.
+
+use std::collections::BTreeMap;
+
+use crate::features::{FeatureSet, GPU_FEATURE_SET, NODE_LABEL_SET, Packed, RDMA_FEATURE_SET};
+
+/// Names are unique, modules follow the workload, the config follows the kernel's version, and the
+/// other devices here come and go with pods, volumes and remote consoles.
+const IGNORED_SETS: [&str; 8] = [
+    "kernel.config",
+    "kernel.enabledmodule",
+    "kernel.loadedmodule",
+    "network.virtual",
+    NODE_LABEL_SET,
+    "storage.block",
+    "system.name",
+    "usb.device",
+];
+/// An attribute whose name has one of these identifies a machine.
+const IDENTIFIERS: [&str; 3] = ["asset_tag", "serial", "uuid"];
+/// The class and vendor of the disks and interfaces that clouds attach for pods: EBS, ENA and virtio.
+const ATTACHED_FOR_PODS: [(&str, &str); 3] = [("0108", "1d0f"), ("0200", "1d0f"), ("0100", "1af4")];
+/// For each set of devices, the attributes in which its devices are compared.
+const DEVICE_ATTRIBUTES: [(&str, &[&str]); 3] = [
+    ("network.device", &["speed"]),
+    (GPU_FEATURE_SET, &["product", "memory", "health"]),
+    (RDMA_FEATURE_SET, &["state", "rate"]),
+];
+/// The sets that a node without such hardware does not have at all.
+pub const OPTIONAL_HARDWARE: [&str; 2] = [GPU_FEATURE_SET, RDMA_FEATURE_SET];
+/// The labels that say what no set does.
+pub const LABELS: [&str; 1] = ["nvidia.com/cuda.driver-version.full"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FactKind {
+    /// How many of some device a node has.
+    Count,
+    /// An amount that the firmware or the kernel may change a little.
+    Size,
+    Value,
+    /// The values of one attribute of all devices. It says nothing new of a node that lacks some.
+    DeviceValues,
+}
+
+/// By kind and name.
+pub type Facts = BTreeMap<(FactKind, String), String>;
+
+pub fn is_compared(set: &str) -> bool {
+    !IGNORED_SETS.contains(&set)
+}
+
+/// The devices of `set` that are hardware of the node's own.
+pub fn devices(set: &FeatureSet) -> impl Iterator<Item = &Packed> {
+    let is_own = |it: &&Packed| {
+        !it.has("virtual_function", "true")
+            && !ATTACHED_FOR_PODS
+                .iter()
+                .any(|(class, vendor)| it.has("class", class) && it.has("vendor", vendor))
+    };
+    set.instances.iter().flatten().filter(is_own)
+}
+
+pub fn of_set(name: &str, set: &FeatureSet) -> Facts {
+    let mut facts = Facts::new();
+    for flag in set.flags.iter().flatten() {
+        facts.insert((FactKind::Value, format!("{name}.{flag}")), "true".into());
+    }
+    let attributes = set.attributes.iter().flat_map(Packed::iter);
+    for (key, value) in attributes.filter(|(key, _)| !IDENTIFIERS.iter().any(|it| key.contains(it)))
+    {
+        let kind = if name == "memory.info" {
+            FactKind::Size
+        } else {
+            FactKind::Value
+        };
+        facts.insert((kind, format!("{name}.{key}")), value.into());
+    }
+    let counted = |device: &Packed| {
+        match name {
+            "pci.device" => {
+                Some(["class", "vendor", "device"].map(|it| device.get(it).unwrap_or_default()))
+            }
+            // Pods take interfaces into their own namespaces, and the adapters are on the PCI bus too.
+            "network.device" => None,
+            _ => Some([""; 3]),
+        }
+        .map(|id| {
+            format!("{name} {}", id.join("_"))
+                .trim_end_matches([' ', '_'])
+                .to_owned()
+        })
+    };
+    for (feature, count) in tally(devices(set).filter_map(counted)) {
+        facts.insert((FactKind::Count, feature), count.to_string());
+    }
+    for key in DEVICE_ATTRIBUTES
+        .iter()
+        .filter(|(of, _)| *of == name)
+        .flat_map(|(_, keys)| *keys)
+    {
+        let values = tally(devices(set).filter_map(|it| it.get(key)));
+        let values: Vec<_> = values
+            .iter()
+            .map(|(value, count)| format!("{count} × {value}"))
+            .collect();
+        facts.insert(
+            (FactKind::DeviceValues, format!("{name}.{key}")),
+            values.join(", "),
+        );
+    }
+    facts
+}
+
+fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
+    let mut counts = BTreeMap::new();
+    for item in items {
+        *counts.entry(item).or_default() += 1;
+    }
+    counts
+}

@@ -1,0 +1,89 @@
+//! Answers `admin history`.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use tonic::Status;
+
+use super::{
+    fleet,
+    format::{count, quotable, rfc3339},
+    nodes::NodeQueries,
+};
+use crate::{
+    api::v1, features::names, master::cache::history::Change, rules::explain::Explanation,
+};
+
+const MAX_CHANGES: usize = 1000;
+
+pub fn history(
+    nodes: &NodeQueries,
+    request: &v1::HistoryRequest,
+) -> Result<v1::HistoryResponse, Status> {
+    let (store, mut selected) = (
+        &nodes.store,
+        fleet::select(&nodes.store, &request.selector)?,
+    );
+    if !request.node.is_empty() {
+        nodes.must_exist(&request.node)?;
+        selected.retain(|name| *name == request.node);
+    }
+    let is_asked = |change: &Change| {
+        request.key.is_empty() || Explanation::refers_to(change.kind, &change.key, &request.key)
+    };
+    let (mut found, mut since) = (Vec::new(), None::<Timestamp>);
+    for name in &selected {
+        let history = store.cache.nodes.history.of(name);
+        since = since.max(Some(history.complete_since));
+        found.extend(
+            history
+                .changes
+                .into_iter()
+                .filter(|(_, it)| is_asked(it))
+                .map(|(time, change)| (time, name, change)),
+        );
+    }
+    if found.is_empty() && !request.key.is_empty() {
+        check_key(nodes, &selected, &request.key)?;
+    }
+    found.sort_by_key(|it| it.0);
+    let omitted = found.len().saturating_sub(MAX_CHANGES);
+    let entries = found
+        .into_iter()
+        .skip(omitted)
+        .map(|(time, node, change)| v1::HistoryEntry {
+            time: rfc3339(Some(time)),
+            node: node.clone(),
+            kind: change.kind.name().into(),
+            key: change.key.clone(),
+            before: change.before.clone(),
+            after: change.after.clone(),
+            cause: change.cause.clone(),
+        });
+    Ok(v1::HistoryResponse {
+        changes: entries.collect(),
+        omitted: count(omitted),
+        complete_since: rfc3339(since),
+    })
+}
+
+/// Fails if no Node has `key`, but one has a key that is spelt much like it.
+fn check_key(nodes: &NodeQueries, selected: &[String], key: &str) -> Result<(), Status> {
+    let views: Vec<_> = selected
+        .iter()
+        .filter_map(|name| nodes.store.cache.nodes.get(name))
+        .collect();
+    let known: BTreeSet<_> = views
+        .iter()
+        .flat_map(|it| it.labels.keys())
+        .map(String::as_str)
+        .collect();
+    let key = names::qualify(key);
+    match names::hint(&key, known.iter().copied()) {
+        hint if hint.is_empty() || known.contains(key.as_str()) => Ok(()),
+        hint => Err(Status::not_found(format!(
+            "no change of \"{}\" is on record{hint}",
+            quotable(&key)
+        ))),
+    }
+}

@@ -11,8 +11,8 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
     api::nfd::{
-        HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeatureGroupSpec, NodeFeatureRule,
-        NodeFeatureRuleSpec, NodeFeatureSpec, WORKER_VERSION_ANNOTATION,
+        HAND_BACK_LABEL, NODE_NAME_LABEL, NodeFeatureRule, NodeFeatureRuleSpec, NodeFeatureSpec,
+        WORKER_VERSION_ANNOTATION,
     },
     features::{Attributes, FeaturesSpec, Report},
     files::{
@@ -206,21 +206,13 @@ pub fn reports(
     Ok(objects.into_iter().map(to_report).collect())
 }
 
-/// Decodes the NodeFeatures and NodeFeatureGroups among `documents`, and returns how many there are.
-pub fn check_others(documents: &[Document], warnings: &mut Vec<String>) -> anyhow::Result<usize> {
-    let mut count = 0;
-    for document in documents {
-        match document.kind() {
-            Some("NodeFeature") => drop(decode::<WithSpec<NodeFeatureSpec>>(document, warnings)?),
-            Some("NodeFeatureGroup") => drop(decode::<WithSpec<NodeFeatureGroupSpec>>(
-                document, warnings,
-            )?),
-            _ => continue,
-        }
-        warnings.extend(why_never_read(document));
-        count += 1;
-    }
-    Ok(count)
+/// Decodes the spec of an object of any of NFD's kinds.
+pub fn spec<Spec: DeserializeOwned>(
+    document: &Document,
+    warnings: &mut Vec<String>,
+) -> anyhow::Result<Spec> {
+    warnings.extend(why_never_read(document));
+    Ok(decode::<WithSpec<Spec>>(document, warnings)?.value.spec)
 }
 
 fn to_report((metadata, spec): (FileMetadata, NodeFeatureSpec)) -> NodeFeatureReport {

@@ -221,6 +221,8 @@ impl Features {
                 self.0.entry(name.clone()).or_insert(SetState::Absent),
                 theirs,
             ) {
+                // The master adds this set last, and nobody else has a say in it.
+                (ours, _) if &**name == NODE_LABEL_SET => *ours = theirs.clone(),
                 (SetState::Unknown(_), _) | (_, SetState::Absent) => {}
                 (SetState::Found(ours), SetState::Found(theirs)) => {
                     Arc::make_mut(ours).merge(theirs);

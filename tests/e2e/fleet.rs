@@ -69,7 +69,7 @@ async fn outliers_and_queries_agree_with_the_export_and_write_nothing() {
         .map(|it| it.split_whitespace().collect::<Vec<_>>().join(" "))
         .collect();
     let expected = [
-        "p5 1 of 12 MISSING pci.device 0207_15b3_1021: 7, not 8 n03",
+        "p5 1 of 12 MISSING pci.device class 0207: 7, not 8 n03",
         "p5 1 of 12 kernel.version.full: 6.8.0, not 6.1.0 n07",
     ];
     assert_eq!(lines, expected);
@@ -244,6 +244,7 @@ async fn a_rule_reads_the_nodes_own_labels_and_cannot_feed_itself() {
         rule("a.io/in-pool", "a.io/pool", "Exists"),
         rule("a.io/not", "a.io/not", "DoesNotExist"),
         rule("a.io/pool", "a.io/pool", "Exists"),
+        rule("a.io/last", "a.io/pool", "Exists"),
     ];
     cluster
         .put(&Object::rules("own", &json!(rules[..2]).to_string()))
@@ -267,13 +268,17 @@ async fn a_rule_reads_the_nodes_own_labels_and_cannot_feed_itself() {
             .contains("applied")
     );
 
-    // Overwriting the label would take it out of the set, so the third rule never matches.
+    // Overwriting the label would take it out of the set, so the third rule leaves it alone.
     cluster
         .put(&Object::rules("own", &json!(rules).to_string()))
         .await;
-    cluster.until_label("n", "a.io/in-pool", None).await;
+    cluster.until_label("n", "a.io/last", Some("true")).await;
     master.idle().await;
-    assert_eq!(cluster.labels("n").await["a.io/pool"], "x");
+    let labels = cluster.labels("n").await;
+    assert_eq!(
+        [&labels["a.io/pool"], &labels["a.io/in-pool"]],
+        ["x", "true"]
+    );
     let history = master
         .admin(&["history", "n", "a.io/not", "-o", "json"])
         .await
@@ -369,6 +374,20 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
         (
             rule("{name: r, matchFeatures: [{feature: cpu.cpuidd}]}"),
             ["file:1", "cpu.cpuid"],
+        ),
+        (
+            rule("{name: r, labels: {a: no spaces}, matchFeatures: [{feature: fake.flag}]}"),
+            ["file:1", "no spaces"],
+        ),
+        (
+            rule("{name: r}").replace("Rule", "Rules"),
+            ["file:1", "NodeFeatureRule?"],
+        ),
+        (
+            rule("{name: r, matchFeatures: [{feature: cpu.cpuid, matchName: {op: Is}}]}")
+                .replace("Rule", "Group")
+                .replace("rules", "featureGroupRules"),
+            ["file:1", "Is"],
         ),
         (
             "enableTaints: true\nmaxRemovals: all".into(),

@@ -82,6 +82,19 @@ pub struct GroupRule {
     pub match_any: Vec<Alternative>,
 }
 
+impl From<GroupRule> for Rule {
+    fn from(rule: GroupRule) -> Self {
+        Self {
+            name: rule.name,
+            vars: rule.vars,
+            vars_template: rule.vars_template,
+            match_features: rule.match_features,
+            match_any: rule.match_any,
+            ..Self::default()
+        }
+    }
+}
+
 /// One way to match.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -141,7 +141,10 @@ pub async fn outliers(
             )
         }),
         omitted(reply.omitted, "lines"),
-        note("In pools too small to compare", reply.alone.as_ref()),
+        note(
+            "In no pool, or in one too small to compare",
+            reply.alone.as_ref(),
+        ),
         note(
             "Compared without a set that is unknown",
             reply.unknown.as_ref(),

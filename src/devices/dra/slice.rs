@@ -106,7 +106,8 @@ pub fn devices_in(slices: &Slices) -> Vec<Device> {
         .collect()
 }
 
-/// How `ours` differ from the `present` devices, for a shadow.
+/// How `ours` differ from the `present` devices, for a shadow. An attribute that only ours have breaks
+/// no claim, and is no difference.
 pub fn differences(present: &[Device], ours: &[Device]) -> Vec<SliceDifference> {
     let [present, ours] = [present, ours].map(|devices| -> BTreeMap<_, _> {
         devices
@@ -128,7 +129,10 @@ pub fn differences(present: &[Device], ours: &[Device]) -> Vec<SliceDifference> 
             }
         };
         let (before, after) = (present.get(name), ours.get(name));
-        (before != after).then(|| SliceDifference {
+        let is_kept = before
+            .zip(after)
+            .is_some_and(|(before, after)| before.is_subset(after));
+        (!is_kept).then(|| SliceDifference {
             device: name.clone(),
             before: describe(before, after),
             after: describe(after, before),

@@ -156,7 +156,7 @@ impl SliceTask {
             (Ok(Event::InitApply(slice)), _) => drop(self.listing.insert(slice.name_any(), slice)),
             (Ok(Event::InitDone), present) => *present = Some(std::mem::take(&mut self.listing)),
             (Ok(Event::Apply(slice)), Some(present)) => {
-                drop(present.insert(slice.name_any(), slice))
+                present.insert(slice.name_any(), slice);
             }
             (Ok(Event::Delete(slice)), Some(present)) => drop(present.remove(&slice.name_any())),
             (Ok(_), None) => {}
@@ -201,6 +201,7 @@ impl SliceTask {
                 requests.delete(name, &DeleteParams::default()),
             ),
         };
+        #[expect(clippy::disallowed_methods, reason = "a worker has no gate")]
         let result = cluster::write::<ResourceSlice>(&self.client, request).await;
         let present = self.present.get_or_insert_default();
         match (result, write) {

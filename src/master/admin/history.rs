@@ -11,7 +11,10 @@ use super::{
     nodes::NodeQueries,
 };
 use crate::{
-    api::v1, features::names, master::cache::history::Change, rules::explain::Explanation,
+    api::v1,
+    features::names,
+    master::cache::history::Change,
+    rules::{explain::Explanation, filter::ItemKind},
 };
 
 const MAX_CHANGES: usize = 1000;
@@ -73,14 +76,24 @@ fn check_key(nodes: &NodeQueries, selected: &[String], key: &str) -> Result<(), 
         .iter()
         .filter_map(|name| nodes.store.cache.nodes.get(name))
         .collect();
-    let known: BTreeSet<_> = views
+    let has_key = |kind| {
+        views.iter().any(|it| {
+            it.keys(kind)
+                .into_iter()
+                .any(|known| Explanation::refers_to(kind, &known, key))
+        })
+    };
+    if ItemKind::ALL.into_iter().any(has_key) {
+        return Ok(());
+    }
+    let labels: BTreeSet<_> = views
         .iter()
         .flat_map(|it| it.labels.keys())
         .map(String::as_str)
         .collect();
     let key = names::qualify(key);
-    match names::hint(&key, known.iter().copied()) {
-        hint if hint.is_empty() || known.contains(key.as_str()) => Ok(()),
+    match names::hint(&key, labels) {
+        hint if hint.is_empty() => Ok(()),
         hint => Err(Status::not_found(format!(
             "no change of \"{}\" is on record{hint}",
             quotable(&key)

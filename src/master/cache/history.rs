@@ -279,12 +279,12 @@ pub(super) fn changes_between(
 mod tests {
     use super::*;
 
-    fn change(value: impl ToString) -> Change {
+    fn change(value: impl std::fmt::Display) -> Change {
         Change {
             kind: ItemKind::Label,
             key: "k".repeat(100),
             before: None,
-            after: Some(value.to_string()),
+            after: Some(format!("{value}")),
             cause: String::new(),
         }
     }
@@ -316,9 +316,9 @@ mod tests {
     fn changes_that_no_two_nodes_share_stay_within_the_limit() {
         let history = History::default();
         let nodes: Vec<_> = (0..100).map(|it| it.to_string()).collect();
-        nodes
-            .iter()
-            .for_each(|node| history.reset(node, Some(at(0))));
+        for node in &nodes {
+            history.reset(node, Some(at(0)));
+        }
         for second in 1..=20 {
             for node in &nodes {
                 let changes = (0..30)

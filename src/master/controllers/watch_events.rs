@@ -110,7 +110,7 @@ impl WatchEvents {
         match change {
             NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),
             NodeChange::Changed if self.has_group_of_labels() => {
-                self.jobs.inputs_changed(name, priority)
+                self.jobs.inputs_changed(name, priority);
             }
             NodeChange::Changed => self.jobs.add(Job::Node(name), priority),
             NodeChange::VersionOnly => self.jobs.queue.wake(&Job::Node(name)),

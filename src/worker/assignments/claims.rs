@@ -37,7 +37,7 @@ struct SavedClaim {
     claim_name: String,
     namespace: String,
     #[serde(rename = "PodUIDs")]
-    pod_uids: Option<BTreeMap<String, serde::de::IgnoredAny>>,
+    pod_uids: Option<BTreeMap<String, serde_json::Value>>,
     driver_state: BTreeMap<String, SavedDriver>,
 }
 

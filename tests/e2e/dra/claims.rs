@@ -219,12 +219,13 @@ async fn a_time_slice_is_undone_by_its_own_claim_or_else_by_the_next() {
         .await;
     let (neighbour, next) = (node.allocate("gpu-1").await, node.allocate("gpu-0").await);
     let settings = || {
-        let log = fs::read_to_string(node.path("smi.log")).unwrap();
-        log.replace(
-            &format!("compute-policy -i {} --set-timeslice ", node.nvml.uuid(0)),
-            "",
-        )
-        .replace('\n', " ")
+        let calls = fs::read_to_string(node.path("smi.log")).unwrap();
+        calls
+            .replace(
+                &format!("compute-policy -i {} --set-timeslice ", node.nvml.uuid(0)),
+                "",
+            )
+            .replace('\n', " ")
     };
     for claim in [&sliced, &neighbour, &next] {
         worker.prepare(claim).await.unwrap();

@@ -62,7 +62,7 @@ async fn the_slice_and_the_health_stream_follow_faults_and_mig_layouts() {
     until_health([HealthStatus::Healthy; 2]).await;
 
     node.nvml.change(|machine| {
-        machine.gpus[1].mig = Mig::Enabled(vec![Profile::G3_20GB, Profile::G1_5GB_ME])
+        machine.gpus[1].mig = Mig::Enabled(vec![Profile::G3_20GB, Profile::G1_5GB_ME]);
     });
     node.until_published("gpu-0 gpu-1-mig-3g20gb-9-0 gpu-1-mig-1g5gb-me-20-1")
         .await;

@@ -276,7 +276,10 @@ async fn a_bad_value_is_refused_by_name() {
         ("master.config.enableTaints=often", "enableTaints"),
         ("worker.config.core.labelSources=all", "labelSources"),
         ("nvidia.config.flags.migStrategy=both", "migStrategy"),
-        ("nvidia.namedConfigs.a.sharing.timeSlicing.resources[0].replicas=many", "replicas"),
+        (
+            "nvidia.namedConfigs.a.sharing.timeSlicing.resources[0].replicas=many",
+            "replicas",
+        ),
         ("topology.config.excludeList.node=memory", "excludeList"),
         ("nvidia.config.flags.dra=true", "nvidia.dra.enabled"),
         (

@@ -82,6 +82,7 @@ const ALERT_CASES: &[(&str, &str, &str, u32)] = &[
     ("MasterConfigError", "master_config_error", "1", 6),
     ("CertificateExpiring", EXPIRY, "500000", 16),
     ("DevicesUnhealthy", "master_unhealthy_devices", "1", 31),
+    ("RdmaPortsUnhealthy", "master_unhealthy_rdma_ports", "1", 31),
     ("NodesLackHardware", "master_nodes_lacking_hardware", "1", 31),
     ("GpusCordoned", "master_cordoned_gpus", "1", 1441),
     ("ShadowDiffers", "master_shadow_differences", "1", 16),

@@ -122,6 +122,18 @@ pub fn device(name: String, unit: &GpuUnit, inventory: &Inventory) -> Device {
         )
     });
 
+    // NVIDIA's driver has dropped this, but its example of time-slicing still selects by it.
+    let int = Some(gpu.index.into());
+    let index = unit.mig.is_none().then(|| {
+        (
+            "index".to_owned(),
+            DeviceAttribute {
+                int,
+                ..DeviceAttribute::default()
+            },
+        )
+    });
+
     let whole = || Vec::from_iter(gpu.memory_bytes.map(|bytes| ("memory".into(), bytes)));
     let capacity = unit
         .mig
@@ -138,7 +150,7 @@ pub fn device(name: String, unit: &GpuUnit, inventory: &Inventory) -> Device {
         });
     Device {
         name,
-        attributes: Some(strings.chain(versions).collect()),
+        attributes: Some(strings.chain(versions).chain(index).collect()),
         capacity: Some(capacity.collect())
             .filter(|it: &std::collections::BTreeMap<_, _>| !it.is_empty()),
         ..Device::default()

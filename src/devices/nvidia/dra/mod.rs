@@ -38,7 +38,7 @@ pub fn units(inventory: &Inventory) -> (Vec<GpuUnit<'_>>, Vec<String>) {
             match usual_name(&unit) {
                 Ok(_) => units.push(unit),
                 Err(reason) => {
-                    warnings.push(format!("GPU {} is not offered: {reason}", unit.index()))
+                    warnings.push(format!("GPU {} is not offered: {reason}", unit.index()));
                 }
             }
         }

@@ -53,9 +53,8 @@ fn devices_have_the_names_attributes_and_capacities_of_nvidias_driver() {
                 .values()
                 .next()
                 .unwrap()
-                .as_str()
-                .unwrap()
-                .to_owned()
+                .to_string()
+                .replace('"', "")
         };
         let fields: Vec<_> = fields
             .map(|(key, it)| format!("{key}={}", value(it)))
@@ -64,7 +63,7 @@ fn devices_have_the_names_attributes_and_capacities_of_nvidias_driver() {
     };
     let expected = [
         "gpu-10: addressingMode=ATS architecture=Ada Lovelace brand=Nvidia cudaComputeCapability=8.0.0 \
-         cudaDriverVersion=12.4.0 driverVersion=580.65.6 productName=NVIDIA A100-SXM4-40GB \
+         cudaDriverVersion=12.4.0 driverVersion=580.65.6 index=0 productName=NVIDIA A100-SXM4-40GB \
          resource.kubernetes.io/pciBusID=0000:07:00.0 resource.kubernetes.io/pcieRoot=pci0000:00 type=gpu \
          uuid=GPU-0 memory=40Gi",
         "gpu-11-mig-1g5gb-me-20-6: architecture=Unknown brand=Unknown cudaComputeCapability=8.0.0 \

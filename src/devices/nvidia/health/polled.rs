@@ -24,6 +24,7 @@ use crate::devices::{
 const MAX_RETIRED_PAGES: u64 = 63;
 
 /// What is known of the machine at one moment.
+#[expect(clippy::struct_excessive_bools, reason = "the facts are independent")]
 pub struct Evidence<'a> {
     pub inventory: &'a Inventory,
     pub probes: &'a ProbeResults,

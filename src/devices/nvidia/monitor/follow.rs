@@ -141,7 +141,13 @@ impl Monitor {
             }
             self.scan_due = Instant::now() + SCAN_INTERVAL;
         }
+        let faults = |monitor: &Self| monitor.fault_cache.as_ref().map(|it| it.faults.clone());
+        let before = faults(self);
         self.read_faults().await;
+        // After a clear, a restart must not read the line that caused the fault again.
+        if faults(self) != before {
+            self.saved_cursor = None;
+        }
         let needs_nvml = self.prober.needs_nvml(&self.settings) && !self.settings.is_released;
         if self.settings.is_released {
             self.prober.release();
@@ -195,7 +201,7 @@ impl Monitor {
         let mut saved = self.prober.tracker.saved.clone();
         match &self.saved_cursor {
             Some((at, cursor)) if now - *at < TICK || *cursor == saved.kernel_log => {
-                saved.kernel_log.clone_from(cursor)
+                saved.kernel_log.clone_from(cursor);
             }
             _ => self.saved_cursor = Some((now, saved.kernel_log.clone())),
         }

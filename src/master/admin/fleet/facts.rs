@@ -1,6 +1,6 @@
 //! What the nodes of a pool are compared in. It leaves out what differs by nature.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt::Display};
 
 use crate::features::{FeatureSet, GPU_FEATURE_SET, NODE_LABEL_SET, Packed, RDMA_FEATURE_SET};
 
@@ -75,40 +75,55 @@ pub fn of_set(name: &str, set: &FeatureSet) -> Facts {
         };
         facts.insert((kind, format!("{name}.{key}")), value.into());
     }
-    let counted = |device: &Packed| {
-        match name {
-            "pci.device" => {
-                Some(["class", "vendor", "device"].map(|it| device.get(it).unwrap_or_default()))
-            }
-            // Pods take interfaces into their own namespaces, and the adapters are on the PCI bus too.
-            "network.device" => None,
-            _ => Some([""; 3]),
-        }
-        .map(|id| {
-            format!("{name} {}", id.join("_"))
-                .trim_end_matches([' ', '_'])
-                .to_owned()
-        })
-    };
-    for (feature, count) in tally(devices(set).filter_map(counted)) {
-        facts.insert((FactKind::Count, feature), count.to_string());
+    if name == "pci.device" {
+        facts.extend(of_pci_devices(set));
+    // Pods take interfaces into their own namespaces, and the adapters are on the PCI bus too.
+    } else if name != "network.device"
+        && let count @ 1.. = devices(set).count()
+    {
+        facts.insert((FactKind::Count, name.into()), count.to_string());
     }
     for key in DEVICE_ATTRIBUTES
         .iter()
         .filter(|(of, _)| *of == name)
         .flat_map(|(_, keys)| *keys)
     {
-        let values = tally(devices(set).filter_map(|it| it.get(key)));
-        let values: Vec<_> = values
-            .iter()
-            .map(|(value, count)| format!("{count} × {value}"))
-            .collect();
-        facts.insert(
-            (FactKind::DeviceValues, format!("{name}.{key}")),
-            values.join(", "),
-        );
+        let values = summary(devices(set).filter_map(|it| it.get(key)));
+        facts.insert((FactKind::DeviceValues, format!("{name}.{key}")), values);
     }
     facts
+}
+
+/// Counts by class, so that a node with another model of a disk or an adapter lacks nothing.
+fn of_pci_devices(set: &FeatureSet) -> Facts {
+    let mut by_class = BTreeMap::<_, Vec<_>>::new();
+    for device in devices(set) {
+        let [class, vendor, model] =
+            ["class", "vendor", "device"].map(|it| device.get(it).unwrap_or_default());
+        by_class
+            .entry(class)
+            .or_default()
+            .push(format!("{vendor}_{model}"));
+    }
+    let facts_of = |(class, models): (_, Vec<_>)| {
+        let name = format!("pci.device class {class}");
+        [
+            ((FactKind::Count, name.clone()), models.len().to_string()),
+            (
+                (FactKind::DeviceValues, format!("{name} models")),
+                summary(models.into_iter()),
+            ),
+        ]
+    };
+    by_class.into_iter().flat_map(facts_of).collect()
+}
+
+/// As in `1 × 200, 7 × 400`.
+fn summary<T: Ord + Display>(values: impl Iterator<Item = T>) -> String {
+    let counts = tally(values)
+        .into_iter()
+        .map(|(value, count)| format!("{count} × {value}"));
+    counts.collect::<Vec<_>>().join(", ")
 }
 
 fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {

@@ -46,7 +46,7 @@ pub fn outliers(nodes: &[FleetNode], by: &str) -> Result<v1::OutliersResponse, S
     }
     let (mut response, mut outliers) = (v1::OutliersResponse::default(), Vec::new());
     for (pool, members) in pools(nodes, by) {
-        if members.len() < MIN_POOL {
+        if !is_comparable(pool, &members) {
             alone.merge(&NodeSample::of(
                 &members.iter().map(|it| &it.name).collect::<Vec<_>>(),
             ));
@@ -99,9 +99,9 @@ pub fn outliers(nodes: &[FleetNode], by: &str) -> Result<v1::OutliersResponse, S
 /// How many nodes have fewer of some device than most of their default pool.
 pub fn count_lacking_hardware(nodes: &[FleetNode]) -> usize {
     let pools = pools(nodes, "")
-        .into_values()
-        .filter(|it| it.len() >= MIN_POOL);
-    let findings = pools.flat_map(|members| findings(&members, |set| set.instances.is_some()));
+        .into_iter()
+        .filter(|(pool, members)| is_comparable(pool, members));
+    let findings = pools.flat_map(|(_, members)| findings(&members, |set| set.instances.is_some()));
     findings
         .filter(|it| it.is_lack)
         .flat_map(|it| it.nodes)
@@ -146,6 +146,11 @@ fn pools<'a>(nodes: &'a [FleetNode], by: &str) -> BTreeMap<&'a str, Vec<&'a Flee
             .push(node);
     }
     pools
+}
+
+/// Nodes without a pool may have nothing in common.
+fn is_comparable(pool: &str, members: &[&FleetNode]) -> bool {
+    !pool.is_empty() && members.len() >= MIN_POOL
 }
 
 /// Compares the pool in [`facts::LABELS`], and in the sets that are `wanted`.
@@ -229,16 +234,17 @@ fn compare<'a>(variants: &[Variant<'a>]) -> Vec<Finding<'a>> {
     let mut findings = Vec::new();
     for (fact @ (kind, feature), mut values) in by_fact {
         let with_fact: usize = values.values().map(|it| weight(it)).sum();
-        // Such a fact is one node's own, as a key with its name in it is.
-        if *kind == FactKind::Value && with_fact == 1 && variants.len() > MAX_OUTLIERS {
-            continue;
-        }
-        if with_fact < all && *kind != FactKind::DeviceValues {
+        let absent = if *kind == FactKind::Count { "0" } else { "" };
+        let without = if *kind == FactKind::DeviceValues {
+            0
+        } else {
+            all - with_fact
+        };
+        // If most nodes are without the fact, nobody needs their names.
+        let is_rare = without > with_fact;
+        if without > 0 && !is_rare {
             let others = (0..variants.len()).filter(|&it| !variants[it].0.contains_key(fact));
-            values
-                .entry(if *kind == FactKind::Count { "0" } else { "" })
-                .or_default()
-                .extend(others);
+            values.entry(absent).or_default().extend(others);
         }
         if *kind == FactKind::Size {
             merge_near_median(&mut values, weight);
@@ -247,11 +253,12 @@ fn compare<'a>(variants: &[Variant<'a>]) -> Vec<Finding<'a>> {
         let Some((&usual, most)) = values
             .iter()
             .map(|(value, it)| (value, weight(it)))
+            .chain(is_rare.then_some((&absent, without)))
             .max_by_key(|&(value, nodes)| (nodes, number(value), value))
         else {
             continue;
         };
-        let compared: usize = values.values().map(|it| weight(it)).sum();
+        let compared = with_fact + without;
         // Where most nodes have a value of their own, none is odd.
         if most == 1 || (most * 2 <= compared && values.len() * 2 > compared) {
             continue;

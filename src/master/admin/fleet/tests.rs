@@ -104,6 +104,12 @@ fn with_oddities(seed: u64) -> Vec<FleetNode> {
     let of = |words| FeatureSet::of_attributes(attributes(words));
     set(&mut fleet, "gpu-01", "pci.device", devices(&[(7, NIC)]));
     set(&mut fleet, "gpu-01", "rdma.port", devices(&[(7, PORT)]));
+    set(
+        &mut fleet,
+        "gpu-10",
+        "pci.device",
+        devices(&[(8, "class=0207 vendor=15b3 device=1023")]),
+    );
     set(&mut fleet, "gpu-02", "nvidia.gpu", SetState::Absent);
     set(
         &mut fleet,
@@ -165,12 +171,13 @@ fn outliers_are_the_planted_oddities_and_nothing_else() {
             )
         };
         let expected = [
-            "gpu-01 1 true: pci.device 0207_15b3_1021 is 7; rdma.port is 7",
+            "gpu-01 1 true: pci.device class 0207 is 7; rdma.port is 7",
             "gpu-02 1 true: nvidia.gpu is 0",
             "cpu-05 1 false: system.dmiid.bios_version is 0.9",
             "gpu-03 1 false: rdma.port.rate is 1 × 200, 7 × 400",
             "gpu-04 1 false: memory.info.total_mib is 1900000",
             "gpu-06 1 false: nvidia.com/cuda.driver-version.full is 535.2",
+            "gpu-10 1 false: pci.device class 0207 models is 8 × 15b3_1023",
             "gpu-30 25 false: kernel.version.full is 6.8.0-1; kernel.version.minor is 8",
         ];
         assert_eq!(

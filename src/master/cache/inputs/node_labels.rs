@@ -20,7 +20,8 @@ impl NodeInputs {
     /// As [`Self::evaluate`], with that set if a rule reads it.
     ///
     /// A label that is about to be overwritten will be ours, and so leave the set. The rules run again
-    /// without it, so that their result is the same before and after the write.
+    /// without it, so that their result is the same before and after the write. If they then no longer
+    /// give that value, it came from the label itself, which is left alone.
     pub(super) fn evaluate_with_labels(
         &self,
         contributions: Vec<Contribution<'_>>,
@@ -30,17 +31,32 @@ impl NodeInputs {
             return self.evaluate(contributions, rules);
         }
         let mut labels = self.foreign_labels();
-        for _ in 0..MAX_RUNS {
-            let desired = self.evaluate_with(&contributions, &labels, rules);
-            let count = labels.len();
-            labels.retain(|key, value| {
-                !self.settings.overwrite || desired.labels.get(key).is_none_or(|it| it == value)
-            });
-            if labels.len() == count {
-                return desired;
+        let mut desired = self.evaluate_with(&contributions, &labels, rules);
+        let mut left_alone = Attributes::new();
+        for run in 0..=MAX_RUNS {
+            desired
+                .labels
+                .retain(|key, _| !left_alone.contains_key(key));
+            let (overwritten, rest): (Attributes, Attributes) =
+                labels.clone().into_iter().partition(|(key, value)| {
+                    self.settings.overwrite && desired.labels.get(key).is_some_and(|it| it != value)
+                });
+            if overwritten.is_empty() {
+                break;
+            }
+            let after = self.evaluate_with(&contributions, &rest, rules);
+            let count = left_alone.len();
+            left_alone.extend(overwritten.into_iter().filter(|(key, _)| {
+                run == MAX_RUNS || after.labels.get(key) != desired.labels.get(key)
+            }));
+            if left_alone.len() == count {
+                (labels, desired) = (rest, after);
             }
         }
-        self.evaluate_with(&contributions, &labels, rules)
+        desired
+            .labels
+            .retain(|key, _| !left_alone.contains_key(key));
+        desired
     }
 
     fn evaluate_with(

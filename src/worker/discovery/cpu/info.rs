@@ -66,7 +66,7 @@ mod tests {
             fs::create_dir_all(&folder).unwrap();
             siblings.inspect(|it| fs::write(folder.join("thread_siblings_list"), it).unwrap());
         }
-        let values = || Vec::from_iter(read(root.path()).unwrap().into_values());
+        let values = || read(root.path()).unwrap().into_values().collect::<Vec<_>>();
         assert_eq!(values(), ["2", "3"]);
         fs::create_dir(root.path().join("proc")).unwrap();
         fs::write(

@@ -3,9 +3,8 @@
 mod node;
 mod random;
 
-use std::time::Instant;
-
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use self::node::{Ask, DraNode};
 use super::GPU;

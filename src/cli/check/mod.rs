@@ -1,24 +1,23 @@
 //! `nodemark check`: finds the mistakes in files that users write, with the code that reads them.
 
+mod objects;
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
-    slice,
 };
 
-use anyhow::{bail, ensure};
+use anyhow::{Context as _, bail, ensure};
 use serde::Deserialize;
 
-use super::{objects, output};
+use super::output;
 use crate::{
     devices::nvidia::config::NvidiaConfig,
-    features::{BUILT_IN_SETS, names},
     files::{
         config::{self, ConfigFile, ConfigSource, Ignored},
         yaml::{self, Document},
     },
     master::config::MasterConfig,
-    rules::RuleSet,
     text,
     worker::{config::WorkerConfig, discovery, topology::TopologyConfig},
 };
@@ -98,7 +97,8 @@ fn detect(path: &Path) -> anyhow::Result<FileKind> {
     } else if is_in("custom.d") {
         return Ok(FileKind::CustomRules);
     }
-    let documents = yaml::read(path)?;
+    let documents =
+        yaml::read(path).context("reading it as YAML, since --kind does not say otherwise")?;
     let Some(first) = documents.first() else {
         bail!("it is empty");
     };
@@ -114,7 +114,7 @@ fn detect(path: &Path) -> anyhow::Result<FileKind> {
         });
     };
     let chart: serde_json::Value = serde_json::from_str(include_str!(
-        "../../deploy/helm/nodemark/values.schema.json"
+        "../../../deploy/helm/nodemark/values.schema.json"
     ))?;
     let known = |schema: &serde_json::Value| {
         keys.value
@@ -151,7 +151,7 @@ fn detect(path: &Path) -> anyhow::Result<FileKind> {
 fn check(path: &Path, kind: FileKind) -> anyhow::Result<Vec<String>> {
     let text = || yaml::read_text(path, config::MAX_BYTES);
     Ok(match kind {
-        FileKind::Objects => check_objects(path)?,
+        FileKind::Objects => objects::check(path)?,
         FileKind::MasterConfig => check_config::<MasterConfig>(path)?.1,
         FileKind::WorkerConfig => check_config::<WorkerConfig>(path)?.1,
         FileKind::TopologyConfig => check_config::<TopologyConfig>(path)?.1,
@@ -172,42 +172,6 @@ fn check_config<T: ConfigFile>(path: &Path) -> anyhow::Result<(T, Vec<String>)> 
     })?;
     let problems = [loaded.warnings, loaded.value.mistakes()].concat();
     Ok((loaded.value, problems))
-}
-
-fn check_objects(path: &Path) -> anyhow::Result<Vec<String>> {
-    let (paths, mut problems) = (&[path.to_owned()], Vec::new());
-    let documents = yaml::objects(yaml::read(path)?);
-    let others = objects::check_others(&documents, &mut problems)?;
-    // Reading them as rules skips each other object with a warning.
-    let mut warnings = Vec::new();
-    let rules = objects::rule_manifests(paths, &mut warnings)?;
-    problems.extend(
-        warnings
-            .into_iter()
-            .filter(|it| !it.contains(objects::SKIPPED)),
-    );
-    ensure!(
-        others + rules.len() > 0,
-        "it has no NodeFeatureRule, NodeFeatureGroup or NodeFeature"
-    );
-    for (manifest, compiled) in rules
-        .iter()
-        .zip(objects::rules(slice::from_ref(&paths[0]), &mut Vec::new())?)
-    {
-        problems.extend(rule_problems(&compiled).map(|it| format!("{}: {it}", manifest.position)));
-    }
-    Ok(problems)
-}
-
-/// A set that resembles no built-in one may come from a NodeFeature, and so is no mistake.
-fn rule_problems(rules: &RuleSet) -> impl Iterator<Item = String> {
-    let unknown = rules.sets().filter(|(set, _)| !BUILT_IN_SETS.contains(set));
-    let misspelt = unknown.filter_map(|(set, mut error)| {
-        let hint = names::hint(set, BUILT_IN_SETS);
-        error.cause = format!("there is no built-in set {set}{hint}");
-        (!hint.is_empty()).then_some(error)
-    });
-    rules.problems().chain(misspelt).map(|it| it.to_string())
 }
 
 fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {

@@ -1,0 +1,122 @@
+//! Finds the mistakes in a file of NodeFeatureRules, NodeFeatureGroups and NodeFeatures.
+
+use std::path::Path;
+
+use anyhow::ensure;
+use kube::Resource as _;
+
+use crate::{
+    api::nfd::{NodeFeatureGroupSpec, NodeFeatureRule, NodeFeatureSpec, Rule},
+    cli::objects,
+    features::{Attributes, BUILT_IN_SETS, names},
+    files::yaml,
+    rules::{RuleError, RuleSet, desired, filter::Policy},
+    text,
+};
+
+const KINDS: [&str; 3] = ["NodeFeatureRule", "NodeFeatureGroup", "NodeFeature"];
+
+pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
+    let (mut problems, mut warnings) = (Vec::new(), Vec::new());
+    for manifest in objects::rule_manifests(&[path.into()], &mut warnings)? {
+        let errors = rule_errors(&manifest.name, &manifest.spec.rules);
+        problems.extend(
+            errors
+                .iter()
+                .map(|it| format!("{}: {it}", manifest.position)),
+        );
+    }
+    // The objects that were skipped are looked at below.
+    problems.extend(
+        warnings
+            .into_iter()
+            .filter(|it| !it.contains(objects::SKIPPED)),
+    );
+
+    let documents = yaml::objects(yaml::read(path)?);
+    for document in &documents {
+        let position = document.position();
+        match document.kind().unwrap_or_default() {
+            "NodeFeatureRule" => {}
+            "NodeFeature" => drop(objects::spec::<NodeFeatureSpec>(document, &mut problems)?),
+            "NodeFeatureGroup" => {
+                let spec = objects::spec::<NodeFeatureGroupSpec>(document, &mut problems)?;
+                let rules: Vec<_> = spec
+                    .feature_group_rules
+                    .into_iter()
+                    .map(Rule::from)
+                    .collect();
+                problems.extend(
+                    rule_errors("NodeFeatureGroup", &rules)
+                        .iter()
+                        .map(|it| format!("{position}: {it}")),
+                );
+            }
+            kind if document.api_version() == Some(&NodeFeatureRule::api_version(&())) => {
+                let (hint, kind) = (names::hint(kind, KINDS), text::showable(kind, 63));
+                problems.push(format!("{position}: there is no kind {kind}{hint}"));
+            }
+            _ => {}
+        }
+    }
+    let has_ours = documents
+        .iter()
+        .filter_map(|it| it.kind())
+        .any(|kind| KINDS.contains(&kind));
+    ensure!(
+        has_ours || !problems.is_empty(),
+        "it has no NodeFeatureRule, NodeFeatureGroup or NodeFeature"
+    );
+    Ok(problems)
+}
+
+fn rule_errors(name: &str, rules: &[Rule]) -> Vec<RuleError> {
+    let compiled = RuleSet::compile(name, rules);
+    let misspelt = compiled.sets().filter_map(|(set, mut error)| {
+        // A set of any other source may come from a NodeFeature.
+        let source = |set: &str| set.split('.').next().map(str::to_owned);
+        let siblings = BUILT_IN_SETS
+            .into_iter()
+            .filter(|it| source(it) == source(set));
+        let hint = names::hint(set, siblings);
+        error.cause = format!("there is no built-in set {set}{hint}");
+        (!BUILT_IN_SETS.contains(&set) && !hint.is_empty()).then_some(error)
+    });
+    compiled
+        .problems()
+        .chain(misspelt)
+        .chain(invalid_outputs(name, rules))
+        .collect()
+}
+
+/// Runs the rules as if each matched, without the outputs that depend on a node.
+fn invalid_outputs(name: &str, rules: &[Rule]) -> Vec<RuleError> {
+    let literal = |items: &Attributes| {
+        items
+            .clone()
+            .into_iter()
+            .filter(|(_, value)| !value.starts_with('@'))
+            .collect()
+    };
+    let unconditional = |rule: &Rule| Rule {
+        name: rule.name.clone(),
+        labels: literal(&rule.labels),
+        annotations: rule.annotations.clone(),
+        extended_resources: literal(&rule.extended_resources),
+        taints: rule.taints.clone(),
+        ..Rule::default()
+    };
+    // One at a time, so that no rule overrides another's mistake.
+    let errors_of = |rule| {
+        let compiled = RuleSet::compile(name, &[unconditional(rule)]);
+        let dropped = desired::compute(
+            &[],
+            [&compiled],
+            &Policy::default(),
+            desired::NOTHING_PRESENT,
+        )
+        .dropped;
+        dropped.into_iter().filter_map(|it| it.rule_error())
+    };
+    rules.iter().flat_map(errors_of).collect()
+}

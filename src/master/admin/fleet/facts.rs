@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, fmt::Display};
 
 use crate::features::{FeatureSet, GPU_FEATURE_SET, NODE_LABEL_SET, Packed, RDMA_FEATURE_SET};
 
-/// Names are unique, modules follow the workload, the config follows the kernel's version, and the
-/// other devices here come and go with pods, volumes and remote consoles.
-const IGNORED_SETS: [&str; 8] = [
+/// Names are unique, modules follow the workload, the config follows the kernel's version, `local.label`
+/// repeats `local.feature`, and the other devices here come and go with pods, volumes and remote consoles.
+const IGNORED_SETS: [&str; 9] = [
     "kernel.config",
     "kernel.enabledmodule",
     "kernel.loadedmodule",
+    "local.label",
     "network.virtual",
     NODE_LABEL_SET,
     "storage.block",

@@ -73,7 +73,13 @@ impl TopologyController {
     pub fn queue_if_outdated(&self, node: &str, priority: Priority) {
         let job = Job::Topology(node.into());
         match self.action(node) {
-            // An object without a Node is not queued here, since its Node may be about to appear.
+            // The watch may show an object that we wrote only after the deletion of its Node.
+            Some(TopologyAction::Collect(object))
+                if object.publisher.as_ref() == Some(&self.publisher) =>
+            {
+                self.jobs.add(job, Priority::Low);
+            }
+            // Another program's object is not queued here, since its Node may be about to appear.
             None | Some(TopologyAction::Collect(_)) => self.jobs.queue.wake(&job),
             Some(_) => self.jobs.add(job, priority),
         }

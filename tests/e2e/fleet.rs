@@ -377,7 +377,7 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
         ),
         (
             rule("{name: r, labels: {a: no spaces}, matchFeatures: [{feature: fake.flag}]}"),
-            ["file:1", "no spaces"],
+            ["file:1", "the value must be"],
         ),
         (
             rule("{name: r}").replace("Rule", "Rules"),

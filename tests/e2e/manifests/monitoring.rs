@@ -36,6 +36,7 @@ const HEALTHY: &[(&str, &str)] = &[
     ("master_config_error", "0"),
     (EXPIRY, "2000000"),
     ("master_unhealthy_devices", "0"),
+    ("master_unhealthy_rdma_ports", "0"),
     ("master_nodes_lacking_hardware", "1x20 0"),
     ("master_cordoned_gpus", "1x30 0"),
     ("master_shadow_differences", "0"),

@@ -250,6 +250,11 @@ async fn a_rule_reads_the_nodes_own_labels_and_cannot_feed_itself() {
         .put(&Object::rules("own", &json!(rules[..2]).to_string()))
         .await;
     cluster.until_label("n", "a.io/not", Some("true")).await;
+    let forged = "{labels: {a.io/forger: here}, features: {attributes: {node.label: {elements: {a.io/pool: x}}}}}";
+    cluster
+        .put(&Object::features("default", "forged", "n", forged))
+        .await;
+    cluster.until_label("n", "a.io/forger", Some("here")).await;
     for (pool, expected) in [
         (json!("x"), Some("true")),
         (Value::Null, None),

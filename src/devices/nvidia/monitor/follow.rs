@@ -141,13 +141,7 @@ impl Monitor {
             }
             self.scan_due = Instant::now() + SCAN_INTERVAL;
         }
-        let faults = |monitor: &Self| monitor.fault_cache.as_ref().map(|it| it.faults.clone());
-        let before = faults(self);
         self.read_faults().await;
-        // After a clear, a restart must not read the line that caused the fault again.
-        if faults(self) != before {
-            self.saved_cursor = None;
-        }
         let needs_nvml = self.prober.needs_nvml(&self.settings) && !self.settings.is_released;
         if self.settings.is_released {
             self.prober.release();
@@ -251,6 +245,10 @@ impl Monitor {
         };
         let before = cache.faults.cleared.clone();
         cache.sync().await;
+        // After a clear, a restart must not read the line that caused the fault again.
+        if cache.faults.cleared != before {
+            self.saved_cursor = None;
+        }
         let results = self.prober.tracker.probes(Instant::now());
         let gpus = &self.prober.tracker.saved.inventory.gpus;
         let answers = |id| {

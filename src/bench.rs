@@ -9,11 +9,14 @@ use std::{
 };
 
 use clap::Parser;
+use jiff::Timestamp;
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 
 use crate::{
     features::{FeatureSet, FeaturesSpec, Origin, Report, SetState, origins},
     files::config::{LiveConfig, Loaded},
+    master::cache::history::{Change, History},
+    rules::filter::ItemKind,
     worker::{
         config::WorkerConfig,
         reporter::{MasterFlags, ReportError, Reporter, ReporterMetrics},
@@ -92,6 +95,30 @@ impl MachineReport {
     pub fn json_bytes(&self) -> usize {
         serde_json::to_vec(&FeaturesSpec::from(&self.0.features)).map_or(0, |json| json.len())
     }
+}
+
+/// A history that has reached its limits: on each of `nodes`, labels have changed often to a value
+/// that all share, and often to one of the node's own.
+#[must_use]
+pub fn full_history(nodes: &[String]) -> impl Sized + use<> {
+    let (history, now) = (History::default(), Timestamp::now());
+    for node in nodes {
+        history.begin(node);
+    }
+    for write in 0..200 {
+        for node in nodes {
+            let is_shared = write % 100 < 50;
+            let change = Change {
+                kind: ItemKind::Label,
+                key: format!("feature.node.kubernetes.io/label-{write}"),
+                before: Some("earlier".into()),
+                after: Some(if is_shared { "true" } else { node }.into()),
+                cause: "rule \"example\" of NodeFeatureRule example".into(),
+            };
+            history.record(node, "123456789", vec![change], now);
+        }
+    }
+    history
 }
 
 #[derive(Parser)]

@@ -20,6 +20,7 @@ use crate::{
     process,
     progress::Progress,
     results::Results,
+    subject::Subject,
 };
 
 /// What the rule that is rolled out sets on every node.
@@ -36,12 +37,15 @@ const CONNECT_GAP: Duration = Duration::from_millis(1);
 pub struct Harness<'a> {
     pub nodes: usize,
     pub cluster: Cluster,
+    pub subject: Subject,
     pub setup: Setup,
     pub reports: Vec<MachineReport>,
     pub progress: &'a Progress,
     pub results: &'a mut Results,
     /// The master and workers that the last scenario left running.
     pub system: Option<System>,
+    /// The Nodes as the last master left them in a new cluster, and then after a rollout.
+    pub written: Option<[Vec<Node>; 2]>,
     serial: Cell<u64>,
 }
 
@@ -60,8 +64,10 @@ impl<'a> Harness<'a> {
     ) -> Result<Self> {
         progress.section(format!("{nodes} nodes"));
         let cluster = Cluster::start().await?;
-        let rules = Path::new(ROOT).join("benches/fleet/rules.yaml");
-        process::output(cluster.kubectl().args(["apply", "-f"]).arg(rules)).await?;
+        for name in ["rules.yaml", "daemonsets.yaml"] {
+            let file = Path::new(ROOT).join("benches/fleet").join(name);
+            process::output(cluster.kubectl().args(["apply", "-f"]).arg(file)).await?;
+        }
 
         progress.step("creating Nodes and tokens", nodes);
         let add = async |index| {
@@ -84,7 +90,9 @@ impl<'a> Harness<'a> {
             reports: machines::reports(nodes),
             progress,
             results,
+            subject: Subject::Current,
             system: None,
+            written: None,
             serial: Cell::new(0),
         };
         let path = format!("/api/v1/nodes/{}", machines::name(0));
@@ -92,14 +100,23 @@ impl<'a> Harness<'a> {
         let features = harness.reports[0].json_bytes();
         harness.record(figures::NODE_SIZE, node.len() as f64 / 1e3)?;
         harness.record(figures::REPORT_SIZE, features as f64 / 1e3)?;
-        harness.record(figures::BINARY, fs::metadata(binary)?.len() as f64 / 1e6)?;
         Ok(harness)
     }
 
+    /// Stops what was left running. Later masters are of `binary`, and later figures of `subject`.
+    pub async fn switch_to(&mut self, subject: Subject, binary: &Path) -> Result<()> {
+        self.clear().await?;
+        (self.subject, self.setup.binary) = (subject, binary.into());
+        if subject == Subject::Bare {
+            return Ok(());
+        }
+        self.record(figures::BINARY, fs::metadata(binary)?.len() as f64 / 1e6)
+    }
+
     pub fn record(&mut self, figure: Figure, value: f64) -> Result<()> {
-        let shown = figure.show(self.nodes, value);
+        let shown = figure.show(value);
         self.progress.log(&format!("  {}: {shown}", figure.title));
-        self.results.record(self.nodes, figure, value)
+        self.results.record(self.nodes, self.subject, figure, value)
     }
 
     /// Returns a number that is higher than any that it returned before.
@@ -116,12 +133,14 @@ impl<'a> Harness<'a> {
         Ok(System { master, fleet })
     }
 
-    /// Returns a master with no rate limit and an empty queue, and its workers. It reuses those
-    /// that were left running, if any.
-    pub async fn idle_system(&mut self) -> Result<System> {
-        let system = match self.system.take() {
+    /// Returns a master with this rate limit and an empty queue, and its workers. It reuses those
+    /// that were left running, if it can.
+    pub async fn idle_system(&mut self, max_qps: u32) -> Result<System> {
+        let running = self.system.take_if(|it| it.master.max_qps == max_qps);
+        self.clear().await?;
+        let system = match running {
             Some(system) => system,
-            None => self.launch(&self.reports, 0).await?,
+            None => self.launch(&self.reports, max_qps).await?,
         };
         self.until_accepted(&system.fleet).await?;
         self.until_current(&system.master).await?;

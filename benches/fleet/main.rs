@@ -17,6 +17,8 @@ mod progress;
 mod relay;
 mod results;
 mod scenarios;
+mod subject;
+mod tables;
 
 use std::{
     num::NonZeroUsize,
@@ -28,7 +30,9 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::{harness::Harness, progress::Progress, results::Results, scenarios::Scenario};
+use self::{
+    harness::Harness, progress::Progress, results::Results, scenarios::Scenario, subject::Subject,
+};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -46,12 +50,18 @@ struct Options {
     /// What to measure [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     only: Vec<Scenario>,
-    /// How many times to alternate between the master and the bare client
+    /// How many times to alternate between the master and its baselines
     #[arg(long, value_name = "N", default_value = "3")]
     rounds: NonZeroUsize,
-    /// The nodemark to measure
-    #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_nodemark"))]
-    binary: PathBuf,
+    /// The nodemark to measure [default: that of `cargo build --release`]
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// A nodemark to compare it with. The targets are set against commit 25f0b12
+    #[arg(long, value_name = "FILE")]
+    old: Option<PathBuf>,
+    /// The benchmark runs itself with this flag, to measure the memory of a history.
+    #[arg(long, hide = true)]
+    fill_history: Option<usize>,
     /// Cargo passes this flag for `cargo bench`, but not for `cargo test`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -60,6 +70,9 @@ struct Options {
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
     let options = Options::parse();
+    if let Some(nodes) = options.fill_history {
+        return scenarios::print_history_memory(nodes).map(|()| ExitCode::SUCCESS);
+    }
     if !options.bench {
         return Ok(ExitCode::SUCCESS);
     }
@@ -69,8 +82,12 @@ async fn main() -> Result<ExitCode> {
     let current = maximum;
     setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
 
+    let binary = match options.binary.clone() {
+        Some(binary) => binary,
+        None => subject::build_release().await?,
+    };
     let home = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fleet");
-    let mut results = Results::open(&home, &options.binary)?;
+    let mut results = Results::open(&home, &binary)?;
     let progress = Progress::new()?;
     let mut failures = Vec::new();
     for (index, nodes) in options.nodes.iter().map(|nodes| nodes.get()).enumerate() {
@@ -79,7 +96,7 @@ async fn main() -> Result<ExitCode> {
             progress.log(&line);
             failures.push(line);
         };
-        let harness = Harness::new(nodes, &options.binary, &mut results, &progress).await;
+        let harness = Harness::new(nodes, &binary, &mut results, &progress).await;
         let mut harness = match harness.context("setting up") {
             Ok(harness) => harness,
             Err(error) => {
@@ -87,12 +104,17 @@ async fn main() -> Result<ExitCode> {
                 continue;
             }
         };
-        // The sweep keeps the queue full, so it gives the same result at any size and runs only at
-        // the first.
-        let scenarios = Scenario::chosen(&options.only);
-        for scenario in scenarios.filter(|&it| it != Scenario::Sweep || index == 0) {
-            if let Err(error) = scenario.run(&mut harness, options.rounds.get()).await {
-                fail(error);
+        for round in 0..options.rounds.get() {
+            let old = options.old.iter().map(|old| (Subject::Old, old));
+            for (subject, binary) in
+                old.chain([Subject::Current, Subject::Bare].map(|it| (it, &binary)))
+            {
+                harness.switch_to(subject, binary).await?;
+                // The sweep keeps the queue full, so it gives the same result at any size.
+                let is_due = |&it: &Scenario| it != Scenario::Sweep || (index, round) == (0, 0);
+                for scenario in Scenario::chosen(&options.only, subject).filter(is_due) {
+                    scenario.run(&mut harness).await.unwrap_or_else(&mut fail);
+                }
             }
         }
         harness.close().await;

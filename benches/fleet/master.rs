@@ -23,6 +23,7 @@ use crate::{
     progress::Progress,
 };
 
+pub const DEFAULT_MAX_QPS: u32 = 200;
 const DEADLINE: Duration = Duration::from_mins(1);
 
 /// The settings that stay the same across restarts of the master.
@@ -135,6 +136,11 @@ impl Master {
         ];
         let behind = behind.into_iter().map(gauge).sum::<Result<usize>>()?;
         Ok(gauge("workers_connected")?.saturating_sub(behind))
+    }
+
+    pub async fn has_written(&self) -> Result<bool> {
+        let series = r#"nodemark_master_writes_total{resource="nodes"}"#;
+        Ok(self.get("/metrics").await?.contains(series))
     }
 
     pub async fn get(&self, path: &str) -> Result<String> {

@@ -18,6 +18,8 @@ const LABEL: &str = "feature.node.kubernetes.io/probe";
 /// Probes are sent at a fixed rate, not one after another, so that a stall affects the samples for
 /// as long as it lasts.
 pub const INTERVAL: Duration = Duration::from_millis(50);
+/// The minimum number of probes for a percentile.
+pub const SAMPLES: usize = 300;
 /// How many nodes, spread over the fleet, send probes in rotation. The watch sees only these.
 const NODES: usize = 100;
 const DEADLINE: Duration = Duration::from_mins(1);

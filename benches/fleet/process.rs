@@ -17,8 +17,17 @@ impl Process {
 
     /// The process's peak resident memory, including file-backed pages.
     pub fn peak_mib(self) -> Result<f64> {
+        self.status_mib("VmHWM:")
+    }
+
+    /// The resident memory that no file backs, and so no other process shares.
+    pub fn anonymous_mib(self) -> Result<f64> {
+        self.status_mib("RssAnon:")
+    }
+
+    fn status_mib(self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
         let kib = line.and_then(|line| line.split_whitespace().next());
         Ok(kib.context("the process has ended")?.parse::<f64>()? / 1024.0)
     }

@@ -26,9 +26,6 @@ use crate::{
     text,
 };
 
-/// In the warning about an object of another kind than the one that is looked for.
-pub const SKIPPED: &str = "skipped an object";
-
 /// A Kubernetes object of which only `spec` is read. The rest is accepted as it is, since exported
 /// objects have many keys there that deserve no warning.
 #[derive(Deserialize)]
@@ -101,8 +98,16 @@ pub fn rule_manifests(
     paths: &[PathBuf],
     warnings: &mut Vec<String>,
 ) -> anyhow::Result<Vec<RuleManifest>> {
+    rule_manifests_in(documents(paths, warnings)?, warnings)
+}
+
+/// As [`rule_manifests`], for documents that have been read already.
+pub fn rule_manifests_in(
+    documents: Vec<Document>,
+    warnings: &mut Vec<String>,
+) -> anyhow::Result<Vec<RuleManifest>> {
     let mut by_name = BTreeMap::new();
-    for document in documents(paths, warnings)? {
+    for document in documents {
         let Some((FileMetadata { name, .. }, decoded)) =
             object::<NodeFeatureRuleSpec>(&document, "NodeFeatureRule", warnings)?
         else {
@@ -271,7 +276,7 @@ fn object<Spec: DeserializeOwned>(
         ),
         Some(other) if other != kind => {
             warnings.push(format!(
-                "{}: {SKIPPED} whose kind is \"{other}\", not {kind}",
+                "{}: skipped an object whose kind is \"{other}\", not {kind}",
                 document.position()
             ));
             Ok(None)

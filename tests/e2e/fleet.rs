@@ -137,6 +137,12 @@ async fn outliers_and_queries_agree_with_the_export_and_write_nothing() {
             assert_eq!(labels.ok().contains(&feature("new")), is_new);
         }
     }
+    let with_selector = async |selector| master.admin(&["outliers", "-l", selector]).await;
+    let misspelt = with_selector("node.kubernetes.io/instance-typ=a").await;
+    misspelt.fails(1, &["did you mean node.kubernetes.io/instance-type?"]);
+    with_selector("node.kubernetes.io/instance-type=none")
+        .await
+        .ok();
     master.until_metric("nodes_lacking_hardware", 1).await;
     assert_eq!(audit.nodes().await, [""; 0]);
 }
@@ -361,6 +367,8 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
         "config/nvidia.yaml",
         "config/topology.yaml",
         "deploy/helm/nodemark/values.yaml",
+        "tests/e2e/manifests/customized.yaml",
+        "tests/e2e/manifests/everything.yaml",
     ];
     run(nodemark(&["check"])
         .args(examples)
@@ -418,6 +426,27 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
         (
             "nvidia:\n  namedConfigs: {a: {flags: {drra: true}}}".into(),
             ["namedConfigs.a", "drra"],
+        ),
+        (
+            "shadow: true\nmaster: {replica: 2}".into(),
+            ["file:2", "master.replicas"],
+        ),
+        (
+            "shadow: true\nmaxQps: '10'".into(),
+            ["file:2", "must be integer"],
+        ),
+        (
+            "shadow: true\nmaster: {grpcPort: 70000}".into(),
+            ["file:2", "at most 65535"],
+        ),
+        ("shadow: true\nlogLevel: loud".into(), ["file:2", "debug"]),
+        (
+            "shadow: true\nimage: {digest: latest}".into(),
+            ["file:2", "sha256"],
+        ),
+        (
+            "shadow: true\nimagePullSecrets: [{nam: a}]".into(),
+            ["file:2", "imagePullSecrets[0].name"],
         ),
         ("colour: red".into(), ["file", "--kind"]),
     ] {

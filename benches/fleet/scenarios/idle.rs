@@ -28,7 +28,7 @@ const SCRAPE: Duration = Duration::from_secs(15);
 const REAL_NODE: &str = "this-machine";
 
 pub async fn run(harness: &mut Harness<'_>) -> Result<()> {
-    let system = harness.idle_system().await?;
+    let system = harness.idle_system(0).await?;
     let node = json!({"metadata": {"name": REAL_NODE}});
     harness.cluster.add_node(REAL_NODE, &node).await?;
     let measured = measure(harness, &system.master).await;
@@ -63,6 +63,7 @@ async fn measure(harness: &mut Harness<'_>, master: &Master) -> Result<()> {
         worker.children()?.is_empty(),
         "the worker has loaded NVML, so its figures are not those without"
     );
+    harness.record(figures::WORKER_OWN_MEMORY, worker.anonymous_mib()?)?;
     harness.record(figures::WORKER_MEMORY, worker.peak_mib()?)?;
     harness.record(figures::WORKER_CPU, worker_cpu)?;
     Ok(child.kill().await?)

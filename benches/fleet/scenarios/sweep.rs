@@ -20,7 +20,7 @@ const WARM_UP: Duration = Duration::from_secs(2);
 const WINDOW: Duration = Duration::from_secs(5);
 
 pub async fn all(harness: &mut Harness<'_>) -> Result<()> {
-    let mut system = harness.idle_system().await?;
+    let mut system = harness.idle_system(0).await?;
     for max_qps in MAX_QPS {
         system.master.stop().await?;
         drop(system.fleet);

@@ -9,27 +9,27 @@ use crate::{
     master::{Master, Setup},
     process,
     relay::Relay,
+    subject::Subject,
 };
 
 /// The share of requests that get a 429.
 const REFUSED: f64 = 0.2;
-/// Chance decides most of one run's time, so each round is several runs, and the figures are means.
+/// Chance decides most of one run's time, so each round is several runs, and its figure is their mean.
 const RUNS_PER_ROUND: usize = 10;
 
-pub async fn rounds(harness: &mut Harness<'_>, rounds: usize) -> Result<()> {
+pub async fn run(harness: &mut Harness<'_>) -> Result<()> {
     harness.clear().await?;
     let relay = Relay::start(&harness.cluster, REFUSED).await?;
     // This fills kubectl's cache of the API's resources.
     kubectl(harness, &relay).await?;
-    let runs = rounds * RUNS_PER_ROUND;
-    let (mut ours, mut theirs) = (0.0, 0.0);
-    for _ in 0..runs {
-        ours += master(harness, &relay).await? / runs as f64;
-        theirs += kubectl(harness, &relay).await? / runs as f64;
+    let mut seconds = 0.0;
+    for _ in 0..RUNS_PER_ROUND {
+        seconds += match harness.subject {
+            Subject::Bare => kubectl(harness, &relay).await?,
+            Subject::Current | Subject::Old => master(harness, &relay).await?,
+        };
     }
-    harness.record(figures::THROTTLED, ours)?;
-    harness.record(figures::THROTTLED_KUBECTL, theirs)?;
-    harness.record(figures::THROTTLED_RATIO, ours / theirs)
+    harness.record(figures::THROTTLED, seconds / RUNS_PER_ROUND as f64)
 }
 
 /// The seconds from a master's start until it has loaded, leads and is ready.

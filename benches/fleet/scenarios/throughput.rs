@@ -7,28 +7,24 @@ use nodemark::bench::MachineReport;
 use tokio::time::Instant;
 
 use crate::{
-    bare::{self, Node},
-    figures::{self, Comparison},
+    bare,
+    figures::{self, PassFigures},
     harness::{Harness, System},
     machines,
-    master::Master,
-    probes::percentile,
+    master::{DEFAULT_MAX_QPS, Master},
     process::Process,
 };
 
 /// The cost of one write to every node. CPU times are in milliseconds per node.
 #[derive(Clone, Copy, Default)]
 struct Pass {
-    nodes_a_second: f64,
+    seconds: f64,
     server_cpu: f64,
-    master_cpu: f64,
+    master_cpu: Option<f64>,
     /// The benchmark's own CPU time, which is that of the simulated fleet or of the bare client.
     own_cpu: f64,
     requests: f64,
 }
-
-/// The master's pass and the bare client's.
-type Pair = (Pass, Pass);
 
 impl Pass {
     /// The CPU time used so far.
@@ -37,7 +33,7 @@ impl Pass {
         let master = master.map(|master| master.process.cpu_seconds());
         Ok(Self {
             server_cpu: each(harness.cluster.cpu_seconds()?),
-            master_cpu: each(master.transpose()?.unwrap_or_default()),
+            master_cpu: master.transpose()?.map(each),
             own_cpu: each(Process(std::process::id()).cpu_seconds()?),
             ..Self::default()
         })
@@ -52,52 +48,59 @@ impl Pass {
     ) -> Result<Self> {
         let now = Self::so_far(harness, master)?;
         Ok(Self {
-            nodes_a_second: harness.nodes as f64 / took.as_secs_f64(),
+            seconds: took.as_secs_f64(),
             server_cpu: now.server_cpu - self.server_cpu,
-            master_cpu: now.master_cpu - self.master_cpu,
+            master_cpu: (now.master_cpu).map(|it| it - self.master_cpu.unwrap_or_default()),
             own_cpu: now.own_cpu - self.own_cpu,
             requests: 0.0,
         })
     }
+
+    fn record(self, harness: &mut Harness<'_>, figures: &PassFigures) -> Result<()> {
+        harness.record(figures.rate, harness.nodes as f64 / self.seconds)?;
+        harness.record(figures.server_cpu, self.server_cpu)?;
+        harness.record(figures.own_cpu, self.own_cpu)?;
+        (self.master_cpu).map_or(Ok(()), |it| harness.record(figures.master_cpu, it))
+    }
 }
 
-pub async fn rounds(harness: &mut Harness<'_>, rounds: usize) -> Result<()> {
+pub async fn master(harness: &mut Harness<'_>) -> Result<()> {
     harness.clear().await?;
-    let (mut labellings, mut rollouts, mut peak) = (Vec::new(), Vec::new(), 0.0);
-    for round in 1..=rounds {
-        harness.unlabel().await?;
-        let (system, labelling) = label(harness, &harness.reports).await?;
-        let labelled = harness.checked_nodes(None).await?;
-        let (value, rollout) = roll_out(harness, &system.master).await?;
-        let rolled_out = harness.checked_nodes(Some(&value)).await?;
-        peak = system.master.process.peak_mib()?.max(peak);
-        // The bare client has the machine to itself: no master, no watch and no fleet.
-        drop(system.fleet);
-        system.master.stop().await?;
+    harness.unlabel().await?;
+    let (system, labelling) = label(harness, &harness.reports).await?;
+    labelling.record(harness, &figures::NEW_CLUSTER)?;
+    harness.record(figures::NEW_CLUSTER_TIME, labelling.seconds)?;
+    let labelled = harness.checked_nodes(None).await?;
 
-        let mut nodes = harness.unlabel().await?;
-        let labelling = (labelling, bare_pass(harness, &mut nodes, &labelled).await?);
-        let rollout = (rollout, bare_pass(harness, &mut nodes, &rolled_out).await?);
-        let rates = |(ours, bare): Pair| {
-            format!(
-                "{:.0} against {:.0}",
-                ours.nodes_a_second, bare.nodes_a_second
-            )
-        };
-        harness.progress.log(&format!(
-            "  round {round}, nodes/s: new cluster {}, rollout {}",
-            rates(labelling),
-            rates(rollout)
-        ));
-        labellings.push(labelling);
-        rollouts.push(rollout);
+    let (value, rollout) = roll_out(harness, &system.master).await?;
+    rollout.record(harness, &figures::ROLLOUT)?;
+    harness.written = Some([labelled, harness.checked_nodes(Some(&value)).await?]);
+    harness.record(figures::REQUESTS, labelling.requests.max(rollout.requests))?;
+    harness.record(figures::MEMORY_WRITING, system.master.process.peak_mib()?)?;
+    harness.system = Some(system);
+    Ok(())
+}
+
+/// Makes the changes that the last master made, with the machine to itself: no master, no watch and
+/// no fleet.
+pub async fn bare_client(harness: &mut Harness<'_>) -> Result<()> {
+    let written = harness.written.take().into_iter().flatten();
+    let mut nodes = harness.unlabel().await?;
+    for (wanted, figures) in written.zip([figures::NEW_CLUSTER, figures::ROLLOUT]) {
+        let (before, what) = (Pass::so_far(harness, None)?, "the bare client writes");
+        let (cluster, progress) = (&harness.cluster, harness.progress);
+        let took = bare::patch_all(cluster, progress, what, &mut nodes, &wanted).await?;
+        (before.until_now(harness, None, took)?).record(harness, &figures)?;
     }
-    record(harness, &figures::ROLLOUT, &rollouts)?;
-    record(harness, &figures::NEW_CLUSTER, &labellings)?;
-    let passes = labellings.iter().chain(&rollouts);
-    let requests = passes.map(|(ours, _)| ours.requests).fold(0.0, f64::max);
-    harness.record(figures::REQUESTS, requests)?;
-    harness.record(figures::MEMORY_WRITING, peak)
+    Ok(())
+}
+
+pub async fn limited(harness: &mut Harness<'_>) -> Result<()> {
+    let system = harness.idle_system(DEFAULT_MAX_QPS).await?;
+    let (value, rollout) = roll_out(harness, &system.master).await?;
+    harness.checked_nodes(Some(&value)).await?;
+    harness.system = Some(system);
+    harness.record(figures::LIMITED_CPU, rollout.master_cpu.unwrap_or(f64::NAN))
 }
 
 pub async fn unshared(harness: &mut Harness<'_>) -> Result<()> {
@@ -107,7 +110,7 @@ pub async fn unshared(harness: &mut Harness<'_>) -> Result<()> {
     let reports = reports.map(|(index, report)| machines::unshared(index, report));
     let (system, pass) = label(harness, &reports.collect::<Vec<_>>()).await?;
     harness.checked_nodes(None).await?;
-    harness.record(figures::UNSHARED_RATE, pass.nodes_a_second)?;
+    harness.record(figures::UNSHARED_RATE, harness.nodes as f64 / pass.seconds)?;
     harness.record(figures::UNSHARED_MEMORY, system.master.process.peak_mib()?)?;
     system.master.stop().await
 }
@@ -142,32 +145,4 @@ async fn roll_out(harness: &Harness<'_>, master: &Master) -> Result<(String, Pas
     harness.until_current(master).await?;
     pass.requests = audit.counts()?.node_requests as f64 / harness.nodes as f64;
     Ok((value, pass))
-}
-
-async fn bare_pass(harness: &Harness<'_>, nodes: &mut [Node], wanted: &[Node]) -> Result<Pass> {
-    let before = Pass::so_far(harness, None)?;
-    let what = "the bare client writes";
-    let took = bare::patch_all(&harness.cluster, harness.progress, what, nodes, wanted).await?;
-    before.until_now(harness, None, took)
-}
-
-fn record(harness: &mut Harness<'_>, comparison: &Comparison, rounds: &[Pair]) -> Result<()> {
-    let median = |of: fn(&Pair) -> f64| percentile(&rounds.iter().map(of).collect::<Vec<_>>(), 50);
-    let ours = median(|(ours, _)| ours.nodes_a_second);
-    let bare = median(|(_, bare)| bare.nodes_a_second);
-    for (figure, value) in [
-        (comparison.rate, ours),
-        (comparison.bare_rate, bare),
-        (comparison.share, 100.0 * ours / bare),
-        (comparison.master_cpu, median(|(ours, _)| ours.master_cpu)),
-        (comparison.fleet_cpu, median(|(ours, _)| ours.own_cpu)),
-        (comparison.server_cpu, median(|(ours, _)| ours.server_cpu)),
-        (
-            comparison.bare_server_cpu,
-            median(|(_, bare)| bare.server_cpu),
-        ),
-    ] {
-        harness.record(figure, value)?;
-    }
-    Ok(())
 }

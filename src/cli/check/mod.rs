@@ -44,7 +44,7 @@ enum FileKind {
     Values,
 }
 
-/// The chart's values that are configs. Helm checks the others against the chart's schema.
+/// The chart's values that are configs. The others are checked against the chart's schema.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Values {
@@ -113,9 +113,7 @@ fn detect(path: &Path) -> anyhow::Result<FileKind> {
             FileKind::Features
         });
     };
-    let chart: serde_json::Value = serde_json::from_str(include_str!(
-        "../../../deploy/helm/nodemark/values.schema.json"
-    ))?;
+    let chart = chart_schema()?;
     let known = |schema: &serde_json::Value| {
         keys.value
             .keys()
@@ -174,6 +172,12 @@ fn check_config<T: ConfigFile>(path: &Path) -> anyhow::Result<(T, Vec<String>)> 
     Ok((loaded.value, problems))
 }
 
+fn chart_schema() -> serde_json::Result<serde_json::Value> {
+    serde_json::from_str(include_str!(
+        "../../../deploy/helm/nodemark/values.schema.json"
+    ))
+}
+
 fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
     let Some(document) = documents.first() else {
         return Ok(Vec::new());
@@ -183,7 +187,8 @@ fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
         .unknown_keys
         .iter()
         .filter(|it| it.position.path.split('.').nth(1) == Some("config"));
-    let mut problems: Vec<_> = in_configs.map(ToString::to_string).collect();
+    let mut problems = document.mistakes_under(&chart_schema()?);
+    problems.extend(in_configs.map(ToString::to_string));
     let Values {
         master,
         worker,

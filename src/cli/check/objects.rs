@@ -9,7 +9,7 @@ use crate::{
     api::nfd::{NodeFeatureGroupSpec, NodeFeatureRule, NodeFeatureSpec, Rule},
     cli::objects,
     features::{Attributes, BUILT_IN_SETS, names},
-    files::yaml,
+    files::yaml::{self, Document},
     rules::{RuleError, RuleSet, desired, filter::Policy},
     text,
 };
@@ -17,8 +17,15 @@ use crate::{
 const KINDS: [&str; 3] = ["NodeFeatureRule", "NodeFeatureGroup", "NodeFeature"];
 
 pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
-    let (mut problems, mut warnings) = (Vec::new(), Vec::new());
-    for manifest in objects::rule_manifests(&[path.into()], &mut warnings)? {
+    let documents = yaml::objects(yaml::read(path)?);
+    let mut kinds = documents.iter().filter_map(Document::kind);
+    let has_ours = kinds.any(|kind| KINDS.contains(&kind));
+    // A document without a kind is refused as a rule would be.
+    let is_rule = |it: &Document| it.kind().is_none_or(|kind| kind == "NodeFeatureRule");
+    let (rules, others): (_, Vec<_>) = documents.into_iter().partition(is_rule);
+
+    let mut problems = Vec::new();
+    for manifest in objects::rule_manifests_in(rules, &mut problems)? {
         let errors = rule_errors(&manifest.name, &manifest.spec.rules);
         problems.extend(
             errors
@@ -26,18 +33,9 @@ pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
                 .map(|it| format!("{}: {it}", manifest.position)),
         );
     }
-    // The objects that were skipped are looked at below.
-    problems.extend(
-        warnings
-            .into_iter()
-            .filter(|it| !it.contains(objects::SKIPPED)),
-    );
-
-    let documents = yaml::objects(yaml::read(path)?);
-    for document in &documents {
+    for document in &others {
         let position = document.position();
         match document.kind().unwrap_or_default() {
-            "NodeFeatureRule" => {}
             "NodeFeature" => drop(objects::spec::<NodeFeatureSpec>(document, &mut problems)?),
             "NodeFeatureGroup" => {
                 let spec = objects::spec::<NodeFeatureGroupSpec>(document, &mut problems)?;
@@ -59,10 +57,6 @@ pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
             _ => {}
         }
     }
-    let has_ours = documents
-        .iter()
-        .filter_map(|it| it.kind())
-        .any(|kind| KINDS.contains(&kind));
     ensure!(
         has_ours || !problems.is_empty(),
         "it has no NodeFeatureRule, NodeFeatureGroup or NodeFeature"

@@ -93,6 +93,12 @@ pub fn similarity(a: &str, b: &str) -> f64 {
     strsim::normalized_damerau_levenshtein(&a, &b)
 }
 
+/// The key in `known` that is most similar to `key`. Of several, it is the first.
+pub(super) fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = known.map(|it| (similarity(key, it), it));
+    Some(scored.min_by(|a, b| b.0.total_cmp(&a.0))?.1)
+}
+
 /// Unquoted text, such as `0300` or `yes`, that NFD takes for a number or a boolean, and then spells
 /// differently.
 #[derive(Clone, Debug, PartialEq, Eq)]

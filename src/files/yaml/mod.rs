@@ -12,6 +12,7 @@ mod decode;
 mod input;
 mod messages;
 mod retired;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -20,10 +21,13 @@ use std::{path::Path, sync::Arc};
 
 use serde::{Deserialize, de::DeserializeOwned};
 
-use self::tree::{YamlNode, YamlValue};
 pub use self::{
     input::read_bytes,
     messages::{AmbiguousScalar, Error, FilePosition, UnknownKey, similarity},
+};
+use self::{
+    schema::SchemaCheck,
+    tree::{YamlNode, YamlValue},
 };
 
 /// The largest file, in bytes: room for the NodeFeatures of some hundreds of nodes.
@@ -131,6 +135,17 @@ impl Document {
         is_list: impl Fn(&str) -> bool,
     ) -> Result<Decoded<T>, Error> {
         decode::decode(&self.file, &self.root, Some(&is_list))
+    }
+
+    /// One line for each key or value that a chart's JSON `schema` does not allow.
+    pub fn mistakes_under(&self, schema: &serde_json::Value) -> Vec<String> {
+        let mut check = SchemaCheck {
+            file: &self.file,
+            root: schema,
+            mistakes: Vec::new(),
+        };
+        check.check(&self.root, schema, "");
+        check.mistakes
     }
 
     /// The Kubernetes `kind`, if this is an object that has one.

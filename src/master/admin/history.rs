@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::v1,
     features::names,
-    master::cache::history::Change,
+    master::{cache::history::Change, config::NodeSelector},
     rules::{explain::Explanation, filter::ItemKind},
 };
 
@@ -23,14 +23,7 @@ pub fn history(
     nodes: &NodeQueries,
     request: &v1::HistoryRequest,
 ) -> Result<v1::HistoryResponse, Status> {
-    let (store, mut selected) = (
-        &nodes.store,
-        fleet::select(&nodes.store, &request.selector)?,
-    );
-    if !request.node.is_empty() {
-        nodes.must_exist(&request.node)?;
-        selected.retain(|name| *name == request.node);
-    }
+    let (store, selected) = (&nodes.store, select(nodes, request)?);
     let is_asked = |change: &Change| {
         request.key.is_empty() || Explanation::refers_to(change.kind, &change.key, &request.key)
     };
@@ -68,6 +61,17 @@ pub fn history(
         omitted: count(omitted),
         complete_since: rfc3339(since),
     })
+}
+
+fn select(nodes: &NodeQueries, request: &v1::HistoryRequest) -> Result<Vec<String>, Status> {
+    if request.node.is_empty() {
+        return fleet::select(&nodes.store, &request.selector);
+    }
+    nodes.must_exist(&request.node)?;
+    let selector: NodeSelector = request.selector.parse().map_err(Status::invalid_argument)?;
+    let node = nodes.store.cache.nodes.get(&request.node);
+    let selected = node.filter(|it| selector.matches(&it.labels));
+    Ok(Vec::from_iter(selected.map(|_| request.node.clone())))
 }
 
 /// Fails if no Node has `key`, but one has a key that is spelt much like it.

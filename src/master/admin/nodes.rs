@@ -53,10 +53,11 @@ pub struct NodeQueries {
 impl NodeQueries {
     /// Fails, with a hint at a similar name, unless there is a Node or a worker called `name`.
     pub fn must_exist(&self, name: &str) -> Result<(), Status> {
-        let names = self.store.node_names();
-        if names.contains(name) {
+        let Store { cache, reports } = &*self.store;
+        if cache.nodes.get(name).is_some() || reports.has(name) {
             return Ok(());
         }
+        let names = self.store.node_names();
         let (hint, name) = (
             names::hint(name, names.iter().map(String::as_str)),
             quotable(name),

@@ -10,6 +10,7 @@ use std::{
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use xxhash_rust::xxh64::xxh64;
 
 use crate::{
     rules::{
@@ -48,8 +49,8 @@ pub struct KnownChanges {
 
 struct Write {
     seen_at: Timestamp,
-    /// The Node's version after it.
-    version: Box<str>,
+    /// The hash of the Node's version after it.
+    version: u64,
     changes: Box<[Arc<Change>]>,
 }
 
@@ -67,6 +68,7 @@ struct HistoryState {
     /// A rule makes the same change on thousands of nodes, so each is kept once.
     shared: HashSet<Arc<Change>>,
     shared_bytes: usize,
+    listed_at: Timestamp,
 }
 
 impl History {
@@ -82,28 +84,27 @@ impl History {
         }
     }
 
-    /// Starts the history of a Node that this master has just seen, or with `None` ends it.
-    pub(super) fn reset(&self, node: &str, since: Option<Timestamp>) {
-        let nodes = &mut self.0.lock().nodes;
-        match since {
-            Some(complete_since) => nodes.insert(
-                node.into(),
-                NodeHistory {
-                    writes: VecDeque::new(),
-                    complete_since,
-                },
-            ),
-            None => nodes.remove(node),
-        };
+    /// Notes that the Nodes were listed at `time`. A Node that appears later has had no change since
+    /// then that the watch does not show.
+    pub fn listed(&self, time: Timestamp) {
+        self.0.lock().listed_at = time;
     }
 
-    pub(super) fn record(
-        &self,
-        node: &str,
-        version: &str,
-        mut changes: Vec<Change>,
-        now: Timestamp,
-    ) {
+    /// Starts the history of a Node that this master has just seen.
+    pub fn begin(&self, node: &str) {
+        let state = &mut *self.0.lock();
+        let history = NodeHistory {
+            writes: VecDeque::new(),
+            complete_since: state.listed_at,
+        };
+        state.nodes.insert(node.into(), history);
+    }
+
+    pub(super) fn remove(&self, node: &str) {
+        self.0.lock().nodes.remove(node);
+    }
+
+    pub fn record(&self, node: &str, version: &str, mut changes: Vec<Change>, now: Timestamp) {
         if changes.is_empty() {
             return;
         }
@@ -121,9 +122,11 @@ impl History {
         let Some(history) = state.nodes.get_mut(node) else {
             return;
         };
+        // Doubling the capacity would leave up to half of it unused.
+        history.writes.reserve_exact(1);
         history.writes.push_back(Write {
             seen_at: now,
-            version: version.into(),
+            version: hash(version),
             changes,
         });
         while history.bytes() > limit {
@@ -170,7 +173,7 @@ impl HistoryState {
             .get_mut(node)?
             .writes
             .iter_mut()
-            .rfind(|it| &*it.version == version)
+            .rfind(|it| it.version == hash(version))
     }
 
     fn share(&mut self, change: Change) -> Arc<Change> {
@@ -206,6 +209,10 @@ impl HistoryState {
             }
         }
     }
+}
+
+fn hash(version: &str) -> u64 {
+    xxh64(version.as_bytes(), 0)
 }
 
 impl NodeHistory {
@@ -297,7 +304,7 @@ mod tests {
     fn a_node_that_flaps_loses_only_its_own_oldest_changes_and_says_since_when_it_has_all() {
         let history = History::default();
         for node in ["quiet", "flapping"] {
-            history.reset(node, Some(at(0)));
+            history.begin(node);
         }
         history.record("quiet", "1", vec![change("a")], at(1));
         for second in 1..=1000 {
@@ -313,11 +320,22 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_joins_later_is_known_as_far_back_as_the_last_list() {
+        let history = History::default();
+        history.listed(at(5));
+        history.begin("early");
+        history.listed(at(9));
+        history.begin("late");
+        let since = ["early", "late"].map(|it| history.of(it).complete_since);
+        assert_eq!(since, [at(5), at(9)]);
+    }
+
+    #[test]
     fn changes_that_no_two_nodes_share_stay_within_the_limit() {
         let history = History::default();
         let nodes: Vec<_> = (0..100).map(|it| it.to_string()).collect();
         for node in &nodes {
-            history.reset(node, Some(at(0)));
+            history.begin(node);
         }
         for second in 1..=20 {
             for node in &nodes {

@@ -1,6 +1,9 @@
 //! The cache of Nodes, fed by the watch and by the replies to our own patches.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use kube::{Api, Client, api::ListParams};
@@ -77,6 +80,19 @@ impl NodeCache {
         self.views.read().keys().cloned().collect()
     }
 
+    pub fn names_where(&self, is_wanted: impl Fn(&NodeView) -> bool) -> Vec<String> {
+        let views = self.views.read();
+        let wanted = views.iter().filter(|(_, view)| is_wanted(view));
+        wanted.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// The key of every label that some Node has.
+    pub fn label_keys(&self) -> BTreeSet<String> {
+        let views: Vec<_> = self.views.read().values().cloned().collect();
+        let keys: HashSet<_> = views.iter().flat_map(|it| it.labels.keys()).collect();
+        keys.into_iter().cloned().collect()
+    }
+
     /// How many Nodes have this key, whoever set it.
     pub fn count_with(&self, kind: ItemKind, key: &str) -> usize {
         let views = self.views.read();
@@ -131,6 +147,7 @@ impl NodeCache {
             // from a version that is too old is refused only until the watch catches up, but one
             // from a version that is too new would always be refused.
             WatchUpdate::Replace(listed) => {
+                self.history.listed(Timestamp::now());
                 let mut earlier = std::mem::take(&mut *views);
                 for (key, view) in listed {
                     let before = earlier.remove(&key.name);
@@ -142,7 +159,7 @@ impl NodeCache {
         let mut taint_times = self.taint_times.lock();
         for (name, change) in &changes {
             if *change == NodeChange::Deleted {
-                self.history.reset(name, None);
+                self.history.remove(name);
             }
             taint_times.update(name, views.get(name).map(Arc::as_ref));
         }
@@ -169,7 +186,7 @@ impl NodeCache {
 
     fn compare(&self, name: &str, before: Option<&NodeView>, after: &mut NodeView) -> NodeChange {
         let Some(before) = before else {
-            self.history.reset(name, Some(Timestamp::now()));
+            self.history.begin(name);
             return NodeChange::Added;
         };
         self.record_history(name, before, after);
@@ -188,7 +205,7 @@ impl NodeCache {
             self.history
                 .record(name, &after.version, changes, Timestamp::now());
         } else {
-            self.history.reset(name, Some(Timestamp::now()));
+            self.history.begin(name);
         }
     }
 

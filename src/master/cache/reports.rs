@@ -163,6 +163,10 @@ impl Reports {
         (self.records.get(node).map(|record| record.connections)).unwrap_or_default()
     }
 
+    pub fn has(&self, node: &str) -> bool {
+        self.records.contains_key(node)
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.records
             .iter()

@@ -27,6 +27,12 @@ impl NodeSelector {
         self.first_unmet(labels).is_none()
     }
 
+    /// The keys that the labels must have.
+    pub fn required_keys(&self) -> impl Iterator<Item = &str> {
+        let required = self.0.iter().filter(|it| !it.is_negated);
+        required.map(|it| it.key.as_str())
+    }
+
     /// The first requirement that `labels` do not meet, as it was written.
     pub fn first_unmet(&self, labels: &SharedMap) -> Option<&str> {
         let is_unmet = |requirement: &&Requirement| {

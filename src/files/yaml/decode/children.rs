@@ -5,7 +5,7 @@ use std::{borrow::Cow, iter::Enumerate, slice};
 use serde::de::{DeserializeSeed, Error as _, IntoDeserializer as _, MapAccess, SeqAccess};
 
 use super::{Cursor, DecodeError, MapEntry, PathStep, UnknownKey, YamlNode};
-use crate::files::yaml::similarity;
+use crate::files::yaml::messages::nearest;
 use crate::gocompat::yaml_scalar;
 
 /// serde's access to the items of a list.
@@ -101,7 +101,8 @@ impl<'a> EntryAccess<'a> {
                 None => {
                     map.attempt.unknown_keys.add(|| UnknownKey {
                         position: value.position(),
-                        nearest: nearest(key, fields).map(|field| map.path_to(field)),
+                        nearest: nearest(key, fields.iter().copied())
+                            .map(|field| map.path_to(field)),
                     });
                     // An unknown key is passed on, so that the type can refuse it. A second
                     // spelling of a known key is not, since serde would call that a duplicate.
@@ -119,11 +120,6 @@ fn warn_if_repeated(entry: &MapEntry, value: &Cursor<'_>) {
     if entry.is_repeated {
         value.attempt.repeated_keys.add(|| value.position());
     }
-}
-
-fn nearest<'a>(key: &str, fields: &[&'a str]) -> Option<&'a str> {
-    let scored = fields.iter().rev().map(|&it| (similarity(key, it), it));
-    Some(scored.max_by(|a, b| a.0.total_cmp(&b.0))?.1)
 }
 
 impl<'de> MapAccess<'de> for EntryAccess<'_> {

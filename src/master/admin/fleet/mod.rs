@@ -19,7 +19,7 @@ use std::{
 use tonic::Status;
 
 use crate::{
-    features::{FeatureSet, Features, SetState},
+    features::{FeatureSet, Features, SetState, names},
     master::{cache::Store, config::NodeSelector},
     rules::node::NodeView,
 };
@@ -58,18 +58,24 @@ pub struct FleetNode {
     pub has_worker: bool,
 }
 
-/// The names of the Nodes that `selector` picks, in order.
+/// The names of the Nodes that `selector` picks, in order. It fails if that is none because of a key
+/// which seems misspelt.
 pub fn select(store: &Store, selector: &str) -> Result<Vec<String>, Status> {
     let selector: NodeSelector = selector.parse().map_err(Status::invalid_argument)?;
-    let mut names = store.cache.nodes.names();
-    names.retain(|name| {
-        store
-            .cache
-            .nodes
-            .get(name)
-            .is_some_and(|it| selector.matches(&it.labels))
-    });
+    let nodes = &store.cache.nodes;
+    let mut names = nodes.names_where(|node| selector.matches(&node.labels));
     names.sort_unstable();
+    if names.is_empty() {
+        let labels = nodes.label_keys();
+        for key in selector.required_keys().filter(|&it| !labels.contains(it)) {
+            let hint = names::hint(key, labels.iter().map(String::as_str));
+            if !hint.is_empty() {
+                return Err(Status::not_found(format!(
+                    "no node has the label \"{key}\"{hint}"
+                )));
+            }
+        }
+    }
     Ok(names)
 }
 

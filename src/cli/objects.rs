@@ -17,7 +17,7 @@ use crate::{
     features::{Attributes, FeaturesSpec, Report},
     files::{
         config::Ignored,
-        yaml::{self, Decoded, Document, FilePosition, UnknownKey},
+        yaml::{self, Decoded, Document, UnknownKey},
     },
     rules::{
         RuleSet,
@@ -65,7 +65,7 @@ struct FileMetadata {
 /// A NodeFeatureRule in a file.
 pub struct RuleManifest {
     pub name: String,
-    pub position: FilePosition,
+    pub document: Document,
     pub spec: NodeFeatureRuleSpec,
     /// Keys that the spec's type does not have. Each is among the warnings too.
     pub unknown_keys: Vec<UnknownKey>,
@@ -128,7 +128,7 @@ pub fn rule_manifests_in(
         }
         let object = RuleManifest {
             name: name.clone(),
-            position,
+            document,
             spec: decoded.value.spec,
             unknown_keys: decoded.unknown_keys,
         };

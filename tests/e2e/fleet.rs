@@ -376,7 +376,6 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
     .await
     .ok();
 
-    let folder = tempfile::tempdir().unwrap();
     let rule = |rule| {
         format!(
             "apiVersion: nfd.k8s-sigs.io/v1alpha1\nkind: NodeFeatureRule\nmetadata: {{name: a}}\nspec:\n  rules: [{rule}]"
@@ -386,11 +385,11 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
         (rule("{name: r, lables: {a: b}}"), ["file:5", "labels"]),
         (
             rule("{name: r, matchFeatures: [{feature: cpu.cpuidd}]}"),
-            ["file:1", "cpu.cpuid"],
+            ["file:5", "cpu.cpuid"],
         ),
         (
             rule("{name: r, labels: {a: no spaces}, matchFeatures: [{feature: fake.flag}]}"),
-            ["file:1", "the value must be"],
+            ["file:5", "the value must be"],
         ),
         (
             rule("{name: r}").replace("Rule", "Rules"),
@@ -400,7 +399,7 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
             rule("{name: r, matchFeatures: [{feature: cpu.cpuid, matchName: {op: Is}}]}")
                 .replace("Rule", "Group")
                 .replace("rules", "featureGroupRules"),
-            ["file:1", "Is"],
+            ["file:5", "Is"],
         ),
         (
             "enableTaints: true\nmaxRemovals: all".into(),
@@ -420,41 +419,72 @@ async fn check_passes_the_examples_and_names_the_line_of_each_kind_of_mistake() 
             ["file:2", "matchFeatures"],
         ),
         (
-            "shadow: true\nmaster:\n  config: {enableTaints: often}".into(),
-            ["file:3", "enableTaints"],
-        ),
-        (
-            "nvidia:\n  namedConfigs: {a: {flags: {drra: true}}}".into(),
-            ["namedConfigs.a", "drra"],
-        ),
-        (
-            "shadow: true\nmaster: {replica: 2}".into(),
-            ["file:2", "master.replicas"],
-        ),
-        (
-            "shadow: true\nmaxQps: '10'".into(),
-            ["file:2", "must be integer"],
-        ),
-        (
-            "shadow: true\nmaster: {grpcPort: 70000}".into(),
-            ["file:2", "at most 65535"],
-        ),
-        ("shadow: true\nlogLevel: loud".into(), ["file:2", "debug"]),
-        (
-            "shadow: true\nimage: {digest: latest}".into(),
-            ["file:2", "sha256"],
-        ),
-        (
-            "shadow: true\nimagePullSecrets: [{nam: a}]".into(),
-            ["file:2", "imagePullSecrets[0].name"],
+            "apiVersion: nfd.k8s-sigs.io/v1alpha1\nkind: NodeFeature\nspec: {labels: {a b: c}}"
+                .into(),
+            ["file:1", "label a b is dropped"],
         ),
         ("colour: red".into(), ["file", "--kind"]),
     ] {
-        std::fs::write(folder.path().join("file"), &text).unwrap();
-        let output = run(nodemark(&["check", "file"]).current_dir(folder.path())).await;
-        assert!(
-            output.code == 1 && expected.iter().all(|it| output.stdout.contains(it)),
-            "{text}: {output:?}"
-        );
+        assert_check_finds(&text, expected).await;
     }
+}
+
+#[tokio::test]
+async fn check_names_the_line_of_each_kind_of_mistake_in_the_charts_values() {
+    for (text, expected) in [
+        (
+            "shadow: true\nmaster:\n  config: {enableTaints: often}",
+            ["file:3", "enableTaints"],
+        ),
+        (
+            "nvidia:\n  namedConfigs: {a: {flags: {drra: true}}}",
+            ["namedConfigs.a", "drra"],
+        ),
+        (
+            "shadow: true\nmaster: {replica: 2}",
+            ["file:2", "master.replicas"],
+        ),
+        ("shadow: true\nmaxQps: '10'", ["file:2", "must be integer"]),
+        (
+            "shadow: true\nmaster: {grpcPort: 70000}",
+            ["file:2", "at most 65535"],
+        ),
+        ("shadow: true\nlogLevel: loud", ["file:2", "debug"]),
+        (
+            "shadow: true\nimage: {digest: latest}",
+            ["file:2", "sha256"],
+        ),
+        (
+            "shadow: true\nimagePullSecrets: [{nam: a}]",
+            ["file:2", "imagePullSecrets[0].name"],
+        ),
+        (
+            "shadow: true\nmaster: {replicas: null}",
+            ["file:2", "needs a value"],
+        ),
+        (
+            "shadow: true\nmaster: {livenessProbe: {periodSecond: 5}}",
+            ["file:2", "periodSeconds"],
+        ),
+        (
+            "shadow: true\nimage: {repository: 'a/b:v1'}",
+            ["file:2", "must not match"],
+        ),
+        (
+            "shadow: true\nmaster: {config: {noPublish: 'true'}}",
+            ["file:2", "must be boolean"],
+        ),
+    ] {
+        assert_check_finds(text, expected).await;
+    }
+}
+
+async fn assert_check_finds(text: &str, expected: [&str; 2]) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("file"), text).unwrap();
+    let output = run(nodemark(&["check", "file"]).current_dir(folder.path())).await;
+    assert!(
+        output.code == 1 && expected.iter().all(|it| output.stdout.contains(it)),
+        "{text}: {output:?}"
+    );
 }

@@ -132,7 +132,7 @@ fn validate(object: &RuleManifest) -> anyhow::Result<()> {
             );
             bail!(
                 "{}: rule \"{name}\": unknown op \"{op}\"{hint}",
-                object.position
+                object.document.position()
             );
         }
     }

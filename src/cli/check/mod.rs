@@ -182,12 +182,15 @@ fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
     let Some(document) = documents.first() else {
         return Ok(Vec::new());
     };
-    let decoded = document.decode_config::<Values>(|_| false)?;
+    let mut problems = document.mistakes_under(&chart_schema()?);
+    let decoded = match document.decode_config::<Values>(|_| false) {
+        Ok(decoded) => decoded,
+        Err(error) => return Ok([problems, vec![error.to_string()]].concat()),
+    };
     let in_configs = decoded
         .unknown_keys
         .iter()
         .filter(|it| it.position.path.split('.').nth(1) == Some("config"));
-    let mut problems = document.mistakes_under(&chart_schema()?);
     problems.extend(in_configs.map(ToString::to_string));
     let Values {
         master,
@@ -195,15 +198,14 @@ fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
         topology,
         nvidia,
     } = decoded.value;
-    problems.extend(
-        [
-            master.config.mistakes(),
-            worker.config.mistakes(),
-            topology.config.mistakes(),
-            nvidia.config.warnings(),
-        ]
-        .concat(),
-    );
+    for (section, mistakes) in [
+        ("master", master.config.mistakes()),
+        ("worker", worker.config.mistakes()),
+        ("topology", topology.config.mistakes()),
+        ("nvidia", nvidia.config.warnings()),
+    ] {
+        problems.extend(mistakes.iter().map(|it| format!("{section}.config: {it}")));
+    }
     for (name, written) in nvidia.named_configs {
         let text = written
             .as_str()

@@ -27,16 +27,21 @@ pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
     let mut problems = Vec::new();
     for manifest in objects::rule_manifests_in(rules, &mut problems)? {
         let errors = rule_errors(&manifest.name, &manifest.spec.rules);
-        problems.extend(
-            errors
-                .iter()
-                .map(|it| format!("{}: {it}", manifest.position)),
-        );
+        problems.extend(with_positions(&manifest.document, "rules", errors));
     }
     for document in &others {
         let position = document.position();
         match document.kind().unwrap_or_default() {
-            "NodeFeature" => drop(objects::spec::<NodeFeatureSpec>(document, &mut problems)?),
+            "NodeFeature" => {
+                let spec = objects::spec::<NodeFeatureSpec>(document, &mut problems)?;
+                for (key, value) in spec.labels {
+                    if let Err(cause) = Policy::default().check_label(&names::qualify(&key), &value)
+                    {
+                        let key = text::shorten(&key, 320);
+                        problems.push(format!("{position}: label {key} is dropped: {cause}"));
+                    }
+                }
+            }
             "NodeFeatureGroup" => {
                 let spec = objects::spec::<NodeFeatureGroupSpec>(document, &mut problems)?;
                 let rules: Vec<_> = spec
@@ -44,11 +49,8 @@ pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
                     .into_iter()
                     .map(Rule::from)
                     .collect();
-                problems.extend(
-                    rule_errors("NodeFeatureGroup", &rules)
-                        .iter()
-                        .map(|it| format!("{position}: {it}")),
-                );
+                let errors = rule_errors("NodeFeatureGroup", &rules);
+                problems.extend(with_positions(document, "featureGroupRules", errors));
             }
             kind if document.api_version() == Some(&NodeFeatureRule::api_version(&())) => {
                 let (hint, kind) = (names::hint(kind, KINDS), text::showable(kind, 63));
@@ -62,6 +64,15 @@ pub fn check(path: &Path) -> anyhow::Result<Vec<String>> {
         "it has no NodeFeatureRule, NodeFeatureGroup or NodeFeature"
     );
     Ok(problems)
+}
+
+/// `list` is the key in the object's spec that has the rules.
+fn with_positions(object: &Document, list: &str, errors: Vec<RuleError>) -> Vec<String> {
+    let line = |error: RuleError| {
+        let position = object.position_of_item(&["spec", list], &error.rule);
+        format!("{}: {error}", position.unwrap_or_else(|| object.position()))
+    };
+    errors.into_iter().map(line).collect()
 }
 
 fn rule_errors(name: &str, rules: &[Rule]) -> Vec<RuleError> {

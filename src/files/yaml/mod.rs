@@ -169,6 +169,19 @@ impl Document {
         FilePosition::new(&self.file, self.root.line, String::new())
     }
 
+    /// Where the item with this `name` is, in the list at `path`.
+    pub fn position_of_item(&self, path: &[&str], name: &str) -> Option<FilePosition> {
+        let list = path
+            .iter()
+            .try_fold(&self.root, |map, key| map.child(key))?;
+        let YamlValue::List(items) = &list.value else {
+            return None;
+        };
+        let has_name = |item: &&YamlNode| matches!(item.get("name"), Some(YamlValue::Text { text, .. }) if **text == *name);
+        let line = items.iter().find(has_name)?.line;
+        Some(FilePosition::new(&self.file, line, String::new()))
+    }
+
     fn items(&self) -> Option<Vec<Self>> {
         // The API server leaves `kind` out of the items of some typed lists.
         let kind = self.kind()?.strip_suffix("List")?;

@@ -57,11 +57,16 @@ impl YamlNode {
 
     /// The value of `key`, in any case, if this is a map that has it.
     pub fn get(&self, key: &str) -> Option<&YamlValue> {
+        self.child(key).map(|node| &node.value)
+    }
+
+    /// As [`Self::get`], with the line.
+    pub fn child(&self, key: &str) -> Option<&Self> {
         let YamlValue::Map(entries) = &self.value else {
             return None;
         };
         let spellings = entries.iter().filter(|it| it.key.eq_ignore_ascii_case(key));
-        Some(&spellings.max_by_key(|it| &it.key)?.node.value)
+        Some(&spellings.max_by_key(|it| &it.key)?.node)
     }
 }
 

@@ -1,6 +1,9 @@
 //! Finds the nodes that differ from the others of their pool.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap},
+};
 
 use tonic::Status;
 
@@ -250,20 +253,37 @@ fn compare<'a>(variants: &[Variant<'a>]) -> Vec<Finding<'a>> {
             merge_near_median(&mut values, weight);
         }
         let number = |value: &str| value.parse::<u64>().ok();
-        let Some((&usual, most)) = values
-            .iter()
-            .map(|(value, it)| (value, weight(it)))
-            .chain(is_rare.then_some((&absent, without)))
-            .max_by_key(|&(value, nodes)| (nodes, number(value), value))
-        else {
-            continue;
+        // In a tie the higher count is the usual one. For other facts it is the value of the first node,
+        // so that all facts of a pool that is half way through an upgrade agree.
+        let rank = |value, indexes: &[usize]| {
+            let first_node = indexes
+                .iter()
+                .filter_map(|&it| variants[it].1.first())
+                .min();
+            let amount = number(value).filter(|_| *kind == FactKind::Count);
+            (weight(indexes), amount, Reverse(first_node))
+        };
+        let commonest = values.iter().max_by_key(|(value, it)| rank(value, it));
+        let (usual, most) = match commonest {
+            Some((&value, indexes)) if !is_rare => (value, weight(indexes)),
+            Some(_) => (absent, without),
+            None => continue,
         };
         let compared = with_fact + without;
-        // Where most nodes have a value of their own, none is odd.
-        if most == 1 || (most * 2 <= compared && values.len() * 2 > compared) {
-            continue;
-        }
-        for (value, indexes) in values.into_iter().filter(|(value, _)| *value != usual) {
+        // Where most nodes have a value of their own, none is odd, unless it lacks devices.
+        let is_unique = most == 1 || (most * 2 <= compared && values.len() * 2 > compared);
+        let is_lack = |value: &str| {
+            let with_more = values
+                .iter()
+                .filter(|(other, _)| number(other) > number(value));
+            *kind == FactKind::Count
+                && number(value) < number(usual)
+                && with_more.map(|(_, it)| weight(it)).sum::<usize>() * 2 > compared
+        };
+        for (&value, indexes) in values.iter().filter(|(value, _)| **value != usual) {
+            if is_unique && !is_lack(value) {
+                continue;
+            }
             let mut nodes: Vec<_> = indexes
                 .iter()
                 .flat_map(|&it| variants[it].1.iter().copied())
@@ -271,9 +291,7 @@ fn compare<'a>(variants: &[Variant<'a>]) -> Vec<Finding<'a>> {
             nodes.sort_unstable();
             findings.push(Finding {
                 nodes,
-                is_lack: *kind == FactKind::Count
-                    && number(value) < number(usual)
-                    && most * 2 > compared,
+                is_lack: is_lack(value),
                 difference: v1::Difference {
                     feature: shorten(feature, MAX_TEXT_BYTES),
                     value: shorten(value, MAX_TEXT_BYTES),

@@ -196,6 +196,38 @@ fn outliers_are_the_planted_oddities_and_nothing_else() {
 }
 
 #[test]
+fn a_pool_that_is_exactly_half_upgraded_is_one_line() {
+    let mut fleet = fleet(0);
+    for number in 10..20 {
+        let older = FeatureSet::of_attributes(attributes("full=5.15.0 major=5 minor=15"));
+        set(
+            &mut fleet,
+            &format!("cpu-{number}"),
+            "kernel.version",
+            older,
+        );
+    }
+    let found = outliers(&fleet, "").unwrap().outliers;
+    let sizes: Vec<_> = found.iter().map(|it| it.differences.len()).collect();
+    assert_eq!(sizes, [3]);
+}
+
+#[test]
+fn in_a_pool_with_no_usual_count_a_node_lacks_devices_if_most_others_have_more() {
+    for counts in [&[8, 7, 6][..], &[8, 8, 7, 6]] {
+        let mut fleet = fleet(0);
+        fleet.truncate(counts.len());
+        for (node, &count) in fleet.iter_mut().zip(counts) {
+            (node.features.as_mut().unwrap()).insert("nvidia.gpu", devices(&[(count, GPU)]));
+        }
+        let found = outliers(&fleet, "").unwrap().outliers;
+        let values: Vec<_> = found.iter().map(|it| &it.differences[0].value).collect();
+        assert_eq!(values, ["6"]);
+        assert_eq!(count_lacking_hardware(&fleet), 1);
+    }
+}
+
+#[test]
 fn pools_follow_a_label_and_one_of_two_nodes_is_not_judged() {
     let fleet = with_oddities(0);
     let by_rack = outliers(&fleet, "rack").unwrap();

@@ -12,6 +12,7 @@ mod files;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod gocompat;
+mod interner;
 mod master;
 mod memo;
 mod ops;

@@ -22,7 +22,7 @@ const LAYERS: [(&str, &[&[&str]]); 2] = [
             &["files", "queue"],
             &["gocompat"],
             &["features"],
-            &["memo", "text"],
+            &["interner", "memo", "text"],
         ],
     ),
     (

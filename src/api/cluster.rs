@@ -9,9 +9,11 @@ use kube::{
     api::{ListParams, ObjectList},
     core::Status,
 };
+use prost::bytes::Bytes;
 use serde::de::DeserializeOwned;
+use tower::BoxError;
 
-use super::{client::ClusterAccess, read_retries};
+use super::{client::ClusterAccess, protobuf, read_retries};
 use crate::text;
 
 /// The timeout that the API server is given for each write.
@@ -222,12 +224,20 @@ pub async fn list_all<K: Clone, T>(
 /// A write request, as `kube::core::Request` builds it.
 pub type WriteRequest = Result<Request<Vec<u8>>, kube::core::request::Error>;
 
+/// The answer to a write.
+pub trait Reply: Sized {
+    fn decode(body: &Bytes) -> Result<Self, BoxError>;
+}
+
+impl<T: DeserializeOwned> Reply for T {
+    fn decode(body: &Bytes) -> Result<Self, BoxError> {
+        Ok(serde_json::from_slice(body)?)
+    }
+}
+
 /// Sends a write from `kube::core::Request`. Unlike `kube::Api`, this passes our deadline on to the
 /// server, and keeps the `Retry-After` header.
-pub async fn write<T: DeserializeOwned>(
-    client: &Client,
-    request: WriteRequest,
-) -> Result<T, CallError> {
+pub async fn write<T: Reply>(client: &Client, request: WriteRequest) -> Result<T, CallError> {
     let local_error = |error: &dyn std::error::Error| CallError::other(&error.to_string());
     let mut request = request.map_err(|error| local_error(&error))?;
     let separator = if request.uri().query().is_some() {
@@ -246,12 +256,12 @@ pub async fn write<T: DeserializeOwned>(
         let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
         let body = body.collect().await?.to_bytes();
         if head.status.is_success() {
-            return serde_json::from_slice(&body).map_err(|error| local_error(&error));
+            return T::decode(&body).map_err(|error| local_error(&*error));
         }
         let code = head.status.as_u16();
-        let error = match serde_json::from_slice::<Status>(&body) {
-            Ok(status) => CallError::of_status(code, &status),
-            Err(_) => CallError::new(
+        let error = match protobuf::status(&body) {
+            Some(status) => CallError::of_status(code, &status),
+            None => CallError::new(
                 Some(code),
                 &format!("{} {}", head.status, String::from_utf8_lossy(&body)),
             ),

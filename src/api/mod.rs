@@ -9,6 +9,7 @@ pub mod dial;
 pub mod fpga;
 pub mod leader;
 pub mod nfd;
+pub mod protobuf;
 pub mod read_retries;
 pub mod sets;
 pub mod topology;

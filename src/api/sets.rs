@@ -1,5 +1,7 @@
 //! Feature sets on the wire: their encoding, their digest, and the limits of a report.
 
+use std::sync::Arc;
+
 use prost::Message;
 
 use super::v1;
@@ -96,7 +98,7 @@ struct ElementCounter {
 
 impl From<&FeatureSet> for v1::FeatureSet {
     fn from(set: &FeatureSet) -> Self {
-        let flag = |name: &String| (name.clone(), v1::Flag {});
+        let flag = |name: &str| (name.into(), v1::Flag {});
         let unpack = |packed: &Packed| v1::Attributes {
             elements: packed.unpack(),
         };
@@ -116,7 +118,9 @@ impl From<v1::FeatureSet> for FeatureSet {
     fn from(set: v1::FeatureSet) -> Self {
         let pack = |map: &v1::Attributes| Packed::from(&map.elements);
         Self {
-            flags: set.flags.map(|flags| flags.elements.into_keys().collect()),
+            flags: set
+                .flags
+                .map(|flags| Arc::new(flags.elements.keys().collect())),
             attributes: set.attributes.as_ref().map(pack),
             instances: (set.instances).map(|all| all.elements.iter().map(pack).collect()),
         }
@@ -136,7 +140,7 @@ mod tests {
             let text = "x".repeat(length);
             let pairs = Attributes::from([(text.clone(), "é".into()), ("k".into(), text.clone())]);
             let set = FeatureSet {
-                flags: Some([text, "f".into()].into()),
+                flags: Some(Arc::new([&text, "f"].into_iter().collect())),
                 attributes: Some((&pairs).into()),
                 instances: Some(vec![Packed::default(), pairs.into()]),
             };
@@ -163,7 +167,7 @@ mod tests {
     fn elements_of_every_kind_are_counted() {
         let pairs = Attributes::from([("a".into(), "1".into()), (String::new(), String::new())]);
         let set = FeatureSet {
-            flags: Some(["x".into()].into()),
+            flags: Some(Arc::new(["x"].into_iter().collect())),
             attributes: Some((&pairs).into()),
             instances: Some(vec![pairs.into(), Packed::default()]),
         };

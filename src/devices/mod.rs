@@ -35,6 +35,8 @@ mod sockets;
 pub mod status;
 mod volumes;
 
+#[cfg(any(test, fuzzing))]
+pub use self::rdma::PortScan;
 use self::registry::Registration;
 pub use self::{
     commands::Release,

@@ -2,20 +2,25 @@
 
 pub mod key_pattern;
 mod label_hold;
+mod name_set;
 pub mod names;
 pub mod origins;
 mod packed;
 mod spec;
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 pub use label_hold::LabelHold;
+pub use name_set::NameSet;
 pub use origins::{ClaimOutcome, Origin, OriginKind, Rejection};
 pub use packed::Packed;
 pub use spec::FeaturesSpec;
+
+use crate::interner::Interner;
 
 /// The set of the GPUs that NVML reports. A worker that has this set gives all of GFD's labels
 /// itself, so anything that GFD has left behind is ignored.
@@ -31,7 +36,7 @@ pub const SOURCE_NAMES: [&str; 11] = [
     "usb",
 ];
 
-/// The sets that nodemark itself can give a node. Most machines lack some.
+/// The sets that nodemark itself can give a node, in order. Most machines lack some.
 pub const BUILT_IN_SETS: [&str; 38] = [
     "cpu.coprocessor",
     "cpu.cpuid",
@@ -80,7 +85,7 @@ pub type Attributes = BTreeMap<String, String>;
 /// attributes. Rules distinguish a kind that is missing (`None`) from one that is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FeatureSet {
-    pub flags: Option<BTreeSet<String>>,
+    pub flags: Option<Arc<NameSet>>,
     pub attributes: Option<Packed>,
     pub instances: Option<Vec<Packed>>,
 }
@@ -88,7 +93,7 @@ pub struct FeatureSet {
 impl FeatureSet {
     pub fn of_flags(flags: BTreeSet<String>) -> Self {
         Self {
-            flags: Some(flags),
+            flags: Some(Arc::new(flags.into_iter().collect())),
             ..Self::default()
         }
     }
@@ -107,6 +112,11 @@ impl FeatureSet {
         }
     }
 
+    /// The names of its flags, in order.
+    pub fn flag_names(&self) -> impl Iterator<Item = &str> {
+        self.flags.iter().flat_map(|flags| flags.iter())
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&str> {
         self.attributes.as_ref()?.get(name)
     }
@@ -114,7 +124,7 @@ impl FeatureSet {
     /// How many flags, attributes, instances and attributes of instances it has.
     pub fn element_count(&self) -> usize {
         let instances = self.instances.iter().flatten();
-        self.flags.as_ref().map_or(0, BTreeSet::len)
+        self.flags.as_deref().map_or(0, NameSet::len)
             + self.attributes.as_ref().map_or(0, Packed::len)
             + instances.map(|it| 1 + it.len()).sum::<usize>()
     }
@@ -126,23 +136,32 @@ impl FeatureSet {
             .iter()
             .chain(self.instances.iter().flatten());
         let pairs = maps.flat_map(Packed::iter);
-        let flags = self.flags.iter().flatten().map(String::len);
+        let flags = self.flag_names().map(str::len);
         (flags.chain(pairs.map(|(name, value)| name.len() + value.len()))).sum()
     }
 
     /// About how much memory it takes in the master's pool of sets.
     pub fn heap_bytes(&self) -> usize {
-        /// The set itself, its entry in the pool, and the first node of a B-tree.
+        /// The set itself, its entries in the pool, and the overhead of its allocations.
         const FIXED_BYTES: usize = 512;
-        let flags = (self.flags.iter().flatten()).map(|flag| tree_entry_bytes(flag));
+        let flags = self.flags.iter().map(|flags| flags.heap_bytes());
         let maps = (self.attributes.iter()).chain(self.instances.iter().flatten());
         let maps = maps.map(|map| size_of::<Packed>() + map.heap_bytes());
         FIXED_BYTES + flags.chain(maps).sum::<usize>()
     }
 
+    /// Replaces the names of its flags and of each of its maps by the copy in `shared`.
+    pub fn share_names(&mut self, shared: &Interner<NameSet>) {
+        let maps = (self.attributes.iter_mut()).chain(self.instances.iter_mut().flatten());
+        for names in maps.map(|map| &mut map.names).chain(&mut self.flags) {
+            *names = shared.intern(names.clone());
+        }
+    }
+
     fn merge(&mut self, later: &Self) {
-        if let Some(flags) = &later.flags {
-            self.flags.get_or_insert_default().extend(flags.clone());
+        if later.flags.is_some() {
+            let both = self.flag_names().chain(later.flag_names());
+            self.flags = Some(Arc::new(both.collect()));
         }
         if let Some(attributes) = &later.attributes {
             self.attributes = Some(self.attributes.take().unwrap_or_default().and(attributes));
@@ -177,23 +196,38 @@ impl From<FeatureSet> for SetState {
     }
 }
 
-/// All sets of one machine, by name. A set that is not listed is absent. Clones share the sets.
+/// All sets of one machine, sorted by name. A set that is not listed is absent. Clones share the sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Features(BTreeMap<Arc<str>, SetState>);
+pub struct Features(Vec<(SetName, SetState)>);
+
+/// That of a built-in set is borrowed from [`BUILT_IN_SETS`], so that it takes no memory.
+type SetName = Cow<'static, str>;
+
+fn set_name(name: String) -> SetName {
+    (BUILT_IN_SETS.binary_search(&&*name)).map_or(name.into(), |at| BUILT_IN_SETS[at].into())
+}
 
 impl Features {
     /// Features in which each of these sets is unknown, for this `reason`.
     pub fn all_unknown<'a>(names: impl IntoIterator<Item = &'a str>, reason: &str) -> Self {
         let unknown = |name: &str| (name.into(), SetState::Unknown(reason.into()));
-        Self(names.into_iter().map(unknown).collect())
+        names.into_iter().map(unknown).collect()
     }
 
     pub fn insert(&mut self, name: impl Into<String>, state: impl Into<SetState>) {
-        self.0.insert(name.into().into(), state.into());
+        let name = name.into();
+        match self.position(&name) {
+            Ok(at) => self.0[at].1 = state.into(),
+            Err(at) => self.0.insert(at, (set_name(name), state.into())),
+        }
     }
 
     pub fn state_of(&self, name: &str) -> &SetState {
-        self.0.get(name).unwrap_or(&SetState::Absent)
+        (self.position(name)).map_or(&SetState::Absent, |at| &self.0[at].1)
+    }
+
+    fn position(&self, name: &str) -> Result<usize, usize> {
+        self.0.binary_search_by(|(other, _)| (**other).cmp(name))
     }
 
     /// The set, if it was found.
@@ -216,9 +250,10 @@ impl Features {
             self.0.clone_from(&later.0);
             return;
         }
+        let mut merged = BTreeMap::from_iter(std::mem::take(&mut self.0));
         for (name, theirs) in &later.0 {
             match (
-                self.0.entry(name.clone()).or_insert(SetState::Absent),
+                merged.entry(name.clone()).or_insert(SetState::Absent),
                 theirs,
             ) {
                 // The master adds this set last, and nobody else has a say in it.
@@ -230,6 +265,7 @@ impl Features {
                 (ours, _) => *ours = theirs.clone(),
             }
         }
+        self.0.extend(merged);
     }
 
     /// The sets that could not be read, each with the reason.
@@ -243,8 +279,8 @@ impl Features {
 
 impl FromIterator<(String, SetState)> for Features {
     fn from_iter<I: IntoIterator<Item = (String, SetState)>>(sets: I) -> Self {
-        let sets = sets.into_iter();
-        Self(sets.map(|(name, set)| (name.into(), set)).collect())
+        let sorted = BTreeMap::from_iter(sets).into_iter();
+        Self(sorted.map(|(name, set)| (set_name(name), set)).collect())
     }
 }
 

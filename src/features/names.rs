@@ -1,6 +1,5 @@
 //! Kubernetes' syntax for keys and label values, and the namespace that bare keys get.
 
-use super::{Attributes, Packed};
 use crate::text;
 
 /// The namespace of built-in labels, and of keys that are written without one.
@@ -23,14 +22,22 @@ pub enum SyntaxError {
 
 /// Splits `namespace/name`.
 pub fn split(key: &str) -> (Option<&str>, &str) {
-    key.split_once('/')
+    // Nearly all keys are in that namespace, and comparing is quicker than searching.
+    let parts = in_feature_namespace(key).map(|name| (FEATURE_NAMESPACE, name));
+    (parts.or_else(|| key.split_once('/')))
         .map_or((None, key), |(namespace, name)| (Some(namespace), name))
+}
+
+/// The name of `key`, if it is written with [`FEATURE_NAMESPACE`].
+pub fn in_feature_namespace(key: &str) -> Option<&str> {
+    key.strip_prefix(FEATURE_NAMESPACE)?.strip_prefix('/')
 }
 
 /// Checks the key of a label, an annotation, a taint or a resource.
 pub fn check_key(key: &str) -> Result<(), SyntaxError> {
     let (namespace, name) = split(key);
-    if namespace.is_some_and(|namespace| !is_dns_name(namespace)) {
+    if namespace.is_some_and(|namespace| namespace != FEATURE_NAMESPACE && !is_dns_name(namespace))
+    {
         return Err(SyntaxError::Namespace);
     }
     is_word(name).then_some(()).ok_or(SyntaxError::Name)
@@ -71,21 +78,23 @@ fn is_word(word: &str) -> bool {
 
 /// `key`, in [`FEATURE_NAMESPACE`] unless it names another.
 pub fn qualify(key: &str) -> String {
-    if key.contains('/') {
+    if split(key).0.is_some() {
         key.to_owned()
     } else {
         [FEATURE_NAMESPACE, "/", key].concat()
     }
 }
 
-/// `map` with every key qualified. A key with an explicit namespace overrides the same key without
-/// one.
-pub fn qualify_all(map: &Packed) -> Attributes {
-    let qualified = map.iter().filter_map(|(key, value)| {
+/// The pairs of one map, with every key qualified. A key with an explicit namespace overrides the same
+/// key without one, so `has_key` must say which keys the map has.
+pub fn qualify_all<'a>(
+    pairs: impl Iterator<Item = (&'a str, &'a str)>,
+    has_key: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (String, String)> {
+    pairs.filter_map(move |(key, value)| {
         let full = qualify(key);
-        (full == key || map.get(&full).is_none()).then(|| (full, value.into()))
-    });
-    qualified.collect()
+        (full.len() == key.len() || !has_key(&full)).then(|| (full, value.into()))
+    })
 }
 
 /// Returns `; did you mean OTHER?` for the closest match to `name` in `known`, or an empty string
@@ -149,8 +158,8 @@ mod tests {
             ("feature.node.kubernetes.io/a", "full"),
             ("feature.node.kubernetes.io/z", "full"),
         ];
-        let qualified =
-            qualify_all(&Attributes::from(pairs.map(|(k, v)| (k.into(), v.into()))).into());
-        assert_eq!(qualified.values().collect::<Vec<_>>(), ["full", "full"]);
+        let has_key = |key: &str| pairs.iter().any(|it| it.0 == key);
+        let values = qualify_all(pairs.into_iter(), has_key).map(|(_, value)| value);
+        assert_eq!(values.collect::<Vec<_>>(), ["full", "full"]);
     }
 }

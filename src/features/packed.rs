@@ -1,19 +1,22 @@
-//! A string map that is stored in one buffer. A master holds several sets for each node, and as
-//! `BTreeMap`s they would take four times the memory.
+//! A compact string map. A master holds several sets for each node, and as `BTreeMap`s they would take
+//! four times the memory.
 
-use std::{cmp::Ordering, fmt};
+use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Attributes;
+use super::{
+    Attributes,
+    name_set::{NameSet, StringList},
+};
 
 /// An immutable, compact equivalent of [`Attributes`].
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Packed {
-    /// Each name and then its value, in name order.
-    text: Box<str>,
-    /// For each entry, the offsets in `text` at which its name and its value end.
-    ends: Box<[(usize, usize)]>,
+    /// Maps that differ only in their values, as those of a node's devices do, can share these.
+    pub(super) names: Arc<NameSet>,
+    /// In the order of the names.
+    values: StringList,
 }
 
 impl Packed {
@@ -24,29 +27,20 @@ impl Packed {
     }
 
     pub fn len(&self) -> usize {
-        self.ends.len()
+        self.names.len()
     }
 
+    /// With its names, even if they are shared.
     pub fn heap_bytes(&self) -> usize {
-        self.text.len() + size_of_val(&*self.ends)
+        self.names.heap_bytes() + self.values.heap_bytes()
+    }
+
+    pub fn names(&self) -> &NameSet {
+        &self.names
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.get_key_value(name).map(|(_, value)| value)
-    }
-
-    pub fn get_key_value(&self, name: &str) -> Option<(&str, &str)> {
-        let (mut low, mut high) = (0, self.len());
-        while low < high {
-            let middle = low.midpoint(high);
-            let pair = self.pair(middle);
-            match pair.0.cmp(name) {
-                Ordering::Less => low = middle + 1,
-                Ordering::Equal => return Some(pair),
-                Ordering::Greater => high = middle,
-            }
-        }
-        None
+        Some(self.values.at(self.names.position(name)?))
     }
 
     /// Whether `name` has `value`.
@@ -55,11 +49,11 @@ impl Packed {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> + Clone {
-        (0..self.len()).map(|index| self.pair(index))
+        self.names.iter().zip(self.values.iter())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.iter().map(|(name, _)| name)
+        self.names.iter()
     }
 
     pub fn unpack(&self) -> Attributes {
@@ -77,24 +71,11 @@ impl Packed {
         Self::of_sorted(all.iter().copied())
     }
 
-    fn of_sorted<'a>(pairs: impl ExactSizeIterator<Item = (&'a str, &'a str)> + Clone) -> Self {
-        let bytes = pairs.clone().map(|(name, value)| name.len() + value.len());
-        let mut text = String::with_capacity(bytes.sum());
-        let mut push = |part| {
-            text.push_str(part);
-            text.len()
-        };
-        let ends = pairs.map(|(name, value)| (push(name), push(value)));
+    fn of_sorted<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Self {
         Self {
-            ends: ends.collect(),
-            text: text.into(),
+            names: Arc::new(NameSet::of_sorted(pairs.clone().map(|(name, _)| name))),
+            values: StringList::new(pairs.map(|(_, value)| value)),
         }
-    }
-
-    fn pair(&self, index: usize) -> (&str, &str) {
-        let start = index.checked_sub(1).map_or(0, |last| self.ends[last].1);
-        let (middle, end) = self.ends[index];
-        (&self.text[start..middle], &self.text[middle..end])
     }
 }
 

@@ -54,7 +54,7 @@ impl From<&Features> for FeaturesSpec {
                 instances,
             } = FeatureSet::clone(set);
             if let Some(flags) = flags {
-                let elements = flags.into_iter().map(|flag| (flag, Flag {})).collect();
+                let elements = flags.iter().map(|flag| (flag.into(), Flag {})).collect();
                 spec.flags.insert(name.into(), Elements { elements });
             }
             if let Some(attributes) = attributes {
@@ -78,7 +78,8 @@ impl From<FeaturesSpec> for Features {
     fn from(spec: FeaturesSpec) -> Self {
         let mut sets = BTreeMap::<String, FeatureSet>::new();
         for (name, set) in spec.flags {
-            sets.entry(name).or_default().flags = Some(set.elements.into_keys().collect());
+            sets.entry(name).or_default().flags =
+                Some(std::sync::Arc::new(set.elements.keys().collect()));
         }
         for (name, set) in spec.attributes {
             sets.entry(name).or_default().attributes = Some(set.elements.into());

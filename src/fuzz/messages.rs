@@ -1,18 +1,21 @@
 //! The targets for a master's inputs other than feature reports.
 
 use jiff::Timestamp;
+use kube::api::WatchEvent;
 use prost::Message;
 use serde_json::json;
 
 use super::{accepted, assert_printable, parts};
 use crate::{
     api::{
+        protobuf,
         topology::TopologyContent,
         v1::{Hardware, WorkerMessage, worker_message::Kind},
     },
     master::{
         cache::{
-            WatchUpdate, bounded_gpus, devices::DeviceHealthStates, topology::ReportedTopology,
+            NodeObject, WatchUpdate, bounded_gpus, devices::DeviceHealthStates,
+            topology::ReportedTopology,
         },
         fpga::{
             mappings::{self, MappingEntry, Mappings},
@@ -43,6 +46,17 @@ pub fn worker_messages(input: &[u8]) -> bool {
     topology.warnings.iter().for_each(assert_printable);
     let published = topology.zones().map(|it| TopologyContent::from(&it));
     published.is_some() && !gpus.is_empty() && devices.unhealthy(Hardware::Gpu).count() > 0
+}
+
+/// Takes one event of the watch of Nodes, as protobuf.
+pub fn node_event(input: &[u8]) -> bool {
+    let event = accepted(protobuf::decode_event::<NodeObject>(input.to_vec().into()));
+    let Some(WatchEvent::Added(node) | WatchEvent::Modified(node)) = event else {
+        return false;
+    };
+    let view = node.view();
+    assert_eq!(node.view_after(&view), view);
+    view.labels.contains_key("zone") && !view.taints.is_empty()
 }
 
 /// Takes the body of a request to the FPGA webhook.

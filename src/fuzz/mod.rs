@@ -8,30 +8,38 @@
     reason = "a target reports a finding by panicking"
 )]
 
+mod devices;
 mod messages;
 mod node;
 mod parsers;
+mod scratch;
 
 type FuzzTarget = fn(&[u8]) -> bool;
 
 /// The targets by name. `fuzz/seeds` has a valid input for each, in a file of that name.
-const TARGETS: [(&str, FuzzTarget); 21] = [
+const TARGETS: [(&str, FuzzTarget); 27] = [
+    ("chart-values", parsers::chart_values),
+    ("conditions", parsers::conditions),
     ("duration", parsers::duration),
-    ("fault-file", parsers::fault_file),
+    ("fault-file", devices::fault_file),
     ("features-d", parsers::features_d),
+    ("gpu-host", devices::gpu_host),
     ("host-files", parsers::host_files),
-    ("kernel-log", parsers::kernel_log),
+    ("kernel-log", devices::kernel_log),
     ("kubelet-config", parsers::kubelet_config),
     ("master-config", parsers::master_config),
+    ("node-event", messages::node_event),
     ("notes", messages::worker_messages),
     ("numa", parsers::numa),
     ("nvidia-config", parsers::nvidia_config),
     ("pattern", parsers::pattern),
     ("quantity", parsers::quantity),
+    ("rdma-port", devices::rdma_port),
     ("report", node::report),
     ("review", messages::review),
     ("rules", node::rules),
     ("selector", parsers::selector),
+    ("settings", parsers::settings),
     ("template", parsers::template),
     ("token", parsers::token),
     ("tracking", node::tracking),

@@ -14,7 +14,7 @@ use crate::{
     },
     features::{Attributes, FeatureSet, Packed, names},
     files::yaml,
-    master::cache::{NodeObject, ReportRejection, SetPool, admit},
+    master::cache::{NodeObject, ReportRejection, SetPool, admit, message_of},
     rules::{
         RuleSet,
         desired::{self, Contribution, Desired},
@@ -117,7 +117,7 @@ fn compute(input: &[u8], rules: &RuleSet) -> Option<Desired> {
     for encoded in &upload {
         let set = sets::decode(encoded).unwrap();
         let instances = set.instances.iter().flatten();
-        let decoded = set.flags.iter().flatten().count()
+        let decoded = set.flag_names().count()
             + set.attributes.as_ref().map_or(0, Packed::len)
             + instances.map(|it| 1 + it.len()).sum::<usize>();
         let counted = sets::count_elements(encoded).unwrap();
@@ -185,8 +185,7 @@ fn foreign_node() -> Value {
 }
 
 fn view(node: &Value) -> NodeView {
-    let object: NodeObject = serde_json::from_value(node.clone()).unwrap();
-    object.into_view()
+    NodeObject::from(message_of(node)).view()
 }
 
 /// Applies the patches from `next`, and asserts that there are at most `limit` of them.

@@ -1,33 +1,33 @@
 //! The targets that read text.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::sync::LazyLock;
 
 use data_encoding::BASE64URL_NOPAD;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use super::{accepted, assert_printable, parts};
+use super::{accepted, assert_printable, parts, scratch::ScratchDir};
 use crate::{
     api::{
+        client::Proxy,
+        dial::Address,
         nfd::{NodeFeature, NodeFeatureGroup},
         sets,
     },
-    devices::{faults::file::FaultFile, kernel_log::KernelLog, nvidia},
+    devices::nvidia,
     features::{Attributes, SetState, names},
     files::{config, yaml},
     gocompat::{
         duration::GoDuration,
+        no_proxy,
         pattern::Pattern,
         template::{Data, Template},
     },
     master::{
-        config::{MasterConfig, NodeSelector, Overrides, Settings},
+        config::{MasterConfig, MaxRemovals, NodeSelector, Overrides, Settings},
         server::auth::token::{JwkSet, Jwt, SignatureCheck},
     },
-    rules::quantity::Quantity,
+    rules::{Conditions, quantity::Quantity},
     worker::{
         config::WorkerConfig,
         discovery::{self, Host},
@@ -70,6 +70,38 @@ pub fn pattern(input: &[u8]) -> bool {
 pub fn selector(input: &[u8]) -> bool {
     let labels = Attributes::from([("zone".into(), "a".into())]).into();
     accepted(text(input).parse::<NodeSelector>()).is_some_and(|it| it.matches(&labels))
+}
+
+/// Takes the conditions of `admin query`, one on each line.
+pub fn conditions(input: &[u8]) -> bool {
+    let written: Vec<_> = text(input).lines().map(String::from).collect();
+    let device = Attributes::from([("rate".into(), "400".into()), ("fw".into(), "1.2".into())]);
+    let conditions = accepted(Conditions::parse(&written));
+    conditions.is_some_and(|it| it.accept_device(&device.into()) == Some(true))
+}
+
+/// Takes a proxy's URL, `NO_PROXY`, a master's address, and a value of `maxRemovals`.
+pub fn settings(input: &[u8]) -> bool {
+    let mut parts = parts(input).map(text);
+    let [proxy, no_proxy, address, max] = [(); 4].map(|()| parts.next().unwrap_or_default());
+    let are_valid = [
+        accepted(Proxy::parse(&proxy)).is_some(),
+        no_proxy::exempts(&no_proxy, "10.1.2.3", 443),
+        no_proxy::exempts(&no_proxy, "api.example.com", 6443),
+        accepted(address.parse::<Address>()).is_some(),
+        accepted(max.parse::<MaxRemovals>()).is_some(),
+    ];
+    !are_valid.contains(&false)
+}
+
+pub fn chart_values(input: &[u8]) -> bool {
+    static SCHEMA: LazyLock<serde_json::Value> = LazyLock::new(|| {
+        let text = include_str!("../../deploy/helm/nodemark/values.schema.json");
+        serde_json::from_str(text).unwrap()
+    });
+    let documents = accepted(yaml::parse("file", input)).unwrap_or_default();
+    let mistakes = documents.iter().flat_map(|it| it.mistakes_under(&SCHEMA));
+    mistakes.inspect(assert_printable).count() == 0 && !documents.is_empty()
 }
 
 pub fn kubelet_config(input: &[u8]) -> bool {
@@ -140,51 +172,27 @@ pub fn token(input: &[u8]) -> bool {
     keys.are_usable() && jwt.claims.is_for("nodemark") && jwt.claims.node().is_some()
 }
 
-/// A temporary directory, which is removed when it is dropped.
-struct ScratchDir(PathBuf);
-
-impl ScratchDir {
-    fn new() -> Self {
-        let name = format!("nodemark-fuzz-{}", std::process::id());
-        let folder = std::env::temp_dir().join(name);
-        fs::create_dir(&folder).unwrap();
-        Self(folder)
+/// Runs discovery with `scratch` as the host's root, and returns the number of labels.
+fn scan(scratch: &ScratchDir, sources: &[&str]) -> usize {
+    let host = Host {
+        root: scratch.path().into(),
+        features_dir: scratch.path().join("features.d"),
+        extra_custom_dir: None,
+        node_name: "n".into(),
+    };
+    let mut config = WorkerConfig::default();
+    config.core.feature_sources = sources.iter().map(|&name| name.into()).collect();
+    let report = discovery::scan_with(&host, &config, Vec::new());
+    report.warnings.iter().for_each(assert_printable);
+    for (key, value) in &report.labels {
+        assert_eq!(names::check_key(key).and(names::check_value(value)), Ok(()));
     }
-
-    fn write(&self, path: impl AsRef<Path>, content: &[u8]) {
-        let path = self.0.join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
-    }
-
-    /// Runs discovery with this directory as the host's root, and returns the number of labels.
-    fn scan(&self, sources: &[&str]) -> usize {
-        let host = Host {
-            root: self.0.clone(),
-            features_dir: self.0.join("features.d"),
-            extra_custom_dir: None,
-            node_name: "n".into(),
-        };
-        let mut config = WorkerConfig::default();
-        config.core.feature_sources = sources.iter().map(|&name| name.into()).collect();
-        let report = discovery::scan_with(&host, &config, Vec::new());
-        report.warnings.iter().for_each(assert_printable);
-        for (key, value) in &report.labels {
-            assert_eq!(names::check_key(key).and(names::check_value(value)), Ok(()));
+    for (_, reading) in report.features.iter() {
+        if let SetState::Found(set) = reading {
+            assert_eq!(sets::decode(&sets::encode(set)).as_ref(), Ok(&**set));
         }
-        for (_, reading) in report.features.iter() {
-            if let SetState::Found(set) = reading {
-                assert_eq!(sets::decode(&sets::encode(set)).as_ref(), Ok(&**set));
-            }
-        }
-        report.labels.len()
     }
-}
-
-impl Drop for ScratchDir {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
+    report.labels.len()
 }
 
 /// Takes a feature file, followed by a file of custom rules.
@@ -196,7 +204,7 @@ pub fn features_d(input: &[u8]) -> bool {
     {
         scratch.write(path, content);
     }
-    scratch.scan(&["local", "custom"]) > 0
+    scan(&scratch, &["local", "custom"]) > 0
 }
 
 /// Takes the contents of the host files that are listed below, in order.
@@ -213,13 +221,14 @@ pub fn host_files(input: &[u8]) -> bool {
         "sys/bus/pci/devices/0/device",
         "sys/bus/pci/devices/0/subsystem_vendor",
         "sys/bus/pci/devices/0/subsystem_device",
+        "proc/meminfo",
         "proc/config.gz",
     ];
     let scratch = ScratchDir::new();
     for (path, content) in paths.iter().zip(parts(input)) {
         scratch.write(path, content);
     }
-    scratch.scan(&["kernel", "memory", "pci", "system"]) > 0
+    scan(&scratch, &["kernel", "memory", "pci", "system"]) > 0
 }
 
 /// Takes the contents of the sysfs files of one NUMA node.
@@ -234,30 +243,5 @@ pub fn numa(input: &[u8]) -> bool {
     for (name, content) in names.iter().zip(parts(input)) {
         scratch.write(format!("sys/devices/system/node/node0/{name}"), content);
     }
-    accepted(topology::machine::read(&scratch.0)).is_some()
-}
-
-pub fn fault_file(input: &[u8]) -> bool {
-    let scratch = ScratchDir::new();
-    let file = FaultFile::new(scratch.0.join("faults.json"));
-    scratch.write(file.path(), input);
-    let Ok(faults) = file.read() else {
-        return false;
-    };
-    let written = serde_json::to_vec(&faults).unwrap();
-    assert_eq!(serde_json::from_slice(&written).ok(), Some(faults));
-    true
-}
-
-pub fn kernel_log(input: &[u8]) -> bool {
-    let scratch = ScratchDir::new();
-    scratch.write("dev/kmsg", input);
-    let records = KernelLog::new(&scratch.0, nvidia::log::is_from_driver).read(&mut None, None);
-    let mut parser = nvidia::log::LogParser::default();
-    records
-        .unwrap()
-        .iter()
-        .filter_map(|it| parser.parse(&it.message))
-        .count()
-        > 0
+    accepted(topology::machine::read(scratch.path())).is_some()
 }

@@ -51,7 +51,7 @@ pub async fn serve(listener: Listener, probe: Arc<dyn HealthEndpoints>) {
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
         .with_state(probe);
-    let serve = |stream, _| {
+    let serve = move |stream, _| {
         // Keep-alive is off. These connections never authenticate, so the limiter closes each after
         // a fixed time, which could interrupt a later request on the same connection.
         let connection = http1::Builder::new()

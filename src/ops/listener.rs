@@ -82,13 +82,14 @@ impl Listener {
     pub async fn serve<F>(
         self,
         pre_auth: Arc<PreAuthLimiter>,
-        serve: impl Fn(TcpStream, Connection) -> F,
+        serve: impl Fn(TcpStream, Connection) -> F + Send + Sync + 'static,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
         if let Ok(address) = self.address() {
             info!(flag = self.flag, %address, "listening");
         }
+        let serve = Arc::new(serve);
         loop {
             let (stream, peer) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
@@ -102,10 +103,14 @@ impl Listener {
             };
             // This fails only if the connection is already closed.
             let _ = stream.set_nodelay(true);
-            let (connection, evicted) = pre_auth.register(peer.ip());
-            // Without the box, the task would reserve space for this future twice.
-            let served = Box::pin(serve(stream, connection));
+            let (pre_auth, serve) = (pre_auth.clone(), serve.clone());
             tokio::spawn(async move {
+                // Without the boxes, the task would keep space for the wait, and twice for serving.
+                let Some((connection, evicted)) = Box::pin(pre_auth.register(peer.ip())).await
+                else {
+                    return;
+                };
+                let served = Box::pin(serve(stream, connection));
                 tokio::select! {
                     () = served => {}
                     () = evicted => {}

@@ -200,6 +200,18 @@ impl<K: QueueKey> Queue<K> {
         }
     }
 
+    /// Whether `key` is in flight, and has been neither added nor woken since its update began.
+    pub fn has_same_inputs(&self, key: &K) -> bool {
+        let state = self.entries.get(key).map(|entry| entry.state);
+        matches!(
+            state,
+            Some(KeyState::InFlight {
+                dirty: None,
+                woken: false
+            })
+        )
+    }
+
     /// Queues every failed key that is neither queued nor in flight, and returns how many there
     /// were.
     pub fn requeue_failed(&self) -> usize {

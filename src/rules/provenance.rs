@@ -96,7 +96,7 @@ pub struct KeyId(u64);
 impl KeyId {
     /// A key in the default namespace gets the same ID whether or not the namespace is written.
     pub fn new(kind: ItemKind, key: &str) -> Self {
-        let bare = (key.strip_prefix(names::FEATURE_NAMESPACE)).and_then(|it| it.strip_prefix('/'));
+        let bare = names::in_feature_namespace(key);
         Self(xxh64(bare.unwrap_or(key).as_bytes(), kind as u64))
     }
 }

@@ -22,13 +22,12 @@ use kube::{
 };
 use tower::{BoxError, ServiceBuilder};
 
-pub use self::transport::AllowSlowAnswer;
 use self::{
     credential::CredentialCache,
     kubeconfig::{Selection, User, non_empty},
-    proxy::Proxy,
     transport::{Connections, Route},
 };
+pub use self::{proxy::Proxy, transport::AllowSlowAnswer};
 use crate::text;
 
 /// Where a cluster is, and how to log in to it. All clients that are made from one of these share a

@@ -219,7 +219,7 @@ fn set_lines(name: &str, set: FeatureSet) -> Vec<String> {
             flags.len() + attributes.len() + instances.len()
         )];
     }
-    let flags: Vec<_> = flags.into_iter().collect();
+    let flags: Vec<_> = flags.iter().collect();
     let lines = (flags.chunks(8).map(|chunk| chunk.join(" ")))
         .chain(pairs(attributes.iter()))
         .chain(

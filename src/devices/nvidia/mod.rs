@@ -35,17 +35,16 @@ use std::path::Path;
 use jiff::Timestamp;
 use prometheus_client::registry::Registry;
 
-pub use self::command::NvidiaCommand;
-#[cfg(any(test, fuzzing))]
-pub use self::health::log;
+pub use self::{command::NvidiaCommand, health::HealthPolicy};
 use self::{
     facts::HostFacts,
     flags::{NvidiaFlags, SavedSource},
-    health::HealthPolicy,
     metrics::NvidiaMetrics,
     observed::GpuPresence,
     report::ReportedLabels,
 };
+#[cfg(any(test, fuzzing))]
+pub use self::{facts::parse_mig_minors, health::log, vgpu::Vgpu};
 use super::{
     admin_choices::ChoicesFile,
     provider::{DeviceFindings, Provider, ProviderContext, ProviderError, ProviderOutputs},

@@ -11,7 +11,8 @@ mod tests;
 
 use std::path::Path;
 
-use self::{history::PortHistory, sysfs::PortScan};
+use self::history::PortHistory;
+pub use self::sysfs::PortScan;
 use super::{
     faults::{Fault, Faults},
     provider::{DeviceFindings, Provider, ProviderContext, ProviderError, ProviderOutputs},

@@ -36,7 +36,7 @@ pub fn plan(
     let (now, instant, mut overruns) = (Timestamp::now(), Instant::now(), Overruns::default());
     let (mut summary, mut sets) = (
         PlanSummary::new(cache.daemon_sets.all()),
-        SetNamesInCluster::default(),
+        SetNamesInCluster::new(&proposal.rules.rows),
     );
     let mut unreported = v1::NodeSample::default();
     let mut names = cache.nodes.names();
@@ -50,7 +50,7 @@ pub fn plan(
         if inputs.worker.report.is_none() {
             unreported.add(&name);
         }
-        inputs.for_each_features(|features| sets.add(features));
+        sets.add(&inputs);
         let memory = nodes.memories.get(&name, node);
         let context = DecisionContext {
             cache,

@@ -211,7 +211,7 @@ impl StatusBuilder {
     fn add_nodes(&self, status: &mut v1::Status) {
         let (cache, rules) = (&self.store.cache, self.store.rules());
         let mut nodes_by_warning = BTreeMap::<_, Vec<_>>::new();
-        let (mut holds, mut sets) = (HoldTotals::default(), SetNamesInCluster::default());
+        let (mut holds, mut sets) = (HoldTotals::default(), SetNamesInCluster::new(&rules.rows));
         let (mut starting, mut has_topology) = (Vec::new(), false);
         for name in self.store.node_names() {
             let inputs = self.store.inputs(&name);
@@ -222,7 +222,7 @@ impl StatusBuilder {
             status.unhealthy_devices += unhealthy(v1::Hardware::Gpu);
             status.unhealthy_ports += unhealthy(v1::Hardware::Rdma);
             has_topology |= inputs.worker.topology.is_published();
-            inputs.for_each_features(|features| sets.add(features));
+            sets.add(&inputs);
             if let Some(node) = &inputs.node {
                 let memory = self.nodes.memories.get(&name, node);
                 holds.add(&name, memory.holds.iter().map(|(hold, it)| (&**hold, *it)));

@@ -27,7 +27,7 @@ const MAX_NODE_BYTES: usize = 16 << 10;
 /// What a write takes beside its changes.
 const WRITE_BYTES: usize = size_of::<Write>() + 32;
 /// How many bytes the distinct changes may take.
-const MAX_CHANGE_BYTES: usize = 8 << 20;
+const MAX_CHANGE_BYTES: usize = 4 << 20;
 const MAX_VALUE_BYTES: usize = 128;
 const UNKNOWN_WRITER: &str = "an earlier leader, or a writer that left no field manager";
 
@@ -68,7 +68,9 @@ struct HistoryState {
     /// A rule makes the same change on thousands of nodes, so each is kept once.
     shared: HashSet<Arc<Change>>,
     shared_bytes: usize,
-    listed_at: Timestamp,
+    /// The time of the last list, or of a later deletion. No change since then is missing from the
+    /// history of a name that appears now.
+    new_nodes_since: Timestamp,
 }
 
 impl History {
@@ -84,10 +86,9 @@ impl History {
         }
     }
 
-    /// Notes that the Nodes were listed at `time`. A Node that appears later has had no change since
-    /// then that the watch does not show.
+    /// Notes that the Nodes were listed at `time`.
     pub fn listed(&self, time: Timestamp) {
-        self.0.lock().listed_at = time;
+        self.0.lock().new_nodes_since = time;
     }
 
     /// Starts the history of a Node that this master has just seen.
@@ -95,13 +96,15 @@ impl History {
         let state = &mut *self.0.lock();
         let history = NodeHistory {
             writes: VecDeque::new(),
-            complete_since: state.listed_at,
+            complete_since: state.new_nodes_since,
         };
         state.nodes.insert(node.into(), history);
     }
 
-    pub(super) fn remove(&self, node: &str) {
-        self.0.lock().nodes.remove(node);
+    pub(super) fn remove(&self, node: &str, now: Timestamp) {
+        let state = &mut *self.0.lock();
+        state.nodes.remove(node);
+        state.new_nodes_since = now;
     }
 
     pub fn record(&self, node: &str, version: &str, mut changes: Vec<Change>, now: Timestamp) {
@@ -320,11 +323,11 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_joins_later_is_known_as_far_back_as_the_last_list() {
+    fn a_node_that_joins_later_is_known_as_far_back_as_the_last_list_or_deletion() {
         let history = History::default();
         history.listed(at(5));
         history.begin("early");
-        history.listed(at(9));
+        history.remove("late", at(9));
         history.begin("late");
         let since = ["early", "late"].map(|it| history.of(it).complete_since);
         assert_eq!(since, [at(5), at(9)]);

@@ -29,8 +29,6 @@ pub mod topology;
 pub mod watch;
 mod watch_handlers;
 
-#[cfg(any(test, fuzzing))]
-pub use self::sets::SetPool;
 pub use self::{
     admission::{ReportRejection, StoredReport, admit, bounded_gpus},
     budgeted::{BudgetedRow, fit, oldest_first, refuse},
@@ -42,3 +40,5 @@ pub use self::{
     reports::{CommandRefusal, NodeIdentity, StreamId, Superseded},
     table::WatchUpdate,
 };
+#[cfg(any(test, fuzzing))]
+pub use self::{node_object::message_of, sets::SetPool};

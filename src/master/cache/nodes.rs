@@ -6,18 +6,20 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kube::{Api, Client, api::ListParams};
+use kube::{Client, ResourceExt, api::ListParams};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use super::{
     history::{self, History},
     node_object::NodeObject,
+    reflector::Watched,
     table::WatchUpdate,
     taint_times::TaintTimes,
 };
 use crate::{
     api::cluster::{self, CallError},
+    master::key::ObjectKey,
     rules::{
         filter::ItemKind,
         node::{NodeView, Tracking},
@@ -31,6 +33,9 @@ pub enum NodeChange {
     Changed,
     /// Only its `resourceVersion` differs, as after a kubelet's heartbeat.
     VersionOnly,
+    /// It has changed from the version that one of our patches, which has no answer yet, is based on.
+    /// So this is that patch, or else the API server refuses it.
+    WhileWriting,
     Deleted,
 }
 
@@ -55,16 +60,31 @@ pub struct ObservedWrite {
 /// Every Node, by name.
 pub struct NodeCache {
     views: RwLock<HashMap<String, Arc<NodeView>>>,
+    /// For each Node with a patch in flight, the version that the patch is based on.
+    pending_writes: Mutex<HashMap<String, String>>,
     tracking: Tracking,
     nfd_master_activity: Mutex<NfdMasterActivity>,
     taint_times: Mutex<TaintTimes>,
     pub history: History,
 }
 
+/// The guard that [`NodeCache::begin_write`] returns.
+pub struct PendingWrite<'a> {
+    cache: &'a NodeCache,
+    name: &'a str,
+}
+
+impl Drop for PendingWrite<'_> {
+    fn drop(&mut self) {
+        self.cache.pending_writes.lock().remove(self.name);
+    }
+}
+
 impl NodeCache {
     pub fn new(tracking: Tracking) -> Self {
         Self {
             views: RwLock::default(),
+            pending_writes: Mutex::default(),
             tracking,
             nfd_master_activity: Mutex::default(),
             taint_times: Mutex::default(),
@@ -74,6 +94,11 @@ impl NodeCache {
 
     pub fn get(&self, name: &str) -> Option<Arc<NodeView>> {
         self.views.read().get(name).cloned()
+    }
+
+    /// The view of a Node that has just arrived. It is not cached yet.
+    pub fn view_of(&self, node: &NodeObject) -> NodeView {
+        node.view_after(&self.get(&node.name_any()).unwrap_or_default())
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -116,26 +141,26 @@ impl NodeCache {
     pub fn apply(&self, change: WatchUpdate<NodeView>) -> Vec<(String, NodeChange)> {
         let mut views = self.views.write();
         let mut changes = Vec::new();
-        let mut put = |views: &mut HashMap<_, _>,
-                       name: String,
-                       before: Option<Arc<NodeView>>,
-                       mut view: NodeView| {
-            changes.push((
-                name.clone(),
-                self.compare(&name, before.as_deref(), &mut view),
-            ));
-            views.insert(name, Arc::new(view));
+        let put = |views: &mut HashMap<_, _>, name: &str, before: Option<&NodeView>, mut view| {
+            let change = self.compare(name, before, &mut view);
+            views.insert(name.to_owned(), Arc::new(view));
+            change
         };
         match change {
-            WatchUpdate::Put(key, view) => {
+            WatchUpdate::Put(ObjectKey { name, .. }, view) => {
+                let before = views.get(&name).cloned();
+                let before = before.as_deref();
                 // The watch may lag behind the reply to a patch.
-                let before = views.get(&key.name).cloned();
-                if !before
-                    .as_ref()
-                    .is_some_and(|before| view.is_older_than(before))
-                {
-                    put(&mut views, key.name, before, view);
+                if before.is_some_and(|before| view.is_older_than(before)) {
+                    return changes;
                 }
+                let change = match put(&mut views, &name, before, view) {
+                    NodeChange::Changed if self.is_being_written(&name, before) => {
+                        NodeChange::WhileWriting
+                    }
+                    change => change,
+                };
+                changes.push((name, change));
             }
             WatchUpdate::Delete(key) => changes.extend(
                 views
@@ -151,7 +176,8 @@ impl NodeCache {
                 let mut earlier = std::mem::take(&mut *views);
                 for (key, view) in listed {
                     let before = earlier.remove(&key.name);
-                    put(&mut views, key.name, before, view);
+                    let change = put(&mut views, &key.name, before.as_deref(), view);
+                    changes.push((key.name, change));
                 }
                 changes.extend(earlier.into_keys().map(|name| (name, NodeChange::Deleted)));
             }
@@ -159,11 +185,22 @@ impl NodeCache {
         let mut taint_times = self.taint_times.lock();
         for (name, change) in &changes {
             if *change == NodeChange::Deleted {
-                self.history.remove(name);
+                self.history.remove(name, Timestamp::now());
             }
             taint_times.update(name, views.get(name).map(Arc::as_ref));
         }
         changes
+    }
+
+    /// Notes, until the guard is dropped, that a patch of this `version` of the Node is in flight. The
+    /// caller must update the Node again if that patch fails.
+    pub fn begin_write<'a>(&'a self, name: &'a str, version: &str) -> PendingWrite<'a> {
+        (self.pending_writes.lock()).insert(name.into(), version.into());
+        PendingWrite { cache: self, name }
+    }
+
+    fn is_being_written(&self, name: &str, view: Option<&NodeView>) -> bool {
+        view.is_some_and(|view| self.pending_writes.lock().get(name) == Some(&view.version))
     }
 
     /// Caches the Node that a patch returned, unless the watch has already brought a later version
@@ -205,6 +242,7 @@ impl NodeCache {
             self.history
                 .record(name, &after.version, changes, Timestamp::now());
         } else {
+            self.history.remove(name, Timestamp::now());
             self.history.begin(name);
         }
     }
@@ -234,15 +272,13 @@ impl NodeCache {
 /// Reads the Node from the API server. This is a list, since the master's role may not get a Node.
 pub async fn find_node(client: &Client, name: &str) -> Result<Option<NodeView>, CallError> {
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
-    let mut listed =
-        cluster::call_promptly(Api::<NodeObject>::all(client.clone()).list(&named)).await?;
-    Ok(listed.items.pop().map(NodeObject::into_view))
+    let listed = cluster::call_promptly(NodeObject::list(client, &named)).await?;
+    Ok(listed.items.first().map(NodeObject::view))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::master::key::ObjectKey;
 
     fn view(version: u32) -> NodeView {
         NodeView {
@@ -250,6 +286,28 @@ mod tests {
             version: version.to_string(),
             ..NodeView::default()
         }
+    }
+
+    #[test]
+    fn only_the_first_change_after_the_version_of_a_pending_write_is_taken_for_it() {
+        let nodes = NodeCache::new(Tracking::new(None));
+        let watch = |version: u32| {
+            let boot_id = Some(version.to_string());
+            let changed = NodeView {
+                boot_id,
+                ..view(version)
+            };
+            nodes.apply(WatchUpdate::Put("n".into(), changed))[0].1
+        };
+        watch(1);
+        let pending = nodes.begin_write("n", "1");
+        assert_eq!(
+            [2, 3].map(watch),
+            [NodeChange::WhileWriting, NodeChange::Changed]
+        );
+        drop(pending);
+        drop(nodes.begin_write("n", "3"));
+        assert_eq!(watch(4), NodeChange::Changed);
     }
 
     #[test]

@@ -6,7 +6,8 @@ use dashmap::DashMap;
 
 use crate::{
     api::sets::{self, Digest, MAX_REPORT_ELEMENTS},
-    features::{FeatureSet, Features, SetState},
+    features::{FeatureSet, Features, NameSet, SetState},
+    interner::Interner,
 };
 
 /// A set, with the sizes that count against the limits of a report.
@@ -25,13 +26,17 @@ pub enum UploadError {
     TooManyElements,
 }
 
-/// Shares equal sets. It holds them weakly, so a set stays only while a report or a row uses it.
+/// Shares equal sets, and the names in sets that differ only in values. It holds them weakly, so each
+/// stays only while a report or a row uses it.
 #[derive(Default)]
-pub struct SetPool(DashMap<Digest, SizedSet<Weak<FeatureSet>>>);
+pub struct SetPool {
+    sets: DashMap<Digest, SizedSet<Weak<FeatureSet>>>,
+    names: Interner<NameSet>,
+}
 
 impl SetPool {
     pub fn get(&self, digest: &Digest) -> Option<SizedSet> {
-        let known = self.0.get(digest)?;
+        let known = self.sets.get(digest)?;
         Some(SizedSet {
             set: known.set.upgrade()?,
             bytes: known.bytes,
@@ -91,17 +96,18 @@ impl SetPool {
         &self,
         digest: Digest,
         SizedSet {
-            set,
+            mut set,
             bytes,
             elements,
         }: SizedSet,
     ) -> Arc<FeatureSet> {
-        let mut known = self.0.entry(digest).or_insert(SizedSet {
+        let mut known = self.sets.entry(digest).or_insert(SizedSet {
             set: Weak::new(),
             bytes,
             elements,
         });
         known.set.upgrade().unwrap_or_else(|| {
+            Arc::make_mut(&mut set).share_names(&self.names);
             known.set = Arc::downgrade(&set);
             set
         })
@@ -109,17 +115,32 @@ impl SetPool {
 
     /// Removes the entries of sets that are no longer in use.
     pub fn sweep(&self) {
-        self.0.retain(|_, known| known.set.strong_count() > 0);
+        self.sets.retain(|_, known| known.set.strong_count() > 0);
+        self.names.sweep();
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.sets.len()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn maps_share_their_names_if_only_their_values_differ() {
+        let pool = SetPool::default();
+        let [one, other_value, other_name] =
+            [("a", "1"), ("a", "2"), ("b", "1")].map(|(name, value)| {
+                let set = FeatureSet::of_attributes([(name.into(), value.into())].into());
+                let stored = pool.insert(&[sets::encode(&set)]).unwrap().remove(0);
+                assert_eq!(*stored, set);
+                stored.attributes.clone().unwrap()
+            });
+        assert!(std::ptr::eq(one.names(), other_value.names()));
+        assert!(!std::ptr::eq(one.names(), other_name.names()));
+    }
 
     #[test]
     fn equal_sets_are_held_once_and_only_while_in_use() {

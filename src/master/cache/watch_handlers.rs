@@ -7,7 +7,7 @@ use kube::{
     Client,
     core::{DeserializeGuard, PartialObjectMeta},
 };
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::JoinSet;
 
 use super::{
     cluster::{Cache, CacheEvent},
@@ -28,6 +28,7 @@ use crate::{
         nfd::{NodeFeature, NodeFeatureGroup, NodeFeatureRule},
         topology::NodeResourceTopology,
     },
+    master::blocking,
     queue::Priority,
     rules::node::NodeView,
 };
@@ -35,67 +36,67 @@ use crate::{
 impl Cache {
     /// Starts every watch. They count as loading from this call on.
     pub fn follow(self: &Arc<Self>, client: &Client, tasks: &mut JoinSet<()>) {
-        let mut spawner = WatchSpawner {
+        let mut reflectors = Reflectors {
             cache: self,
             watches: &self.watches,
             client,
-            tasks,
         };
-        spawner.spawn(
+        tasks.spawn(reflectors.follow(
             TolerateListError::Never,
-            |_, it: NodeObject| it.into_view(),
+            |cache, it: NodeObject| cache.nodes.view_of(&it),
             Unlimited,
             Self::on_nodes,
-        );
-        spawner.spawn(
+        ));
+        tasks.spawn(reflectors.follow(
             TolerateListError::IfRefused,
             |cache, it: JsonObject<NodeFeature>| {
                 FeatureRow::new(&it, &cache.namespace, &cache.sets)
             },
             MemoryQuota::new(FeatureRow::MEMORY_LIMIT),
             Self::on_features,
-        );
-        spawner.spawn(
+        ));
+        // Compiling rules can take long.
+        tasks.spawn(blocking::run_on_own_thread(reflectors.follow(
             TolerateListError::IfRefused,
             |_, it: JsonObject<NodeFeatureRule>| RuleRow::new(&it),
             MemoryQuota::new(RuleRow::MEMORY_LIMIT),
-            |cache, update| block_in_place(|| cache.apply_rules(update)),
-        );
-        spawner.spawn(
+            Self::apply_rules,
+        )));
+        tasks.spawn(blocking::run_on_own_thread(reflectors.follow(
             TolerateListError::IfRefused,
             |_, it: JsonObject<NodeFeatureGroup>| GroupRow::new(&it),
             MemoryQuota::new(GroupRow::MEMORY_LIMIT),
-            |cache, update| block_in_place(|| cache.apply_groups(update)),
-        );
-        spawner.spawn(
+            Self::apply_groups,
+        )));
+        tasks.spawn(reflectors.follow(
             TolerateListError::Never,
             |_, it: PartialObjectMeta<Namespace>| {
                 NamespaceRow(it.metadata.labels.unwrap_or_default())
             },
             Unlimited,
             Self::on_namespaces,
-        );
-        spawner.spawn(
+        ));
+        tasks.spawn(reflectors.follow(
             TolerateListError::Always,
             |_, it: DaemonSet| DaemonSetRow::new(it),
             Unlimited,
             Self::on_daemon_sets,
-        );
-        spawner.watches = &self.topology_watch;
-        spawner.spawn(
+        ));
+        reflectors.watches = &self.topology_watch;
+        tasks.spawn(reflectors.follow(
             TolerateListError::IfNotInstalled,
             |_, it: DeserializeGuard<NodeResourceTopology>| PublishedTopology::new(&it),
             Unlimited,
             Self::on_topologies,
-        );
+        ));
 
         let cache = self.clone();
-        tasks.spawn(async move {
+        tasks.spawn(blocking::run_on_own_thread(async move {
             loop {
                 cache.rule_removed.notified().await;
-                block_in_place(|| cache.refit_rules());
+                cache.refit_rules();
             }
-        });
+        }));
         let (cache, client) = (self.clone(), client.clone());
         tasks.spawn(async move {
             tokio::join!(
@@ -175,30 +176,30 @@ impl Cache {
     }
 }
 
-struct WatchSpawner<'a> {
+/// Makes the reflectors that feed one cache.
+struct Reflectors<'a> {
     cache: &'a Arc<Cache>,
     watches: &'a Watches,
     client: &'a Client,
-    tasks: &'a mut JoinSet<()>,
 }
 
-impl WatchSpawner<'_> {
-    fn spawn<K: Watched, V: Send + 'static>(
-        &mut self,
+impl Reflectors<'_> {
+    fn follow<K: Watched, V, Q: Quota<V>>(
+        &self,
         tolerate: TolerateListError,
         convert: fn(&Cache, K) -> V,
-        quota: impl Quota<V> + Send + 'static,
+        quota: Q,
         apply: fn(&Cache, WatchUpdate<V>),
-    ) {
+    ) -> impl Future<Output = ()> + use<K, V, Q> {
         let (converter, applier) = (self.cache.clone(), self.cache.clone());
-        self.tasks.spawn(reflector::follow(
+        reflector::follow(
             self.watches,
             self.client.clone(),
             tolerate,
             move |object| convert(&converter, object),
             quota,
             move |change| apply(&applier, change),
-        ));
+        )
     }
 }
 

@@ -11,12 +11,12 @@ use tokio::sync::mpsc;
 
 use super::node::{NodeController, evaluator::Evaluator};
 use crate::{
-    api::cluster,
+    api::{cluster, protobuf},
     features::{FeatureSet, Features},
     master::{
         cache::{
             Cache, NodeIdentity, NodeObject, RuleRow, Store, StoredReport, WatchUpdate,
-            daemon_sets::DaemonSetRow,
+            daemon_sets::DaemonSetRow, message_of,
         },
         config::{MasterConfig, Overrides, Settings},
         events::Events,
@@ -106,7 +106,11 @@ fn client_of(server: Arc<Mutex<FakeApiServer>>) -> Client {
             let (head, body) = request.into_parts();
             let body = body.collect_bytes().await.unwrap();
             let (code, reply) = server.lock().answer(&head.method, head.uri.path(), &body);
-            let reply = Body::from(reply.to_string().into_bytes());
+            let reply = Body::from(if code == 200 && head.uri.path().contains("/nodes/") {
+                protobuf::encode(&message_of(&reply))
+            } else {
+                reply.to_string().into_bytes()
+            });
             Ok::<_, Infallible>(Response::builder().status(code).body(reply).unwrap())
         }
     };
@@ -208,8 +212,8 @@ impl TestLeader {
         let identity = json!({"metadata": {"name": name, "uid": name}});
         self.server.lock().edit(name, &identity);
         self.server.lock().edit(name, patch);
-        let node: NodeObject = serde_json::from_value(self.node(name)).unwrap();
-        (self.store.cache.nodes).apply(WatchUpdate::Put(name.into(), node.into_view()));
+        let node = NodeObject::from(message_of(&self.node(name)));
+        (self.store.cache.nodes).apply(WatchUpdate::Put(name.into(), node.view()));
     }
 
     /// Adds a Node whose worker reports `labels`, and brings it up to date.

@@ -109,11 +109,13 @@ impl WatchEvents {
         self.conditions.queue_if_outdated(&name, priority);
         match change {
             NodeChange::Added | NodeChange::Deleted => self.jobs.inputs_changed(name, priority),
-            NodeChange::Changed if self.has_group_of_labels() => {
+            NodeChange::Changed | NodeChange::WhileWriting if self.has_group_of_labels() => {
                 self.jobs.inputs_changed(name, priority);
             }
             NodeChange::Changed => self.jobs.add(Job::Node(name), priority),
-            NodeChange::VersionOnly => self.jobs.queue.wake(&Job::Node(name)),
+            NodeChange::VersionOnly | NodeChange::WhileWriting => {
+                self.jobs.queue.wake(&Job::Node(name));
+            }
         }
     }
 

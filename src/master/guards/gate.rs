@@ -4,10 +4,9 @@ use std::{collections::HashSet, sync::Arc};
 
 use kube::Client;
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 
 use crate::{
-    api::cluster::{self, CallError, WriteRequest},
+    api::cluster::{self, CallError, Reply, WriteRequest},
     master::{cache::Cache, jobs::Job, leader::HeldLease, metrics::MasterMetrics},
     queue::{Stopped, UpdateResult, WriteThrottle},
     rules::filter::ItemKind,
@@ -185,7 +184,7 @@ impl WritePermit<'_> {
         clippy::disallowed_methods,
         reason = "this is the master's one way to write"
     )]
-    pub async fn write<T: DeserializeOwned>(
+    pub async fn write<T: Reply>(
         self,
         resource: &'static str,
         request: WriteRequest,

@@ -4,9 +4,9 @@ pub mod topology;
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 
-use super::cache::{NodeObject, find_node};
+use super::cache::{NodeObject, find_node, reflector::Watched};
 use crate::{
     api::cluster::{self, CallError, WriteRequest},
     queue::{RETRIES, retry_delay},
@@ -36,15 +36,19 @@ pub async fn prune(
     mut report: impl FnMut(PrunedNode),
 ) -> Result<(), CallError> {
     let tracking = &Tracking::new(instance);
-    let api = &Api::<NodeObject>::all(client.clone());
     let if_owned = |node: NodeObject| {
-        let (name, view) = (node.name_any(), node.into_view());
+        let (name, view) = (node.name_any(), node.view());
         next_request(&name, &view, tracking)
             .is_some()
             .then_some((name, view))
     };
     // Every page is read before any write, since a continue token expires within minutes.
-    let nodes = cluster::list_all(PAGE_SIZE, async |page| api.list(page).await, if_owned).await?;
+    let nodes = cluster::list_all(
+        PAGE_SIZE,
+        async |page| NodeObject::list(client, page).await,
+        if_owned,
+    )
+    .await?;
 
     let prune = async |(name, view): (String, NodeView)| {
         let owned = |kind| {
@@ -122,5 +126,5 @@ fn next_request(name: &str, view: &NodeView, tracking: &Tracking) -> Option<Writ
 )]
 async fn write(client: &Client, request: WriteRequest) -> Result<NodeView, CallError> {
     let written = cluster::write(client, request).await;
-    written.map(NodeObject::into_view)
+    written.map(|node: NodeObject| node.view())
 }

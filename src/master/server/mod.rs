@@ -57,6 +57,8 @@ use crate::{
 /// workers that may wait for a review, so that surplus workers get a refusal instead of having
 /// their connections closed.
 const MAX_UNAUTHENTICATED_CONNECTIONS: usize = 1024;
+/// How long a further connection waits. It is half of a worker's deadline to connect.
+const MAX_SLOT_WAIT: Duration = Duration::from_secs(5);
 const MAX_CALLS_PER_CONNECTION: u32 = 8;
 /// The limit on any message except an upload or a plan. The largest report, with its names and
 /// warnings, takes 250 kB.
@@ -145,8 +147,9 @@ pub async fn serve(
         .with_state(());
 
     let acceptor = TlsAcceptor::from(tls);
-    let serve =
-        |stream, connection| serve_connection(stream, connection, acceptor.clone(), app.clone());
+    let serve = move |stream, connection| {
+        serve_connection(stream, connection, acceptor.clone(), app.clone())
+    };
     let report_health = async {
         watches.loaded().await;
         for service in [
@@ -159,10 +162,8 @@ pub async fn serve(
                 .await;
         }
     };
-    tokio::join!(
-        listener.serve(PreAuthLimiter::new(MAX_UNAUTHENTICATED_CONNECTIONS), serve),
-        report_health
-    );
+    let pre_auth = PreAuthLimiter::with_wait(MAX_UNAUTHENTICATED_CONNECTIONS, Some(MAX_SLOT_WAIT));
+    tokio::join!(listener.serve(pre_auth, serve), report_health);
 }
 
 async fn serve_connection(

@@ -1,6 +1,6 @@
 //! What a worker or a NodeFeature contributes to a node.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::ops::Range;
 
 use crate::{
     features::{FeatureSet, Features, LabelHold, Packed, key_pattern::KeyPattern, origins},
@@ -39,19 +39,17 @@ impl<'a> Contribution<'a> {
     pub(super) fn keys_by_input(&self) -> Vec<(Input, Vec<KeyId>)> {
         let labels = self.labels.unwrap_or(Packed::none());
         let id = |key: &str| KeyId::new(ItemKind::Label, key);
-        let mut unexplained: BTreeSet<_> = labels.keys().collect();
-        let mut given = Vec::new();
+        let mut is_explained = vec![false; labels.len()];
+        let mut given = vec![(self.input.clone(), Vec::new())];
         for (source, keys) in self.origins.into_iter().flat_map(origins::keys_by_source) {
-            let asked = keys.filter(|key| unexplained.remove(key) || labels.get(key).is_some());
-            given.push((Input::of_worker(source), asked.map(id).collect()));
+            let asked = keys.filter_map(|key| {
+                is_explained[labels.names().position(key)?] = true;
+                Some(id(key))
+            });
+            given.push((Input::of_worker(source), asked.collect()));
         }
-        given.insert(
-            0,
-            (
-                self.input.clone(),
-                unexplained.into_iter().map(id).collect(),
-            ),
-        );
+        let unexplained = labels.keys().zip(is_explained).filter(|(_, it)| !it);
+        given[0].1.extend(unexplained.map(|(key, _)| id(key)));
         given
     }
 

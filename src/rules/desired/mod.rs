@@ -117,8 +117,10 @@ pub(super) fn compute_traced<'a>(
     let mut desired = Desired::default();
     let (mut labels, mut given) = (Attributes::new(), Vec::new());
     for contribution in contributions {
-        labels.extend(match contribution.labels {
-            Some(asked) if auto_prefix => names::qualify_all(asked),
+        labels.append(&mut match contribution.labels {
+            Some(asked) if auto_prefix => {
+                names::qualify_all(asked.iter(), |key| asked.get(key).is_some()).collect()
+            }
             Some(asked) => asked.unpack(),
             None => Attributes::new(),
         });
@@ -139,7 +141,7 @@ pub(super) fn compute_traced<'a>(
     desired.provenance = Provenance::new(given.into_iter().chain(matches.iter().map(keys_of_rule)));
     desired.errors = std::mem::take(&mut output.errors);
     desired.over_budget = std::mem::take(&mut output.over_budget);
-    labels.append(&mut output.labels);
+    labels.extend(output.labels);
     output.labels = labels;
 
     let mut item_filter = ItemFilter {
@@ -191,46 +193,55 @@ impl ItemFilter<'_> {
                 .map(str::to_owned)
         };
         self.desired.labels = self.filter_items(ItemKind::Label, asked.labels, |key, value| {
-            let value = resolve(value)?;
-            policy.check_label(key, &value).map(|()| value)
+            if !value.starts_with('@') {
+                return policy.check_label(key, value);
+            }
+            let resolved = resolve(value)?;
+            policy
+                .check_label(key, &resolved)
+                .map(|()| *value = resolved)
         });
         self.desired.annotations =
             self.filter_items(ItemKind::Annotation, asked.annotations, |key, value| {
-                filter::check_annotation(key, value).map(|()| value.into())
+                filter::check_annotation(key, value)
             });
-        self.desired.resources =
-            self.filter_items(ItemKind::Resource, asked.resources, |key, value| {
-                filter::check_resource(key, &resolve(value)?)
-            });
+        let mut resources = BTreeMap::new();
+        self.filter_items(ItemKind::Resource, asked.resources, |key, value| {
+            resources.insert(key.into(), filter::check_resource(key, &resolve(value)?)?);
+            Ok(())
+        });
+        self.desired.resources = resources;
         if !policy.disabled.contains(&ItemKind::Taint) {
             self.filter_taints();
         }
     }
 
-    fn filter_items<Value>(
+    /// Returns the items that pass `check`, which may replace their values.
+    fn filter_items(
         &mut self,
         kind: ItemKind,
-        items: Attributes,
-        check: impl Fn(&str, &str) -> Result<Value, DropCause>,
-    ) -> BTreeMap<String, Value> {
-        let enabled = !self.policy.disabled.contains(&kind);
-        let accept = |(key, value): (String, String)| match check(&key, &value) {
-            Ok(value) => Some((key, value)),
-            Err(cause) => {
-                let rank = self.desired.provenance.winner(kind, &key);
-                let culprit = rank.map(|(rank, input)| (rank, input.clone()));
-                // The value behind a well-formed `@` reference is the node's data. If that is
-                // invalid, the rule is not at fault, and so nothing is held.
-                let is_data = kind != ItemKind::Annotation
-                    && engine::is_reference(&value)
-                    && self.policy.permits(kind, &key).is_ok();
-                let held = (!is_data).then(|| KeyPattern::new(&key));
-                self.drop_item(kind, key, cause, culprit, held);
-                None
-            }
-        };
-        let items = items.into_iter().filter(|_| enabled);
-        items.filter_map(accept).collect()
+        mut items: Attributes,
+        mut check: impl FnMut(&str, &mut String) -> Result<(), DropCause>,
+    ) -> Attributes {
+        if self.policy.disabled.contains(&kind) {
+            items.clear();
+        }
+        items.retain(|key, value| {
+            let Err(cause) = check(key, value) else {
+                return true;
+            };
+            let rank = self.desired.provenance.winner(kind, key);
+            let culprit = rank.map(|(rank, input)| (rank, input.clone()));
+            // The value behind a well-formed `@` reference is the node's data. If that is
+            // invalid, the rule is not at fault, and so nothing is held.
+            let is_data = kind != ItemKind::Annotation
+                && engine::is_reference(value)
+                && self.policy.permits(kind, key).is_ok();
+            let held = (!is_data).then(|| KeyPattern::new(key));
+            self.drop_item(kind, key.clone(), cause, culprit, held);
+            false
+        });
+        items
     }
 
     /// Each taint is checked first, so that an invalid one does not override an earlier valid one.

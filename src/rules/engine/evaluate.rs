@@ -45,11 +45,10 @@ pub fn evaluate<'a>(
     traces: Traces<'_, 'a>,
 ) -> (Evaluation, Vec<MatchedRule<'a>>) {
     let (mut evaluation, matches) = find_matches(sets, features, auto_prefix, traces);
-    let qualify = |map| qualify(map, auto_prefix);
     for MatchedRule { rule, labels, .. } in &matches {
-        evaluation.labels.extend(qualify(labels));
-        evaluation.annotations.extend(qualify(&rule.annotations));
-        evaluation.resources.extend(qualify(&rule.resources));
+        add_items(&mut evaluation.labels, labels, auto_prefix);
+        add_items(&mut evaluation.annotations, &rule.annotations, auto_prefix);
+        add_items(&mut evaluation.resources, &rule.resources, auto_prefix);
         evaluation.taints.extend_from_slice(&rule.taints);
     }
     (evaluation, matches)
@@ -121,11 +120,12 @@ fn find_matches<'a>(
     (evaluation, matches)
 }
 
-fn qualify(map: &Attributes, auto_prefix: bool) -> Attributes {
+fn add_items(all: &mut Attributes, items: &Attributes, auto_prefix: bool) {
+    let pairs = items.iter().map(|(key, value)| (&**key, &**value));
     if auto_prefix {
-        names::qualify_all(&map.into())
+        all.extend(names::qualify_all(pairs, |key| items.contains_key(key)));
     } else {
-        map.clone()
+        all.extend(items.clone());
     }
 }
 

@@ -26,6 +26,9 @@ const EXPRESSION_BYTES: usize = 512;
 /// A compiled rule has up to this many copies of the text of a key or an operand.
 const TEXT_COPIES: usize = 3;
 
+/// Testing this many devices takes longer than looking up an earlier result.
+const MANY_INSTANCES: usize = 10;
+
 /// Where to record the terms that were false, and the meter that limits the work of describing
 /// them. `None` records nothing.
 pub type Misses<'a> = Option<(&'a mut Vec<FailedTerm>, &'a Meter)>;
@@ -46,9 +49,9 @@ pub struct CompiledRule {
     pub outputs: OutputKeys,
     match_any: Vec<Vec<CompiledTerm>>,
     match_features: Vec<CompiledTerm>,
-    /// Earlier results, keyed by the sets that the rule's terms read. Only rules that are slow to
-    /// evaluate have a memo.
-    memo: Option<ResultMemo>,
+    /// Earlier results, keyed by the sets that the rule's terms read. It is used only where the rule
+    /// is slow to evaluate.
+    memo: ResultMemo,
 }
 
 /// The labels and vars of a rule that matched, both static and printed by its templates.
@@ -69,7 +72,7 @@ impl CompiledRule {
         };
         let alternatives = written.match_any.iter();
         let (labels, vars, outputs) = compile_outputs(written);
-        let mut rule = Self {
+        let rule = Self {
             name: written.name.clone(),
             outputs,
             labels,
@@ -79,11 +82,8 @@ impl CompiledRule {
             taints: written.taints.clone(),
             match_any: alternatives.map(|one| terms(&one.match_features)).collect(),
             match_features: terms(&written.match_features),
-            memo: None,
+            memo: Memo::default(),
         };
-        if rule.is_templated() || rule.terms().any(CompiledTerm::scans_all_names) {
-            rule.memo = Some(Memo::default());
-        }
         // A regular expression may have exhausted the meter.
         meter.allocate(0).map(|()| rule)
     }
@@ -123,19 +123,24 @@ impl CompiledRule {
             let meter = Meter::for_rule();
             (self.evaluate(scope, misses, &meter), meter.cost())
         };
-        let memo_and_key = (self.memo.as_ref().filter(|_| misses.is_none())).and_then(|memo| {
-            let sets = self.terms().map(|term| scope.set_id(&term.set));
-            Some((memo, sets.collect::<Result<Vec<_>, _>>().ok()?))
-        });
-        let Some((memo, sets)) = memo_and_key else {
+        let is_memoised = misses.is_none() && self.is_slow_on(scope);
+        let sets = self.terms().map(|term| scope.set_id(&term.set));
+        let Some(Ok(sets)) = is_memoised.then(|| sets.collect::<Result<Vec<_>, _>>()) else {
             return evaluate(misses);
         };
-        memo.get(&sets).unwrap_or_else(|| {
+        self.memo.get(&sets).unwrap_or_else(|| {
             let result = evaluate(None);
             let bytes = size_of_val(sets.as_slice()) + heap_bytes(&result.0);
-            memo.insert(sets, &result, bytes);
+            self.memo.insert(sets, &result, bytes);
             result
         })
+    }
+
+    fn is_slow_on(&self, scope: &FeatureScope<'_>) -> bool {
+        let is_slow = |term: &CompiledTerm| {
+            term.scans_all_names() || scope.instance_count(&term.set) >= MANY_INSTANCES
+        };
+        self.is_templated() || self.terms().any(is_slow)
     }
 
     fn evaluate(

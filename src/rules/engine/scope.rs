@@ -112,6 +112,11 @@ impl<'a> FeatureScope<'a> {
         }
     }
 
+    pub fn instance_count(&self, name: &str) -> usize {
+        let instances = self.features.get(name).and_then(|it| it.instances.as_ref());
+        instances.map_or(0, Vec::len)
+    }
+
     /// If `value` is an `@` value that refers to something unknown, returns why that is unknown.
     pub fn why_unresolvable(&self, value: &str) -> Option<String> {
         let (set, element) = split_reference(value)?;

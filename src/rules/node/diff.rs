@@ -57,7 +57,7 @@ pub enum Endpoint {
     Status,
 }
 
-/// A JSON merge patch. It carries the version that it was computed from, so the API server refuses
+/// A strategic merge patch. It carries the version that it was computed from, so the API server refuses
 /// it if the Node has changed since.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Patch {
@@ -152,7 +152,7 @@ fn patch(
             _ if changes.is_empty() => {}
             ItemKind::Label => body["metadata"]["labels"] = json!(changes),
             ItemKind::Annotation => annotations.extend(changes),
-            // A merge patch replaces the whole list, which the version makes safe.
+            // Taints have no merge key, so the patch replaces the whole list, which the version makes safe.
             ItemKind::Taint => {
                 body["spec"] = json!({"taints": taints(node, &target.desired, &changes)});
             }
@@ -231,10 +231,10 @@ pub(super) fn reconcile(
     let mut owned = Vec::new();
     let is_held = |key: &str| !target.held.is_empty() && target.held.contains(&(kind, key.into()));
 
-    let (mut unwanted, mut next) = (listed.len(), 0);
+    let (mut unwanted, mut next, mut next_listed) = (listed.len(), 0, 0);
     for (key, value) in &wanted {
         let (key, value) = (&**key, &**value);
-        let is_listed = listed.contains(key);
+        let is_listed = listed.contains_near(key, &mut next_listed);
         unwanted = unwanted.saturating_sub(is_listed.into());
         let ours = is_listed || claimable.contains(key);
         match node.value_near(kind, key, &mut next) {
@@ -275,7 +275,7 @@ pub(super) fn reconcile(
     // is worth a write, so a list with the same keys is kept as it is.
     let unchanged = changes.is_empty()
         && owned.len() == listed.len()
-        && owned.iter().all(|(key, _)| listed.contains(key));
+        && (owned.iter()).all(|(key, _)| listed.contains_near(key, &mut next_listed));
     let list = match node.annotations.get(tracking.name(kind)) {
         Some(list) if unchanged && !owned.is_empty() => Some(list.clone()),
         _ => tracking::format_list(kind, &owned),

@@ -2,17 +2,11 @@
 //! same entries, so each key-value pair is interned and stored once.
 
 use std::{
-    borrow::Cow,
     collections::HashSet,
-    fmt,
     sync::{Arc, LazyLock},
 };
 
 use parking_lot::Mutex;
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
-};
 
 use crate::features::Attributes;
 
@@ -51,62 +45,59 @@ impl SharedMap {
         self.0.iter().map(|pair| &pair.0)
     }
 
-    pub fn filter_keys(self, is_wanted: impl Fn(&str) -> bool) -> Self {
-        let pairs = self.0.into_iter();
-        Self(pairs.filter(|pair| is_wanted(&pair.0)).collect())
+    /// The keys that only one of the maps has, or that have another value in each. They come in order.
+    pub fn keys_that_differ<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a String> {
+        let (mut ours, mut theirs) = (self.0.iter().peekable(), other.0.iter().peekable());
+        std::iter::from_fn(move || {
+            // Equal pairs are one allocation, so this compares only addresses.
+            while ours.next_if(|it| theirs.peek() == Some(it)).is_some() {
+                theirs.next();
+            }
+            let heads = [ours.peek(), theirs.peek()].into_iter().flatten();
+            let key = heads.map(|&pair| &pair.0).min()?;
+            ours.next_if(|pair| pair.0 == *key);
+            theirs.next_if(|pair| pair.0 == *key);
+            Some(key)
+        })
+    }
+
+    /// Bytes that are not UTF-8 are replaced. Of two pairs with the same key, the last is kept.
+    ///
+    /// Every write and every kubelet heartbeat delivers a whole Node, in which little has changed. So a
+    /// pair is looked for in the `earlier` map before it is interned.
+    pub fn of_bytes<'a>(pairs: impl Iterator<Item = (&'a [u8], &'a [u8])>, earlier: &Self) -> Self {
+        let mut earlier = earlier.0.iter().peekable();
+        let pairs = pairs.map(|(key, value)| {
+            while let Some(pair) = earlier.next_if(|pair| pair.0.as_bytes() <= key) {
+                if (pair.0.as_bytes(), pair.1.as_bytes()) == (key, value) {
+                    return pair.clone();
+                }
+            }
+            let [key, value] = [key, value].map(String::from_utf8_lossy);
+            INTERNER.lock().intern(&key, &value)
+        });
+        let mut pairs: Vec<_> = pairs.collect();
+        // The API server sends keys sorted and without duplicates, so this is rarely needed.
+        if !pairs.is_sorted_by(|a, b| a.0 < b.0) {
+            pairs.reverse();
+            pairs.sort_by(|a, b| a.0.cmp(&b.0));
+            pairs.dedup_by(|a, b| a.0 == b.0);
+        }
+        Self(pairs.into())
     }
 }
 
 impl From<Attributes> for SharedMap {
     fn from(map: Attributes) -> Self {
-        let mut interner = INTERNER.lock();
-        Self(
-            map.iter()
-                .map(|pair| interner.intern(pair.0, pair.1))
-                .collect(),
-        )
-    }
-}
-
-/// Every write and every kubelet heartbeat delivers a whole Node, so this allocates only for pairs
-/// that are not interned yet.
-impl<'de> Deserialize<'de> for SharedMap {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(SharedMapVisitor)
-    }
-}
-
-struct SharedMapVisitor;
-
-#[derive(Deserialize)]
-struct BorrowedStr<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl<'de> Visitor<'de> for SharedMapVisitor {
-    type Value = SharedMap;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a map of strings")
-    }
-
-    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<SharedMap, M::Error> {
-        let mut pairs = Vec::new();
-        while let Some((BorrowedStr(key), BorrowedStr(value))) = map.next_entry()? {
-            pairs.push(INTERNER.lock().intern(&key, &value));
-        }
-        // The API server sends keys sorted and without duplicates, so this is rarely needed.
-        if !pairs.is_sorted_by(|a, b| a.0 < b.0) {
-            let map: Attributes = pairs.iter().map(|pair| (**pair).clone()).collect();
-            return Ok(map.into());
-        }
-        Ok(SharedMap(pairs.into()))
+        let pairs = (map.iter()).map(|(key, value)| (key.as_bytes(), value.as_bytes()));
+        Self::of_bytes(pairs, &Self::default())
     }
 }
 
 /// The set of interned pairs. Unused pairs are swept out whenever the bytes added since the last
 /// sweep exceed the bytes that survived it.
 ///
-/// It holds `Arc`s because a `Weak` cannot be hashed by its contents, and because the pairs that a
-/// caller filters out of every Node would otherwise be allocated again on each heartbeat.
+/// It holds `Arc`s because a `Weak` cannot be hashed by its contents.
 #[derive(Default)]
 struct PairInterner {
     pairs: HashSet<Pair>,
@@ -142,22 +133,44 @@ fn bytes(pair: &Pair) -> usize {
 mod tests {
     use super::*;
 
+    /// Each word is a key of one letter, and its value.
+    fn map_after(words: &str, earlier: &SharedMap) -> SharedMap {
+        let pairs = (words.split_whitespace()).map(|it| it.as_bytes().split_at(1));
+        SharedMap::of_bytes(pairs, earlier)
+    }
+
+    fn map(words: &str) -> SharedMap {
+        map_after(words, &SharedMap::default())
+    }
+
     #[test]
-    fn json_reads_as_it_does_into_a_map() {
-        for json in [
-            "{}",
-            r#"{"": "", "a": "\"\u003c", "\u00e9": "é"}"#,
-            r#"{"b": "1", "a": "2"}"#,
-            r#"{"a": "1", "a": "2"}"#,
-        ] {
-            let map: Attributes = serde_json::from_str(json).unwrap();
-            assert_eq!(serde_json::from_str::<SharedMap>(json).unwrap(), map.into());
+    fn the_earlier_map_makes_no_difference_to_the_result() {
+        let all = ["", "a1 b1 c1", "a2 c1 d1", "c1 a1", "b1 b2"];
+        for (earlier, words) in all.iter().flat_map(|earlier| all.map(|it| (earlier, it))) {
+            assert_eq!(map_after(words, &map(earlier)), map(words));
         }
     }
 
     #[test]
+    fn pairs_are_sorted_and_the_last_of_one_key_wins() {
+        assert_eq!(map("b1 a1 b2 c a3"), map("a3 b2 c"));
+    }
+
+    #[test]
+    fn the_keys_that_differ_are_those_added_removed_or_changed() {
+        let (before, after) = (map("a1 b1 d1 e1 f1"), map("b1 c1 d2 e1 g1 h1"));
+        for (one, other) in [(&before, &after), (&after, &before)] {
+            assert_eq!(
+                one.keys_that_differ(other).cloned().collect::<String>(),
+                "acdfgh"
+            );
+        }
+        assert_eq!(before.keys_that_differ(&before).count(), 0);
+    }
+
+    #[test]
     fn where_the_search_starts_does_not_change_what_it_finds() {
-        let pairs: SharedMap = serde_json::from_str(r#"{"a": "1", "c": "2", "d": "3"}"#).unwrap();
+        let pairs = map("a1 c2 d3");
         for start in 0..5 {
             let mut next = start;
             let found = ["a", "b", "c", "d", "e", "c"]

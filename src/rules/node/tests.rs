@@ -19,7 +19,9 @@ const GPU: &str = "feature.node.kubernetes.io/gpu";
 
 pub fn view(node: &Value) -> NodeView {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let pairs = |value: &Value| SharedMap::deserialize(value).unwrap_or_default();
+    let pairs = |value: &Value| {
+        SharedMap::from(crate::features::Attributes::deserialize(value).unwrap_or_default())
+    };
     NodeView {
         version: text(&node["metadata"]["resourceVersion"]),
         labels: pairs(&node["metadata"]["labels"]),

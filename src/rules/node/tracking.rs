@@ -139,7 +139,8 @@ impl Tracking {
                 .filter(|(of, _)| *of == kind)
                 .map(|(_, key)| key.clone());
             let listed = self.listed(after, kind);
-            let keys = self.listed(before, kind).keys().into_iter().chain(earlier);
+            let were_listed = self.listed(before, kind);
+            let keys = were_listed.without(&listed).chain(earlier);
             let lost = keys.filter(|key| !listed.contains(key) && after.value(kind, key).is_some());
             disowned.extend(lost.map(|key| (kind, key)));
         }
@@ -172,7 +173,8 @@ impl<'a> TrackedKeys<'a> {
             .filter(|written| !written.is_empty())
             .map(|written| parse_entry(kind, written))
             .collect();
-        entries.sort_unstable();
+        // The stable sort is quick on a list that is nearly in order, as those that we write are.
+        entries.sort();
         entries.dedup();
         Self(entries)
     }
@@ -185,21 +187,46 @@ impl<'a> TrackedKeys<'a> {
         self.0.binary_search(&entry(key)).is_ok()
     }
 
-    pub fn keys(&self) -> BTreeSet<String> {
-        let key = |(is_feature, rest): &TrackedKey<'_>| {
-            if *is_feature {
-                [FEATURE_NAMESPACE, "/", rest].concat()
-            } else {
-                rest.to_string()
-            }
+    /// Like [`Self::contains`], but tries the index `next` first and then advances it. Looking up keys
+    /// in sorted order therefore seldom needs a search.
+    pub(super) fn contains_near(&self, key: &str, next: &mut usize) -> bool {
+        self.has_near(&entry(key), next)
+    }
+
+    fn has_near(&self, entry: &TrackedKey<'_>, next: &mut usize) -> bool {
+        let found = match self.0.get(*next) {
+            Some(near) if near == entry => Ok(*next),
+            _ => self.0.binary_search(entry),
         };
-        self.0.iter().map(key).collect()
+        found.inspect(|index| *next = index + 1).is_ok()
+    }
+
+    pub fn keys(&self) -> BTreeSet<String> {
+        self.0.iter().map(key_of).collect()
+    }
+
+    /// The keys that `other` does not have.
+    fn without(&self, other: &Self) -> impl Iterator<Item = String> {
+        let mut next = 0;
+        (self
+            .0
+            .iter()
+            .filter(move |it| !other.has_near(it, &mut next)))
+        .map(key_of)
     }
 }
 
 fn entry(key: &str) -> TrackedKey<'_> {
-    let name = (key.strip_prefix(FEATURE_NAMESPACE)).and_then(|rest| rest.strip_prefix('/'));
+    let name = names::in_feature_namespace(key);
     (name.is_some(), name.unwrap_or(key).into())
+}
+
+fn key_of((is_feature, rest): &TrackedKey<'_>) -> String {
+    if *is_feature {
+        [FEATURE_NAMESPACE, "/", rest].concat()
+    } else {
+        rest.to_string()
+    }
 }
 
 fn parse_entry(kind: ItemKind, written: &str) -> TrackedKey<'_> {
@@ -229,7 +256,7 @@ pub(super) fn format_list<'a>(kind: ItemKind, items: &[(&'a str, &str)]) -> Opti
     };
     let mut entries: Vec<_> = items.iter().map(written).collect();
     if kind != ItemKind::Taint {
-        entries.sort_unstable();
+        entries.sort();
     }
     (!entries.is_empty()).then(|| entries.join(","))
 }

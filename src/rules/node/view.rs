@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use serde::Deserialize;
 
 use super::shared_map::SharedMap;
 use crate::{api::nfd::Taint, rules::filter::ItemKind};
@@ -16,10 +15,8 @@ pub type ItemKeys = BTreeSet<(ItemKind, String)>;
 pub(super) const SIGNATURE: &str = " (nodemark";
 
 /// One condition, without its heartbeat.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeCondition {
-    #[serde(rename = "type")]
     pub kind: String,
     /// `True`, `False` or `Unknown`.
     pub status: String,
@@ -94,17 +91,17 @@ impl NodeView {
 
     /// The keys of one kind whose values are not the same in `other`.
     pub fn keys_that_differ(&self, other: &Self, kind: ItemKind) -> BTreeSet<String> {
-        let is_same = match kind {
-            ItemKind::Label => self.labels == other.labels,
-            ItemKind::Annotation => self.annotations == other.annotations,
-            ItemKind::Resource => self.capacity == other.capacity,
-            ItemKind::Taint => self.taints == other.taints,
+        let (ours, theirs) = match kind {
+            ItemKind::Label => (&self.labels, &other.labels),
+            ItemKind::Annotation => (&self.annotations, &other.annotations),
+            ItemKind::Resource => (&self.capacity, &other.capacity),
+            ItemKind::Taint => {
+                let keys = [self, other].into_iter().flat_map(|it| it.keys(kind));
+                let differs = |key: &String| self.value(kind, key) != other.value(kind, key);
+                return keys.filter(differs).collect();
+            }
         };
-        let views = [self, other].into_iter().filter(|_| !is_same);
-        views
-            .flat_map(|it| it.keys(kind))
-            .filter(|key| self.value(kind, key) != other.value(kind, key))
-            .collect()
+        ours.keys_that_differ(theirs).cloned().collect()
     }
 
     /// Whether this is an earlier state of the same Node. Resource versions of one kind of object

@@ -42,11 +42,11 @@ impl Default for FlagFilter {
 
 impl CpuConfig {
     /// Whether `flag` gets a label.
-    pub fn labels_flag(&self, flag: &String) -> bool {
+    pub fn labels_flag(&self, flag: &str) -> bool {
         if self.cpuid.attribute_whitelist.is_empty() {
-            !self.cpuid.attribute_blacklist.contains(flag)
+            !self.cpuid.attribute_blacklist.iter().any(|it| it == flag)
         } else {
-            self.cpuid.attribute_whitelist.contains(flag)
+            self.cpuid.attribute_whitelist.iter().any(|it| it == flag)
         }
     }
 }

@@ -1,10 +1,6 @@
 //! Fills in a set's last good value where reading it has failed. Pure.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -13,7 +9,7 @@ use super::{
     read_result::{OptionalFileErrors, ReadResult},
     source::ReadAttempt,
 };
-use crate::features::{FeatureSet, Features, Packed, SetState};
+use crate::features::{FeatureSet, Features, NameSet, Packed, SetState};
 
 /// The last good values of one source's sets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,7 +113,7 @@ fn how_to_forget(file: &Path) -> String {
 #[serde(remote = "FeatureSet")]
 struct SavedSet {
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    flags: Option<BTreeSet<String>>,
+    flags: Option<Arc<NameSet>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     attributes: Option<Packed>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

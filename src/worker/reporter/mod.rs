@@ -19,7 +19,10 @@ use tonic::{Code, Status};
 use tracing::{debug, info, warn};
 
 pub use self::metrics::ReporterMetrics;
-use self::stream::{Delivery, ReportStream};
+use self::{
+    outgoing::{LastSets, OutgoingReport},
+    stream::{Delivery, ReportStream},
+};
 use super::{config::ConfigUpdates, discovery::ReportUpdates};
 use crate::{
     api::{
@@ -149,7 +152,7 @@ impl Reporter {
     /// stopped, which is a bug.
     pub async fn report_for_ever(mut self) -> ReportError {
         let mut config = self.config.clone();
-        let mut failures = FailureStreak::new();
+        let (mut failures, mut last_sets) = (FailureStreak::new(), LastSets::default());
         loop {
             if config.borrow().value.core.no_publish {
                 info!("core.noPublish is set, so nothing is reported");
@@ -169,7 +172,7 @@ impl Reporter {
                     .is_ok()
             };
             let error = tokio::select! {
-                Err(error) = self.follow() => Some(error),
+                Err(error) = self.follow(&mut last_sets) => Some(error),
                 true = muted => None,
             };
             self.metrics.connected.set(0);
@@ -215,7 +218,9 @@ impl Reporter {
                     {
                         stream.send(message).await;
                     }
-                    stream.deliver(&self.node, &report).await
+                    let outgoing =
+                        OutgoingReport::new(&self.node, &report, &mut LastSets::default());
+                    stream.deliver(outgoing).await
                 };
                 match delivery.await {
                     Ok(Delivery::Accepted) => {
@@ -248,7 +253,10 @@ impl Reporter {
     }
 
     /// Reports now and on every change, for as long as one stream lasts.
-    async fn follow(&mut self) -> Result<std::convert::Infallible, ReportError> {
+    async fn follow(
+        &mut self,
+        last_sets: &mut LastSets,
+    ) -> Result<std::convert::Infallible, ReportError> {
         self.newest().await?;
         let mut stream = self.open(&[]).await?;
         self.metrics.connected.set(1);
@@ -256,7 +264,8 @@ impl Reporter {
         loop {
             // Changes that came while the last report was under way merge into one.
             let report = self.newest().await?;
-            match stream.deliver(&self.node, &report).await? {
+            let outgoing = OutgoingReport::new(&self.node, &report, last_sets);
+            match stream.deliver(outgoing).await? {
                 Delivery::Accepted => {
                     self.metrics.accepted.inc();
                     info!(master = %stream.master, labels = report.labels.len(), "reported");

@@ -12,6 +12,24 @@ use crate::{
     text,
 };
 
+/// The sets of the last report, with their digests. Most sets are the same in the next, and encoding a
+/// kernel's config takes milliseconds.
+#[derive(Default)]
+pub struct LastSets(Vec<(Arc<FeatureSet>, v1::SetRef)>);
+
+impl LastSets {
+    fn reference(&self, set: &Arc<FeatureSet>) -> v1::SetRef {
+        if let Some((_, known)) = self.0.iter().find(|(last, _)| Arc::ptr_eq(last, set)) {
+            return known.clone();
+        }
+        let encoded = sets::encode(set);
+        v1::SetRef {
+            digest: sets::digest(&encoded).into(),
+            size: encoded.len() as u64,
+        }
+    }
+}
+
 pub struct OutgoingReport {
     pub message: v1::Report,
     /// By digest, each with whether the master has asked for it. They are encoded again on request,
@@ -20,14 +38,11 @@ pub struct OutgoingReport {
 }
 
 impl OutgoingReport {
-    pub fn new(node: &str, report: &Report) -> Self {
-        let mut sets = BTreeMap::new();
+    pub fn new(node: &str, report: &Report, last_sets: &mut LastSets) -> Self {
+        let (mut sets, earlier) = (BTreeMap::new(), std::mem::take(last_sets));
         let mut refer = |set: Arc<FeatureSet>| {
-            let encoded = sets::encode(&set);
-            let named = v1::SetRef {
-                digest: sets::digest(&encoded).into(),
-                size: encoded.len() as u64,
-            };
+            let named = earlier.reference(&set);
+            last_sets.0.push((set.clone(), named.clone()));
             sets.insert(named.digest.clone(), (set, false));
             named
         };

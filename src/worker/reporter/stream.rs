@@ -19,7 +19,6 @@ use crate::{
             worker_message::Kind,
         },
     },
-    features::Report,
     text,
 };
 
@@ -105,8 +104,8 @@ impl ReportStream {
     }
 
     /// Sends `report`, and whatever the master lacks of it.
-    pub async fn deliver(&mut self, node: &str, report: &Report) -> Result<Delivery, ReportError> {
-        Ok(with_deadline(self.exchange(OutgoingReport::new(node, report))).await?)
+    pub async fn deliver(&mut self, report: OutgoingReport) -> Result<Delivery, ReportError> {
+        Ok(with_deadline(self.exchange(report)).await?)
     }
 
     /// Passes on fresh tokens until the stream ends. It may be dropped at any point.

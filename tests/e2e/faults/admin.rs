@@ -24,7 +24,10 @@ impl World {
     pub async fn admin(&self, arguments: &[&str]) -> Value {
         retry(&format!("admin {arguments:?} succeeds"), async || {
             let master = &self.masters[self.leader().await].address;
-            let mut command = nodemark(&["admin", "--master", master, "-o", "json"]);
+            let mut command = nodemark(
+                &self.master_binary,
+                &["admin", "--master", master, "-o", "json"],
+            );
             command.args(arguments);
             command.env("KUBECONFIG", self.cluster.kubeconfig());
             let output = timeout(TIMEOUT, command.output()).await;

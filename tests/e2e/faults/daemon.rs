@@ -3,20 +3,26 @@
 use std::{
     cell::{Cell, RefCell},
     fs::{self, File},
-    path::PathBuf,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-use super::settings;
+/// Points `link` at `binary`. The daemons run through links, so that an upgrade can replace their binary.
+pub fn link_binary(link: &Path, binary: &Path) {
+    let draft = link.with_extension("new");
+    symlink(fs::canonicalize(binary).unwrap(), &draft).unwrap();
+    fs::rename(draft, link).unwrap();
+}
 
 /// Workers run at a low priority. In a real cluster they would not share a CPU with the servers.
-pub fn nodemark(arguments: &[&str]) -> Command {
+pub fn nodemark(binary: &Path, arguments: &[&str]) -> Command {
     let niceness = if arguments[0] == "worker" { "15" } else { "0" };
     let mut command = Command::new("nice");
-    command.args(["-n", niceness]).arg(settings::binary());
+    command.args(["-n", niceness]).arg(binary);
     command.args(arguments).env_clear().kill_on_drop(true);
     command
 }

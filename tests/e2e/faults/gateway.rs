@@ -21,6 +21,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::TaskTracker;
 
+use super::protobuf;
 use crate::support::LEASE;
 
 /// How long an interception waits for a request or event that matches.
@@ -144,7 +145,7 @@ impl Gateway {
             (Target::WriteTo(name), Some((node, _))) => name == node,
             (Target::SecondPatch, Some((node, "status"))) => {
                 let replies = self.replies.lock();
-                (replies.get(node)).is_some_and(|first| version(first) == version(&body))
+                (replies.get(node)).is_some_and(|first| version(&body) == protobuf::version(first))
             }
             _ => false,
         });
@@ -184,7 +185,7 @@ impl Gateway {
         Ok(Response::from_parts(head, whole(body)))
     }
 
-    /// Passes on a watch, in whole lines.
+    /// Passes on a watch, in whole events. That of Nodes is in protobuf, and the others in JSON.
     async fn relay(
         &self,
         master: usize,
@@ -192,16 +193,22 @@ impl Gateway {
         mut watch: kube::client::Body,
         events: &mpsc::Sender<io::Result<Frame<Bytes>>>,
     ) -> io::Result<()> {
-        let send = async |lines: Vec<u8>| {
-            let _ = events.send(Ok(Frame::data(lines.into()))).await;
+        let send = async |bytes: Vec<u8>| {
+            let _ = events.send(Ok(Frame::data(bytes.into()))).await;
         };
+        let is_protobuf = resource == "nodes";
         let mut pending = Vec::new();
         while let Some(frame) = watch.frame().await {
             let frame = frame.map_err(io::Error::other)?;
             pending.extend_from_slice(&frame.into_data().unwrap_or_default());
-            let Some(end) = pending.iter().rposition(|&byte| byte == b'\n') else {
-                continue;
+            let end = if is_protobuf {
+                protobuf::whole_events(&pending)
+            } else {
+                (pending.iter().rposition(|&byte| byte == b'\n')).map_or(0, |at| at + 1)
             };
+            if end == 0 {
+                continue;
+            }
             self.reachable(master)?;
             let fits = |target: &Target| matches!(*target, Target::Event(by, of) if (by, of) == (master, resource));
             match self.take_failure(master, fits) {
@@ -209,12 +216,18 @@ impl Gateway {
                 Some(Failure::Expiry(time)) => {
                     sleep(time).await;
                     let error = json!({"type": "ERROR", "object": status(410, "Expired")});
-                    send(format!("{error}\n").into()).await;
+                    let line = || format!("{error}\n").into();
+                    send(if is_protobuf {
+                        protobuf::error_event(410)
+                    } else {
+                        line()
+                    })
+                    .await;
                     break;
                 }
                 _ => {}
             }
-            let rest = pending.split_off(end + 1);
+            let rest = pending.split_off(end);
             send(std::mem::replace(&mut pending, rest)).await;
         }
         Ok(())

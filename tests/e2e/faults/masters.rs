@@ -42,6 +42,7 @@ fn free_address() -> String {
 impl Replica {
     pub async fn start(
         number: usize,
+        binary: &Path,
         folder: &Path,
         config: &str,
         gateway: &Arc<Gateway>,
@@ -51,7 +52,7 @@ impl Replica {
         let kubeconfig = folder.join(format!("{name}.kubeconfig"));
         fs::write(&kubeconfig, gateway.open(number).await).unwrap();
         let advertised = proxy.listen(vec![address.clone()]).await;
-        let mut command = nodemark(&["master", "--config", config, "--pod-name", &name]);
+        let mut command = nodemark(binary, &["master", "--config", config, "--pod-name", &name]);
         command.args(["--listen", &address, "--http-listen", &http]);
         command.args(["--advertise-address", &advertised, "--kubeconfig"]);
         command.arg(kubeconfig);

@@ -14,10 +14,12 @@ mod mistakes;
 mod node;
 mod node_faults;
 mod oracle;
+mod protobuf;
 mod schedule;
 mod self_check;
 mod servers;
 mod settings;
+mod upgrade;
 mod worker_proxy;
 mod world;
 

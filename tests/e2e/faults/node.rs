@@ -26,6 +26,7 @@ pub struct Fleet {
     pub service: String,
     pub ca_file: String,
     pub logs: PathBuf,
+    pub binary: PathBuf,
 }
 
 pub struct Node {
@@ -80,7 +81,10 @@ impl PreparedHost {
 
     pub fn start(self, fleet: &Fleet) -> RunningHost {
         let files = &self.files;
-        let mut command = nodemark(&["worker", "--plugins=none", "--node-name", &files.name]);
+        let mut command = nodemark(
+            &fleet.binary,
+            &["worker", "--plugins=none", "--node-name", &files.name],
+        );
         command.args(["--master", &fleet.service, "--ca-file", &fleet.ca_file]);
         command.args(["--token-file", &files.token_file]);
         command.arg("--config").arg(files.root.join(CONFIG));

@@ -1,6 +1,6 @@
 //! The environment variables of the run. `docs/testing.md` describes them.
 
-use std::{env, ffi::OsString};
+use std::{env, path::PathBuf};
 
 use super::schedule::{self, Fault};
 
@@ -13,6 +13,8 @@ pub struct Settings {
     pub count: u64,
     pub nodes: usize,
     pub kinds: Vec<Fault>,
+    /// The build of nodemark that is tested.
+    pub binary: PathBuf,
 }
 
 impl Settings {
@@ -26,14 +28,11 @@ impl Settings {
                 |_| schedule::all_kinds(),
                 |names| names.split(',').map(kind).collect(),
             ),
+            binary: env::var_os("FAULT_BINARY")
+                .map_or(env!("CARGO_BIN_EXE_nodemark").into(), PathBuf::from),
             nodes,
         }
     }
-}
-
-/// The build of nodemark that is tested.
-pub fn binary() -> OsString {
-    env::var_os("FAULT_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nodemark").into())
 }
 
 fn number(name: &str, default: u64) -> u64 {

@@ -20,6 +20,7 @@ use super::{
     admin::LastStatus,
     api::{self, Api},
     checker::{Checker, MARKER_NODE},
+    daemon::link_binary,
     etcd_watch,
     gateway::Gateway,
     masters::{CONFIG_FILE, Replica},
@@ -42,6 +43,7 @@ pub type Lock = tokio::sync::Mutex<()>;
 pub struct World {
     pub nodes: Vec<Node>,
     pub masters: Vec<Replica>,
+    pub master_binary: PathBuf,
     pub servers: Servers,
     pub cluster: Cluster,
     pub api: Api,
@@ -69,7 +71,8 @@ pub struct World {
 }
 
 impl World {
-    pub async fn start(&Settings { seed, nodes, .. }: &Settings) -> Self {
+    pub async fn start(settings: &Settings) -> Self {
+        let Settings { seed, nodes, .. } = *settings;
         Process::allow_many_files();
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
         let folder = folder.join(format!("faults-{:08x}", fastrand::u32(..)));
@@ -98,9 +101,14 @@ impl World {
         let gateway = Gateway::new(api::client(&cluster.kubeconfig(), Some(token)).await);
         let proxy = Arc::default();
         let config = cluster.file(CONFIG_FILE, oracle::MASTER_CONFIG);
+        let [master_binary, worker_binary] = ["master", "worker"].map(|role| {
+            let link = folder.join(format!("nodemark-{role}"));
+            link_binary(&link, &settings.binary);
+            link
+        });
         let masters = vec![
-            Replica::start(0, &folder, &config, &gateway, &proxy).await,
-            Replica::start(1, &folder, &config, &gateway, &proxy).await,
+            Replica::start(0, &master_binary, &folder, &config, &gateway, &proxy).await,
+            Replica::start(1, &master_binary, &folder, &config, &gateway, &proxy).await,
         ];
 
         let ca = "/api/v1/namespaces/nodemark/configmaps/nodemark-ca";
@@ -111,6 +119,7 @@ impl World {
             service: proxy.listen(addresses).await,
             ca_file: cluster.file("ca.crt", ca["data"]["ca.crt"].as_str().unwrap()),
             logs: folder.join("workers"),
+            binary: worker_binary,
         };
         Self {
             nodes: start_nodes(nodes, &cluster, &api, &fleet).await,
@@ -126,6 +135,7 @@ impl World {
             rollout: Cell::default(),
             are_rules_broken: Cell::default(),
             masters,
+            master_binary,
             servers,
             cluster,
             api,

@@ -63,7 +63,7 @@ pub fn devices(set: &FeatureSet) -> impl Iterator<Item = &Packed> {
 
 pub fn of_set(name: &str, set: &FeatureSet) -> Facts {
     let mut facts = Facts::new();
-    for flag in set.flags.iter().flatten() {
+    for flag in set.flag_names() {
         facts.insert((FactKind::Value, format!("{name}.{flag}")), "true".into());
     }
     let attributes = set.attributes.iter().flat_map(Packed::iter);

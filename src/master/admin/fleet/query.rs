@@ -130,11 +130,7 @@ fn check_element(set: &str, name: &str, copies: &[(&FeatureSet, Vec<&str>)]) -> 
 
 fn element_names(set: &FeatureSet) -> impl Iterator<Item = &str> {
     let maps = set.attributes.iter().chain(set.instances.iter().flatten());
-    set.flags
-        .iter()
-        .flatten()
-        .map(String::as_str)
-        .chain(maps.flat_map(Packed::keys))
+    set.flag_names().chain(maps.flat_map(Packed::keys))
 }
 
 /// The groups that a node with `set` is in. `None` if a condition cannot be applied.
@@ -166,14 +162,7 @@ fn values<'a>(
             .iter()
             .flat_map(Packed::iter)
             .map(|(name, value)| format!("{name}={value}").into());
-        return Some(
-            set.flags
-                .iter()
-                .flatten()
-                .map(Cow::from)
-                .chain(attributes)
-                .collect(),
-        );
+        return Some(set.flag_names().map(Cow::from).chain(attributes).collect());
     };
     let flag = set
         .flags

@@ -3,12 +3,12 @@
 //! A list is expensive, so a failed page is asked for again, and a broken watch resumes where it
 //! was. `kube`'s own watcher starts a list over when any page fails.
 
-use std::{fmt::Debug, pin::pin, time::Duration};
+use std::{fmt::Debug, marker::PhantomData, pin::pin, time::Duration};
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use kube::{
     Api, Client, Resource,
-    api::{ListParams, WatchEvent, WatchParams},
+    api::{ListParams, ObjectList, WatchEvent, WatchParams},
 };
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -32,13 +32,37 @@ const SHORT_WATCH: Duration = Duration::from_secs(1);
 const LONG_OUTAGE: Duration = Duration::from_secs(10);
 
 /// A kind of object that can be watched.
-pub trait Watched:
-    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
-{
+pub trait Watched: Resource<DynamicType = ()> + Clone + Send + 'static {
+    /// Reads one page of a list.
+    fn list(
+        client: &Client,
+        params: &ListParams,
+    ) -> impl Future<Output = kube::Result<ObjectList<Self>>> + Send;
+
+    fn watch(
+        client: &Client,
+        version: &str,
+    ) -> impl Future<
+        Output = kube::Result<impl Stream<Item = kube::Result<WatchEvent<Self>>> + Send>,
+    > + Send;
 }
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Watched
-    for K
+
+/// Every kind that is read as JSON.
+impl<K> Watched for K
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
+    async fn list(client: &Client, params: &ListParams) -> kube::Result<ObjectList<Self>> {
+        Api::all(client.clone()).list(params).await
+    }
+
+    async fn watch(
+        client: &Client,
+        version: &str,
+    ) -> kube::Result<impl Stream<Item = kube::Result<WatchEvent<Self>>> + Send> {
+        let api = Api::all(client.clone());
+        api.watch(&WatchParams::default(), version).await
+    }
 }
 
 /// Watches `K` as one of `watches`, and passes every change to `apply`. A list arrives as one
@@ -60,7 +84,8 @@ where
 {
     let kind = K::plural(&());
     let mut reflector = Reflector {
-        api: Api::all(client),
+        client,
+        kind: PhantomData,
         page_size: page_size(&kind),
         tolerate,
         convert,
@@ -91,7 +116,8 @@ fn page_size(kind: &str) -> u32 {
 }
 
 struct Reflector<K, Convert, Q, Apply> {
-    api: Api<K>,
+    client: Client,
+    kind: PhantomData<fn() -> K>,
     page_size: u32,
     tolerate: TolerateListError,
     convert: Convert,
@@ -133,7 +159,9 @@ where
         let mut params = ListParams::default().limit(self.page_size);
         let mut rows = Vec::new();
         loop {
-            let page = match cluster::call_within(REQUEST_DEADLINE, self.api.list(&params)).await {
+            let page = match cluster::call_within(REQUEST_DEADLINE, K::list(&self.client, &params))
+                .await
+            {
                 Ok(page) => page,
                 Err(error) => {
                     self.list_failed(&error);
@@ -199,8 +227,8 @@ where
     /// Runs one watch to its end, and keeps `version` at the last event. The client limits how
     /// long it lasts, and how long it may be silent.
     async fn watch(&mut self, version: &mut String) -> WatchEnd {
-        let (params, from) = (WatchParams::default(), version.clone());
-        let opened = cluster::call_within(REQUEST_DEADLINE, self.api.watch(&params, &from)).await;
+        let (client, from) = (self.client.clone(), version.clone());
+        let opened = cluster::call_within(REQUEST_DEADLINE, K::watch(&client, &from)).await;
         let mut events = pin!(match opened {
             Ok(events) => events,
             Err(error) => return WatchEnd::of_request(error),
@@ -239,7 +267,7 @@ where
     /// restored from a backup. It would accept a watch from there, and send nothing.
     async fn check_not_restored(&mut self, version: &str) -> WatchEnd {
         let one = ListParams::default().limit(1);
-        let newest = match cluster::call(self.api.list_metadata(&one)).await {
+        let newest = match cluster::call(K::list(&self.client, &one)).await {
             Ok(page) => page.metadata.resource_version.unwrap_or_default(),
             Err(error) => return WatchEnd::of_request(error),
         };

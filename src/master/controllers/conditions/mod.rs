@@ -86,7 +86,7 @@ impl ConditionController {
             .store
             .cache
             .nodes
-            .apply_patch_reply(name, written.into_view());
+            .apply_patch_reply(name, written.view());
         let conditions = written
             .conditions
             .iter()

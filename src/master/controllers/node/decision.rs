@@ -40,8 +40,7 @@ pub struct Decision {
     /// The changes for which this node has tripped the brake.
     pub tripped: Vec<(ItemChange, Eviction)>,
     pub contested: Vec<ContestedKey>,
-    /// The memory to pass to the node's next decision.
-    pub memory: NodeMemory,
+    memory: NodeMemory,
 }
 
 /// Compares `node` with its inputs, and then applies the backoff, the brake and the startup taint.
@@ -99,7 +98,6 @@ pub fn decide_from(
     if let Some(key) = startup_taint::key(inputs) {
         decision.remove_startup_taint(key, node, inputs, context);
     }
-    decision.remember(inputs);
     decision
 }
 
@@ -230,8 +228,9 @@ impl Decision {
         }
     }
 
-    fn remember(&mut self, inputs: &NodeInputs) {
-        let (comparison, memory) = (&self.comparison, &mut self.memory);
+    /// The memory to pass to the node's next decision.
+    pub fn take_memory(&mut self, inputs: &NodeInputs) -> NodeMemory {
+        let (comparison, mut memory) = (&self.comparison, std::mem::take(&mut self.memory));
         let holds = comparison.holds_with_counts();
         memory.holds = (holds.map(|(hold, count)| (Arc::new(hold.clone()), count))).collect();
         memory.has_differences = comparison.due.iter().any(is_difference);
@@ -242,6 +241,7 @@ impl Decision {
                 memory.settle(comparison, inputs.worker.report.clone());
             }
         }
+        memory
     }
 }
 

@@ -1,9 +1,9 @@
 //! Evaluates the rules for one node, away from the threads that serve probes, the Lease and admins.
 
-use std::{num::NonZeroUsize, sync::Arc, thread::available_parallelism};
+use std::{num::NonZeroUsize, pin::pin, sync::Arc, thread::available_parallelism};
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
     master::{
@@ -56,16 +56,25 @@ impl Evaluator {
         decide: impl FnOnce(Evaluated) -> T + Send + 'static,
     ) -> Result<T, UpdateResult> {
         let (evaluator, name) = (self.clone(), name.to_owned());
-        let evaluating = async {
+        let (begin_deciding, mut has_begun_deciding) = oneshot::channel();
+        let mut work = pin!(async {
             let thread = self.threads.clone().acquire_owned().await;
-            blocking::run(move || (evaluator.evaluate(&name), thread)).await
-        };
-        let (evaluated, thread) = tokio::select! {
+            blocking::run(move || {
+                let (evaluated, _thread) = (evaluator.evaluate(&name), thread);
+                begin_deciding.send(()).ok().map(|()| decide(evaluated))
+            })
+            .await
+        });
+        let decided = tokio::select! {
             biased;
-            () = throttle.stopped() => return Err(UpdateResult::Interrupted),
-            done = evaluating => done,
+            () = throttle.stopped() => {
+                has_begun_deciding.close();
+                has_begun_deciding.try_recv().map_err(|_| UpdateResult::Interrupted)?;
+                work.await
+            }
+            decided = &mut work => decided,
         };
-        Ok(blocking::run(move || (decide(evaluated), thread).0).await)
+        decided.ok_or(UpdateResult::Interrupted)
     }
 
     /// Evaluates the node on this thread, and refuses the objects that prove to be over budget.

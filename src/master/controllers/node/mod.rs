@@ -31,22 +31,28 @@ use crate::{
     master::{
         cache::{NodeObject, RuleSnapshot, Store, StoredReport},
         events::Events,
-        guards::{brake::Brake, forgotten::ForgottenWorkers, gate::Gate, startup_taint},
+        guards::{
+            brake::Brake,
+            forgotten::ForgottenWorkers,
+            gate::{Gate, WritePermit},
+            startup_taint,
+        },
         jobs::{Job, Jobs},
         metrics::MasterMetrics,
         state::STATE_OBJECT,
     },
-    queue::{UpdateResult, WriteThrottle},
+    queue::{Priority, UpdateResult, WriteThrottle},
     rules::{
         holds::HoldReason,
-        node::{self, Patch, ReportSource},
+        node::{self, NodeView, Patch, ReportSource},
         provenance::Provenance,
     },
     text,
 };
 
-/// A patch that has waited longer than this for the rate limit is computed again.
-const MAX_PATCH_AGE: Duration = Duration::from_millis(1);
+/// A patch that has waited longer than this for the rate limit is computed again, even if its node has
+/// not been queued meanwhile. A new DaemonSet queues no node, but matters to the brake.
+const MAX_PATCH_AGE: Duration = Duration::from_millis(250);
 /// The most writes in one update: one for each endpoint, and one to remove the startup taint.
 const MAX_WRITES: usize = 3;
 
@@ -68,6 +74,8 @@ pub struct NodeController {
 /// A decision, with the facts about its inputs that are needed after its patch has been written.
 struct PlannedUpdate {
     decision: Decision,
+    /// The version of the Node that the decision is about.
+    version: String,
     report: Option<Arc<StoredReport>>,
     rules: RuleSnapshot,
     /// Which inputs gave the keys that the Node has.
@@ -95,7 +103,8 @@ impl NodeController {
             }
             let wait_began = Instant::now();
             let permit = self.gate.permit(&job, throttle).await?;
-            let mut is_stale = wait_began.elapsed() > MAX_PATCH_AGE;
+            let mut is_stale =
+                wait_began.elapsed() > MAX_PATCH_AGE || !self.jobs.queue.has_same_inputs(&job);
             while is_stale || self.store_brake(&planned).await? {
                 let Some(newer) = self.plan_update(name, throttle).await? else {
                     return Ok(());
@@ -111,10 +120,8 @@ impl NodeController {
                 return self.finish(name, &planned).await;
             };
 
-            let (resource, request) = NodeObject::patch_request(name, patch);
-            let written: NodeObject = permit.write(resource, request).await?;
             let cache = &self.store.cache;
-            let written = cache.nodes.apply_patch_reply(name, written.into_view());
+            let written = self.write(name, &planned.version, patch, permit).await?;
             self.record_write(name, &written.version, patch, &planned);
             let rest = node::diff(
                 &written,
@@ -142,6 +149,27 @@ impl NodeController {
             }
         }
         Ok(())
+    }
+
+    /// Sends `patch`, which is based on this `version` of the Node, and caches the answer.
+    async fn write(
+        &self,
+        name: &str,
+        version: &str,
+        patch: &Patch,
+        permit: WritePermit<'_>,
+    ) -> Result<Arc<NodeView>, CallError> {
+        let nodes = &self.store.cache.nodes;
+        let (resource, request) = NodeObject::patch_request(name, patch);
+        let pending = nodes.begin_write(name, version);
+        let reply = permit.write::<NodeObject>(resource, request).await;
+        let written = reply.map(|node| nodes.apply_patch_reply(name, nodes.view_of(&node)));
+        drop(pending);
+        // The change that was taken for this patch may be someone else's.
+        if written.is_err() && nodes.get(name).is_some_and(|it| it.version != version) {
+            self.jobs.add(Job::Node(name.into()), Priority::High);
+        }
+        written
     }
 
     /// Tells the log, the history and the rules' Events why the write that led to `version` was made.
@@ -235,7 +263,7 @@ impl NodeController {
         warnings.warn_of_output(&decision, &inputs, &rules);
         warnings.warn_of_brake(&decision);
 
-        let mut memory = std::mem::take(&mut decision.memory);
+        let mut memory = decision.take_memory(&inputs);
         let is_first_labelling = memory.settled_report.is_none()
             && inputs.worker.report.is_some()
             && !inputs.history.had_worker;
@@ -253,6 +281,7 @@ impl NodeController {
         self.memories.put(name, memory);
         Some(PlannedUpdate {
             decision,
+            version: node.version.clone(),
             has_startup_taint: startup_taint::key(&inputs).is_some(),
             is_first_labelling,
             report: inputs.worker.report,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    features::{Features, GPU_FEATURE_SET, Packed, names::FEATURE_NAMESPACE},
+    features::{Features, GPU_FEATURE_SET, Packed, names::in_feature_namespace},
     master::cache::daemon_sets::DaemonSetRow,
     rules::{
         filter::ItemKind,
@@ -68,13 +68,9 @@ impl EvictionCheck<'_> {
     }
 }
 
-fn in_default_namespace(key: &str) -> Option<&str> {
-    key.strip_prefix(FEATURE_NAMESPACE)?.strip_prefix('/')
-}
-
 fn is_read_by_operator(key: &str) -> bool {
     let is_listed = |name| GPU_NODE_LABELS.contains(&name) || DRIVER_LABELS.contains(&name);
-    GPU_LABELS.contains(&key) || in_default_namespace(key).is_some_and(is_listed)
+    GPU_LABELS.contains(&key) || in_feature_namespace(key).is_some_and(is_listed)
 }
 
 /// Whether the node has an NVIDIA GPU. If its PCI devices are not reported, the Node's labels
@@ -84,7 +80,7 @@ pub fn has_nvidia_gpu(features: &Features, node: &NodeView) -> bool {
         let mut names = node
             .labels
             .keys()
-            .filter_map(|key| in_default_namespace(key));
+            .filter_map(|key| in_feature_namespace(key));
         names.any(|name| GPU_NODE_LABELS.contains(&name))
     };
     features.get(GPU_FEATURE_SET).is_some()

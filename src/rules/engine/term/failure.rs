@@ -68,7 +68,7 @@ impl CompiledTerm {
             }
             return failures;
         }
-        let flags = set.flags.iter().flatten().map(String::as_str);
+        let flags = set.flag_names();
         let maps = set.attributes.iter().chain(set.instances.iter().flatten());
         let names = flags.chain(maps.flat_map(Packed::keys));
         let actual = match list_distinct(names.map(quote)) {

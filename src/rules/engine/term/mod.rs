@@ -303,18 +303,19 @@ fn candidates<'a>(
     expression: &'a CompiledExpression,
     set: &'a FeatureSet,
 ) -> Box<dyn Iterator<Item = (&'a str, Option<&'a str>)> + 'a> {
-    let flag = |name: &'a String| (name.as_str(), None);
+    let flag = |name| (name, None);
     let attribute = |(name, value)| (name, Some(value));
     if let Some(names) = expression.listed() {
         let flags = names
             .iter()
-            .filter_map(|name| set.flags.as_ref()?.get(name));
+            .map(String::as_str)
+            .filter(|name| set.flags.as_ref().is_some_and(|it| it.contains(name)));
         let values = names
             .iter()
-            .filter_map(|name| set.attributes.as_ref()?.get_key_value(name));
+            .filter_map(|name| Some((name.as_str(), set.attribute(name)?)));
         Box::new(flags.map(flag).chain(values.map(attribute)))
     } else {
-        let flags = set.flags.iter().flatten();
+        let flags = set.flag_names();
         let values = set.attributes.iter().flat_map(Packed::iter);
         Box::new(flags.map(flag).chain(values.map(attribute)))
     }

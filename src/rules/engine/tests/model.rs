@@ -55,7 +55,10 @@ fn some(truths: impl IntoIterator<Item = Truth>) -> Truth {
 }
 
 fn naive_term(term: &nfd::Term, set: &FeatureSet) -> Truth {
-    let flags = set.flags.clone().unwrap_or_default();
+    let flags = set
+        .flag_names()
+        .map(String::from)
+        .collect::<std::collections::BTreeSet<_>>();
     let attributes = set.attributes.clone().unwrap_or_default().unpack();
     let instances: Vec<_> = set.instances.iter().flatten().map(Packed::unpack).collect();
     if let Some(expressions) = &term.match_expressions {
@@ -138,7 +141,7 @@ fn set() -> impl Strategy<Value = FeatureSet> {
         option::of(vec(map(), 0..4)),
     );
     kinds.prop_map(|(flags, attributes, instances)| FeatureSet {
-        flags,
+        flags: flags.map(|it| std::sync::Arc::new(it.iter().collect())),
         attributes: attributes.map(Packed::from),
         instances: instances.map(|all| all.iter().map(Packed::from).collect()),
     })

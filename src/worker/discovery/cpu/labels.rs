@@ -19,10 +19,9 @@ const LABELLED: [(&str, &str); 7] = [
 
 /// The labels, named without their namespace and without `cpu-`.
 pub fn labels(features: &Features, config: &CpuConfig) -> Attributes {
-    let flags = features.get("cpu.cpuid").and_then(|set| set.flags.as_ref());
+    let flags = features.get("cpu.cpuid").into_iter();
     let mut labels: Attributes = flags
-        .into_iter()
-        .flatten()
+        .flat_map(crate::features::FeatureSet::flag_names)
         .filter(|flag| config.labels_flag(flag))
         .map(|flag| (format!("cpuid.{flag}"), "true".to_owned()))
         .collect();

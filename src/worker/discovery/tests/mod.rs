@@ -247,7 +247,7 @@ fn set(report: &Report, name: &str) -> String {
         SetState::Absent => return "absent".into(),
         SetState::Unknown(_) => return "unknown".into(),
     };
-    let flags = set.flags.iter().flatten().cloned();
+    let flags = set.flag_names().map(String::from);
     let maps = set.attributes.iter().chain(set.instances.iter().flatten());
     flags
         .chain(maps.map(|map| line(&map.unpack())))

@@ -63,7 +63,7 @@ impl Cpu {
     pub fn cpuid_set(&self) -> FeatureSet {
         let version = (self.avx10_version > 0).then_some(("AVX10_VERSION", self.avx10_version));
         FeatureSet {
-            flags: Some(self.flags.iter().map(|&flag| flag.to_owned()).collect()),
+            flags: Some(std::sync::Arc::new(self.flags.iter().collect())),
             attributes: Some(attributes(version).into()),
             instances: None,
         }

@@ -196,9 +196,9 @@ impl From<FeatureSet> for SetState {
     }
 }
 
-/// All sets of one machine, sorted by name. A set that is not listed is absent. Clones share the sets.
+/// All sets of one machine, sorted by name. A set that is not listed is absent. A clone is cheap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Features(Vec<(SetName, SetState)>);
+pub struct Features(Arc<Vec<(SetName, SetState)>>);
 
 /// That of a built-in set is borrowed from [`BUILT_IN_SETS`], so that it takes no memory.
 type SetName = Cow<'static, str>;
@@ -216,9 +216,10 @@ impl Features {
 
     pub fn insert(&mut self, name: impl Into<String>, state: impl Into<SetState>) {
         let name = name.into();
-        match self.position(&name) {
-            Ok(at) => self.0[at].1 = state.into(),
-            Err(at) => self.0.insert(at, (set_name(name), state.into())),
+        let (position, sets) = (self.position(&name), Arc::make_mut(&mut self.0));
+        match position {
+            Ok(at) => sets[at].1 = state.into(),
+            Err(at) => sets.insert(at, (set_name(name), state.into())),
         }
     }
 
@@ -250,8 +251,8 @@ impl Features {
             self.0.clone_from(&later.0);
             return;
         }
-        let mut merged = BTreeMap::from_iter(std::mem::take(&mut self.0));
-        for (name, theirs) in &later.0 {
+        let mut merged = BTreeMap::from_iter(Arc::unwrap_or_clone(std::mem::take(&mut self.0)));
+        for (name, theirs) in later.0.iter() {
             match (
                 merged.entry(name.clone()).or_insert(SetState::Absent),
                 theirs,
@@ -265,7 +266,7 @@ impl Features {
                 (ours, _) => *ours = theirs.clone(),
             }
         }
-        self.0.extend(merged);
+        self.0 = Arc::new(merged.into_iter().collect());
     }
 
     /// The sets that could not be read, each with the reason.
@@ -280,7 +281,9 @@ impl Features {
 impl FromIterator<(String, SetState)> for Features {
     fn from_iter<I: IntoIterator<Item = (String, SetState)>>(sets: I) -> Self {
         let sorted = BTreeMap::from_iter(sets).into_iter();
-        Self(sorted.map(|(name, set)| (set_name(name), set)).collect())
+        Self(Arc::new(
+            sorted.map(|(name, set)| (set_name(name), set)).collect(),
+        ))
     }
 }
 

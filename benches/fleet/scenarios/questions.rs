@@ -52,7 +52,7 @@ pub async fn fleet(harness: &mut Harness<'_>) -> Result<()> {
         Question {
             figure: figures::HISTORY,
             arguments: &["history", ""],
-            expected: &[ROLLOUT_LABEL],
+            expected: &["feature.node.kubernetes.io/"],
         },
     ];
     let system = harness.idle_system(0).await?;

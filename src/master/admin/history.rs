@@ -28,6 +28,7 @@ pub fn history(
         request.key.is_empty() || Explanation::refers_to(change.kind, &change.key, &request.key)
     };
     let (mut found, mut since) = (Vec::new(), None::<Timestamp>);
+    let mut omitted = 0;
     for name in &selected {
         let history = store.cache.nodes.history.of(name);
         since = since.max(Some(history.complete_since));
@@ -38,15 +39,17 @@ pub fn history(
                 .filter(|(_, it)| is_asked(it))
                 .map(|(time, change)| (time, name, change)),
         );
+        // A large cluster has half a million changes.
+        if found.len() > 2 * MAX_CHANGES {
+            omitted += keep_newest(&mut found);
+        }
     }
     if found.is_empty() && !request.key.is_empty() {
         check_key(nodes, &selected, &request.key)?;
     }
-    found.sort_by_key(|it| it.0);
-    let omitted = found.len().saturating_sub(MAX_CHANGES);
+    omitted += keep_newest(&mut found);
     let entries = found
         .into_iter()
-        .skip(omitted)
         .map(|(time, node, change)| v1::HistoryEntry {
             time: rfc3339(Some(time)),
             node: node.clone(),
@@ -61,6 +64,13 @@ pub fn history(
         omitted: count(omitted),
         complete_since: rfc3339(since),
     })
+}
+
+/// Sorts `changes` by time, cuts them to the limit, and returns how many that removed.
+fn keep_newest<Name, Change>(changes: &mut Vec<(Timestamp, Name, Change)>) -> usize {
+    changes.sort_by_key(|it| it.0);
+    let surplus = changes.len().saturating_sub(MAX_CHANGES);
+    changes.drain(..surplus).len()
 }
 
 fn select(nodes: &NodeQueries, request: &v1::HistoryRequest) -> Result<Vec<String>, Status> {

@@ -371,3 +371,17 @@ async fn explain_does_not_use_up_the_brakes_limit() {
     leader.update("a").await;
     assert_eq!(explain(&leader, "b").await.state, "held");
 }
+
+#[tokio::test]
+async fn a_long_history_keeps_its_newest_changes_and_counts_the_others() {
+    let leader = leader().await;
+    let keys: Vec<_> = (0..700).map(|it| format!("a.io/k{it}")).collect();
+    let labels: Vec<_> = keys.iter().map(|key| (key.as_str(), "x")).collect();
+    for name in ["d", "b", "a", "c"] {
+        leader.add_node(name, &labels).await;
+    }
+    let history = super::history::history(&queries(&leader), &v1::HistoryRequest::default());
+    let history = history.unwrap();
+    let of = |node| history.changes.iter().filter(|it| it.node == node).count();
+    assert_eq!((of("a"), of("c"), history.omitted), (300, 700, 1800));
+}

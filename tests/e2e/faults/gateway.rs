@@ -161,10 +161,11 @@ impl Gateway {
         if head.status.is_success() && uri.query().is_some_and(|it| it.contains("watch=true")) {
             let (events, relayed) = mpsc::channel(1);
             let resource = uri.path().rsplit('/').next().unwrap().to_owned();
+            let is_protobuf = head.headers["content-type"] != "application/json";
             tokio::spawn(async move {
                 tokio::select! {
                     () = events.closed() => {}
-                    end = self.relay(master, &resource, body, &events) => if let Err(error) = end {
+                    end = self.relay(master, &resource, is_protobuf, body, &events) => if let Err(error) = end {
                         let _ = events.send(Err(error)).await;
                     }
                 }
@@ -185,18 +186,18 @@ impl Gateway {
         Ok(Response::from_parts(head, whole(body)))
     }
 
-    /// Passes on a watch, in whole events. That of Nodes is in protobuf, and the others in JSON.
+    /// Passes on a watch, in whole events.
     async fn relay(
         &self,
         master: usize,
         resource: &str,
+        is_protobuf: bool,
         mut watch: kube::client::Body,
         events: &mpsc::Sender<io::Result<Frame<Bytes>>>,
     ) -> io::Result<()> {
         let send = async |bytes: Vec<u8>| {
             let _ = events.send(Ok(Frame::data(bytes.into()))).await;
         };
-        let is_protobuf = resource == "nodes";
         let mut pending = Vec::new();
         while let Some(frame) = watch.frame().await {
             let frame = frame.map_err(io::Error::other)?;

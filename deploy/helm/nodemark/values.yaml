@@ -46,9 +46,9 @@ master:
   replicas: 2
   # A Secret with tls.crt, tls.key and ca.crt, in place of the master's own certificates.
   tlsSecret: ""
-  # The leader takes about 25Mi and 63Ki for each node, or 88Ki when all workers reconnect. So this
+  # The leader takes about 20Mi and 60Ki for each node, or 70Ki when all workers reconnect. So this
   # request is for 1,600 nodes, and the limit has room for 15,000 and for heavy rules. A node that
-  # shares no feature set adds about 180Ki. See docs/performance.md.
+  # shares no feature set adds 50Ki to 150Ki. See docs/performance.md.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 2Gi}

@@ -3,10 +3,13 @@
 use std::{num::NonZeroUsize, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Mutex, watch},
+    time::Instant,
+};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{InFlightKey, Queue, QueueKey, RateLimiter, RetryDecision, UpdateResult};
+use super::{InFlightKey, Priority, Queue, QueueKey, RateLimiter, RetryDecision, UpdateResult};
 
 /// Does the work for the keys of a [`Pool`].
 pub trait Handler<K>: Send + Sync + 'static {
@@ -44,26 +47,47 @@ struct PoolState {
 #[derive(Debug)]
 pub struct Stopped;
 
-/// Paces an update's writes.
-pub struct WriteThrottle {
+/// What the updates of one pool share.
+struct Shared {
     state: watch::Sender<PoolState>,
     rate: RateLimiter,
+    /// Held by the one update of [`Priority::Low`] that waits at the rate limit. So an update of
+    /// [`Priority::High`] waits there behind one write of a rollout, and not behind one for each updater.
+    low_priority_waiter: Mutex<()>,
+}
+
+/// Paces one update's writes.
+pub struct WriteThrottle {
+    shared: Arc<Shared>,
+    priority: Priority,
 }
 
 impl WriteThrottle {
     /// Waits until the rate limit allows one write.
     pub async fn before_write(&self) -> Result<(), Stopped> {
+        let token = async {
+            let _waiter = match self.priority {
+                Priority::High => None,
+                Priority::Low => Some(self.shared.low_priority_waiter.lock().await),
+            };
+            self.shared.rate.take().await;
+        };
         tokio::select! {
             biased;
             () = self.stopped() => Err(Stopped),
-            () = self.rate.take() => Ok(()),
+            () = token => Ok(()),
         }
     }
 
     /// Returns once the pool is told to stop. An update should then give up any long work.
     pub async fn stopped(&self) {
         // The wait cannot fail, because `self` holds the sender.
-        let _ = self.state.subscribe().wait_for(|it| !it.running).await;
+        let _ = self
+            .shared
+            .state
+            .subscribe()
+            .wait_for(|it| !it.running)
+            .await;
     }
 }
 
@@ -85,11 +109,12 @@ impl Pool {
             size,
             busy: 0,
         });
-        let throttle = Arc::new(WriteThrottle {
+        let shared = Arc::new(Shared {
             state: state.clone(),
             rate,
+            low_priority_waiter: Mutex::default(),
         });
-        let dispatcher = tokio::spawn(dispatch(queue, handler, throttle));
+        let dispatcher = tokio::spawn(dispatch(queue, handler, shared));
         Self {
             state,
             _dispatcher: AbortOnDropHandle::new(dispatcher),
@@ -128,16 +153,16 @@ impl Pool {
 async fn dispatch<K: QueueKey>(
     queue: Arc<Queue<K>>,
     handler: Arc<impl Handler<K>>,
-    throttle: Arc<WriteThrottle>,
+    shared: Arc<Shared>,
 ) {
     let has_room = |state: &PoolState| state.running && state.busy < state.size.get();
-    let mut changes = throttle.state.subscribe();
+    let mut changes = shared.state.subscribe();
     while changes.wait_for(has_room).await.is_ok() {
         // The key is taken under the state's lock, so that `stop` cannot return between the check
         // for room and the increment of `busy`.
         let mut taken = None;
         let mut empty = false;
-        throttle.state.send_if_modified(|state| {
+        shared.state.send_if_modified(|state| {
             if has_room(state) {
                 taken = queue.take();
                 empty = taken.is_none();
@@ -150,7 +175,7 @@ async fn dispatch<K: QueueKey>(
                 taken,
                 queue.clone(),
                 handler.clone(),
-                throttle.clone(),
+                shared.clone(),
             ));
         } else if empty {
             queue.wait_for_key().await;
@@ -159,7 +184,7 @@ async fn dispatch<K: QueueKey>(
 }
 
 /// Decrements [`PoolState::busy`] however an update's task ends.
-struct BusyGuard<'a>(&'a WriteThrottle);
+struct BusyGuard<'a>(&'a Shared);
 
 impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
@@ -171,9 +196,11 @@ async fn run_update<K: QueueKey>(
     taken: InFlightKey<K>,
     queue: Arc<Queue<K>>,
     handler: Arc<impl Handler<K>>,
-    throttle: Arc<WriteThrottle>,
+    shared: Arc<Shared>,
 ) {
-    let _busy = BusyGuard(&throttle);
+    let priority = taken.position.priority;
+    let throttle = WriteThrottle { shared, priority };
+    let _busy = BusyGuard(&throttle.shared);
     let (key, waited, started) = (taken.key.clone(), taken.waited, Instant::now());
     let update = AssertUnwindSafe(async { handler.update(&key, &throttle).await });
     let result = update.catch_unwind().await.unwrap_or_else(|_| {

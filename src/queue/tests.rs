@@ -366,6 +366,21 @@ async fn the_rate_is_spent_on_writes_alone() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_high_priority_write_waits_at_the_rate_limit_behind_one_of_a_rollout() {
+    for (priority, writes_ahead) in [(Priority::High, 1), (Priority::Low, 8)] {
+        let fixture = PoolFixture::new(10, 1, vec![ScriptedUpdate::Write(0); 10]);
+        (0..9).for_each(|key| fixture.add(key, Priority::Low));
+        sleep(100 * MILLISECOND).await;
+        let written = fixture.model().writes.len();
+        fixture.add(9, priority);
+        while fixture.queue.key_status(&9) != KeyStatus::default() {
+            sleep(100 * MILLISECOND).await;
+        }
+        assert_eq!(fixture.model().writes.len() - written - 1, writes_ahead);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn stop_does_not_wait_for_the_rate_limit() {
     let fixture = PoolFixture::new(10, 1, vec![ScriptedUpdate::Write(0); 20]);
     (0..10).for_each(|key| fixture.add(key, Priority::High));

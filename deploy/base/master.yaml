@@ -145,7 +145,7 @@ spec:
               memory: 2Gi
             requests:
               cpu: 100m
-              memory: 128Mi
+              memory: 384Mi
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

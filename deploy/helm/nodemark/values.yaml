@@ -47,10 +47,10 @@ master:
   # A Secret with tls.crt, tls.key and ca.crt, in place of the master's own certificates.
   tlsSecret: ""
   # The leader takes about 20Mi and 60Ki for each node, or 70Ki when all workers reconnect. So this
-  # request is for 1,600 nodes, and the limit has room for 15,000 and for heavy rules. A node that
+  # request is for 5,000 nodes, and the limit has room for 15,000 and for heavy rules. A node that
   # shares no feature set adds 50Ki to 150Ki. See docs/performance.md.
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    requests: {cpu: 100m, memory: 384Mi}
     limits: {memory: 2Gi}
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}

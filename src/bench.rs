@@ -12,6 +12,7 @@ use clap::Parser;
 use jiff::Timestamp;
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 
+pub use crate::api::dial::prefer_x25519;
 use crate::{
     features::{FeatureSet, FeaturesSpec, Origin, Report, SetState, origins},
     files::config::{LiveConfig, Loaded},
@@ -140,7 +141,6 @@ impl Fleet {
     /// One worker for each report. None is connected yet.
     #[must_use]
     pub fn new(reports: &[MachineReport]) -> Self {
-        crate::api::dial::prefer_x25519();
         let reports = reports.iter().map(|report| Some(report.0.clone()));
         Self {
             reports: reports.map(watch::Sender::new).collect(),

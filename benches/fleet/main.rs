@@ -77,6 +77,8 @@ async fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
+    // The simulated workers must log in as real ones do. This has no effect once any TLS client exists.
+    nodemark::bench::prefer_x25519();
     // Each simulated worker takes a file descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;

@@ -8,7 +8,7 @@ pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
-            '"' | '\'' | '\\' => escaped.push(character),
+            ' '..='~' => escaped.push(character),
             _ => escaped.extend(character.escape_debug()),
         }
     }

@@ -21,9 +21,6 @@ pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 }
 
 /// Runs `work` on a thread of its own, which it may block, until this future is dropped.
-///
-/// `block_in_place` would move the async work to a new thread each time. glibc gives each thread its
-/// own heap, so workers that then reconnect would take their memory a second time.
 pub async fn run_on_own_thread(work: impl Future<Output = ()> + Send + 'static) {
     let dropped = CancellationToken::new();
     let _cancel_on_drop = dropped.clone().drop_guard();

@@ -115,9 +115,10 @@ async fn prune_node(
 
 /// The next write that removes something of nodemark's, if anything is left.
 fn next_request(name: &str, view: &NodeView, tracking: &Tracking) -> Option<WriteRequest> {
-    let items = node::prune(view, tracking).map(|patch| NodeObject::patch_request(name, &patch).1);
+    let items = node::prune(view, tracking).map(|patch| (patch.endpoint, patch.body));
     let conditions = || node::condition_patch(view, &[], tracking, Timestamp::now());
-    items.or_else(|| Some(NodeObject::condition_request(name, &conditions()?)))
+    let (endpoint, body) = items.or_else(|| Some((node::Endpoint::Status, conditions()?)))?;
+    Some(NodeObject::patch_request(name, endpoint, &body).1)
 }
 
 #[expect(

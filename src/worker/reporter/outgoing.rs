@@ -95,3 +95,31 @@ impl OutgoingReport {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_is_the_same_whichever_came_before_it() {
+        let with_flag = |mut report: Report, set, flag: &str| {
+            (report.features).insert(set, FeatureSet::of_flags([flag.into()].into()));
+            report
+        };
+        let first = with_flag(with_flag(Report::default(), "kept", "a"), "changed", "b");
+        let second = with_flag(first.clone(), "changed", "c");
+        let mut last_sets = LastSets::default();
+        let before = OutgoingReport::new("n", &first, &mut last_sets).message;
+        let after = OutgoingReport::new("n", &second, &mut last_sets).message;
+        assert_ne!(before.sets["changed"], after.sets["changed"]);
+        assert_eq!(
+            after,
+            OutgoingReport::new("n", &second, &mut LastSets::default()).message
+        );
+        assert_eq!(
+            last_sets.0.len(),
+            3,
+            "only the labels and the two sets of the last report are kept"
+        );
+    }
+}

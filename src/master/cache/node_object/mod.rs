@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{
     Client, Resource,
     api::{
-        self, ListParams, ObjectList, ObjectMeta, PatchParams, ValidationDirective, WatchEvent,
+        ListParams, ObjectList, ObjectMeta, Patch, PatchParams, ValidationDirective, WatchEvent,
         WatchParams,
     },
     core::Request,
@@ -27,7 +27,7 @@ use crate::{
         nfd::Taint,
         protobuf::{self, ProtobufObject, Time, text},
     },
-    rules::node::{Endpoint, ItemKeys, NodeCondition, NodeView, Patch, SharedMap},
+    rules::node::{Endpoint, ItemKeys, NodeCondition, NodeView, SharedMap},
 };
 
 /// The field manager of NFD's master, which the API server derives from its user agent.
@@ -81,38 +81,31 @@ impl NodeObject {
         }
     }
 
-    /// The request for a patch of the Node's conditions. The reply is the patched Node.
-    pub fn condition_request(name: &str, body: &Value) -> WriteRequest {
-        patch(name, Endpoint::Status, body)
-    }
-
-    /// Returns the resource that `patch` goes to, and the request. The reply is the patched Node.
+    /// Returns the resource that `endpoint` is, and the request for a strategic merge patch of it. The
+    /// reply is the patched Node.
+    ///
+    /// That costs the API server less than a JSON merge patch does. So does leaving out the search for
+    /// unknown fields, of which nodemark sends none.
     pub fn patch_request(
         name: &str,
-        Patch { endpoint, body, .. }: &Patch,
+        endpoint: Endpoint,
+        body: &Value,
     ) -> (&'static str, WriteRequest) {
-        let resource = match endpoint {
-            Endpoint::Node => "nodes",
-            Endpoint::Status => "nodes/status",
+        let params = PatchParams::apply(FIELD_MANAGER).validation(ValidationDirective::Ignore);
+        let body = Patch::Strategic(body);
+        let (resource, request) = match endpoint {
+            Endpoint::Node => ("nodes", requests().patch(name, &params, &body)),
+            Endpoint::Status => (
+                "nodes/status",
+                requests().patch_subresource("status", name, &params, &body),
+            ),
         };
-        (resource, patch(name, *endpoint, body))
+        (resource, request.map(protobuf::accepting))
     }
 }
 
 fn requests() -> Request {
     Request::new(NodeObject::url_path(&(), None))
-}
-
-/// A strategic merge patch costs the API server less than a JSON merge patch does. So does leaving out
-/// the search for unknown fields, of which nodemark sends none.
-fn patch(name: &str, endpoint: Endpoint, body: &Value) -> WriteRequest {
-    let params = PatchParams::apply(FIELD_MANAGER).validation(ValidationDirective::Ignore);
-    let body = api::Patch::Strategic(body);
-    let request = match endpoint {
-        Endpoint::Node => requests().patch(name, &params, &body),
-        Endpoint::Status => requests().patch_subresource("status", name, &params, &body),
-    };
-    request.map(protobuf::accepting)
 }
 
 impl Watched for NodeObject {

@@ -17,7 +17,7 @@ use crate::{
         jobs::{Job, Jobs},
     },
     queue::{Priority, UpdateResult, WriteThrottle},
-    rules::node::condition_patch,
+    rules::node::{Endpoint, condition_patch},
 };
 
 /// A node's conditions are written at most once in this time, after a burst of [`MAX_BURST`].
@@ -72,9 +72,8 @@ impl ConditionController {
         let Some(patch) = self.patch(name) else {
             return Ok(());
         };
-        let written: NodeObject = permit
-            .write("nodes/status", NodeObject::condition_request(name, &patch))
-            .await?;
+        let (resource, request) = NodeObject::patch_request(name, Endpoint::Status, &patch);
+        let written: NodeObject = permit.write(resource, request).await?;
         let now = Instant::now();
         let mut budget = self.budgets.entry(name.into()).or_insert(WriteBudget {
             full_at: now,
@@ -82,11 +81,8 @@ impl ConditionController {
         });
         budget.full_at = budget.full_at.max(now) + WRITE_INTERVAL;
         drop(budget);
-        let written = self
-            .store
-            .cache
-            .nodes
-            .apply_patch_reply(name, written.view());
+        let nodes = &self.store.cache.nodes;
+        let written = nodes.apply_patch_reply(name, nodes.view_of(&written));
         let conditions = written
             .conditions
             .iter()

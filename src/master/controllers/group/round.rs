@@ -44,6 +44,9 @@ pub fn compute(
         .filter(|(_, rules)| rules.refusal().is_none())
         .map(|(row, rules)| (row, rules, Vec::new()))
         .collect();
+    if groups.is_empty() {
+        return BTreeMap::new();
+    }
     let mut names = store.cache.nodes.names();
     names.sort_unstable();
     let mut overruns = Overruns::default();
@@ -51,9 +54,6 @@ pub fn compute(
         .iter()
         .any(|(_, rules, _)| rules.reads(crate::features::NODE_LABEL_SET));
     for name in names.into_iter().map(Arc::<str>::from) {
-        if groups.is_empty() {
-            break;
-        }
         let inputs = store.inputs(&name);
         let is_silent = inputs.report_source().is_none();
         let is_unknown = is_silent || inputs.has_unreadable_object();

@@ -160,7 +160,7 @@ impl NodeController {
         permit: WritePermit<'_>,
     ) -> Result<Arc<NodeView>, CallError> {
         let nodes = &self.store.cache.nodes;
-        let (resource, request) = NodeObject::patch_request(name, patch);
+        let (resource, request) = NodeObject::patch_request(name, patch.endpoint, &patch.body);
         let pending = nodes.begin_write(name, version);
         let reply = permit.write::<NodeObject>(resource, request).await;
         let written = reply.map(|node| nodes.apply_patch_reply(name, nodes.view_of(&node)));

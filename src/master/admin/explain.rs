@@ -61,7 +61,7 @@ pub fn explain(
     let being_deleted = store.cache.rules.being_deleted();
     if !being_deleted.is_empty() {
         remarks.push(format!(
-            "These NodeFeatureRules have been deleted, and still apply for a few seconds: {}.",
+            "These NodeFeatureRules have been deleted, and keep what they gave for a few seconds: {}.",
             crate::text::some_of(being_deleted.iter())
         ));
     }

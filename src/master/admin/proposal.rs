@@ -43,8 +43,8 @@ impl Proposal {
         let mut assumed_known: BTreeSet<ObjectKey> =
             names.map(|name| name.as_str().into()).collect();
         assumed_known.extend(deleted.iter().cloned());
-        let RuleSnapshot { rows, holds, .. } = store.rules_assuming_known(&assumed_known);
-        let rows = rows.into_iter();
+        let current = store.rules_assuming_known(&assumed_known);
+        let rows = current.rows.into_iter();
         let mut rules: BTreeMap<_, _> =
             rows.map(|row| (row.rules.name().to_owned(), row)).collect();
         if let Some(name) = request
@@ -98,8 +98,8 @@ impl Proposal {
         Ok(Self {
             rules: RuleSnapshot {
                 rows: rules.into_values().collect(),
-                holds,
                 cancel: Some(cancel.clone()),
+                ..current
             },
             warnings: without_effect.collect(),
         })

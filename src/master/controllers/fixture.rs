@@ -15,13 +15,14 @@ use crate::{
     features::{FeatureSet, Features},
     master::{
         cache::{
-            Cache, NodeIdentity, NodeObject, RuleRow, Store, StoredReport, WatchUpdate,
+            Cache, FeatureRow, NodeIdentity, NodeObject, RuleRow, Store, StoredReport, WatchUpdate,
             daemon_sets::DaemonSetRow, message_of,
         },
         config::{MasterConfig, Overrides, Settings},
         events::Events,
         guards::{brake::Brake, forgotten::ForgottenWorkers, gate::Gate, pause::PauseControl},
         jobs::Jobs,
+        key::ObjectKey,
         leader::HeldLease,
         metrics::MasterMetrics,
         state::{STATE_OBJECT, StateConfigMap, StoredRecords},
@@ -247,6 +248,20 @@ impl TestLeader {
         let row = RuleRow::new(&serde_json::from_value(object).unwrap());
         assert_eq!(row.error, None);
         (self.store.cache).apply_rules(WatchUpdate::Put(name.into(), row));
+    }
+
+    /// Creates or replaces a third party's NodeFeature for `node`.
+    pub fn apply_features(&self, node: &str, spec: &Value) -> ObjectKey {
+        let labels = json!({"nfd.node.kubernetes.io/node-name": node});
+        let metadata =
+            json!({"name": "vendor", "namespace": "vendor", "uid": "vendor", "labels": labels});
+        let object = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let cache = &self.store.cache;
+        let row = FeatureRow::new(&object, &cache.namespace, &cache.sets);
+        assert_eq!(row.error, None);
+        let key = row.subject.key.clone();
+        (cache.features).apply(WatchUpdate::Put(key.clone(), row), |_| true);
+        key
     }
 
     /// Adds the DaemonSet `default/driver`, which selects nodes by the label [`GPU`].

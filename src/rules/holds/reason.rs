@@ -21,6 +21,8 @@ pub enum HoldReason {
     Worker(String),
     /// Rules or NodeFeatures cannot be decoded or listed, or were deleted along with their CRD.
     UnknownObjects(String),
+    /// The change would be made only because of these objects, which have been deleted.
+    DeletedObjects(String),
     /// Someone else has set the key, and `restrictions.allowOverwrite` is false.
     Foreign,
     /// The Node lists the key as nodemark's, but the master could not have written it, for this
@@ -50,7 +52,7 @@ pub enum Eviction {
 
 impl HoldReason {
     /// Every value of [`Self::name`].
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "silent",
         "unknown_set",
         "skipped_rule",
@@ -58,6 +60,7 @@ impl HoldReason {
         "invalid_node_feature",
         "worker",
         "unknown_objects",
+        "deleted_objects",
         "foreign",
         "not_permitted",
         "brake",
@@ -74,6 +77,7 @@ impl HoldReason {
             Self::InvalidNodeFeature(_) => "invalid_node_feature",
             Self::Worker(_) => "worker",
             Self::UnknownObjects(_) => "unknown_objects",
+            Self::DeletedObjects(_) => "deleted_objects",
             Self::Foreign => "foreign",
             Self::NotPermitted(_) => "not_permitted",
             Self::Brake { .. } => "brake",
@@ -81,18 +85,24 @@ impl HoldReason {
         }
     }
 
-    /// Whether the node may lack keys that it will get once an input becomes readable. Errors in
+    /// Whether the node may lack keys that it will get once an input is readable, or is back. Errors in
     /// rules do not count, or one broken rule would keep every new node out of service.
     pub fn awaits_input(&self) -> bool {
         matches!(
             self,
-            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_)
+            Self::Silent
+                | Self::UnknownSet { .. }
+                | Self::UnknownObjects(_)
+                | Self::DeletedObjects(_)
         )
     }
 
     /// Whether something could not be read, as opposed to being wrong.
     pub fn is_unknown(&self) -> bool {
-        self.awaits_input() || matches!(self, Self::SkippedRule(_))
+        matches!(
+            self,
+            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_) | Self::SkippedRule(_)
+        )
     }
 
     /// Whether the change is known to be wanted, and only waits for an approval or a backoff.
@@ -132,6 +142,10 @@ impl fmt::Display for HoldReason {
             Self::InvalidNodeFeature(what) | Self::Worker(what) | Self::UnknownObjects(what) => {
                 f.write_str(what)
             }
+            Self::DeletedObjects(names) => write!(
+                f,
+                "the change comes from what has been deleted ({names}), and is made only if that is applied again"
+            ),
             Self::Foreign => write!(
                 f,
                 "someone else has set it, and restrictions.allowOverwrite is false"

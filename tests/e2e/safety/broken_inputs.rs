@@ -142,6 +142,28 @@ async fn an_object_that_is_deleted_and_recreated_causes_no_write() {
 }
 
 #[tokio::test]
+async fn deleting_a_rule_stops_its_rollout_at_once() {
+    let cluster = Cluster::acquire().await;
+    let master = Master::start(&cluster, &[]).await;
+    let _workers = fleet(&cluster, &master, 3, 3).await;
+    let rule = card_rule("r", "labels: {a.io/rule: x}", "hopper");
+    master.admin(&["pause"]).await;
+    cluster.put(&rule).await;
+    master.until_prints(&["plan"], "a.io/rule").await;
+    cluster.remove(&rule).await;
+    (master.until_prints(&["status", "-o", "json"], r#""pendingDeletions": 1"#)).await;
+
+    let audit = cluster.audit().await;
+    master.admin(&["resume"]).await;
+    (master.until_prints(&["status"], "deleted (NodeFeatureRule r)")).await;
+    master.idle().await;
+    assert_eq!(audit.nodes().await, [""; 0]);
+
+    cluster.put(&rule).await;
+    until_count(&cluster, "a.io/rule", 3).await;
+}
+
+#[tokio::test]
 async fn a_gpu_without_a_driver_holds_only_its_own_labels_and_those_of_rules_that_read_it() {
     let cluster = Cluster::acquire().await;
     let master = Master::start(&cluster, &["--enable-taints"]).await;

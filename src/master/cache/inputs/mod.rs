@@ -1,5 +1,6 @@
 //! Gathers what is known of one node, and decides whose report counts for it.
 
+mod deleted_objects;
 mod evaluation;
 mod node_labels;
 mod shadow;
@@ -16,7 +17,7 @@ use super::{
     cluster::Cache,
     objects::{FeatureAuthor, FeatureRow, RuleRow},
     reports::{Reports, WorkerState},
-    table::ObjectTable,
+    retained::RetainedRows,
 };
 use crate::{
     api::nfd::GFD_PREFIX,
@@ -37,10 +38,12 @@ pub struct Store {
 }
 
 /// The rules at one moment, and the holds that are the same on every node.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RuleSnapshot {
     /// The NodeFeatureRules, in the order in which they run.
     pub rows: Vec<Arc<RuleRow>>,
+    /// Those of `rows` that have been deleted, and so only keep what they gave.
+    pub deleted: BTreeSet<ObjectKey>,
     pub holds: Vec<Hold>,
     /// Once this is cancelled, no further object runs, and any result must be discarded.
     pub cancel: Option<CancellationToken>,
@@ -55,6 +58,7 @@ impl RuleSnapshot {
 }
 
 /// One node's inputs at one moment.
+#[derive(Clone)]
 pub struct NodeInputs {
     pub node: Option<Arc<NodeView>>,
     pub worker: WorkerState,
@@ -66,6 +70,8 @@ pub struct NodeInputs {
     pub untrusted_nfd: Option<ObjectKey>,
     /// The NodeFeatures of third parties, in the order in which they apply.
     third_party: Vec<Arc<FeatureRow>>,
+    /// The node's NodeFeatures that have been deleted, and so only keep what they gave.
+    deleted: BTreeSet<ObjectKey>,
     /// How many of `third_party` apply before the worker's report.
     report_position: usize,
     cache: Arc<Cache>,
@@ -85,10 +91,11 @@ impl Store {
 
     /// As [`Self::rules`], but a missing NodeFeatureRule in `assumed_known` causes no hold.
     pub fn rules_assuming_known(&self, assumed_known: &BTreeSet<ObjectKey>) -> RuleSnapshot {
-        let (mut holds, rows) = (self.cache.rules).holds_with(assumed_known, ObjectTable::values);
+        let (RetainedRows { rows, deleted }, mut holds) = self.cache.rules.snapshot(assumed_known);
         holds.extend(self.cache.features.holds());
         RuleSnapshot {
             rows,
+            deleted,
             holds,
             cancel: None,
         }
@@ -118,8 +125,9 @@ impl Store {
         let cache = &self.cache;
         let node = cache.nodes.get(name);
         let worker = self.reports.worker(name, node.as_deref());
-        let mut rows = cache.features.rows.for_node(name);
-        rows.retain(|(key, row)| {
+        let RetainedRows { mut rows, deleted } = cache.features.for_node(name);
+        rows.retain(|row| {
+            let key = &row.subject.key;
             row.author != FeatureAuthor::HandBack
                 && !left_out.contains(key)
                 && self.selects(&settings, key)
@@ -127,30 +135,30 @@ impl Store {
         if (worker.report.as_ref())
             .is_some_and(|report| report.features.get(GPU_FEATURE_SET).is_some())
         {
-            rows.retain(|(key, _)| key.name.strip_prefix(GFD_PREFIX) != Some(name));
+            rows.retain(|row| row.subject.key.name.strip_prefix(GFD_PREFIX) != Some(name));
         }
-        let is_local = |key: &ObjectKey| key.namespace == cache.namespace;
-        rows.sort_by_key(|(key, _)| !is_local(key));
+        let is_local = |row: &FeatureRow| row.subject.key.namespace == cache.namespace;
+        rows.sort_by_key(|row| !is_local(row));
         let (nfd, third_party): (Vec<_>, Vec<_>) =
-            (rows.into_iter()).partition(|(_, row)| row.author == FeatureAuthor::NfdWorker);
+            (rows.into_iter()).partition(|row| row.author == FeatureAuthor::NfdWorker);
         // If labels from other namespaces are denied, an object there is not trusted as NFD's
         // worker's either. Among the trusted ones, the newest belongs to the installation that
         // still runs.
-        let (trusted, mut untrusted): (Vec<_>, Vec<_>) = nfd
+        let (trusted, untrusted): (Vec<_>, Vec<_>) = nfd
             .into_iter()
-            .partition(|(key, _)| is_local(key) || !settings.deny_feature_labels);
-        let nfd = trusted.into_iter().max_by_key(|(_, row)| row.created);
+            .partition(|row| is_local(row) || !settings.deny_feature_labels);
         NodeInputs {
             history: (node.as_ref().map(|node| cache.tracking.history(node))).unwrap_or_default(),
             node,
             worker,
-            nfd: nfd.map(|(_, row)| row),
-            untrusted_nfd: untrusted.pop().map(|(key, _)| key),
+            nfd: trusted.into_iter().max_by_key(|row| row.created),
+            untrusted_nfd: untrusted.last().map(|row| row.subject.key.clone()),
             // The report sorts where an NFD worker's object would: in the master's namespace, under
             // the node's name.
             report_position: third_party
-                .partition_point(|(key, _)| is_local(key) && key.name.as_str() < name),
-            third_party: third_party.into_iter().map(|(_, row)| row).collect(),
+                .partition_point(|row| is_local(row) && row.subject.key.name.as_str() < name),
+            third_party,
+            deleted: &deleted - left_out,
             settings,
             cache: cache.clone(),
         }
@@ -186,13 +194,15 @@ impl NodeInputs {
     /// What the Node should be, and whose report that rests on; `None` if the node is silent.
     pub fn compute(&self, rules: &RuleSnapshot) -> Option<(Desired, ReportSource)> {
         let report_source = self.report_source()?;
-        let desired = self.desired_with(self.worker.report.as_deref(), rules);
+        let mut desired = self.desired_with(self.worker.report.as_deref(), rules);
         // Record that our worker has replaced NFD's. Otherwise a restarted master, which sees NFD's
         // object before our worker reports, would write that object's outdated labels.
         let overrules_nfd = report_source == ReportSource::Worker
             && self.nfd.is_some()
             && (self.history.taken_over
                 || !desired.has_same_output(&self.desired_with(None, rules)));
+        let holds = self.holds_of_deleted_objects(&desired, rules);
+        desired.holds.extend(holds);
         Some((
             desired,
             if overrules_nfd {

@@ -134,6 +134,12 @@ impl ObjectHistory {
         self.select(|absent| !absent.record.lost)
     }
 
+    pub fn is_being_deleted(&self, key: &ObjectKey) -> bool {
+        self.absent
+            .get(key)
+            .is_some_and(|absent| !absent.record.lost)
+    }
+
     /// The objects whose output may still be on the Nodes, and for which the master cannot tell
     /// whether it should stay.
     pub fn unknown(&self) -> BTreeSet<ObjectKey> {

@@ -3,12 +3,16 @@
 //!
 //! Deleting a CRD deletes its objects one by one, and a watch of the CRD may lag behind theirs. So
 //! a deleted object stays in force until a fresh read, some seconds later, shows that its CRD still
-//! exists. If the CRD went too, the object is *lost*, and nothing is removed from any Node.
+//! exists. Meanwhile it only keeps what it gave. If the CRD went too, the object is *lost*, and nothing
+//! is removed from any Node.
 
 mod crd;
 mod history;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -64,6 +68,13 @@ pub struct RetainedChange<V> {
     pub holds_changed: bool,
 }
 
+/// Some rows of a [`RetainedTable`] at one moment.
+pub struct RetainedRows<V> {
+    pub rows: Vec<Arc<V>>,
+    /// The keys of those that have been deleted, and are not known to have gone with their CRD.
+    pub deleted: BTreeSet<ObjectKey>,
+}
+
 /// A table whose rows outlive their objects, until it is known why those went.
 pub struct RetainedTable<V> {
     /// All objects that are in force, in the cluster or not. Only this module changes them.
@@ -99,6 +110,11 @@ impl RetainedState {
     /// Why objects may exist that the master cannot see. Without a CRD there are none.
     fn why_unknown(&self) -> Option<&str> {
         (self.list_error.as_deref()).filter(|_| self.crd != Some(Ok(CrdState::Gone)))
+    }
+
+    /// While the kind cannot be listed, no object is known to be deleted.
+    fn is_deleted(&self, key: &ObjectKey) -> bool {
+        self.list_error.is_none() && self.history.is_being_deleted(key)
     }
 
     fn holds<V: RetainedRow>(&self, assumed_known: &BTreeSet<ObjectKey>) -> Vec<Hold> {
@@ -251,20 +267,30 @@ impl<V: RetainedRow> RetainedTable<V> {
         }
     }
 
-    /// Returns the holds that apply to every node, and the result of calling `read` on the rows at
-    /// the same moment. A missing object in `assumed_known` causes no hold.
-    pub fn holds_with<T>(
-        &self,
-        assumed_known: &BTreeSet<ObjectKey>,
-        read: impl FnOnce(&ObjectTable<V>) -> T,
-    ) -> (Vec<Hold>, T) {
+    /// Returns all rows, and the holds that apply to every node at the same moment. An object in
+    /// `assumed_known` causes no hold, and does not count as deleted.
+    pub fn snapshot(&self, assumed_known: &BTreeSet<ObjectKey>) -> (RetainedRows<V>, Vec<Hold>) {
         let state = self.state.lock();
-        (state.holds::<V>(assumed_known), read(&self.rows))
+        let mut deleted = &state.history.absent() - assumed_known;
+        deleted.retain(|key| state.is_deleted(key));
+        let rows = self.rows.values();
+        (
+            RetainedRows { rows, deleted },
+            state.holds::<V>(assumed_known),
+        )
+    }
+
+    /// The rows that describe `node`.
+    pub fn for_node(&self, node: &str) -> RetainedRows<V> {
+        let state = self.state.lock();
+        let (mut deleted, rows): (BTreeSet<_>, _) = self.rows.for_node(node).into_iter().unzip();
+        deleted.retain(|key| state.is_deleted(key));
+        RetainedRows { rows, deleted }
     }
 
     /// The holds that apply to every node, because objects are missing or cannot be listed.
     pub fn holds(&self) -> Vec<Hold> {
-        self.holds_with(&BTreeSet::new(), |_| ()).0
+        self.state.lock().holds::<V>(&BTreeSet::new())
     }
 
     /// The objects that have been deleted, and whose grace period will end by itself.

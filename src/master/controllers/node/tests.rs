@@ -7,7 +7,7 @@ use super::decision::Decision;
 use crate::{
     features::SetState,
     master::{
-        cache::StoredReport,
+        cache::{StoredReport, WatchUpdate},
         config::Overrides,
         controllers::fixture::{GPU, TestLeader, avx_rule, report, report_with_cpu_flag},
         state::{STATE_OBJECT, StoredRecords},
@@ -90,6 +90,53 @@ async fn an_unknown_set_keeps_the_labels_that_an_absent_set_loses() {
 
     leader.send_report("n", report(WITH_GPU));
     assert_eq!(due(&leader, "n"), [format!("-{AVX}")]);
+}
+
+#[tokio::test]
+async fn a_deleted_rule_keeps_what_it_gave_and_gives_no_more_unless_it_is_applied_again() {
+    let leader = leader().await;
+    let rule = |value| json!({"name": "r", "labels": {GPU: value}});
+    leader.add_node("unreached", &[]).await;
+    leader.apply_rule("r", &rule("old"));
+    leader.add_node("outdated", &[]).await;
+    leader.apply_rule("r", &rule("new"));
+    leader.add_node("current", &[]).await;
+    let all_due = || ["unreached", "outdated", "current"].map(|name| due(&leader, name).join(" "));
+    let (cache, before) = (&leader.store.cache, all_due());
+    assert_eq!(before, ["+example.com/gpu", "+example.com/gpu", ""]);
+
+    cache.apply_rules(WatchUpdate::Delete("r".into()));
+    assert_eq!(all_due(), [""; 3]);
+    leader.send_report("unreached", report(&[("example.com/rack", "7")]));
+    assert_eq!(update(&leader, "unreached").await, ["unreached"]);
+    assert!(!leader.has_label("unreached", GPU));
+
+    leader.apply_rule("r", &rule("new"));
+    assert_eq!(all_due(), before);
+
+    cache.apply_rules(WatchUpdate::Delete("r".into()));
+    cache.rules.mark_deleted(&["r".into()].into());
+    assert_eq!(all_due(), ["", "-example.com/gpu", "-example.com/gpu"]);
+}
+
+#[tokio::test]
+async fn a_deleted_node_feature_changes_nothing_through_the_rules_that_read_it() {
+    let spec = json!({"features": {"flags": {"cpu.cpuid": {"elements": {"AVX": {}}}}}});
+    for (op, change) in [
+        ("Exists", "+example.com/gpu"),
+        ("DoesNotExist", "-example.com/gpu"),
+    ] {
+        let leader = leader().await;
+        leader.apply_rule("avx", &avx_rule(op));
+        leader.add_node("n", &[]).await;
+        leader.send_report("n", report_with_cpu_flag("SSE"));
+        update(&leader, "n").await;
+        let key = leader.apply_features("n", &spec);
+        assert_eq!(due(&leader, "n"), [change]);
+
+        (leader.store.cache.features).apply(WatchUpdate::Delete(key), |_| true);
+        assert!(due(&leader, "n").is_empty());
+    }
 }
 
 #[tokio::test]

@@ -479,6 +479,25 @@ async fn check_names_the_line_of_each_kind_of_mistake_in_the_charts_values() {
     }
 }
 
+#[tokio::test]
+async fn check_passes_a_valid_config_that_nvidias_plugin_reads_differently_and_says_so() {
+    let config = "{sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2, rename: half}]}}}";
+    let folder = tempfile::tempdir().unwrap();
+    for text in [
+        config.into(),
+        format!("nvidia: {{namedConfigs: {{a: {config}}}}}"),
+    ] {
+        std::fs::write(folder.path().join("file"), &text).unwrap();
+        let output = run(nodemark(&["check", "file"]).current_dir(folder.path())).await;
+        assert!(
+            output.code == 0 && output.stdout.contains("note: "),
+            "{text}: {output:?}"
+        );
+    }
+    let ignored = "flags: {dra: true, labelsOnly: true}";
+    assert_check_finds(ignored, ["file", "flags.dra is ignored"]).await;
+}
+
 async fn assert_check_finds(text: &str, expected: [&str; 2]) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("file"), text).unwrap();

@@ -61,26 +61,53 @@ struct Section<T> {
     named_configs: BTreeMap<String, serde_json::Value>,
 }
 
+/// What is to be said of one file.
+#[derive(Default)]
+struct Findings {
+    mistakes: Vec<String>,
+    /// These do not fail the check.
+    notes: Vec<String>,
+}
+
+impl From<Vec<String>> for Findings {
+    fn from(mistakes: Vec<String>) -> Self {
+        Self {
+            mistakes,
+            notes: Vec::new(),
+        }
+    }
+}
+
+impl Findings {
+    /// `place` says where in the file the config is, if it is not the whole file.
+    fn add_nvidia(&mut self, place: &str, config: &NvidiaConfig) {
+        let mistakes = config.ineffective_settings().into_iter();
+        (self.mistakes).extend(mistakes.map(|it| format!("{place}{it}")));
+        let note = config.difference_from_nvidia();
+        (self.notes).extend(note.map(|it| format!("note: {place}{it}")));
+    }
+}
+
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let mut failed = 0;
     for path in &options.files {
         let kind = options.kind.map_or_else(|| detect(path), Ok);
-        let problems = kind
+        let Findings { mistakes, notes } = kind
             .and_then(|kind| check(path, kind))
-            .unwrap_or_else(|error| vec![text::causes(&*error)]);
+            .unwrap_or_else(|error| vec![text::causes(&*error)].into());
         let name = path.display().to_string();
-        for problem in &problems {
-            let file = if problem.contains(&name) {
+        for finding in mistakes.iter().chain(&notes) {
+            let file = if finding.contains(&name) {
                 String::new()
             } else {
                 format!("{name}: ")
             };
-            output::print(&text::escape(&format!("{file}{problem}")))?;
+            output::print(&text::escape(&format!("{file}{finding}")))?;
         }
-        if problems.is_empty() {
+        if mistakes.is_empty() {
             output::print(&text::escape(&format!("{name}: ok")))?;
         }
-        failed += usize::from(!problems.is_empty());
+        failed += usize::from(!mistakes.is_empty());
     }
     ensure!(
         failed == 0,
@@ -146,30 +173,31 @@ fn detect(path: &Path) -> anyhow::Result<FileKind> {
     }
 }
 
-fn check(path: &Path, kind: FileKind) -> anyhow::Result<Vec<String>> {
+fn check(path: &Path, kind: FileKind) -> anyhow::Result<Findings> {
     let text = || yaml::read_text(path, config::MAX_BYTES);
     Ok(match kind {
-        FileKind::Objects => objects::check(path)?,
+        FileKind::Objects => objects::check(path)?.into(),
         FileKind::MasterConfig => check_config::<MasterConfig>(path)?.1,
         FileKind::WorkerConfig => check_config::<WorkerConfig>(path)?.1,
         FileKind::TopologyConfig => check_config::<TopologyConfig>(path)?.1,
         FileKind::NvidiaConfig => {
-            let (config, problems) = check_config::<NvidiaConfig>(path)?;
-            [problems, config.warnings()].concat()
+            let (config, mut findings) = check_config::<NvidiaConfig>(path)?;
+            findings.add_nvidia("", &config);
+            findings
         }
-        FileKind::Features => discovery::check_feature_file(path, &text()?),
-        FileKind::CustomRules => discovery::check_rule_file(path, &text()?),
+        FileKind::Features => discovery::check_feature_file(path, &text()?).into(),
+        FileKind::CustomRules => discovery::check_rule_file(path, &text()?).into(),
         FileKind::Values => check_values(&yaml::read(path)?)?,
     })
 }
 
-fn check_config<T: ConfigFile>(path: &Path) -> anyhow::Result<(T, Vec<String>)> {
+fn check_config<T: ConfigFile>(path: &Path) -> anyhow::Result<(T, Findings)> {
     let loaded = config::load::<T>(&ConfigSource {
         path: path.into(),
         required: true,
     })?;
     let problems = [loaded.warnings, loaded.value.mistakes()].concat();
-    Ok((loaded.value, problems))
+    Ok((loaded.value, problems.into()))
 }
 
 fn chart_schema() -> serde_json::Result<serde_json::Value> {
@@ -178,14 +206,14 @@ fn chart_schema() -> serde_json::Result<serde_json::Value> {
     ))
 }
 
-fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
+fn check_values(documents: &[Document]) -> anyhow::Result<Findings> {
     let Some(document) = documents.first() else {
-        return Ok(Vec::new());
+        return Ok(Findings::default());
     };
     let mut problems = document.mistakes_under(&chart_schema()?);
     let decoded = match document.decode_config::<Values>(|_| false) {
         Ok(decoded) => decoded,
-        Err(error) => return Ok([problems, vec![error.to_string()]].concat()),
+        Err(error) => return Ok([problems, vec![error.to_string()]].concat().into()),
     };
     let in_configs = decoded
         .unknown_keys
@@ -202,23 +230,24 @@ fn check_values(documents: &[Document]) -> anyhow::Result<Vec<String>> {
         ("master", master.config.mistakes()),
         ("worker", worker.config.mistakes()),
         ("topology", topology.config.mistakes()),
-        ("nvidia", nvidia.config.warnings()),
     ] {
         problems.extend(mistakes.iter().map(|it| format!("{section}.config: {it}")));
     }
+    let mut findings = Findings::from(problems);
+    findings.add_nvidia("nvidia.config: ", &nvidia.config);
     for (name, written) in nvidia.named_configs {
+        let place = format!("nvidia.namedConfigs.{name}");
         let text = written
             .as_str()
             .map_or_else(|| written.to_string(), String::from);
-        match config::parse::<NvidiaConfig>(&format!("nvidia.namedConfigs.{name}"), text.as_bytes())
-        {
-            Ok(loaded) => problems.extend(
-                loaded
-                    .into_iter()
-                    .flat_map(|it| [it.warnings, it.value.warnings()].concat()),
-            ),
-            Err(error) => problems.push(error.to_string()),
+        match config::parse::<NvidiaConfig>(&place, text.as_bytes()) {
+            Ok(Some(loaded)) => {
+                findings.mistakes.extend(loaded.warnings);
+                findings.add_nvidia(&format!("{place}: "), &loaded.value);
+            }
+            Ok(None) => {}
+            Err(error) => findings.mistakes.push(error.to_string()),
         }
     }
-    Ok(problems)
+    Ok(findings)
 }

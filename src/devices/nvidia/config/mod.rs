@@ -38,6 +38,7 @@ const MPS_ROOT: &str = "/run/nvidia/mps";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NvidiaConfig {
+    /// The version of the format. There is only this one.
     version: ConfigVersion,
     pub flags: FlagsSection,
     pub sharing: Sharing,
@@ -316,8 +317,22 @@ impl NvidiaConfig {
         self.serves() && self.flags.dra
     }
 
-    /// Warnings about settings that do not do what they seem to.
+    /// All that the worker warns of.
     pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.ineffective_settings();
+        warnings.extend(self.difference_from_nvidia());
+        warnings
+    }
+
+    /// A warning if the config is valid, but NVIDIA's plugin would offer other resources under it.
+    pub fn difference_from_nvidia(&self) -> Option<String> {
+        let warning = "NVIDIA config: rename and devices take effect here, but NVIDIA's plugin ignores \
+                       them, so resources and labels differ from its own; remove them to keep those";
+        (!self.gke && self.serves_plugin() && self.sharing.has_extensions()).then(|| warning.into())
+    }
+
+    /// Warnings about settings that do not do what they seem to.
+    pub fn ineffective_settings(&self) -> Vec<String> {
         let (flags, sharing) = (&self.flags, &self.sharing);
         let annotation = format!("{}name", flags.plugin.cdi_annotation_prefix);
         let warnings = [
@@ -336,11 +351,6 @@ impl NvidiaConfig {
             (
                 self.serves_dra() && sharing.in_force().is_some(),
                 "with flags.dra, sharing sets labels only; pods share a GPU by using one claim",
-            ),
-            (
-                !self.gke && self.serves_plugin() && sharing.has_extensions(),
-                "rename and devices take effect here, but NVIDIA's plugin ignores them, so resources \
-                 and labels differ from its own; remove them to keep those",
             ),
             (
                 self.gke && sharing.in_force().is_some(),

@@ -48,6 +48,7 @@ flags:
     # [SHARED_DEVICES_ALLOCATION_POLICY]
     sharedDevicesAllocationPolicy: distributed
 
+    # What the keys of the strategy cdi-annotations begin with.
     cdiAnnotationPrefix: cdi.k8s.io/ # [CDI_ANNOTATION_PREFIX]
     # The program on the host that CDI hooks run. [NVIDIA_CDI_HOOK_PATH]
     nvidiaCTKPath: /usr/bin/nvidia-ctk

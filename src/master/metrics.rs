@@ -51,7 +51,7 @@ type StatusField = fn(&Status) -> u32;
 
 /// The gauges that mirror a field of `admin status`: name, help text and field.
 const FROM_STATUS: [(&str, &str, StatusField); 18] = [
-    ("paused", "1 while an admin has paused the pool", |status| {
+    ("paused", "1 while an admin has paused writes", |status| {
         status.paused.into()
     }),
     ("parallelism", "Updaters in the pool", |status| {

@@ -3,7 +3,10 @@
 
 use std::{collections::BTreeSet, env, fs};
 
-use crate::support::{Cluster, Host, Master, Process, ROOT, RawWorker, http_get, until};
+use crate::{
+    fake_nvml::{FakeNvml, Machine},
+    support::{Cluster, Host, Master, Process, ROOT, RawWorker, http_get, until},
+};
 
 const INTRODUCTION: &str = "## Metrics
 
@@ -50,9 +53,10 @@ async fn the_reference_has_every_metric() {
     let links = host.root.join("dev/disk/by-id");
     fs::create_dir_all(&links).unwrap();
     std::os::unix::fs::symlink("../../sdb", links.join("virtio-vol-abcde")).unwrap();
+    let mut nvml = FakeNvml::install(&host.root, Machine::a100s(1));
     let worker = Process::start(host.command(&master).args([
         "--http-listen=127.0.0.1:0",
-        "--plugins=volumes",
+        "--plugins=nvidia,volumes",
         "--topology",
     ]));
     let port = worker.port("--http-listen").await;
@@ -61,6 +65,7 @@ async fn the_reference_has_every_metric() {
 
     let mut served = String::new();
     until("each metric with labels has a series", async || {
+        nvml.xid(0, 13);
         served = [
             INTRODUCTION,
             &section(
@@ -82,6 +87,8 @@ async fn the_reference_has_every_metric() {
             "topology_reports_total",
             "topology_scans_total",
             "plugin_allocations_total",
+            "gpu_healthy",
+            "gpu_xids_total",
         ];
         late.iter()
             .all(|name| served.contains(&format!("`{name}`")))

@@ -51,7 +51,7 @@ enum AdminCommand {
     Pause(pause::Options),
     /// End a pause, and try failed nodes again
     Resume,
-    /// Set how many Nodes are updated at once; this lasts until the config file sets another number
+    /// Set how many Nodes are updated at once; this lasts until the configured parallelism changes
     Resize {
         #[arg(value_name = "N", allow_negative_numbers = true)]
         parallelism: Parallelism,

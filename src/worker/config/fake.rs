@@ -9,9 +9,13 @@ use crate::features::Attributes;
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct FakeConfig {
+    /// Labels that the source `fake` gives, beside `fakefeature1` to `fakefeature3`.
     labels: Attributes,
+    /// The set `fake.flag`.
     pub flag_features: Vec<String>,
+    /// What the set `fake.attribute` has, beside `attr_1` to `attr_3`.
     attribute_features: Attributes,
+    /// The set `fake.instance`.
     pub instance_features: Vec<Attributes>,
 }
 

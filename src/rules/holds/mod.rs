@@ -6,6 +6,8 @@
 
 mod reason;
 
+use std::collections::BTreeSet;
+
 pub use self::reason::{Eviction, HoldReason};
 use super::{
     filter::ItemKind,
@@ -41,6 +43,8 @@ pub enum HoldScope {
     },
     /// This key is not added, changed or removed.
     Key(ItemKind, String),
+    /// The same for each of these keys.
+    Keys(BTreeSet<(ItemKind, String)>),
 }
 
 /// One item that is added, changed or removed. A taint's key is `key:Effect`.
@@ -116,6 +120,7 @@ impl HoldScope {
             Self::Node => return true,
             Self::Removals => return change.after.is_none(),
             Self::Key(kind, key) => return (kind, key) == (&change.kind, &change.key),
+            Self::Keys(keys) => return keys.contains(&(change.kind, change.key.clone())),
             Self::Output { input, keys, rank } => (input, keys, *rank),
         };
         let mut patterns = (keys.iter())
@@ -155,6 +160,7 @@ impl HoldScope {
             Self::Node => vec!["every change".into()],
             Self::Removals => vec!["every removal".into()],
             Self::Key(kind, key) => vec![item(*kind, key)],
+            Self::Keys(keys) => keys.iter().map(|(kind, key)| item(*kind, key)).collect(),
             Self::Output { keys, .. } => (keys.iter())
                 .map(|(kind, pattern)| item(*kind, pattern.as_str()))
                 .collect(),

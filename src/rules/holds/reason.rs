@@ -21,8 +21,8 @@ pub enum HoldReason {
     Worker(String),
     /// Rules or NodeFeatures cannot be decoded or listed, or were deleted along with their CRD.
     UnknownObjects(String),
-    /// The change would be made only because of these objects, which have been deleted.
-    DeletedObjects(String),
+    /// The change comes from a NodeFeatureRule or NodeFeature that has been deleted since.
+    DeletedObject,
     /// Someone else has set the key, and `restrictions.allowOverwrite` is false.
     Foreign,
     /// The Node lists the key as nodemark's, but the master could not have written it, for this
@@ -60,7 +60,7 @@ impl HoldReason {
         "invalid_node_feature",
         "worker",
         "unknown_objects",
-        "deleted_objects",
+        "deleted_object",
         "foreign",
         "not_permitted",
         "brake",
@@ -77,7 +77,7 @@ impl HoldReason {
             Self::InvalidNodeFeature(_) => "invalid_node_feature",
             Self::Worker(_) => "worker",
             Self::UnknownObjects(_) => "unknown_objects",
-            Self::DeletedObjects(_) => "deleted_objects",
+            Self::DeletedObject => "deleted_object",
             Self::Foreign => "foreign",
             Self::NotPermitted(_) => "not_permitted",
             Self::Brake { .. } => "brake",
@@ -85,24 +85,18 @@ impl HoldReason {
         }
     }
 
-    /// Whether the node may lack keys that it will get once an input is readable, or is back. Errors in
+    /// Whether the node may lack keys that it will get once an input becomes readable. Errors in
     /// rules do not count, or one broken rule would keep every new node out of service.
     pub fn awaits_input(&self) -> bool {
         matches!(
             self,
-            Self::Silent
-                | Self::UnknownSet { .. }
-                | Self::UnknownObjects(_)
-                | Self::DeletedObjects(_)
+            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_)
         )
     }
 
     /// Whether something could not be read, as opposed to being wrong.
     pub fn is_unknown(&self) -> bool {
-        matches!(
-            self,
-            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_) | Self::SkippedRule(_)
-        )
+        self.awaits_input() || matches!(self, Self::SkippedRule(_))
     }
 
     /// Whether the change is known to be wanted, and only waits for an approval or a backoff.
@@ -142,9 +136,9 @@ impl fmt::Display for HoldReason {
             Self::InvalidNodeFeature(what) | Self::Worker(what) | Self::UnknownObjects(what) => {
                 f.write_str(what)
             }
-            Self::DeletedObjects(names) => write!(
+            Self::DeletedObject => write!(
                 f,
-                "the change comes from what has been deleted ({names}), and is made only if that is applied again"
+                "the change comes from a NodeFeatureRule or NodeFeature that has been deleted"
             ),
             Self::Foreign => write!(
                 f,

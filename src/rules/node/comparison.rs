@@ -116,6 +116,19 @@ impl Comparison {
         }
     }
 
+    /// Adds one hold for all due changes that `must_wait`, if there are any.
+    pub fn hold_changes(&mut self, must_wait: impl Fn(&ItemChange) -> bool, reason: HoldReason) {
+        let changes: Vec<_> = self.due.extract_if(.., |it| must_wait(it)).collect();
+        if changes.is_empty() {
+            return;
+        }
+        let scope = HoldScope::Keys(changes.iter().map(|it| (it.kind, it.key.clone())).collect());
+        for change in changes {
+            self.record_held(change, self.holds().len());
+        }
+        self.target.desired.holds.push(Hold { scope, reason });
+    }
+
     /// Makes the removal of the startup taint `key` due. It is added to the next patch only if
     /// `is_next`.
     pub fn remove_startup_taint(&mut self, node: &NodeView, key: &str, is_next: bool) {

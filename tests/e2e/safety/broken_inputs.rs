@@ -155,7 +155,7 @@ async fn deleting_a_rule_stops_its_rollout_at_once() {
 
     let audit = cluster.audit().await;
     master.admin(&["resume"]).await;
-    (master.until_prints(&["status"], "deleted (NodeFeatureRule r)")).await;
+    (master.until_prints(&["status"], "that has been deleted")).await;
     master.idle().await;
     assert_eq!(audit.nodes().await, [""; 0]);
 

@@ -1,53 +1,42 @@
 //! A deleted NodeFeatureRule or NodeFeature keeps what it gave for a while, in case it is applied again.
 //! It must not change anything more: an admin may have deleted it to stop its rollout.
 
-use std::collections::BTreeSet;
-
 use super::{NodeInputs, RuleSnapshot};
-use crate::{
-    rules::{
-        desired::Desired,
-        holds::{Hold, HoldReason, HoldScope},
-        node::values_equal,
-    },
-    text::some_of,
+use crate::rules::{
+    holds::{HoldReason, HoldScope, ItemChange},
+    node::Comparison,
+    provenance::{Input, Provenance},
 };
 
 impl NodeInputs {
-    /// A hold for each key that differs between the Node and `desired`, and that would have another value
-    /// without the deleted objects. That includes the keys of rules which only read from those.
-    pub(super) fn holds_of_deleted_objects(
+    /// Holds each due change that would not be made without the deleted objects, also by a rule that only
+    /// reads from them. So too each removal of a key that they gave, which an earlier edit may have caused.
+    pub fn hold_changes_of_deleted_objects(
         &self,
-        desired: &Desired,
+        comparison: &mut Comparison,
         rules: &RuleSnapshot,
-    ) -> Vec<Hold> {
-        let of_rules = rules
-            .deleted
-            .iter()
-            .map(|key| format!("NodeFeatureRule {key}"));
-        let of_features = self.deleted.iter().map(|key| format!("NodeFeature {key}"));
-        let names: Vec<_> = of_rules.chain(of_features).collect();
-        let Some(node) = self.node.as_ref().filter(|_| !names.is_empty()) else {
-            return Vec::new();
-        };
-        let reason = HoldReason::DeletedObjects(some_of(names.iter()));
+        past_provenance: &Provenance,
+    ) {
+        if comparison.due.is_empty() || (rules.deleted.is_empty() && self.deleted.is_empty()) {
+            return;
+        }
+        let of_rules = rules.deleted.iter().map(|key| Input::Rule {
+            object: key.name.clone(),
+            rule: String::new(),
+        });
+        let of_features = (self.deleted.iter()).map(|key| Input::NodeFeature(key.to_string()));
+        let outputs: Vec<_> = (of_rules.chain(of_features))
+            .map(|input| HoldScope::any_output(input, 0))
+            .collect();
         let report = self.worker.report.as_deref();
         let without = (self.without_deleted()).desired_with(report, &rules.without_deleted());
-
-        let mut keys: BTreeSet<_> = desired.keys().chain(without.keys()).collect();
-        keys.retain(|(kind, key)| {
-            let wanted = desired.value(*kind, key);
-            let is_on_node = match (node.value(*kind, key), &wanted) {
-                (Some(present), Some(wanted)) => values_equal(*kind, present, wanted),
-                (present, wanted) => present.is_none() && wanted.is_none(),
-            };
-            !is_on_node && wanted != without.value(*kind, key)
-        });
-        let holds = keys.into_iter().map(|(kind, key)| Hold {
-            scope: HoldScope::Key(kind, key.into_owned()),
-            reason: reason.clone(),
-        });
-        holds.collect()
+        let must_wait = |change: &ItemChange| {
+            let is_given =
+                |scope: &HoldScope| scope.covers(change, &without.provenance, past_provenance);
+            without.value(change.kind, &change.key) != change.after
+                || (change.after.is_none() && outputs.iter().any(is_given))
+        };
+        comparison.hold_changes(must_wait, HoldReason::DeletedObject);
     }
 
     fn without_deleted(&self) -> Self {

@@ -194,15 +194,13 @@ impl NodeInputs {
     /// What the Node should be, and whose report that rests on; `None` if the node is silent.
     pub fn compute(&self, rules: &RuleSnapshot) -> Option<(Desired, ReportSource)> {
         let report_source = self.report_source()?;
-        let mut desired = self.desired_with(self.worker.report.as_deref(), rules);
+        let desired = self.desired_with(self.worker.report.as_deref(), rules);
         // Record that our worker has replaced NFD's. Otherwise a restarted master, which sees NFD's
         // object before our worker reports, would write that object's outdated labels.
         let overrules_nfd = report_source == ReportSource::Worker
             && self.nfd.is_some()
             && (self.history.taken_over
                 || !desired.has_same_output(&self.desired_with(None, rules)));
-        let holds = self.holds_of_deleted_objects(&desired, rules);
-        desired.holds.extend(holds);
         Some((
             desired,
             if overrules_nfd {

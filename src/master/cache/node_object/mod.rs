@@ -84,7 +84,7 @@ impl NodeObject {
     /// Returns the resource that `endpoint` is, and the request for a strategic merge patch of it. The
     /// reply is the patched Node.
     ///
-    /// That costs the API server less than a JSON merge patch does. So does leaving out the search for
+    /// Such a patch costs the API server less than a JSON merge patch does. So does leaving out the search for
     /// unknown fields, of which nodemark sends none.
     pub fn patch_request(
         name: &str,

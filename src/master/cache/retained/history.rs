@@ -31,6 +31,8 @@ struct AbsentObject {
     since: Instant,
     /// Only an earlier leader has read the object, so this one has a placeholder for its content.
     is_placeholder: bool,
+    /// A watch or a list has shown that it is gone. Otherwise its kind only cannot be listed.
+    is_confirmed: bool,
 }
 
 /// The objects' CRD, as the API server has it.
@@ -63,16 +65,20 @@ impl ObjectHistory {
     }
 
     /// Notes that the cluster no longer has the object. Returns whether the history tracks it.
-    pub fn mark_absent(&mut self, key: &ObjectKey, now: Instant) -> bool {
+    pub fn mark_absent(&mut self, key: &ObjectKey, is_confirmed: bool, now: Instant) -> bool {
         if let Some(record) = self.present.remove(key) {
             let absent = AbsentObject {
                 record,
                 since: now,
                 is_placeholder: false,
+                is_confirmed,
             };
             self.absent.insert(key.clone(), absent);
         }
-        self.absent.contains_key(key)
+        let absent = self.absent.get_mut(key);
+        absent
+            .map(|absent| absent.is_confirmed |= is_confirmed)
+            .is_some()
     }
 
     pub fn forget(&mut self, key: &ObjectKey) {
@@ -134,10 +140,10 @@ impl ObjectHistory {
         self.select(|absent| !absent.record.lost)
     }
 
-    pub fn is_being_deleted(&self, key: &ObjectKey) -> bool {
-        self.absent
-            .get(key)
-            .is_some_and(|absent| !absent.record.lost)
+    /// Whether the object is known to be gone, and is not known to have gone with its CRD.
+    pub fn is_deleted(&self, key: &ObjectKey) -> bool {
+        let absent = self.absent.get(key);
+        absent.is_some_and(|absent| absent.is_confirmed && !absent.record.lost)
     }
 
     /// The objects whose output may still be on the Nodes, and for which the master cannot tell
@@ -183,6 +189,7 @@ impl ObjectHistory {
             record: stored,
             since: now,
             is_placeholder: true,
+            is_confirmed: false,
         };
         self.absent.insert(key.clone(), absent);
         true
@@ -211,7 +218,7 @@ mod tests {
         for (key, record) in running.records() {
             assert!(restarted.restore(key, record.clone(), gone));
         }
-        running.mark_absent(&key(), gone);
+        running.mark_absent(&key(), true, gone);
         assert_eq!((running.unknown().len(), restarted.unknown().len()), (0, 1));
         [running, restarted]
     }
@@ -254,6 +261,17 @@ mod tests {
             );
             assert!(history.absent().is_empty());
         }
+    }
+
+    #[test]
+    fn a_list_that_fails_neither_shows_a_deletion_nor_undoes_one() {
+        let mut history = ObjectHistory::default();
+        history.mark_present(&key(), "1");
+        let is_deleted = [false, true, false].map(|is_confirmed| {
+            history.mark_absent(&key(), is_confirmed, Instant::now());
+            history.is_deleted(&key())
+        });
+        assert_eq!(is_deleted, [false, true, true]);
     }
 
     #[test]

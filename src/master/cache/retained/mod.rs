@@ -112,11 +112,6 @@ impl RetainedState {
         (self.list_error.as_deref()).filter(|_| self.crd != Some(Ok(CrdState::Gone)))
     }
 
-    /// While the kind cannot be listed, no object is known to be deleted.
-    fn is_deleted(&self, key: &ObjectKey) -> bool {
-        self.list_error.is_none() && self.history.is_being_deleted(key)
-    }
-
     fn holds<V: RetainedRow>(&self, assumed_known: &BTreeSet<ObjectKey>) -> Vec<Hold> {
         let (kind, crd) = (V::KIND, V::CRD);
         let unlisted = self
@@ -159,7 +154,8 @@ impl<V: RetainedRow> RetainedTable<V> {
         change: WatchUpdate<V>,
         should_retain: impl Fn(&V) -> bool,
     ) -> RetainedChange<V> {
-        let applied = self.edit(|state| {
+        let mut returned = BTreeSet::new();
+        let mut applied = self.edit(|state| {
             let (rows, gone) = match change {
                 WatchUpdate::Put(key, row) => (vec![(key, row)], Vec::new()),
                 WatchUpdate::Delete(key) => (Vec::new(), vec![key]),
@@ -179,6 +175,7 @@ impl<V: RetainedRow> RetainedTable<V> {
             };
             let mut edits = Vec::new();
             for (key, row) in rows {
+                returned.extend(state.history.is_deleted(&key).then(|| key.clone()));
                 match row.retained_uid() {
                     Some(uid) => state.history.mark_present(&key, uid),
                     None => state.history.forget(&key),
@@ -187,18 +184,26 @@ impl<V: RetainedRow> RetainedTable<V> {
                 let row = history.and_then(|it| row.with_history(&it)).unwrap_or(row);
                 edits.push((key, Some(row)));
             }
+            // While the kind cannot be listed, no object is known to be deleted.
+            let is_confirmed = state.list_error.is_none();
             for key in gone {
-                let is_tracked = state.history.mark_absent(&key, Instant::now());
+                let is_tracked = state
+                    .history
+                    .mark_absent(&key, is_confirmed, Instant::now());
                 let is_placeholder = state.history.is_placeholder(&key);
                 let stays = self.rows.get(&key).is_some_and(|row| should_retain(&row));
-                // While the kind cannot be listed, no object is known to be deleted.
-                if state.list_error.is_none() && !is_placeholder && !(is_tracked && stays) {
+                if is_confirmed && !is_placeholder && !(is_tracked && stays) {
                     state.history.forget(&key);
                     edits.push((key, None));
                 }
             }
             edits
         });
+        // After a restore of etcd, an object can be back with no change to its row.
+        for edit in &applied.edits {
+            returned.remove(&edit.key);
+        }
+        applied.holds_changed |= !returned.is_empty();
         self.crd_read_requested.notify_one();
         applied
     }
@@ -272,7 +277,7 @@ impl<V: RetainedRow> RetainedTable<V> {
     pub fn snapshot(&self, assumed_known: &BTreeSet<ObjectKey>) -> (RetainedRows<V>, Vec<Hold>) {
         let state = self.state.lock();
         let mut deleted = &state.history.absent() - assumed_known;
-        deleted.retain(|key| state.is_deleted(key));
+        deleted.retain(|key| state.history.is_deleted(key));
         let rows = self.rows.values();
         (
             RetainedRows { rows, deleted },
@@ -284,7 +289,7 @@ impl<V: RetainedRow> RetainedTable<V> {
     pub fn for_node(&self, node: &str) -> RetainedRows<V> {
         let state = self.state.lock();
         let (mut deleted, rows): (BTreeSet<_>, _) = self.rows.for_node(node).into_iter().unzip();
-        deleted.retain(|key| state.is_deleted(key));
+        deleted.retain(|key| state.history.is_deleted(key));
         RetainedRows { rows, deleted }
     }
 
@@ -313,7 +318,7 @@ impl<V: RetainedRow> RetainedTable<V> {
     pub fn warning(&self) -> Option<String> {
         let cause = self.state.lock().crd.clone()?.err()?;
         Some(format!(
-            "{}s that are deleted stay in force, since their CRD cannot be read; apply deploy/rbac, or run `nodemark admin approve {}`: {cause}",
+            "{}s that are deleted keep what they gave, since their CRD cannot be read; apply deploy/rbac, or run `nodemark admin approve {}`: {cause}",
             V::KIND,
             V::CRD
         ))

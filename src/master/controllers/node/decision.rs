@@ -43,7 +43,8 @@ pub struct Decision {
     memory: NodeMemory,
 }
 
-/// Compares `node` with its inputs, and then applies the backoff, the brake and the startup taint.
+/// Compares `node` with its inputs, and then applies the holds of deleted objects, the backoff, the brake
+/// and the startup taint.
 pub fn decide(
     name: &str,
     node: &NodeView,
@@ -86,6 +87,12 @@ pub fn decide_from(
         memory,
     };
     if !decision.comparison.is_silent() {
+        let past_provenance = &decision.memory.past_provenance;
+        inputs.hold_changes_of_deleted_objects(
+            &mut decision.comparison,
+            context.rules,
+            past_provenance,
+        );
         let due = &decision.comparison.due;
         decision.memory.reboot = current_reboot(&decision.memory, inputs, due, context.instant);
         decision.back_off(context.instant);

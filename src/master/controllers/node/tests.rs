@@ -120,6 +120,24 @@ async fn a_deleted_rule_keeps_what_it_gave_and_gives_no_more_unless_it_is_applie
 }
 
 #[tokio::test]
+async fn a_deleted_rule_does_not_finish_a_rename_by_half_and_holds_no_other_removal() {
+    let leader = leader().await;
+    let rule = |key: &str| json!({"name": "r", "labels": {key: "true"}});
+    leader.apply_rule("r", &rule("example.com/old"));
+    leader.add_node("n", WITH_GPU).await;
+    leader.apply_rule("r", &rule("example.com/new"));
+    assert_eq!(due(&leader, "n"), ["+example.com/new", "-example.com/old"]);
+
+    let cache = &leader.store.cache;
+    cache.apply_rules(WatchUpdate::Delete("r".into()));
+    leader.send_report("n", report(&[]));
+    assert_eq!(due(&leader, "n"), ["-example.com/gpu"]);
+
+    cache.rules.mark_deleted(&["r".into()].into());
+    assert_eq!(due(&leader, "n"), ["-example.com/gpu", "-example.com/old"]);
+}
+
+#[tokio::test]
 async fn a_deleted_node_feature_changes_nothing_through_the_rules_that_read_it() {
     let spec = json!({"features": {"flags": {"cpu.cpuid": {"elements": {"AVX": {}}}}}});
     for (op, change) in [

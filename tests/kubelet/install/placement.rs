@@ -99,8 +99,8 @@ async fn a_master_leaves_a_drained_or_dead_node_and_its_replacement_goes_elsewhe
     let installation = install(&[&affinity]).await;
     // These Nodes are so small that, without the anti-affinity, the scheduler would prefer the node
     // that is being drained.
-    add_node(&installation, "a", "400m", "512Mi").await;
-    add_node(&installation, "b", "400m", "512Mi").await;
+    add_node(&installation, "a", "400m", "1536Mi").await;
+    add_node(&installation, "b", "400m", "1536Mi").await;
     // The lab has no disruption controller, without which no eviction is allowed.
     let drain = ["drain", NODE, "--ignore-daemonsets", "--disable-eviction"];
     installation.kubectl(&drain).await;
@@ -111,7 +111,7 @@ async fn a_master_leaves_a_drained_or_dead_node_and_its_replacement_goes_elsewhe
     installation
         .kubectl(&["label", "node", NODE, "retired=true"])
         .await;
-    add_node(&installation, "c", "200m", "256Mi").await;
+    add_node(&installation, "c", "200m", "768Mi").await;
     // Taint the Node as the node controller does when a node dies.
     let dead = ["NoSchedule", "NoExecute"].map(|it| format!("node.kubernetes.io/unreachable:{it}"));
     installation

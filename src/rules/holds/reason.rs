@@ -85,18 +85,21 @@ impl HoldReason {
         }
     }
 
-    /// Whether the node may lack keys that it will get once an input becomes readable. Errors in
+    /// Whether the node may lack keys that it will get once an input is readable, or is back. Errors in
     /// rules do not count, or one broken rule would keep every new node out of service.
     pub fn awaits_input(&self) -> bool {
         matches!(
             self,
-            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_)
+            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_) | Self::DeletedObject
         )
     }
 
     /// Whether something could not be read, as opposed to being wrong.
     pub fn is_unknown(&self) -> bool {
-        self.awaits_input() || matches!(self, Self::SkippedRule(_))
+        matches!(
+            self,
+            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_) | Self::SkippedRule(_)
+        )
     }
 
     /// Whether the change is known to be wanted, and only waits for an approval or a backoff.

@@ -125,7 +125,10 @@ impl Store {
         let cache = &self.cache;
         let node = cache.nodes.get(name);
         let worker = self.reports.worker(name, node.as_deref());
-        let RetainedRows { mut rows, deleted } = cache.features.for_node(name);
+        let RetainedRows {
+            mut rows,
+            mut deleted,
+        } = cache.features.for_node(name);
         rows.retain(|row| {
             let key = &row.subject.key;
             row.author != FeatureAuthor::HandBack
@@ -137,6 +140,7 @@ impl Store {
         {
             rows.retain(|row| row.subject.key.name.strip_prefix(GFD_PREFIX) != Some(name));
         }
+        deleted.retain(|key| rows.iter().any(|row| row.subject.key == *key));
         let is_local = |row: &FeatureRow| row.subject.key.namespace == cache.namespace;
         rows.sort_by_key(|row| !is_local(row));
         let (nfd, third_party): (Vec<_>, Vec<_>) =
@@ -158,7 +162,7 @@ impl Store {
             report_position: third_party
                 .partition_point(|row| is_local(row) && row.subject.key.name.as_str() < name),
             third_party,
-            deleted: &deleted - left_out,
+            deleted,
             settings,
             cache: cache.clone(),
         }

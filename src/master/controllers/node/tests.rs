@@ -158,6 +158,47 @@ async fn a_deleted_node_feature_changes_nothing_through_the_rules_that_read_it()
 }
 
 #[tokio::test]
+async fn a_deleted_node_feature_does_not_finish_a_rename_by_half_through_a_template() {
+    let leader = leader().await;
+    let term = json!({"feature": "v.model", "matchName": {"op": "Exists"}});
+    let template = "{{ range .v.model }}example.com/{{ .Name }}=true{{ end }}";
+    leader.apply_rule(
+        "r",
+        &json!({"name": "r", "labelsTemplate": template, "matchFeatures": [term]}),
+    );
+    let spec = |model: &str| json!({"features": {"flags": {"v.model": {"elements": {model: {}}}}}});
+    leader.apply_features("n", &spec("old"));
+    leader.add_node("n", &[]).await;
+    let key = leader.apply_features("n", &spec("new"));
+    assert_eq!(due(&leader, "n"), ["+example.com/new", "-example.com/old"]);
+
+    let features = &leader.store.cache.features;
+    features.apply(WatchUpdate::Delete(key.clone()), |_| true);
+    assert!(due(&leader, "n").is_empty());
+    features.mark_deleted(&[key].into());
+    assert_eq!(due(&leader, "n"), ["-example.com/old"]);
+}
+
+#[tokio::test]
+async fn the_startup_taint_waits_for_a_deleted_rule_that_may_be_applied_again() {
+    let leader = TestLeader::new(Overrides {
+        startup_taint: "example.com/new".parse().ok(),
+        ..Overrides::default()
+    })
+    .await;
+    leader.apply_rule("r", &json!({"name": "r", "labels": {GPU: "true"}}));
+    let cache = &leader.store.cache;
+    cache.apply_rules(WatchUpdate::Delete("r".into()));
+    let taint = json!({"key": "example.com/new", "effect": "NoSchedule"});
+    leader.edit_node("n", &json!({"spec": {"taints": [taint]}}));
+    leader.send_report("n", report(&[]));
+    assert!(due(&leader, "n").is_empty());
+
+    cache.rules.mark_deleted(&["r".into()].into());
+    assert_eq!(due(&leader, "n"), ["-example.com/new:NoSchedule"]);
+}
+
+#[tokio::test]
 async fn a_broken_rule_keeps_the_label_that_an_unmatched_rule_loses() {
     let leader = leader().await;
     leader.add_node("n", &[]).await;

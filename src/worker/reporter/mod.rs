@@ -164,7 +164,13 @@ impl Reporter {
             {
                 return ReportError::DiscoveryEnded;
             }
-            let opened = Instant::now();
+            let mut opened = None;
+            let reporting = async {
+                self.newest().await?;
+                let stream = self.open(&[]).await?;
+                opened = Some(Instant::now());
+                self.follow(stream, &mut last_sets).await
+            };
             let muted = async {
                 config
                     .wait_for(|live| live.value.core.no_publish)
@@ -172,7 +178,7 @@ impl Reporter {
                     .is_ok()
             };
             let error = tokio::select! {
-                Err(error) = self.follow(&mut last_sets) => Some(error),
+                Err(error) = reporting => Some(error),
                 true = muted => None,
             };
             self.metrics.connected.set(0);
@@ -185,7 +191,8 @@ impl Reporter {
                 Some(ReportError::DiscoveryEnded) => return ReportError::DiscoveryEnded,
                 Some(error) => {
                     self.metrics.stream_failures.inc();
-                    let lasted = opened.elapsed();
+                    // A busy master may keep a worker waiting for long, and then turn it away.
+                    let lasted = opened.map_or(Duration::ZERO, |it| it.elapsed());
                     if lasted > STABLE_AFTER {
                         failures = FailureStreak::new();
                     }
@@ -252,13 +259,12 @@ impl Reporter {
             )
     }
 
-    /// Reports now and on every change, for as long as one stream lasts.
+    /// Reports now and on every change, for as long as `stream` lasts.
     async fn follow(
         &mut self,
+        mut stream: ReportStream,
         last_sets: &mut LastSets,
     ) -> Result<std::convert::Infallible, ReportError> {
-        self.newest().await?;
-        let mut stream = self.open(&[]).await?;
         self.metrics.connected.set(1);
         let mut side_channels = select_all(self.side_channels.iter().cloned().map(values));
         loop {
@@ -325,7 +331,50 @@ fn values(mut channel: SideChannel) -> impl futures::Stream<Item = worker_messag
 
 #[cfg(test)]
 mod tests {
+    use tokio::{net::TcpListener, time::sleep};
+
     use super::*;
+    use crate::files::config::Loaded;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_worker_that_waits_long_to_be_turned_away_still_backs_off() {
+        fastrand::seed(1);
+        let folder = tempfile::tempdir().unwrap();
+        let [token_file, ca_file] = ["token", "ca.crt"].map(|name| folder.path().join(name));
+        let ca = rcgen::generate_simple_self_signed([]).unwrap().cert;
+        std::fs::write(&token_file, "token").unwrap();
+        std::fs::write(&ca_file, ca.pem()).unwrap();
+        let master = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (_report, reports) = watch::channel(Some(Arc::default()));
+        let (_config, config) = watch::channel(Loaded::default().into());
+        let reporter = Reporter {
+            master_flags: MasterFlags {
+                master: master.local_addr().unwrap().to_string().parse().unwrap(),
+                token_file,
+                ca_file,
+                tls_server_name: None,
+            },
+            node: "n".into(),
+            boot_id: None,
+            reports,
+            side_channels: Vec::new(),
+            settings: watch::Sender::default(),
+            config,
+            metrics: ReporterMetrics::default(),
+        };
+        tokio::spawn(reporter.report_for_ever());
+
+        let mut delays = Vec::new();
+        for _ in 0..100 {
+            let closed = Instant::now();
+            let _connection = master.accept().await.unwrap();
+            delays.push(closed.elapsed());
+            sleep(STABLE_AFTER + Duration::from_secs(1)).await;
+        }
+        // Only the first few are short. Without a backoff, a quarter would be.
+        delays.retain(|delay| *delay < Duration::from_secs(1));
+        assert!((2..10).contains(&delays.len()), "{delays:?}");
+    }
 
     #[test]
     fn a_fleet_comes_back_evenly_and_within_the_spread() {

@@ -30,10 +30,12 @@ flags:
   # The host's folder for MPS daemons and their clients. Empty means /run/nvidia/mps. [MPS_ROOT]
   mpsRoot: ""
 
-  # Give containers GPUDirect Storage, InfiniBand and GDRCopy. Unset, they are off, unless the GPU
-  # Operator runs here and their kernel module is loaded.
+  # Give containers GPUDirect Storage. Unset, it is off, unless the GPU Operator runs here and its
+  # kernel module is loaded.
   # gdsEnabled: false # [GDS_ENABLED]
+  # Give containers InfiniBand. Unset, it is chosen as for gdsEnabled.
   # mofedEnabled: false # [MOFED_ENABLED]
+  # Give containers GDRCopy. Unset, it is chosen as for gdsEnabled.
   # gdrcopyEnabled: false # [GDRCOPY_ENABLED]
 
   plugin:

@@ -10,10 +10,11 @@ core:
   # wait for it. With 0, only those cause a scan.
   sleepInterval: 60s
 
-  # The sources that are read, and those whose labels are reported. Entries apply in order, and
-  # -NAME takes one away: [all, -usb]. The names are cpu, custom, kernel, local, memory, network,
-  # pci, storage, system and usb, and fake, which "all" leaves out.
+  # The sources that are read. Entries apply in order, and -NAME takes one away: [all, -usb]. The
+  # names are cpu, custom, kernel, local, memory, network, pci, storage, system and usb, and fake,
+  # which "all" leaves out.
   featureSources: [all]
+  # The sources whose labels are reported, written as in featureSources.
   labelSources: [all]
 
   # Report only the labels whose name, after any "/", matches this regular expression.

@@ -27,7 +27,8 @@ use crate::{
 pub const ROLLOUT_LABEL: &str = "feature.node.kubernetes.io/rollout";
 /// The polling interval for checks that cost nothing.
 pub const FAST_POLL: Duration = Duration::from_millis(10);
-/// The polling interval for the master's metrics.
+/// The polling interval for the master's metrics. Each read costs the master a pass over all nodes, so a
+/// scenario starts to poll only when it is nearly done.
 const METRICS_POLL: Duration = Duration::from_millis(250);
 /// The gap between workers connecting to a new master. 5,000 workers that wait for a master all
 /// retry within 5 s.
@@ -156,7 +157,12 @@ impl<'a> Harness<'a> {
     }
 
     pub async fn until_accepted(&self, fleet: &Fleet) -> Result<()> {
-        let accepted = async || Ok(fleet.accepted());
+        self.until_accepted_after(fleet, 0).await
+    }
+
+    /// Waits for as many reports as there are nodes, besides the `earlier` ones.
+    pub async fn until_accepted_after(&self, fleet: &Fleet, earlier: usize) -> Result<()> {
+        let accepted = async || Ok(fleet.accepted() - earlier);
         (self
             .progress
             .until("reports", self.nodes, FAST_POLL, accepted))

@@ -70,6 +70,7 @@ pub async fn reconnect(harness: &mut Harness<'_>) -> Result<()> {
 pub async fn restart(harness: &mut Harness<'_>) -> Result<()> {
     let mut system = harness.idle_system(0).await?;
     let (mut audit, started) = (harness.cluster.audit()?, Instant::now());
+    let (accepted, failures) = (system.fleet.accepted(), system.fleet.failures());
     system.master.stop().await?;
     system.master = Master::start(
         &harness.setup,
@@ -78,8 +79,13 @@ pub async fn restart(harness: &mut Harness<'_>) -> Result<()> {
         DEFAULT_MAX_QPS,
     )
     .await?;
+    harness
+        .until_accepted_after(&system.fleet, accepted)
+        .await?;
     harness.until_current(&system.master).await?;
     harness.record(figures::RESTART, started.elapsed().as_secs_f64())?;
+    let failures = system.fleet.failures() - failures;
+    (harness.progress).log(&format!("  {failures} streams ended or tries failed"));
     let requests = audit.counts()?.about_one_node;
     harness.record(figures::RESTART_REQUESTS, requests as f64)?;
     harness.system = Some(system);

@@ -1,5 +1,7 @@
 //! Decides what may be put on a Node. Workers' labels and rules' output pass the same checks.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
 use super::quantity::{Quantity, QuantityError};
@@ -22,6 +24,9 @@ pub enum ItemKind {
     Resource,
     Taint,
 }
+
+/// A set of item keys, each with its kind. A taint's key is `key:Effect`.
+pub type ItemKeys = BTreeSet<(ItemKind, String)>;
 
 impl ItemKind {
     pub const ALL: [Self; 4] = [Self::Label, Self::Annotation, Self::Resource, Self::Taint];

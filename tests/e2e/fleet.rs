@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, Master, Object, RawWorker, feature, nodemark, run, until};
+use crate::support::{Cluster, Master, Object, Output, RawWorker, feature, nodemark, run, until};
 
 const POOL: &str = "node.kubernetes.io/instance-type";
 
@@ -482,13 +482,11 @@ async fn check_names_the_line_of_each_kind_of_mistake_in_the_charts_values() {
 #[tokio::test]
 async fn check_passes_a_valid_config_that_nvidias_plugin_reads_differently_and_says_so() {
     let config = "{sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2, rename: half}]}}}";
-    let folder = tempfile::tempdir().unwrap();
     for text in [
         config.into(),
         format!("nvidia: {{namedConfigs: {{a: {config}}}}}"),
     ] {
-        std::fs::write(folder.path().join("file"), &text).unwrap();
-        let output = run(nodemark(&["check", "file"]).current_dir(folder.path())).await;
+        let output = check(&text).await;
         assert!(
             output.code == 0 && output.stdout.contains("note: "),
             "{text}: {output:?}"
@@ -498,10 +496,15 @@ async fn check_passes_a_valid_config_that_nvidias_plugin_reads_differently_and_s
     assert_check_finds(ignored, ["file", "flags.dra is ignored"]).await;
 }
 
-async fn assert_check_finds(text: &str, expected: [&str; 2]) {
+/// Runs `nodemark check` on a file that has `text`.
+async fn check(text: &str) -> Output {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("file"), text).unwrap();
-    let output = run(nodemark(&["check", "file"]).current_dir(folder.path())).await;
+    run(nodemark(&["check", "file"]).current_dir(folder.path())).await
+}
+
+async fn assert_check_finds(text: &str, expected: [&str; 2]) {
+    let output = check(text).await;
     assert!(
         output.code == 1 && expected.iter().all(|it| output.stdout.contains(it)),
         "{text}: {output:?}"

@@ -24,7 +24,7 @@ use crate::{
         state::STATE_OBJECT,
     },
     queue::Priority,
-    rules::node::ItemKeys,
+    rules::filter::ItemKeys,
     text,
 };
 

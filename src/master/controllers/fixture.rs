@@ -45,10 +45,15 @@ pub struct FakeApiServer {
     writes: Vec<String>,
     /// Requests for the object of this name fail.
     pub unavailable: Option<&'static str>,
+    /// Runs while the next request is in flight.
+    pub before_answer: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl FakeApiServer {
     fn answer(&mut self, method: &Method, url: &str, body: &[u8]) -> (u16, Value) {
+        if let Some(before_answer) = self.before_answer.take() {
+            before_answer();
+        }
         let failure = |code: u16, reason| {
             let status =
                 json!({"status": "Failure", "code": code, "reason": reason, "message": reason});

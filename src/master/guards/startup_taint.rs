@@ -63,11 +63,11 @@ pub fn awaited<'a>(
     else {
         return Some(Awaited::Worker);
     };
-    let labels = holds.find_map(|hold| match (&hold.scope, &hold.reason) {
-        (HoldScope::Key(ItemKind::Taint, key), HoldReason::Brake { .. }) => {
+    let labels = holds.find_map(|hold| match &hold.reason {
+        HoldReason::Brake { key, .. } if hold.scope == HoldScope::one_key(ItemKind::Taint, key) => {
             Some(format!("taint {key}: {}", hold.reason))
         }
-        (_, reason) => reason.awaits_input().then(|| reason.to_string()),
+        reason => reason.awaits_input().then(|| reason.to_string()),
     });
     let unmet = || {
         Some(format!(

@@ -6,11 +6,9 @@
 
 mod reason;
 
-use std::collections::BTreeSet;
-
 pub use self::reason::{Eviction, HoldReason};
 use super::{
-    filter::ItemKind,
+    filter::{ItemKeys, ItemKind},
     provenance::{Input, KeyId, Provenance, Rank},
 };
 use crate::{
@@ -41,10 +39,8 @@ pub enum HoldScope {
         keys: Vec<(ItemKind, KeyPattern)>,
         rank: Rank,
     },
-    /// This key is not added, changed or removed.
-    Key(ItemKind, String),
-    /// The same for each of these keys.
-    Keys(BTreeSet<(ItemKind, String)>),
+    /// These keys are not added, changed or removed.
+    Keys(ItemKeys),
 }
 
 /// One item that is added, changed or removed. A taint's key is `key:Effect`.
@@ -73,6 +69,10 @@ impl ItemChange {
 }
 
 impl HoldScope {
+    pub fn one_key(kind: ItemKind, key: &str) -> Self {
+        Self::Keys([(kind, key.into())].into())
+    }
+
     /// The scope for an input that could have given any key.
     pub fn any_output(input: Input, rank: Rank) -> Self {
         let keys = ItemKind::ALL.map(|kind| (kind, KeyPattern::any())).into();
@@ -119,7 +119,6 @@ impl HoldScope {
         let (input, keys, rank) = match self {
             Self::Node => return true,
             Self::Removals => return change.after.is_none(),
-            Self::Key(kind, key) => return (kind, key) == (&change.kind, &change.key),
             Self::Keys(keys) => return keys.contains(&(change.kind, change.key.clone())),
             Self::Output { input, keys, rank } => (input, keys, *rank),
         };
@@ -159,7 +158,6 @@ impl HoldScope {
         match self {
             Self::Node => vec!["every change".into()],
             Self::Removals => vec!["every removal".into()],
-            Self::Key(kind, key) => vec![item(*kind, key)],
             Self::Keys(keys) => keys.iter().map(|(kind, key)| item(*kind, key)).collect(),
             Self::Output { keys, .. } => (keys.iter())
                 .map(|(kind, pattern)| item(*kind, pattern.as_str()))

@@ -88,17 +88,18 @@ impl HoldReason {
     /// Whether the node may lack keys that it will get once an input is readable, or is back. Errors in
     /// rules do not count, or one broken rule would keep every new node out of service.
     pub fn awaits_input(&self) -> bool {
-        matches!(
-            self,
-            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_) | Self::DeletedObject
-        )
+        self.is_unreadable_input() || *self == Self::DeletedObject
     }
 
     /// Whether something could not be read, as opposed to being wrong.
     pub fn is_unknown(&self) -> bool {
+        self.is_unreadable_input() || matches!(self, Self::SkippedRule(_))
+    }
+
+    fn is_unreadable_input(&self) -> bool {
         matches!(
             self,
-            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_) | Self::SkippedRule(_)
+            Self::Silent | Self::UnknownSet { .. } | Self::UnknownObjects(_)
         )
     }
 

@@ -110,7 +110,7 @@ impl Comparison {
                 self.hold(change, reason);
             }
             None => self.target.desired.holds.push(Hold {
-                scope: HoldScope::Key(kind, key.into()),
+                scope: HoldScope::one_key(kind, key),
                 reason,
             }),
         }
@@ -159,7 +159,7 @@ impl Comparison {
     }
 
     fn hold(&mut self, change: ItemChange, reason: HoldReason) {
-        let scope = HoldScope::Key(change.kind, change.key.clone());
+        let scope = HoldScope::one_key(change.kind, &change.key);
         self.record_held(change, self.holds().len());
         self.target.desired.holds.push(Hold { scope, reason });
     }

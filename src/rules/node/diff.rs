@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 
 use super::{
     tracking::{self, MARKED, Tracking},
-    view::{ItemKeys, NodeView},
+    view::NodeView,
 };
 use crate::{
     api::nfd::Taint,
     features::names,
     rules::{
         desired::Desired,
-        filter::{ItemKind, Policy},
+        filter::{ItemKeys, ItemKind, Policy},
         holds::ItemChange,
         quantity::Quantity,
     },

@@ -17,4 +17,4 @@ pub use diff::Target;
 pub use diff::{Endpoint, Patch, ReportSource, diff, is_prunable, prune, values_equal};
 pub use shared_map::SharedMap;
 pub use tracking::{Tracking, WorkerHistory, format_taint};
-pub use view::{ItemKeys, NodeCondition, NodeView};
+pub use view::{NodeCondition, NodeView};

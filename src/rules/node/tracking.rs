@@ -3,10 +3,10 @@
 
 use std::{borrow::Cow, collections::BTreeSet};
 
-use super::view::{ItemKeys, NodeView};
+use super::view::NodeView;
 use crate::{
     features::names::{self, FEATURE_NAMESPACE},
-    rules::filter::{ItemKind, OWN_NAMESPACE},
+    rules::filter::{ItemKeys, ItemKind, OWN_NAMESPACE},
 };
 
 const NFD_NAMESPACE: &str = "nfd.node.kubernetes.io";

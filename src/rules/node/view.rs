@@ -6,10 +6,10 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 use super::shared_map::SharedMap;
-use crate::{api::nfd::Taint, rules::filter::ItemKind};
-
-/// A set of item keys, each with its kind. A taint's key is `key:Effect`.
-pub type ItemKeys = BTreeSet<(ItemKind, String)>;
+use crate::{
+    api::nfd::Taint,
+    rules::filter::{ItemKeys, ItemKind},
+};
 
 /// How the end of a condition's message begins, whichever installation has written it.
 pub(super) const SIGNATURE: &str = " (nodemark";

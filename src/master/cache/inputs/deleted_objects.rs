@@ -1,9 +1,9 @@
 //! A deleted NodeFeatureRule or NodeFeature keeps what it gave for a while, in case it is applied again.
 //! It must not change anything more: an admin may have deleted it to stop its rollout.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use super::{NodeInputs, RuleSnapshot};
+use super::{FeatureRow, NodeInputs, RuleSnapshot};
 use crate::rules::{
     holds::{HoldReason, HoldScope, ItemChange},
     node::Comparison,
@@ -47,14 +47,11 @@ impl NodeInputs {
     }
 
     fn without_deleted(&self) -> Self {
+        let remains = |row: &Arc<FeatureRow>| !self.deleted.contains(&row.subject.key);
+        let before_report = self.third_party.iter().take(self.report_position);
         let mut remaining = self.clone();
-        let mut before_report = std::mem::take(&mut remaining.third_party);
-        let mut after_report = before_report.split_off(self.report_position);
-        for rows in [&mut before_report, &mut after_report] {
-            rows.retain(|row| !self.deleted.contains(&row.subject.key));
-        }
-        remaining.report_position = before_report.len();
-        remaining.third_party = [before_report, after_report].concat();
+        remaining.report_position = before_report.filter(|row| remains(row)).count();
+        remaining.third_party.retain(remains);
         remaining
     }
 }

@@ -27,7 +27,10 @@ use crate::{
         nfd::Taint,
         protobuf::{self, ProtobufObject, Time, text},
     },
-    rules::node::{Endpoint, ItemKeys, NodeCondition, NodeView, SharedMap},
+    rules::{
+        filter::ItemKeys,
+        node::{Endpoint, NodeCondition, NodeView, SharedMap},
+    },
 };
 
 /// The field manager of NFD's master, which the API server derives from its user agent.

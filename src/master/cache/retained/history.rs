@@ -75,10 +75,11 @@ impl ObjectHistory {
             };
             self.absent.insert(key.clone(), absent);
         }
-        let absent = self.absent.get_mut(key);
-        absent
-            .map(|absent| absent.is_confirmed |= is_confirmed)
-            .is_some()
+        let Some(absent) = self.absent.get_mut(key) else {
+            return false;
+        };
+        absent.is_confirmed |= is_confirmed;
+        true
     }
 
     pub fn forget(&mut self, key: &ObjectKey) {
@@ -140,7 +141,8 @@ impl ObjectHistory {
         self.select(|absent| !absent.record.lost)
     }
 
-    /// Whether the object is known to be gone, and is not known to have gone with its CRD.
+    /// Whether the object is one of [`Self::being_deleted`], and a watch or a list has shown that it is gone. An
+    /// object that is absent only because its kind cannot be listed may still exist.
     pub fn is_deleted(&self, key: &ObjectKey) -> bool {
         let absent = self.absent.get(key);
         absent.is_some_and(|absent| absent.is_confirmed && !absent.record.lost)

@@ -89,6 +89,9 @@ pub fn compute(
         if !confirmed.is_empty() {
             store.cache.refuse_groups(&rows, &confirmed);
             groups.retain(|(row, ..)| !confirmed.contains_key(&row.subject.key));
+            if groups.is_empty() {
+                break;
+            }
         }
     }
     let mut nodes: BTreeMap<_, _> = (groups.into_iter())

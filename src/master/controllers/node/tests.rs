@@ -7,13 +7,13 @@ use super::decision::Decision;
 use crate::{
     features::SetState,
     master::{
-        cache::{StoredReport, WatchUpdate},
+        cache::{RuleRow, StoredReport, WatchUpdate},
         config::Overrides,
         controllers::fixture::{GPU, TestLeader, avx_rule, report, report_with_cpu_flag},
         state::{STATE_OBJECT, StoredRecords},
     },
     queue::UpdateResult,
-    rules::filter::ItemKind,
+    rules::{filter::ItemKind, node::NodeView},
 };
 
 const WITH_GPU: &[(&str, &str)] = &[(GPU, "true")];
@@ -49,6 +49,18 @@ async fn leader_with_two_gpu_nodes() -> TestLeader {
     for name in ["a", "b"] {
         leader.add_node(name, WITH_GPU).await;
     }
+    leader
+}
+
+/// A leader whose only node, `n`, has the startup taint and no report.
+async fn leader_with_a_starting_node() -> TestLeader {
+    let leader = TestLeader::new(Overrides {
+        startup_taint: "example.com/starting".parse().ok(),
+        ..Overrides::default()
+    })
+    .await;
+    let taint = json!({"key": "example.com/starting", "effect": "NoSchedule"});
+    leader.edit_node("n", &json!({"spec": {"taints": [taint]}}));
     leader
 }
 
@@ -181,21 +193,15 @@ async fn a_deleted_node_feature_does_not_finish_a_rename_by_half_through_a_templ
 
 #[tokio::test]
 async fn the_startup_taint_waits_for_a_deleted_rule_that_may_be_applied_again() {
-    let leader = TestLeader::new(Overrides {
-        startup_taint: "example.com/new".parse().ok(),
-        ..Overrides::default()
-    })
-    .await;
+    let leader = leader_with_a_starting_node().await;
     leader.apply_rule("r", &json!({"name": "r", "labels": {GPU: "true"}}));
     let cache = &leader.store.cache;
     cache.apply_rules(WatchUpdate::Delete("r".into()));
-    let taint = json!({"key": "example.com/new", "effect": "NoSchedule"});
-    leader.edit_node("n", &json!({"spec": {"taints": [taint]}}));
     leader.send_report("n", report(&[]));
     assert!(due(&leader, "n").is_empty());
 
     cache.rules.mark_deleted(&["r".into()].into());
-    assert_eq!(due(&leader, "n"), ["-example.com/new:NoSchedule"]);
+    assert_eq!(due(&leader, "n"), ["-example.com/starting:NoSchedule"]);
 }
 
 #[tokio::test]
@@ -288,6 +294,49 @@ async fn a_write_from_a_stale_cache_is_refused_until_the_watch_catches_up() {
 }
 
 #[tokio::test]
+async fn a_failed_write_queues_its_node_only_if_the_watch_showed_a_change_meanwhile() {
+    for is_changed in [true, false] {
+        let leader = leader().await;
+        leader.add_node("n", &[]).await;
+        leader.send_report("n", report(WITH_GPU));
+        let cache = leader.store.cache.clone();
+        let changed = NodeView {
+            version: "1000".into(),
+            ..NodeView::clone(&cache.nodes.get("n").unwrap())
+        };
+        let show_change = move || drop(cache.nodes.apply(WatchUpdate::Put("n".into(), changed)));
+        leader.server.lock().before_answer = is_changed.then(|| Box::new(show_change) as _);
+        leader.server.lock().unavailable = Some("n");
+
+        assert!(matches!(
+            leader.update("n").await,
+            UpdateResult::Error { .. }
+        ));
+        assert_eq!(
+            leader.controller.jobs.queue.counts().queued,
+            usize::from(is_changed)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_rule_that_returns_unchanged_is_announced_only_if_it_was_deleted() {
+    let leader = leader().await;
+    let object =
+        json!({"metadata": {"name": "r", "uid": "r"}, "spec": {"rules": [avx_rule("Exists")]}});
+    let rules = &leader.store.cache.rules;
+    let put = || {
+        let row = RuleRow::new(&serde_json::from_value(object.clone()).unwrap());
+        let applied = rules.apply(WatchUpdate::Put("r".into(), row), |_| true);
+        applied.holds_changed || !applied.edits.is_empty()
+    };
+    assert_eq!([put(), put()], [true, false]);
+
+    rules.apply(WatchUpdate::Delete("r".into()), |_| true);
+    assert_eq!([put(), put()], [true, false]);
+}
+
+#[tokio::test]
 async fn nothing_is_written_during_a_pause_and_the_change_follows_its_end() {
     let leader = leader().await;
     leader.add_node("n", &[]).await;
@@ -366,13 +415,7 @@ async fn an_eviction_is_written_only_after_its_count_is_stored() {
 
 #[tokio::test]
 async fn the_startup_taint_stays_until_the_labels_are_written_and_then_goes() {
-    let leader = TestLeader::new(Overrides {
-        startup_taint: "example.com/starting".parse().ok(),
-        ..Overrides::default()
-    })
-    .await;
-    let taints = json!([{"key": "example.com/starting", "effect": "NoSchedule"}]);
-    leader.edit_node("n", &json!({"spec": {"taints": taints}}));
+    let leader = leader_with_a_starting_node().await;
     assert_eq!(update(&leader, "n").await, NO_WRITES);
 
     leader.send_report("n", report(WITH_GPU));

@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     master::config::MaxRemovals,
     rules::{
-        filter::ItemKind,
+        filter::{ItemKeys, ItemKind},
         holds::{Eviction, ItemChange},
-        node::ItemKeys,
     },
 };
 

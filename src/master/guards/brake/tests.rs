@@ -4,9 +4,8 @@ use super::{BrakeCounts, BrakeDecision, BrakeKey};
 use crate::{
     master::config::MaxRemovals,
     rules::{
-        filter::ItemKind,
+        filter::{ItemKeys, ItemKind},
         holds::{Eviction, ItemChange},
-        node::ItemKeys,
     },
 };
 

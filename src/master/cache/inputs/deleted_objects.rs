@@ -1,7 +1,7 @@
 //! A deleted NodeFeatureRule or NodeFeature keeps what it gave for a while, in case it is applied again.
 //! It must not change anything more: an admin may have deleted it to stop its rollout.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use super::{FeatureRow, NodeInputs, RuleSnapshot};
 use crate::rules::{
@@ -11,9 +11,10 @@ use crate::rules::{
 };
 
 impl NodeInputs {
-    /// Holds each due change that would not be made without the deleted objects, also by a rule that only
-    /// reads from them. So too the removal of any key that they or such a rule gave, since it may be the
-    /// other half of a rename.
+    /// Holds each due change that depends on a deleted object, directly or through a rule.
+    ///
+    /// A removal may be half of a rename, whose other half is such a change. So this also holds the removal
+    /// of each key that a deleted object gave and, if there is such a change, of each key that a rule gave.
     pub fn hold_changes_of_deleted_objects(
         &self,
         comparison: &mut Comparison,
@@ -23,19 +24,19 @@ impl NodeInputs {
         if comparison.due.is_empty() || (rules.deleted.is_empty() && self.deleted.is_empty()) {
             return;
         }
-        let of_rules = rules.deleted.iter().map(|key| Input::Rule {
-            object: key.name.clone(),
-            rule: String::new(),
-        });
-        let of_features = (self.deleted.iter()).map(|key| Input::NodeFeature(key.to_string()));
         let report = self.worker.report.as_deref();
         let without = (self.without_deleted()).desired_with(report, &rules.without_deleted());
         let needs_deleted = |it: &ItemChange| without.value(it.kind, &it.key) != it.after;
-        let provenance = &comparison.target.desired.provenance;
-        let readers = (comparison.due.iter().filter(|it| needs_deleted(it)))
-            .filter_map(|it| Some(provenance.winner(it.kind, &it.key)?.1.clone()));
-        let inputs: BTreeSet<_> = of_rules.chain(of_features).chain(readers).collect();
-        let outputs: Vec<_> = (inputs.into_iter())
+
+        // An empty name is a wildcard.
+        let any_rule_of = |object: &str| Input::Rule {
+            object: object.into(),
+            rule: String::new(),
+        };
+        let of_rules = rules.deleted.iter().map(|key| any_rule_of(&key.name));
+        let of_features = (self.deleted.iter()).map(|key| Input::NodeFeature(key.to_string()));
+        let every_rule = (comparison.due.iter().any(needs_deleted)).then(|| any_rule_of(""));
+        let outputs: Vec<_> = (of_rules.chain(of_features).chain(every_rule))
             .map(|input| HoldScope::any_output(input, 0))
             .collect();
         let must_wait = |change: &ItemChange| {

@@ -318,7 +318,7 @@ impl<V: RetainedRow> RetainedTable<V> {
     pub fn warning(&self) -> Option<String> {
         let cause = self.state.lock().crd.clone()?.err()?;
         Some(format!(
-            "{}s that are deleted keep what they gave, since their CRD cannot be read; apply deploy/rbac, or run `nodemark admin approve {}`: {cause}",
+            "{}s that are deleted keep what they gave, and new nodes that they would label keep the startup taint, since their CRD cannot be read; apply deploy/rbac, or run `nodemark admin approve {}`: {cause}",
             V::KIND,
             V::CRD
         ))

@@ -170,25 +170,50 @@ async fn a_deleted_node_feature_changes_nothing_through_the_rules_that_read_it()
 }
 
 #[tokio::test]
-async fn a_deleted_node_feature_does_not_finish_a_rename_by_half_through_a_template() {
-    let leader = leader().await;
+async fn a_deleted_node_feature_does_not_finish_a_rename_by_half_through_rules() {
     let term = json!({"feature": "v.model", "matchName": {"op": "Exists"}});
     let template = "{{ range .v.model }}example.com/{{ .Name }}=true{{ end }}";
-    leader.apply_rule(
-        "r",
-        &json!({"name": "r", "labelsTemplate": template, "matchFeatures": [term]}),
-    );
+    let for_any_model = json!({"name": "r", "labelsTemplate": template, "matchFeatures": [term]});
+    let for_each_model = ["old", "new"].map(|model| {
+        let term = json!({"feature": "v.model", "matchExpressions": {model: {"op": "Exists"}}});
+        let labels = json!({format!("example.com/{model}"): "true"});
+        json!({"name": model, "labels": labels, "matchFeatures": [term]})
+    });
     let spec = |model: &str| json!({"features": {"flags": {"v.model": {"elements": {model: {}}}}}});
-    leader.apply_features("n", &spec("old"));
-    leader.add_node("n", &[]).await;
-    let key = leader.apply_features("n", &spec("new"));
-    assert_eq!(due(&leader, "n"), ["+example.com/new", "-example.com/old"]);
+    for rules in [&[for_any_model][..], &for_each_model] {
+        let leader = leader().await;
+        for rule in rules {
+            leader.apply_rule(rule["name"].as_str().unwrap(), rule);
+        }
+        leader.apply_features("n", &spec("old"));
+        leader.add_node("n", &[]).await;
+        let key = leader.apply_features("n", &spec("new"));
+        assert_eq!(due(&leader, "n"), ["+example.com/new", "-example.com/old"]);
 
-    let features = &leader.store.cache.features;
-    features.apply(WatchUpdate::Delete(key.clone()), |_| true);
-    assert!(due(&leader, "n").is_empty());
-    features.mark_deleted(&[key].into());
-    assert_eq!(due(&leader, "n"), ["-example.com/old"]);
+        let features = &leader.store.cache.features;
+        features.apply(WatchUpdate::Delete(key.clone()), |_| true);
+        assert!(due(&leader, "n").is_empty());
+        features.mark_deleted(&[key].into());
+        assert_eq!(due(&leader, "n"), ["-example.com/old"]);
+    }
+}
+
+#[tokio::test]
+async fn a_deleted_rule_holds_another_rules_removal_only_where_its_own_change_waits() {
+    let leader = leader().await;
+    let rule = |key: &str| json!({"name": "r", "labels": {key: "true"}});
+    leader.apply_rule("other", &rule("example.com/old"));
+    leader.add_node("unreached", &[]).await;
+    leader.apply_rule("deleted", &rule(GPU));
+    leader.add_node("current", &[]).await;
+
+    (leader.store.cache).apply_rules(WatchUpdate::Delete("deleted".into()));
+    leader.apply_rule("other", &rule("example.com/new"));
+    assert_eq!(due(&leader, "unreached"), ["+example.com/new"]);
+    assert_eq!(
+        due(&leader, "current"),
+        ["+example.com/new", "-example.com/old"]
+    );
 }
 
 #[tokio::test]
@@ -320,7 +345,7 @@ async fn a_failed_write_queues_its_node_only_if_the_watch_showed_a_change_meanwh
 }
 
 #[tokio::test]
-async fn a_rule_that_returns_unchanged_is_announced_only_if_it_was_deleted() {
+async fn a_rule_that_returns_unchanged_requeues_nodes_only_if_it_was_deleted() {
     let leader = leader().await;
     let object =
         json!({"metadata": {"name": "r", "uid": "r"}, "spec": {"rules": [avx_rule("Exists")]}});

@@ -1,5 +1,4 @@
-//! The bare client, which is the baseline. It only sends precomputed patches, so no master can be
-//! faster.
+//! The bare client, which is the baseline. It only sends precomputed JSON merge patches.
 
 use std::time::Duration;
 
@@ -90,7 +89,7 @@ pub async fn list(cluster: &Cluster) -> Result<Vec<Node>> {
     Ok(list.items.into_iter().map(|it| it.metadata).collect())
 }
 
-/// Patches `nodes` to match `wanted`, with the same requests as the master. Returns how long the
+/// Patches `nodes` to match `wanted`, with as many requests as the master. Returns how long the
 /// requests took.
 pub async fn patch_all(
     cluster: &Cluster,

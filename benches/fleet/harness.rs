@@ -157,11 +157,11 @@ impl<'a> Harness<'a> {
     }
 
     pub async fn until_accepted(&self, fleet: &Fleet) -> Result<()> {
-        self.until_accepted_after(fleet, 0).await
+        self.until_accepted_beyond(fleet, 0).await
     }
 
-    /// Waits for as many reports as there are nodes, besides the `earlier` ones.
-    pub async fn until_accepted_after(&self, fleet: &Fleet, earlier: usize) -> Result<()> {
+    /// Waits until one report for each node has been accepted, beyond the `earlier` count.
+    pub async fn until_accepted_beyond(&self, fleet: &Fleet, earlier: usize) -> Result<()> {
         let accepted = async || Ok(fleet.accepted() - earlier);
         (self
             .progress

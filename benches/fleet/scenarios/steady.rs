@@ -80,7 +80,7 @@ pub async fn restart(harness: &mut Harness<'_>) -> Result<()> {
     )
     .await?;
     harness
-        .until_accepted_after(&system.fleet, accepted)
+        .until_accepted_beyond(&system.fleet, accepted)
         .await?;
     harness.until_current(&system.master).await?;
     harness.record(figures::RESTART, started.elapsed().as_secs_f64())?;

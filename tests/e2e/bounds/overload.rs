@@ -15,7 +15,10 @@ use tokio::{
     net::TcpStream,
     time::{interval, timeout},
 };
-use tonic::{Code, Status, transport::Channel};
+use tonic::{
+    Code, Status,
+    transport::{Channel, Endpoint},
+};
 use tower::ServiceExt;
 
 use crate::support::{
@@ -107,12 +110,22 @@ async fn oversized_reports(master: &Master, worker: &mut RawWorker, token: &str)
     assert_eq!(answer.unwrap_err().code(), Code::OutOfRange);
 }
 
+/// A master with no free slot closes a new connection if some worker has just logged in.
+async fn connect_with_retries(endpoint: &Endpoint) -> Channel {
+    for _ in 0..3 {
+        if let Ok(channel) = endpoint.connect().await {
+            return channel;
+        }
+    }
+    endpoint.connect().await.unwrap()
+}
+
 /// Opens more connections than the master allows. Each makes an upload that would take a megabyte
 /// if it were read, and two reflection calls, which need no token and never end.
 async fn flood_without_tokens(master: &Master) -> Vec<(Channel, Vec<Option<GrpcResponse>>)> {
     let endpoint = master.endpoint().local_address(Some(FLOODER.into()));
     let one = async |_| {
-        let channel = endpoint.connect().await.unwrap();
+        let channel = connect_with_retries(&endpoint).await;
         let upload = call(&channel, UPLOAD, "", 1 << 20, 1 << 16);
         let code = timeout(REFUSAL_TIMEOUT, upload).await.unwrap();
         assert_eq!(code, Code::Unauthenticated);
